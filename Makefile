@@ -1,0 +1,71 @@
+# Every target installs what it needs: Python packages into .venv, system packages through apt.
+PYTHON ?= python3
+# A folder with stsb-dev.csv, for `make bench`; docs/performance.md says where to get it.
+DATA ?= ../shared/data
+
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+BUILD := build/dev
+CPP_FILES = $(shell find src bindings tests -name '*.h' -o -name '*.cpp')
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test bench lint format clang-test build build-tests clean
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+test: build-tests .venv/test.stamp
+	$(BUILD)/tests/cpp/samebits_tests --gtest_brief=1
+	$(BIN)/pytest
+
+bench: build .venv/test.stamp
+	$(BIN)/python bench/run.py --data "$(DATA)" $(BENCH_FLAGS)
+
+lint: build-tests .venv/test.stamp .venv/lint.stamp
+	scripts/need.sh clang-format clang-tidy
+	$(BIN)/python scripts/check_layers.py $(BUILD)
+	@clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P "$$(nproc)" clang-tidy --quiet -p $(BUILD)
+
+format: .venv/lint.stamp
+	scripts/need.sh clang-format
+	@clang-format -i $(CPP_FILES)
+	$(BIN)/ruff check --quiet --select I --fix
+	$(BIN)/ruff format
+
+# Another compiler must give the same bytes, and the sanitizers must stay silent.
+clang-test: .venv/build.stamp
+	scripts/need.sh clang libclang-rt-dev libgtest-dev libsimde-dev
+	$(BIN)/cmake -S . -B build/clang -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DSAMEBITS_TESTS=ON \
+	    -DSAMEBITS_WERROR=ON -DCMAKE_CXX_FLAGS="-fsanitize=undefined -fno-sanitize-recover=all"
+	$(BIN)/cmake --build build/clang
+	build/clang/tests/cpp/samebits_tests --gtest_brief=1
+
+# $(call editable,ON or OFF): builds what changed, with or without the tests, and installs it.
+editable = $(INSTALL) --no-build-isolation --reinstall-package samebits --editable . \
+    -Cbuild-dir=$(BUILD) -Ccmake.define.SAMEBITS_TESTS=$(1) -Ccmake.define.SAMEBITS_WERROR=$(WERROR)
+
+build: .venv/build.stamp
+	@echo "Building samebits; the first time takes a few minutes."
+	$(call editable,OFF)
+
+build-tests: .venv/build.stamp
+	scripts/need.sh libgtest-dev libsimde-dev
+	$(call editable,ON)
+
+$(BIN)/uv:
+	scripts/need.sh g++
+	$(PYTHON) -c 'import ensurepip, sysconfig; open(sysconfig.get_path("include") + "/Python.h")' \
+	    2>/dev/null || scripts/need.sh python3-venv python3-dev
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/%.stamp: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --group $*
+	touch $@
+
+clean:
+	rm -rf build

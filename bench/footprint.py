@@ -1,0 +1,54 @@
+"""Does one job in a process of its own, and prints its time and peak memory as JSON."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+def _peak_mb() -> float:
+    # Unlike getrusage, this does not inherit the parent's peak.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def run_model(engine: str, model: Path, inputs: Path) -> dict[str, float]:
+    feeds = dict(np.load(inputs))
+    if engine == "samebits":
+        import samebits
+
+        start = time.perf_counter()
+        session = samebits.Session(model, threads=1)
+    else:
+        import peers
+
+        start = time.perf_counter()
+        session = peers.open_session(model, threads=1)
+    load_seconds = time.perf_counter() - start
+    for _ in range(3):
+        session.run(None, feeds)
+    return {"load_ms": 1e3 * load_seconds, "peak_mb": _peak_mb()}
+
+
+def pack_table(path: Path, columns: int) -> dict[str, float]:
+    import samebits
+
+    table = np.memmap(path, np.float32, "r").reshape(-1, columns)
+    output_mb = samebits.pack_rowwise(table, 4).nbytes / 1e6
+    return {
+        "table_mb": table.nbytes / 1e6,
+        "output_mb": output_mb,
+        "beside_mb": _peak_mb() - output_mb,
+    }
+
+
+if __name__ == "__main__":
+    job, path, detail = sys.argv[1:]
+    print(
+        json.dumps(
+            pack_table(Path(path), int(detail))
+            if job == "pack"
+            else run_model(job, Path(path), Path(detail))
+        )
+    )

@@ -1,0 +1,50 @@
+"""The method of every figure: contenders take turns, and each round gives one ratio."""
+
+import time
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+Times = dict[str, list[float]]
+
+_TURN_SECONDS = 0.06
+# A peer's idle threads spin for a while, and would take the next contender's core.
+_SETTLE_SECONDS = 0.06
+
+
+def _turn(call: Callable[[], object]) -> float:
+    call()
+    seconds: list[float] = []
+    end = time.perf_counter() + _TURN_SECONDS
+    while not seconds or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return float(np.median(seconds))
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, threads: int = 1
+) -> Times:
+    """Each contender's seconds per call, for each round."""
+    times: Times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            times[name].append(_turn(call))
+            if threads > 1:
+                time.sleep(_SETTLE_SECONDS)
+    return times
+
+
+def median(seconds: list[float]) -> float:
+    return float(np.median(seconds))
+
+
+def fastest(times: Times, prefix: str) -> list[float]:
+    """The rounds of the best contender whose name starts with `prefix`."""
+    return min((rounds for name, rounds in times.items() if name.startswith(prefix)), key=median)
+
+
+def speedup(ours: list[float], peer: list[float]) -> list[float]:
+    """The quartiles of the rounds' ratios: low, median, high."""
+    return [round(float(q), 3) for q in np.percentile(np.divide(peer, ours), [25, 50, 75])]

@@ -1,0 +1,82 @@
+// What the parts of the extension module share: arrays as Tensors, and the eager context.
+#pragma once
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "samebits/ops/context.h"
+#include "samebits/tensor/tensor.h"
+
+namespace nb = nanobind;
+
+namespace samebits {
+
+using InputArray = nb::ndarray<nb::ro, nb::device::cpu>;
+
+// Borrows a contiguous array and copies any other.
+Tensor tensor_from_array(const InputArray& array);
+// The array shares the tensor's elements and may change them.
+nb::object array_from_tensor(const Tensor& tensor);
+
+// Names come from files, so they need not be UTF-8.
+inline nb::object text(std::string_view bytes) {
+  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+}
+
+// These need the GIL.
+std::shared_ptr<ThreadPool> eager_pool();
+const Kernels& backend_or_default(const std::optional<std::string>& name);
+
+// Calls body(context) without the GIL.
+template <typename Body>
+auto compute(Body body, const std::optional<std::string>& backend = {}) {
+  const std::shared_ptr<ThreadPool> pool = eager_pool();
+  const Context context{backend_or_default(backend), *pool};
+  const nb::gil_scoped_release released;
+  return body(context);
+}
+
+void bind_calibration(nb::module_& module);
+void bind_machine(nb::module_& module);
+void bind_models(nb::module_& module);
+void bind_tensors(nb::module_& module);
+
+}  // namespace samebits
+
+namespace nanobind::detail {
+
+template <>
+struct type_caster<samebits::Tensor> {
+  NB_TYPE_CASTER(samebits::Tensor, const_name("numpy.ndarray"))
+
+  // Arguments have been through samebits._arrays, which explains what cannot be converted.
+  bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    samebits::InputArray array;
+    try {
+      if (!try_cast(source, array, false)) {
+        return false;
+      }
+      value = samebits::tensor_from_array(array);
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
+  static handle from_cpp(const samebits::Tensor& tensor, rv_policy /*policy*/,
+                         cleanup_list* /*cleanup*/) noexcept {
+    try {
+      return samebits::array_from_tensor(tensor).release();
+    } catch (const std::exception&) {
+      return {};
+    }
+  }
+};
+
+}  // namespace nanobind::detail

@@ -1,0 +1,51 @@
+// Backends, threads, and what they can do.
+#include "bindings.h"
+#include "samebits/base/cpu.h"
+#include "samebits/kernels/backends.h"
+#include "samebits/ops/fingerprint.h"
+
+namespace samebits {
+
+namespace {
+
+std::shared_ptr<ThreadPool>& pool_slot() {
+  static std::shared_ptr<ThreadPool> pool;
+  return pool;
+}
+
+std::vector<std::string> backend_names() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : usable_backends()) {
+    names.emplace_back(kernels->name);
+  }
+  return names;
+}
+
+}  // namespace
+
+std::shared_ptr<ThreadPool> eager_pool() {
+  if (!pool_slot()) {
+    pool_slot() = std::make_shared<ThreadPool>(default_thread_count());
+  }
+  return pool_slot();
+}
+
+const Kernels& backend_or_default(const std::optional<std::string>& name) {
+  return name ? find_backend(*name) : default_backend();
+}
+
+void bind_machine(nb::module_& module) {
+  module.attr("ARITHMETIC_VERSION") = kArithmeticVersion;
+  module.attr("MAX_RANK") = kMaxRank;
+  module.def("backends", backend_names);
+  module.def("default_backend", [] { return default_backend().name; });
+  module.def("cpu_name", cpu_name);
+  module.def("num_threads", [] { return eager_pool()->threads(); });
+  module.def("set_num_threads",
+             [](int64_t threads) { pool_slot() = std::make_shared<ThreadPool>(threads); });
+  module.def("fingerprint",
+             [](const std::string& backend) { return compute(arithmetic_fingerprint, backend); });
+  module.def("int8_peak", [](int64_t rounds) { return default_backend().int8_peak(rounds); });
+}
+
+}  // namespace samebits

@@ -1,0 +1,115 @@
+// Session and the quantizer.
+#include "bindings.h"
+#include "samebits/io/lift.h"
+#include "samebits/quantize/quantize_model.h"
+#include "samebits/runtime/describe.h"
+#include "samebits/runtime/session.h"
+
+namespace samebits {
+
+namespace {
+
+using namespace nb::literals;
+namespace fs = std::filesystem;
+
+nb::object declared_shape(const Port& port) {
+  if (!port.declared) {
+    return nb::none();
+  }
+  nb::list shape;
+  for (const DeclaredDim& dim : *port.declared) {
+    if (const auto* name = std::get_if<std::string>(&dim)) {
+      shape.append(text(*name));
+    } else {
+      shape.append(std::holds_alternative<int64_t>(dim) ? nb::cast(std::get<int64_t>(dim))
+                                                        : nb::none());
+    }
+  }
+  return nb::tuple(shape);
+}
+
+nb::list describe_ports(const Graph& graph, const std::vector<Port>& ports) {
+  nb::list described;
+  for (const Port& port : ports) {
+    described.append(nb::make_tuple(text(port.name), name_of(graph.values[port.value].dtype),
+                                    declared_shape(port)));
+  }
+  return described;
+}
+
+nb::list describe_nodes(const Session& session) {
+  nb::list described;
+  for (const Node& node : session.graph().nodes) {
+    const NodeSummary summary = summarize(session.graph(), node);
+    described.append(
+        nb::make_tuple(node.op, text(node.name), summary.precision, summary.fused, summary.layers));
+  }
+  return described;
+}
+
+nb::list describe_near_misses(const Session& session) {
+  nb::list described;
+  for (const NearMiss& miss : session.near_misses()) {
+    described.append(nb::make_tuple(miss.pattern, text(miss.node), miss.reason));
+  }
+  return described;
+}
+
+void open_session(Session* self, const fs::path& path, std::optional<int64_t> threads,
+                  const std::optional<std::string>& backend) {
+  const Kernels& kernels = backend_or_default(backend);
+  const int64_t count = threads ? *threads : default_thread_count();
+  const nb::gil_scoped_release released;
+  new (self) Session(path, count, kernels);
+}
+
+std::vector<Tensor> run_session(Session& session, const std::vector<std::string>& names,
+                                const Feeds& feeds) {
+  const nb::gil_scoped_release released;
+  return session.run(names, feeds);
+}
+
+std::vector<double> time_nodes(Session& session, const Feeds& feeds) {
+  std::vector<double> seconds(session.graph().nodes.size());
+  const nb::gil_scoped_release released;
+  session.run({}, feeds, &seconds);
+  return seconds;
+}
+
+nb::tuple quantize_file(const fs::path& source, const fs::path& output) {
+  const QuantizeReport report =
+      compute([&](const Context& context) { return quantize_model(context, source, output); });
+  nb::list layers;
+  for (const LayerReport& layer : report.layers) {
+    layers.append(nb::make_tuple(text(layer.name), layer.op,
+                                 std::vector(layer.shape.begin(), layer.shape.end()),
+                                 layer.scaling == RowScaling::kAffine, layer.float_reason));
+  }
+  return nb::make_tuple(report.input_bytes, report.output_bytes, layers);
+}
+
+}  // namespace
+
+void bind_models(nb::module_& module) {
+  nb::class_<Session>(module, "Session")
+      .def("__init__", open_session, "path"_a, "threads"_a.none(), "backend"_a.none())
+      .def("run", run_session)
+      .def("time_nodes", time_nodes)
+      .def("inputs",
+           [](const Session& session) {
+             return describe_ports(session.graph(), session.graph().inputs);
+           })
+      .def("outputs",
+           [](const Session& session) {
+             return describe_ports(session.graph(), session.graph().outputs);
+           })
+      .def("nodes", describe_nodes)
+      .def("near_misses", describe_near_misses)
+      .def_prop_ro("backend", [](const Session& session) { return session.context().kernels.name; })
+      .def_prop_ro("threads",
+                   [](const Session& session) { return session.context().pool.threads(); });
+  module.def("quantize_model", quantize_file);
+  module.def("supported_operators", supported_operators);
+}
+
+}  // namespace samebits

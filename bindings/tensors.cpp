@@ -1,0 +1,137 @@
+// Quantized tensors and the eager operators.
+#include "bindings.h"
+#include "samebits/calib/calibrate.h"
+#include "samebits/ops/cast.h"
+#include "samebits/ops/linear.h"
+#include "samebits/ops/pooling.h"
+#include "samebits/ops/quantize.h"
+#include "samebits/ops/rearrange.h"
+
+namespace samebits {
+
+namespace {
+
+using namespace nb::literals;
+using Optional = std::optional<int64_t>;
+
+void bind_qtensor(nb::module_& module) {
+  nb::class_<Quantization>(module, "Quantization")
+      .def(
+          "__init__",
+          [](Quantization* self, std::string_view dtype, const std::vector<int64_t>& shape,
+             Optional axis, Optional tile_size, const Tensor& scale, const Tensor& zero_point) {
+            ThreadPool alone(1);
+            const Tensor zeros = is_floating(zero_point.dtype())
+                                     ? cast(alone, zero_point, DType::kFloat32)
+                                     : zero_point;
+            new (self) Quantization(qtype_named(dtype), Grouping(Shape(shape), {axis, tile_size}),
+                                    cast(alone, scale, DType::kFloat32), zeros);
+          },
+          "dtype"_a, "shape"_a, "axis"_a.none(), "tile_size"_a.none(), "scale"_a, "zero_point"_a)
+      .def_prop_ro("dtype", [](const Quantization& q) { return q.type().name; })
+      .def_prop_ro(
+          "shape",
+          [](const Quantization& q) { return std::vector(q.shape().begin(), q.shape().end()); })
+      .def_prop_ro("axis", [](const Quantization& q) { return q.grouping().granularity().axis; })
+      .def_prop_ro("tile_size",
+                   [](const Quantization& q) { return q.grouping().granularity().tile_size; })
+      .def("scale", [](const Quantization& q) { return q.scale().clone(); })
+      .def("zero_point", [](const Quantization& q) { return q.zero_point().clone(); });
+
+  nb::class_<QTensor, Quantization>(module, "QTensor")
+      .def("take",
+           [](const QTensor& q, int64_t axis, const Tensor& indices) {
+             return take(q, axis,
+                         std::span(indices.data<int64_t>(), indices.bytes() / sizeof(int64_t)));
+           })
+      .def("reshape", [](const QTensor& q,
+                         const std::vector<int64_t>& shape) { return reshape(q, Shape(shape)); })
+      .def("transpose",
+           [](const QTensor& q, const std::vector<int64_t>& order) {
+             return compute(
+                 [&](const Context& context) { return transpose(context, q, Shape(order)); });
+           })
+      .def_prop_ro("code_bytes", [](const QTensor& q) { return q.storage().count(); })
+      .def("storage", [](const QTensor& q) { return q.storage().clone(); })
+      .def(
+          "int_repr",
+          [](const QTensor& q) { return q.type().is_packed() ? int_repr(q) : int_repr(q).clone(); })
+      .def("dequantize", [](const QTensor& q) {
+        return compute([&](const Context& context) { return dequantize(context, q); });
+      });
+
+  module.def("quantize", [](const Tensor& x, const Quantization& quantization) {
+    return compute([&](const Context& context) { return quantize(context, x, quantization); });
+  });
+  module.def("from_storage", [](const Tensor& storage, const Quantization& quantization) {
+    return QTensor(quantization, storage.clone());
+  });
+  module.def("from_codes", [](const Tensor& codes, const Quantization& quantization) {
+    return compute(
+        [&](const Context& context) { return from_codes(context, codes, quantization); });
+  });
+  module.def(
+      "calibrate_and_quantize",
+      [](const Tensor& x, std::string_view dtype, Optional axis, Optional tile_size,
+         std::string_view calibration) {
+        return compute([&](const Context& context) {
+          return quantize(context, x, qtype_named(dtype), {axis, tile_size}, calibration);
+        });
+      },
+      "x"_a, "dtype"_a, "axis"_a.none(), "tile_size"_a.none(), "calibration"_a);
+}
+
+void bind_linear(nb::module_& module) {
+  nb::class_<Linear>(module, "Linear")
+      .def_static(
+          "from_float",
+          [](const Tensor& weight, const std::optional<Tensor>& bias) {
+            return compute([&](const Context& context) {
+              return Linear::from_float(context, weight, bias.value_or(Tensor()));
+            });
+          },
+          "weight"_a, "bias"_a.none())
+      .def_static(
+          "from_quantized",
+          [](const QTensor& weight, const std::optional<Tensor>& bias) {
+            return compute([&](const Context& context) {
+              return Linear::from_quantized(context, weight, bias.value_or(Tensor()));
+            });
+          },
+          "weight"_a, "bias"_a.none())
+      .def_prop_ro("in_features", &Linear::depth)
+      .def_prop_ro("out_features", &Linear::columns)
+      .def("__call__", [](const Linear& layer, const Tensor& x) {
+        return compute([&](const Context& context) { return layer(context.pool, x); });
+      });
+}
+
+Tensor tanh_of(const Context& context, const Tensor& x) {
+  const Tensor input = as_float32(context, x, "x");
+  Tensor output(DType::kFloat32, x.shape());
+  context.pool.for_ranges(input.count(), 1, [&](int64_t begin, int64_t end) {
+    context.kernels.unary(Unary::kTanh, input.data<float>() + begin, end - begin,
+                          output.data<float>() + begin);
+  });
+  return output;
+}
+
+}  // namespace
+
+void bind_tensors(nb::module_& module) {
+  bind_qtensor(module);
+  bind_linear(module);
+  module.def("to_numpy", [](const Tensor& x) { return x.clone(); });
+  module.def("pool_tokens", [](const Tensor& hidden, const Tensor& mask, std::string_view mode) {
+    return compute(
+        [&](const Context& context) { return pool_tokens(context, hidden, mask, mode); });
+  });
+  module.def("normalize_rows", [](const Tensor& x) {
+    return compute([&](const Context& context) { return normalize_rows(context, x); });
+  });
+  module.def("tanh", [](const Tensor& x) {
+    return compute([&](const Context& context) { return tanh_of(context, x); });
+  });
+}
+
+}  // namespace samebits

@@ -1,0 +1,18 @@
+# The flags that the same-bits promise needs. They come last, so a user's CXXFLAGS cannot undo them.
+# Vectorising is off as well as contraction, because g++ 12's vectoriser fuses multiply-adds anyway.
+function(samebits_set_flags target)
+  target_compile_options(${target} PRIVATE
+    -fno-fast-math -ffp-contract=off -fno-tree-vectorize -fno-tree-slp-vectorize -fno-math-errno
+    -Wall -Wextra $<$<BOOL:${SAMEBITS_WERROR}>:-Werror>)
+endfunction()
+
+# Instruction-set flags go on one entry file, and nowhere else.
+function(samebits_add_isa target source)
+  target_sources(${target} PRIVATE ${source})
+  set(options ${ARGN})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # g++ 12 warns about the deliberately undefined vectors in its own intrinsics (its bug 105593).
+    list(APPEND options -Wno-maybe-uninitialized -Wno-uninitialized)
+  endif()
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${options}")
+endfunction()

@@ -1,0 +1,50 @@
+"""Quantize neural networks and run them on CPUs, with the same bits everywhere."""
+
+from samebits._embedder import Embedder
+from samebits._errors import Error, ModelError
+from samebits._linear import Linear, linear
+from samebits._machine import backends, set_num_threads
+from samebits._observer import Observer
+from samebits._qtensor import QTensor
+from samebits._quantize import (
+    as_quantized_tensor,
+    dequantize_linear,
+    fake_quantize,
+    quantize,
+    quantize_per_channel,
+    quantize_per_tensor,
+)
+from samebits._quantize_model import quantize_model
+from samebits._range_search import choose_qparams_optimized, choose_qparams_rowwise
+from samebits._session import Session
+from samebits._storage import load, save
+from samebits._tables import embedding_bag, pack_rowwise, unpack_rowwise
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Embedder",
+    "Error",
+    "Linear",
+    "ModelError",
+    "Observer",
+    "QTensor",
+    "Session",
+    "as_quantized_tensor",
+    "backends",
+    "choose_qparams_optimized",
+    "choose_qparams_rowwise",
+    "dequantize_linear",
+    "embedding_bag",
+    "fake_quantize",
+    "linear",
+    "load",
+    "pack_rowwise",
+    "quantize",
+    "quantize_model",
+    "quantize_per_channel",
+    "quantize_per_tensor",
+    "save",
+    "set_num_threads",
+    "unpack_rowwise",
+]

@@ -1,0 +1,169 @@
+"""From texts to vectors."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+
+import numpy as np
+
+from samebits import _core
+from samebits._arrays import Array, PathArgument, as_optional_int, as_text
+from samebits._errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits._model_files import ModelFiles, find_model
+from samebits._pooling import Head, read_head
+from samebits._session import Session
+from samebits._tokenizer import TextEncoder, Tokens
+
+_log = logging.getLogger("samebits")
+
+# Texts are sorted by length within chunks of this many, which bounds the tokens held at once.
+_CHUNK_TEXTS = 4096
+# Enough rows to keep a thread's products efficient, and few enough to stay in its cache.
+_BATCH_TOKENS_PER_THREAD = 512
+_POOLED_OUTPUT = "sentence_embedding"
+_TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
+
+
+def _check_texts(texts: Iterable[str]) -> list[str]:
+    # A set has no order for the rows to follow.
+    if isinstance(texts, str | bytes | Set | Mapping) or not np.iterable(texts):
+        raise InvalidTypeError(
+            f"texts is {type(texts).__name__}; it must be a list of strings, such as [text]"
+        )
+    return [as_text(text, f"texts[{index}]") for index, text in enumerate(texts)]
+
+
+class Embedder:
+    """Embeds texts as sentence-transformers does, with the same bytes for a text in any batch.
+
+    `model` is a folder, an ONNX file with its tokenizer.json beside it, or a Hugging Face name.
+    `pooling` (mean, cls, max or last) and `max_length` override the model's configuration.
+    """
+
+    def __init__(
+        self,
+        model: PathArgument | ModelFiles,
+        *,
+        pooling: str | None = None,
+        max_length: int | None = None,
+        threads: int | None = None,
+        backend: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        files = find_model(model, revision)
+        head = read_head(files, pooling)
+        self._session = Session(files.onnx, threads, backend=backend)
+        self._encoder = TextEncoder(
+            files, self._session.get_inputs(), as_optional_int(max_length, "max_length")
+        )
+        self._prompt_config = files.config("config_sentence_transformers.json")
+        outputs = [port.name for port in self._session.get_outputs()]
+        self._output = next((name for name in _TOKEN_OUTPUTS if name in outputs), outputs[0])
+        if _POOLED_OUTPUT in outputs and (head is None or self._output == _POOLED_OUTPUT):
+            self._output = _POOLED_OUTPUT
+        elif head is None:
+            _log.warning(
+                "the model has no pooling config: "
+                "taking the mean and normalising (--pooling or pooling= overrides it)"
+            )
+            head = Head(["mean"], steps=[_core.normalize_rows])
+        if self._output == _POOLED_OUTPUT and pooling is not None:
+            raise InvalidValueError(
+                f"pooling is {pooling!r}, but the model's graph pools by itself"
+            )
+        self._head = None if self._output == _POOLED_OUTPUT else head
+        #: How many texts of the last call were cut to max_length.
+        self.truncated = 0
+
+    @property
+    def max_length(self) -> int | None:
+        return self._encoder.max_length
+
+    def encode(
+        self,
+        texts: Iterable[str],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        progress: Callable[[int], object] | None = None,
+    ) -> Array:
+        """Returns float32 [n, dim], in the order of the texts.
+
+        `prompt` goes before each text; `prompt_name` takes one from the model's configuration.
+        `progress` is called with the number of texts in each finished batch.
+        """
+        listed = _check_texts(texts)
+        vectors = None
+        # With no texts, one empty text finds the dimension.
+        for rows, batch in self._encode_batches(listed or [""], prompt, prompt_name):
+            if vectors is None:
+                vectors = np.empty((max(len(listed), 1), batch.shape[1]), np.float32)
+            vectors[rows] = batch
+            if progress is not None and listed:
+                progress(len(rows))
+        assert vectors is not None
+        return vectors[: len(listed)]
+
+    def _encode_batches(
+        self, texts: Sequence[str], prompt: str | None, prompt_name: str | None
+    ) -> Iterator[tuple[list[int], Array]]:
+        """Yields each batch's positions among the texts, and its vectors."""
+        prefix = self._choose_prompt(prompt, prompt_name)
+        hides_prompt = prefix and self._head is not None and not self._head.includes_prompt
+        unpooled = self._encoder.prefix_length(prefix) if hides_prompt else 0
+        truncated = 0
+        for start in range(0, len(texts), _CHUNK_TEXTS):
+            chunk = [
+                self._encoder.tokenize(prefix + text)
+                for text in texts[start : start + _CHUNK_TEXTS]
+            ]
+            truncated += sum(tokens.was_truncated for tokens in chunk)
+            for rows in self._plan_batches(chunk):
+                yield (
+                    [start + row for row in rows],
+                    self._embed([chunk[row] for row in rows], unpooled),
+                )
+        self.truncated = truncated
+        if truncated:
+            _log.warning(
+                "%d of %d texts were cut to %d tokens", truncated, len(texts), self.max_length
+            )
+
+    def _choose_prompt(self, prompt: str | None, name: str | None) -> str:
+        if prompt is not None:
+            if name is not None:
+                raise InvalidValueError("give prompt or prompt_name, not both")
+            return as_text(prompt, "prompt")
+        prompts = self._prompt_config.get("prompts") or {}
+        name = name or self._prompt_config.get("default_prompt_name")
+        if name is not None and as_text(name, "prompt_name") not in prompts:
+            raise InvalidValueError(
+                f"the model has no prompt named {name!r}; it has {', '.join(prompts) or 'none'}"
+            )
+        return "" if name is None else str(prompts[name])
+
+    def _plan_batches(self, chunk: Sequence[Tokens]) -> Iterator[list[int]]:
+        """Longest first, so that memory peaks at the start; bounded by padded tokens."""
+        budget = _BATCH_TOKENS_PER_THREAD * self._session.threads
+        rows: list[int] = []
+        for row in sorted(range(len(chunk)), key=lambda row: -len(chunk[row].ids)):
+            if rows:
+                length = len(chunk[rows[0]].ids)
+                room = self._encoder.fixed_batch or budget // max(length, 1)
+                must_match = not self._encoder.takes_mask and len(chunk[row].ids) != length
+                if len(rows) >= room or must_match:
+                    yield rows
+                    rows = []
+            rows.append(row)
+        yield rows
+
+    def _embed(self, batch: Sequence[Tokens], unpooled: int) -> Array:
+        feeds, mask = self._encoder.pad(batch)
+        (output,) = self._session.run([self._output], feeds)
+        if output.ndim != (2 if self._head is None else 3):
+            raise ModelError(
+                f"the output '{self._output}' has shape {list(output.shape)}; an embedding model "
+                f"gives [batch, tokens, size], or [batch, size] as '{_POOLED_OUTPUT}'"
+            )
+        if self._head is not None:
+            output = self._head.pool(output, mask * (np.arange(mask.shape[1]) >= unpooled))
+        return output[: len(batch)]

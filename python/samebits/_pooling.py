@@ -1,0 +1,123 @@
+"""What follows the encoder in a sentence-transformers model, as its modules.json lists it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samebits import _core
+from samebits._arrays import Array
+from samebits._errors import InvalidValueError, ModelError
+from samebits._linear import Linear
+from samebits._model_files import ModelFiles
+
+POOLINGS = ("mean", "cls", "max", "last")
+# The older form of the configuration, in the order in which the results are joined.
+_FLAGS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+
+Step = Callable[[Array], Array]
+
+
+@dataclass
+class Head:
+    poolings: list[str] = field(default_factory=list)
+    includes_prompt: bool = True
+    steps: list[Step] = field(default_factory=list)
+
+    def pool(self, hidden: Array, mask: Array) -> Array:
+        vectors = np.concatenate(
+            [_core.pool_tokens(hidden, mask, mode) for mode in self.poolings], axis=1
+        )
+        for step in self.steps:
+            vectors = step(vectors)
+        return vectors
+
+
+def _module_config(files: ModelFiles, folder: str) -> dict[str, Any]:
+    if Path(folder).is_absolute() or ".." in Path(folder).parts:
+        raise ModelError(f"modules.json names '{folder}', which is outside the model's folder")
+    config: dict[str, Any] = files.config(f"{folder}/config.json".lstrip("/"))
+    if not config:
+        raise ModelError(
+            f"modules.json names '{folder}', but '{files.folder / folder}' has no config.json"
+        )
+    return config
+
+
+def _poolings_of(config: dict[str, Any]) -> list[str]:
+    named = config.get("pooling_mode") or [
+        mode for flag, mode in _FLAGS.items() if config.get(flag)
+    ]
+    modes = [
+        "last" if mode == "lasttoken" else mode
+        for mode in (named if isinstance(named, list) else [named])
+    ]
+    if not modes or any(mode not in POOLINGS for mode in modes):
+        raise ModelError(
+            f"the model pools by {named or 'nothing'}; samebits pools by {', '.join(POOLINGS)}"
+        )
+    return modes
+
+
+def _dense_steps(files: ModelFiles, folder: str) -> list[Step]:
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    activation = str(_module_config(files, folder).get("activation_function", "Tanh")).rpartition(
+        "."
+    )[2]
+    if activation not in ("Identity", "Tanh"):
+        raise ModelError(
+            f"the module '{folder}' applies {activation}; samebits has Identity and Tanh"
+        )
+    path = files.folder / folder / "model.safetensors"
+    try:
+        weights = load_file(path)
+        layer = Linear(weights["linear.weight"], weights.get("linear.bias"))
+    except (OSError, KeyError, TypeError, SafetensorError) as error:
+        raise ModelError(f"cannot read a Dense module's weights from '{path}': {error}") from None
+    return [layer, _core.tanh] if activation == "Tanh" else [layer]
+
+
+def read_head(files: ModelFiles, pooling: str | None) -> Head | None:
+    """None if neither the model nor the caller says how to pool."""
+    if pooling is not None and pooling not in POOLINGS:
+        raise InvalidValueError(f"pooling is {pooling!r}; it must be one of {', '.join(POOLINGS)}")
+    modules = files.config("modules.json", list)
+    if not modules:
+        return None if pooling is None else Head([pooling], steps=[_core.normalize_rows])
+    head = Head()
+    unknown = []
+    for module in modules:
+        if not isinstance(module, dict):
+            raise ModelError(f"modules.json lists {module!r} in place of a module")
+        name, folder = str(module.get("type")), str(module.get("path", ""))
+        kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else None
+        if kind == "Pooling" and not head.steps:
+            config = _module_config(files, folder)
+            head.poolings = [pooling] if pooling else _poolings_of(config)
+            head.includes_prompt = bool(config.get("include_prompt", True))
+        elif kind == "Dense":
+            head.steps += _dense_steps(files, folder)
+        elif kind == "Normalize":
+            head.steps.append(_core.normalize_rows)
+        elif kind != "Transformer":
+            unknown.append(name)
+    if unknown:
+        raise ModelError(
+            f"modules.json needs modules that samebits does not have: {', '.join(unknown)}"
+        )
+    if not head.poolings:
+        raise ModelError(
+            "modules.json has no Pooling module, so the model gives no vector for a text"
+        )
+    return head

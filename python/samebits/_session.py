@@ -1,0 +1,95 @@
+"""Runs ONNX models."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samebits import _core
+from samebits._arrays import Array, PathArgument, as_array, as_optional_int, as_text
+from samebits._errors import InvalidTypeError, InvalidValueError
+from samebits._model_files import find_model
+
+
+class Port(NamedTuple):
+    """An input or output. An axis is a size, a name, or None; so is an undeclared shape."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...] | None
+
+
+def _convert(value: Any, name: str, dtype: str | None) -> Array:
+    """Gives lists the model's dtype, and changes an array's only between integer types."""
+    array = as_array(value, f"the input '{name}'")
+    if dtype in (None, "bfloat16") or array.dtype == dtype:
+        return array
+    wanted = np.dtype(dtype)
+    is_list = not hasattr(value, "dtype")
+    if is_list and (wanted.kind == "f" or array.size == 0):
+        return array.astype(wanted)
+    if wanted.kind in "iub" and array.dtype.kind in "iub":
+        converted = array.astype(wanted)
+        if not np.array_equal(converted, array):
+            raise InvalidValueError(
+                f"the input '{name}' holds {array[converted != array][0]}, which the model's "
+                f"{dtype} cannot"
+            )
+        return converted
+    return array
+
+
+class Session:
+    """A float or quantized model, ready to run. Threads may share it.
+
+    `path` is an ONNX file, a folder that holds one, or a Hugging Face name. `threads` defaults to
+    SAMEBITS_THREADS, or else the CPUs that the process may use.
+    """
+
+    def __init__(
+        self,
+        path: PathArgument,
+        threads: int | None = None,
+        *,
+        backend: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        self._core = _core.Session(
+            find_model(path, revision).onnx,
+            as_optional_int(threads, "threads"),
+            None if backend is None else as_text(backend, "backend"),
+        )
+        self._input_dtypes = {port.name: port.dtype for port in self.get_inputs()}
+
+    @property
+    def backend(self) -> str:
+        return self._core.backend
+
+    @property
+    def threads(self) -> int:
+        return self._core.threads
+
+    def get_inputs(self) -> list[Port]:
+        return [Port(*port) for port in self._core.inputs()]
+
+    def get_outputs(self) -> list[Port]:
+        return [Port(*port) for port in self._core.outputs()]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
+        """Returns the named outputs, or all of them for None."""
+        if output_names is not None and not isinstance(output_names, list | tuple):
+            raise InvalidTypeError(
+                f"output_names is {output_names!r}; it must be a list of names, or None"
+            )
+        names = [as_text(name, "an output name") for name in output_names or ()]
+        return self._core.run(names, self._feeds(input_feed))
+
+    def _feeds(self, input_feed: Mapping[str, Any]) -> dict[str, Array]:
+        if not isinstance(input_feed, Mapping):
+            raise InvalidTypeError(
+                f"input_feed is {type(input_feed).__name__}; it must map input names to arrays"
+            )
+        return {
+            as_text(name, "an input name"): _convert(value, name, self._input_dtypes.get(name))
+            for name, value in input_feed.items()
+        }

@@ -1,0 +1,103 @@
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from samebits import _core
+from samebits._arrays import Array
+from samebits._errors import InvalidValueError
+from samebits._files import read_arrays
+from samebits._session import Port, Session
+from samebits.cli._common import Json, Model, Revision, Threads, print_json, print_table, say
+from samebits.cli._inspect import operator_label
+
+_WARM_UP_RUNS = 2
+_FEWEST_RUNS = 5
+
+
+def _made_up_input(port: Port, batch: int, tokens: int) -> Array:
+    if port.shape is None:
+        raise InvalidValueError(
+            f"the input '{port.name}' declares no shape; give real inputs with --inputs"
+        )
+    shape = [
+        size if isinstance(size, int) else (tokens if axis else batch)
+        for axis, size in enumerate(port.shape)
+    ]
+    if "float" in port.dtype:
+        return np.random.default_rng(0).standard_normal(shape).astype(port.dtype.removeprefix("b"))
+    # 1 keeps every token visible, and 0 is an index into any table.
+    return np.full(shape, "mask" in port.name.lower(), port.dtype)
+
+
+def _time_runs(session: Session, feeds: dict[str, Array], seconds: float) -> list[float]:
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < _WARM_UP_RUNS + _FEWEST_RUNS or time.perf_counter() < end:
+        start = time.perf_counter()
+        session.run(None, feeds)
+        times.append(1e3 * (time.perf_counter() - start))
+    return times[_WARM_UP_RUNS:]
+
+
+def _profile(session: Session, feeds: dict[str, Array], runs: int) -> list[dict[str, Any]]:
+    checked = session._feeds(feeds)
+    medians = np.median([session._core.time_nodes(checked) for _ in range(runs)], axis=0)
+    totals: dict[str, float] = defaultdict(float)
+    for (op, _, precision, fused, layers), seconds in zip(
+        session._core.nodes(), medians, strict=True
+    ):
+        totals[f"{operator_label(op, fused, layers)}, {precision}"] += 1e3 * seconds
+    return [
+        {"operator": name, "ms": ms}
+        for name, ms in sorted(totals.items(), key=lambda item: -item[1])
+        if ms
+    ]
+
+
+def bench(
+    model: Model,
+    batch: Annotated[int, typer.Option(min=1, help="The size of a free first axis.")] = 1,
+    tokens: Annotated[int, typer.Option(min=1, help="The size of any other free axis.")] = 128,
+    inputs: Annotated[
+        Path | None, typer.Option(help="An .npz file of real inputs, in place of made-up ones.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2.0,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also time each kind of operator.")
+    ] = False,
+    threads: Threads = None,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Time a model on this machine."""
+    session = Session(model, threads, revision=revision)
+    if inputs is not None:
+        feeds = read_arrays(inputs)
+    else:
+        feeds = {port.name: _made_up_input(port, batch, tokens) for port in session.get_inputs()}
+    times = _time_runs(session, feeds, seconds)
+    low, median, high = np.percentile(times, [25, 50, 75]).tolist()
+    shapes = {name: list(array.shape) for name, array in feeds.items()}
+    operators = _profile(session, feeds, len(times)) if profile else []
+    if as_json:
+        machine = {"cpu": _core.cpu_name(), "backend": session.backend, "threads": session.threads}
+        timing = {"runs": len(times), "median_ms": median, "quartiles_ms": [low, high]}
+        print_json({**machine, "inputs": shapes, **timing, "profile": operators})
+        return
+    say(f"machine  {_core.cpu_name()}, {session.backend}, threads: {session.threads}")
+    say(f"inputs   {', '.join(f'{name} {shape}' for name, shape in shapes.items())}")
+    say(f"time     {median:.2f} ms (median of {len(times)}; quartiles {low:.2f} to {high:.2f})")
+    if operators:
+        total = sum(row["ms"] for row in operators)
+        say()
+        print_table(
+            ["operator", "ms", "share"],
+            (
+                [row["operator"], f"{row['ms']:.3f}", f"{row['ms'] / total:.1%}"]
+                for row in operators
+            ),
+        )

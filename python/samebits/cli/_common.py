@@ -1,0 +1,51 @@
+"""Options and output that the commands share."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, a folder, or a Hugging Face name.")
+]
+Revision = Annotated[
+    str | None, typer.Option(help="Pins a Hugging Face model to a commit, tag or branch.")
+]
+Threads = Annotated[
+    int | None, typer.Option(min=1, help="By default, the CPUs that this process may use.")
+]
+Column = Annotated[
+    str | None,
+    typer.Option(help="The column of a CSV, TSV or JSON Lines file that holds the texts."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a name from a file cannot drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(line: str = "") -> None:
+    print(printable(line))
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    Console().print(table)
+
+
+def size_text(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

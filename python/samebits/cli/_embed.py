@@ -1,0 +1,78 @@
+import hashlib
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from samebits._embedder import Embedder
+from samebits._files import check_not_an_input, replacing
+from samebits._model_files import find_model
+from samebits._texts import read_texts
+from samebits.cli._common import Column, Json, Model, Revision, Threads, print_json, say
+
+
+def embed(
+    model: Model,
+    texts: Annotated[
+        Path,
+        typer.Argument(
+            metavar="TEXTS", help="One text a line, or .csv, .tsv or .jsonl; - reads stdin."
+        ),
+    ],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", help="The .npy file to write: float32, a row for each text."
+        ),
+    ],
+    column: Column = None,
+    pooling: Annotated[
+        Literal["mean", "cls", "max", "last"] | None,
+        typer.Option(help="Overrides the model's pooling."),
+    ] = None,
+    prompt: Annotated[str | None, typer.Option(help="Text to put before each text.")] = None,
+    prompt_name: Annotated[
+        str | None, typer.Option(help="One of the prompts in the model's config.")
+    ] = None,
+    max_length: Annotated[
+        int | None, typer.Option(help="Overrides the number of tokens at which texts are cut.")
+    ] = None,
+    threads: Threads = None,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Embed texts: row i of the output is text i of the input."""
+    lines = read_texts(texts, column)
+    files = find_model(model, revision)
+    check_not_an_input(output, texts, files.onnx)
+    embedder = Embedder(files, pooling=pooling, max_length=max_length, threads=threads)
+    console = Console(stderr=True)
+    with (
+        replacing(output) as file,
+        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
+    ):
+        task = progress.add_task("embedding", total=len(lines))
+        vectors = embedder.encode(
+            lines,
+            prompt=prompt,
+            prompt_name=prompt_name,
+            progress=lambda count: progress.advance(task, count),
+        )
+        np.save(file, vectors)
+    digest = hashlib.sha256(vectors.data).hexdigest()[:16]
+    count, size = vectors.shape
+    if as_json:
+        print_json(
+            {
+                "output": str(output),
+                "texts": count,
+                "dimensions": size,
+                "truncated": embedder.truncated,
+                "digest": digest,
+            }
+        )
+    else:
+        say(f"wrote {output}: {count} vectors of {size}, digest {digest}")

@@ -1,0 +1,33 @@
+import samebits
+from samebits import _core
+from samebits._errors import Error
+from samebits.cli._common import Json, print_json, say
+
+
+def info(as_json: Json = False) -> None:
+    """Show the CPU, its backends and the arithmetic's fingerprint; fail if backends disagree."""
+    backend = _core.default_backend()
+    fingerprints = {name: _core.fingerprint(name) for name in _core.backends()}
+    if as_json:
+        print_json(
+            {
+                "version": samebits.__version__,
+                "cpu": _core.cpu_name(),
+                "threads": _core.num_threads(),
+                "backend": backend,
+                "backends": list(fingerprints),
+                "arithmetic_version": _core.ARITHMETIC_VERSION,
+                "fingerprint": fingerprints[backend],
+                "fingerprints": fingerprints,
+            }
+        )
+    else:
+        say(f"samebits    {samebits.__version__}")
+        say(f"cpu         {_core.cpu_name()}")
+        say(f"threads     {_core.num_threads()}")
+        say(f"arithmetic  version {_core.ARITHMETIC_VERSION}")
+        for name, fingerprint in fingerprints.items():
+            mark = "  (in use)" if name == backend else ""
+            say(f"backend     {name:<11} fingerprint {fingerprint}{mark}")
+    if len(set(fingerprints.values())) > 1:
+        raise Error("the backends' fingerprints differ, so this build does not give the same bits")

@@ -1,0 +1,52 @@
+from collections import Counter
+from collections.abc import Sequence
+
+from samebits._session import Session
+from samebits.cli._common import Json, Model, Revision, print_json, print_table, say
+
+
+def operator_label(op: str, fused: Sequence[str], layers: int) -> str:
+    return " + ".join([op if layers == 1 else f"{layers} x {op}", *fused])
+
+
+def inspect(model: Model, revision: Revision = None, as_json: Json = False) -> None:
+    """Show a model's operators and precisions, what fused, and what did not and why."""
+    session = Session(model, revision=revision)
+    nodes = session._core.nodes()
+    misses = list(dict.fromkeys(session._core.near_misses()))
+    if as_json:
+        print_json(
+            {
+                "inputs": [port._asdict() for port in session.get_inputs()],
+                "outputs": [port._asdict() for port in session.get_outputs()],
+                "operators": Counter(op for op, *_ in nodes),
+                "nodes": [
+                    dict(zip(("op", "name", "precision", "fused", "layers"), node, strict=True))
+                    for node in nodes
+                ],
+                "not_fused": [
+                    dict(zip(("pattern", "node", "reason"), miss, strict=True)) for miss in misses
+                ],
+            }
+        )
+        return
+    for kind, ports in (("input ", session.get_inputs()), ("output", session.get_outputs())):
+        for name, dtype, shape in ports:
+            axes = (
+                "of any shape"
+                if shape is None
+                else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+            )
+            say(f"{kind}  {name}: {dtype} {axes}")
+    say()
+    counts = Counter(
+        (operator_label(op, fused, layers), precision) for op, _, precision, fused, layers in nodes
+    )
+    print_table(
+        ["count", "operator", "precision"], ([count, *key] for key, count in counts.most_common())
+    )
+    say()
+    for pattern, node, reason in misses:
+        say(f"not fused: {pattern} at '{node}': {reason}")
+    if not misses:
+        say("no attention, layer norm or GELU was left unfused")

@@ -1,0 +1,40 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from samebits._files import check_not_an_input, read_arrays, replacing, write_arrays
+from samebits._model_files import find_model
+from samebits._session import Session
+from samebits.cli._common import Json, Model, Revision, Threads, print_json, say
+
+
+def run(
+    model: Model,
+    inputs: Annotated[
+        Path, typer.Argument(metavar="INPUTS", help="An .npz file with an array for each input.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
+    threads: Threads = None,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model on arrays."""
+    feeds = read_arrays(inputs)
+    files = find_model(model, revision)
+    check_not_an_input(output, inputs, files.onnx)
+    session = Session(files.onnx, threads)
+    names = [port.name for port in session.get_outputs()]
+    results = dict(zip(names, session.run(None, feeds), strict=True))
+    with replacing(output) as file:
+        write_arrays(file, results)
+    if as_json:
+        described = [
+            {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+            for name, array in results.items()
+        ]
+        print_json({"output": str(output), "outputs": described})
+        return
+    say(f"wrote {output}")
+    for name, array in results.items():
+        say(f"  {name}: {array.dtype} {list(array.shape)}")

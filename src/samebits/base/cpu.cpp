@@ -1,0 +1,126 @@
+#include "samebits/base/cpu.h"
+
+#include <sched.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <fstream>
+#include <limits>
+#include <sstream>
+#include <thread>
+
+#include "samebits/base/checked.h"
+
+namespace samebits {
+
+namespace {
+
+namespace fs = std::filesystem;
+
+std::optional<int> quota_of_group(const fs::path& group) {
+  int64_t quota = 0;
+  int64_t period = 0;
+  // "max" in version 2 fails to parse and -1 in version 1 is negative: both mean no limit.
+  if (std::ifstream unified(group / "cpu.max"); unified) {
+    unified >> quota >> period;
+  } else {
+    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(group / "cpu.cfs_period_us") >> period;
+  }
+  if (quota <= 0 || period <= 0) {
+    return std::nullopt;
+  }
+  return static_cast<int>(
+      std::min<int64_t>(ceil_div(quota, period), std::numeric_limits<int>::max()));
+}
+
+int affinity_count() {
+#ifdef __linux__
+  // Room for 8192 CPUs: the kernel refuses a mask that is smaller than its own.
+  std::array<cpu_set_t, 8> mask{};
+  if (sched_getaffinity(0, sizeof(mask), mask.data()) == 0) {
+    return CPU_COUNT_S(sizeof(mask), mask.data());
+  }
+#endif
+  return static_cast<int>(std::thread::hardware_concurrency());
+}
+
+}  // namespace
+
+#if defined(__x86_64__)
+
+bool cpu_has_avx2() {
+  // clang 14's builtin does not know F16C.
+  std::array<unsigned, 4> words{};
+  const bool has_f16c = __get_cpuid(1, words.data(), &words[1], &words[2], &words[3]) != 0 &&
+                        (words[2] & bit_F16C) != 0;
+  return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+bool cpu_has_avx512vnni() {
+  return cpu_has_avx2() && __builtin_cpu_supports("avx512f") &&
+         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+}
+
+std::string cpu_name() {
+  constexpr unsigned kFirstBrandLeaf = 0x80000002;
+  std::string name;
+  for (unsigned leaf = kFirstBrandLeaf; leaf < kFirstBrandLeaf + 3; ++leaf) {
+    std::array<unsigned, 4> words{};
+    if (__get_cpuid(leaf, words.data(), &words[1], &words[2], &words[3]) == 0) {
+      return "x86-64";
+    }
+    const auto* text = reinterpret_cast<const char*>(words.data());
+    name.append(text, strnlen(text, sizeof(words)));
+  }
+  name.erase(name.find_last_not_of(' ') + 1);
+  name.erase(0, name.find_first_not_of(' '));
+  return name;
+}
+
+#else
+
+bool cpu_has_avx2() { return false; }
+bool cpu_has_avx512vnni() { return false; }
+std::string cpu_name() { return "AArch64"; }
+
+#endif
+
+std::optional<int> cpu_quota(const fs::path& root) {
+  std::optional<int> tightest;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    std::istringstream fields(line);
+    std::string hierarchy;
+    std::string controllers;
+    std::string path;
+    std::getline(fields, hierarchy, ':');
+    std::getline(fields, controllers, ':');
+    std::getline(fields, path);
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) {
+      continue;
+    }
+    // A parent's limit binds too, and a container may see its own group as the mount's root.
+    const fs::path mount = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
+    for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
+      if (const std::optional<int> quota = quota_of_group(mount / group)) {
+        tightest = std::min(*quota, tightest.value_or(*quota));
+      }
+      if (group.empty()) {
+        break;
+      }
+    }
+  }
+  return tightest;
+}
+
+int available_cpus() {
+  const int allowed = std::max(affinity_count(), 1);
+  return std::min(allowed, cpu_quota().value_or(allowed));
+}
+
+}  // namespace samebits

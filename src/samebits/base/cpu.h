@@ -1,0 +1,22 @@
+// What this CPU can execute, and how much of the machine this process may use.
+#pragma once
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace samebits {
+
+// Both include the operating system's support for the registers, and FMA and F16C.
+bool cpu_has_avx2();
+bool cpu_has_avx512vnni();
+
+std::string cpu_name();
+
+// The tightest CPU quota of the process's control groups, version 1 or 2, in whole CPUs rounded
+// up. `root` stands for "/", so that a test can describe a container.
+std::optional<int> cpu_quota(const std::filesystem::path& root = "/");
+
+// The CPUs in the affinity mask, capped by the quota.
+int available_cpus();
+
+}  // namespace samebits

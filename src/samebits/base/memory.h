@@ -1,0 +1,48 @@
+// Cache-line-aligned, uninitialised memory.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace samebits {
+
+inline constexpr int64_t kAlignment = 64;
+
+std::shared_ptr<std::byte> allocate(int64_t bytes);
+
+// A block that is reused from call to call, so that a steady workload allocates nothing.
+class ReusedBuffer {
+ public:
+  // The contents do not survive. The block shrinks again once a peak has clearly passed.
+  std::byte* reserve(int64_t bytes);
+
+ private:
+  std::shared_ptr<std::byte> block_;
+  int64_t capacity_ = 0;
+};
+
+// The calling thread's working memory, valid until that thread's next call of this function.
+std::byte* thread_scratch(int64_t bytes);
+
+// Lays several arrays out in one block: add() each, allocate bytes(), then use the offsets.
+class BlockLayout {
+ public:
+  template <typename T>
+  struct Slot {
+    int64_t offset;
+    T* in(std::byte* block) const { return reinterpret_cast<T*>(block + offset); }
+  };
+
+  template <typename T>
+  Slot<T> add(int64_t count) {
+    return {append(count, sizeof(T))};
+  }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  int64_t append(int64_t count, int64_t item_bytes);
+
+  int64_t bytes_ = 0;
+};
+
+}  // namespace samebits

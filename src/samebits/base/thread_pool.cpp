@@ -1,0 +1,241 @@
+#include "samebits/base/thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+#include <exception>
+#include <mutex>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "samebits/base/checked.h"
+#include "samebits/base/cpu.h"
+#include "samebits/base/float_mode.h"
+
+namespace samebits {
+
+namespace {
+
+constexpr std::chrono::microseconds kSpinTime{300};
+constexpr int kSpinsPerYield = 64;
+constexpr int64_t kMinTaskCost = 16384;
+constexpr int64_t kTasksPerThread = 4;
+
+// Counts the forks that led to this process; threads do not survive one.
+int fork_generation() {
+  static std::atomic<int> generation = 0;
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] { ++generation; });
+  return generation.load(std::memory_order_relaxed);
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+// Yields now and then, so that a thread with real work gets the core when there are too few.
+template <typename Condition>
+bool spin_until(Condition condition) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int spin = 0; spin < kSpinsPerYield; ++spin) {
+      if (condition()) {
+        return true;
+      }
+      relax();
+    }
+    std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+// Something to wait for. Ringing costs no system call while the waiters are still spinning.
+class Bell {
+ public:
+  template <typename Condition>
+  void wait(Condition condition) {
+    if (spin_until(condition)) {
+      return;
+    }
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    changed_.wait(lock, condition);
+    --sleepers_;
+  }
+
+  void ring() {
+    if (sleepers_ > 0) {
+      const std::lock_guard lock(mutex_);
+      changed_.notify_all();
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<int> sleepers_ = 0;
+};
+
+}  // namespace
+
+class ThreadPool::Crew {
+ public:
+  explicit Crew(int workers) {
+    workers_.reserve(workers);
+    try {
+      for (int i = 0; i < workers; ++i) {
+        workers_.emplace_back([this] { serve(); });
+      }
+    } catch (const std::system_error&) {
+      // The system allows no more threads. Fewer give the same bits.
+    }
+  }
+
+  ~Crew() {
+    stopping_ = true;
+    work_bell_.ring();
+    for (std::thread& worker : workers_) {
+      worker.join();
+    }
+  }
+
+  bool predates_fork() const { return generation_ != fork_generation(); }
+
+  std::exception_ptr run(int64_t count, const FunctionRef<void(int64_t)>& task) {
+    task_ = &task;
+    count_ = count;
+    unfinished_ = count;
+    unclaimed_ = count;
+    work_bell_.ring();
+    drain();
+    done_bell_.wait([this] { return unfinished_ == 0; });
+    return std::exchange(failure_, nullptr);
+  }
+
+ private:
+  void serve() {
+    const StandardFloatMode mode;
+    while (!stopping_) {
+      work_bell_.wait([this] { return unclaimed_ > 0 || stopping_; });
+      drain();
+    }
+  }
+
+  // The job's fields are read only after a claim: an unfinished task keeps the job alive.
+  void drain() {
+    for (int64_t left = unclaimed_; left > 0; left = unclaimed_) {
+      if (unclaimed_.compare_exchange_weak(left, left - 1)) {
+        execute(count_ - left);
+        if (--unfinished_ == 0) {
+          done_bell_.ring();
+        }
+      }
+    }
+  }
+
+  void execute(int64_t index) {
+    try {
+      (*task_)(index);
+    } catch (...) {
+      const std::lock_guard lock(failure_mutex_);
+      if (!failure_ || index < failed_index_) {
+        failure_ = std::current_exception();
+        failed_index_ = index;
+      }
+    }
+  }
+
+  const int generation_ = fork_generation();
+  std::vector<std::thread> workers_;
+  const FunctionRef<void(int64_t)>* task_ = nullptr;
+  int64_t count_ = 0;
+  std::atomic<int64_t> unclaimed_ = 0;
+  std::atomic<int64_t> unfinished_ = 0;
+  std::atomic<bool> stopping_ = false;
+  Bell work_bell_;
+  Bell done_bell_;
+  std::mutex failure_mutex_;
+  std::exception_ptr failure_;
+  int64_t failed_index_ = 0;
+};
+
+int default_thread_count() {
+  const char* variable = std::getenv("SAMEBITS_THREADS");
+  if (variable == nullptr || *variable == '\0') {
+    return std::min(available_cpus(), kMaxThreads);
+  }
+  const std::string_view text = variable;
+  int threads = 0;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), threads).ptr;
+  if (end != text.data() + text.size() || threads < 1 || threads > kMaxThreads) {
+    throw ValueError("SAMEBITS_THREADS is '", text, "'; it must be a whole number from 1 to ",
+                     kMaxThreads);
+  }
+  return threads;
+}
+
+ThreadPool::ThreadPool(int64_t threads) : threads_(static_cast<int>(threads)) {
+  if (threads < 1 || threads > kMaxThreads) {
+    throw ValueError("threads is ", threads, "; it must be from 1 to ", kMaxThreads);
+  }
+}
+
+ThreadPool::~ThreadPool() { abandon_crew_after_fork(); }
+
+void ThreadPool::abandon_crew_after_fork() {
+  if (crew_ && crew_->predates_fork()) {
+    // Its threads do not exist here and its locks may be held, so it cannot be destroyed.
+    [[maybe_unused]] const Crew* leaked = crew_.release();
+  }
+}
+
+ThreadPool::Crew& ThreadPool::crew() {
+  abandon_crew_after_fork();
+  if (!crew_) {
+    crew_ = std::make_unique<Crew>(threads_ - 1);
+  }
+  return *crew_;
+}
+
+void ThreadPool::run(int64_t count, FunctionRef<void(int64_t)> task) {
+  const StandardFloatMode mode;
+  if (count <= 1 || threads_ == 1 || busy_.exchange(true)) {
+    for (int64_t index = 0; index < count; ++index) {
+      task(index);
+    }
+    return;
+  }
+  std::exception_ptr failure;
+  try {
+    failure = crew().run(count, task);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  busy_ = false;
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
+}
+
+void ThreadPool::for_ranges(int64_t count, int64_t item_cost,
+                            FunctionRef<void(int64_t, int64_t)> body) {
+  if (count <= 0) {
+    return;
+  }
+  const int64_t most_tasks = threads_ == 1 ? 1 : threads_ * kTasksPerThread;
+  const int64_t fewest_items = ceil_div(kMinTaskCost, std::max<int64_t>(item_cost, 1));
+  const int64_t items = std::max(ceil_div(count, most_tasks), fewest_items);
+  run(ceil_div(count, items),
+      [&](int64_t task) { body(task * items, std::min(count, (task + 1) * items)); });
+}
+
+}  // namespace samebits

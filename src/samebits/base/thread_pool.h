@@ -1,0 +1,49 @@
+// Runs numbered tasks on a fixed set of threads.
+//
+// No result may depend on which thread ran a task, or on how many there were. The pool relies on
+// that: when it is already busy, the caller simply runs its tasks alone. Workers start on first
+// use, inherit the caller's affinity and are never pinned; they spin briefly between jobs and then
+// sleep. A forked child starts workers of its own.
+#pragma once
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "samebits/base/function_ref.h"
+
+namespace samebits {
+
+inline constexpr int kMaxThreads = 1024;
+
+// SAMEBITS_THREADS if it is set, else the CPUs that the process may use.
+int default_thread_count();
+
+class ThreadPool {
+ public:
+  explicit ThreadPool(int64_t threads);
+  ~ThreadPool();
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+
+  int threads() const { return threads_; }
+
+  // Calls task(0) ... task(count - 1). If tasks throw, the lowest-numbered one's exception is
+  // rethrown, so that even an error message does not depend on the threads.
+  void run(int64_t count, FunctionRef<void(int64_t)> task);
+
+  // Calls body(begin, end) on ranges that cover [0, count). `item_cost` is the work for one item,
+  // in elements; a job too small to repay waking a worker stays on the caller.
+  void for_ranges(int64_t count, int64_t item_cost, FunctionRef<void(int64_t, int64_t)> body);
+
+ private:
+  class Crew;
+
+  Crew& crew();
+  void abandon_crew_after_fork();
+
+  int threads_;
+  std::atomic<bool> busy_ = false;
+  std::unique_ptr<Crew> crew_;
+};
+
+}  // namespace samebits

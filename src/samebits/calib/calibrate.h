@@ -1,0 +1,27 @@
+// Chooses scales and zero points from data.
+#pragma once
+#include "samebits/calib/method.h"
+#include "samebits/calib/range.h"
+#include "samebits/tensor/qtensor.h"
+
+namespace samebits {
+
+// For each group: the range that its codes cover, and the parameters that follow from it.
+struct Calibration {
+  explicit Calibration(const Shape& parameter_shape);
+
+  // Threads may fill different groups at once.
+  void fill(int64_t group, const CalibrationMethod& method, const QType& type, const Ranges& ranges,
+            const Summary& summary, float min_scale = 0);
+
+  Tensor low;
+  Tensor high;
+  Tensor scale;
+  Tensor zero_point;
+};
+
+// Calibrates on x itself, then quantizes it. docs/numerics.md defines the methods.
+QTensor quantize(const Context& context, const Tensor& x, const QType& type,
+                 const Granularity& granularity, std::string_view calibration);
+
+}  // namespace samebits

@@ -1,0 +1,59 @@
+// The calibration methods, and their one grammar: a name, then numbers, separated by commas.
+#pragma once
+#include <string>
+
+#include "samebits/calib/summary.h"
+#include "samebits/tensor/qtype.h"
+
+namespace samebits {
+
+// The values that codes must cover. It holds 0.
+struct ClipRange {
+  float low;
+  float high;
+  bool symmetric;
+};
+
+struct ScaleAndZero {
+  float scale;
+  int64_t zero_point;
+};
+
+// A `min_scale` of 0 sets no floor. Throws ValueError if the range is not finite.
+ScaleAndZero parameters_for(const ClipRange& range, const QType& type, float min_scale = 0);
+
+// What is known of one group.
+struct Observed {
+  float low;   // at most 0
+  float high;  // at least 0
+  const Summary& summary;
+  const QType& type;
+};
+
+class CalibrationMethod {
+ public:
+  struct Definition;
+
+  // Throws ValueError, with the grammar, if the text does not follow it.
+  explicit CalibrationMethod(std::string_view text);
+
+  const std::string& text() const { return text_; }
+  Needs needs() const;
+  bool reads_data() const;
+  ClipRange choose(const Observed& observed) const;
+
+  bool operator==(const CalibrationMethod& other) const {
+    return definition_ == other.definition_ && numbers_ == other.numbers_;
+  }
+
+ private:
+  std::string text_;
+  const Definition* definition_ = nullptr;
+  std::vector<double> numbers_;
+};
+
+// The two that read a histogram. They are symmetric for a signed type and affine for an unsigned.
+ClipRange percentile_range(const Observed& observed, double percent);
+ClipRange least_error_range(const Observed& observed);
+
+}  // namespace samebits

@@ -1,0 +1,48 @@
+// Reading a file without copying it, and writing one without ever leaving half of it.
+#pragma once
+#include <filesystem>
+#include <memory>
+#include <string_view>
+
+namespace samebits {
+
+class MappedFile : public std::enable_shared_from_this<MappedFile> {
+ public:
+  // Throws FileError.
+  explicit MappedFile(const std::filesystem::path& path);
+  ~MappedFile();
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+
+  std::string_view bytes() const { return bytes_; }
+
+  // Keeps the mapping alive. Dropping it takes the pages of `part` out of the process's memory, so
+  // that a weight and its packed form are never both resident for long.
+  std::shared_ptr<const void> lease(std::string_view part) const;
+
+ private:
+  std::string_view bytes_;
+};
+
+// Writes under a temporary name; commit() puts the file in place. Without that, nothing changes.
+class AtomicFile {
+ public:
+  explicit AtomicFile(std::filesystem::path path);
+  ~AtomicFile();
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+
+  void write(std::string_view bytes);
+  // Gets the bytes to the disk, after which commit() can no longer run out of space.
+  void flush();
+  void commit();
+
+ private:
+  [[noreturn]] void fail() const;
+
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  int descriptor_ = -1;
+};
+
+}  // namespace samebits

@@ -1,0 +1,25 @@
+// The steps of a quantized model that ONNX has no operator for, as model-local functions.
+//
+// Other runtimes inline these bodies. samebits runs each as one kernel, but only if the file's body
+// is exactly the one here, so a file always means what it says. Released bodies never change: a new
+// formula takes a new name.
+#pragma once
+#include "samebits/io/onnx_model.h"
+#include "samebits/kernels/kernels.h"
+
+namespace samebits::onnx {
+
+inline constexpr const char* kFunctionDomain = "samebits";
+inline constexpr int64_t kFunctionVersion = 1;
+
+// (x [..., in], int8 weight [in, out], scale [out]) -> y [..., out]
+const Function& dynamic_linear_function(RowScaling scaling);
+// Which of the two that is, if either.
+std::optional<RowScaling> as_dynamic_linear(const Function& function);
+
+// (int8 table [rows, size], scale [rows], ids [...]) -> y [..., size]
+const Function& embedding_function();
+
+bool same_definition(const Function& a, const Function& b);
+
+}  // namespace samebits::onnx

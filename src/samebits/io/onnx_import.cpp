@@ -1,0 +1,321 @@
+// From onnx::Model to Graph: resolves names, inlines functions and lifts each operator.
+#include <queue>
+#include <set>
+#include <unordered_map>
+
+#include "samebits/io/functions.h"
+#include "samebits/io/lift.h"
+#include "samebits/io/onnx.h"
+#include "samebits/nodes/linear.h"
+#include "samebits/nodes/onnx_dtype.h"
+
+namespace samebits {
+
+namespace {
+
+constexpr int kDeepestFunctionCall = 32;
+constexpr int64_t kMostNodes = 2'000'000;
+
+// Names are global in a graph, so there is one scope for it and one for each function call.
+struct Scope {
+  std::unordered_map<std::string, ValueId> values;
+  int64_t opset = 0;
+  Attributes arguments;
+  std::string name_prefix;
+  int depth = 0;
+
+  void define(const std::string& name, ValueId value) {
+    if (!values.emplace(name, value).second) {
+      throw ValueError("the value '", name, "' is defined twice");
+    }
+  }
+
+  ValueId find(const std::string& name) const {
+    const auto found = values.find(name);
+    if (found == values.end()) {
+      throw ValueError("the value '", name, "' is used but never defined");
+    }
+    return found->second;
+  }
+};
+
+int64_t checked_opset(const onnx::Opsets& opsets) {
+  const auto standard = opsets.find("");
+  const int64_t version = standard == opsets.end() ? onnx::kWrittenOpset : standard->second;
+  if (version < onnx::kOldestOpset || version > onnx::kNewestOpset) {
+    throw ValueError("it uses opset ", version, "; samebits reads ", onnx::kOldestOpset, " to ",
+                     onnx::kNewestOpset, ", and onnx.version_converter converts between them");
+  }
+  return version;
+}
+
+// The file's order where that is valid; some tools write nodes before their inputs.
+std::vector<const onnx::Node*> in_running_order(const std::vector<onnx::Node>& nodes) {
+  std::unordered_map<std::string_view, size_t> producers;
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    for (const std::string& output : nodes[index].outputs) {
+      producers.emplace(output, index);
+    }
+  }
+  producers.erase("");
+  std::vector<std::vector<size_t>> consumers(nodes.size());
+  std::vector<int> waiting(nodes.size());
+  std::priority_queue<size_t, std::vector<size_t>, std::greater<>> ready;
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    for (const std::string& input : nodes[index].inputs) {
+      if (const auto producer = producers.find(input); producer != producers.end()) {
+        consumers[producer->second].push_back(index);
+        ++waiting[index];
+      }
+    }
+    if (waiting[index] == 0) {
+      ready.push(index);
+    }
+  }
+  std::vector<const onnx::Node*> order;
+  while (!ready.empty()) {
+    const size_t index = ready.top();
+    ready.pop();
+    order.push_back(&nodes[index]);
+    for (const size_t consumer : consumers[index]) {
+      if (--waiting[consumer] == 0) {
+        ready.push(consumer);
+      }
+    }
+  }
+  if (order.size() != nodes.size()) {
+    throw ValueError("its nodes form a cycle");
+  }
+  return order;
+}
+
+// The names that something reads.
+std::set<std::string_view> used_names(const std::vector<onnx::Node>& nodes,
+                                      const std::vector<std::string>& outputs) {
+  std::set<std::string_view> used(outputs.begin(), outputs.end());
+  for (const onnx::Node& node : nodes) {
+    used.insert(node.inputs.begin(), node.inputs.end());
+  }
+  used.erase("");
+  return used;
+}
+
+class Importer {
+ public:
+  explicit Importer(const onnx::Model& model) : model_(model), builder_(graph_) {
+    for (const onnx::Function& function : model.functions) {
+      functions_[{function.domain, function.name, function.overload}] = &function;
+    }
+  }
+
+  Graph import() {
+    Scope scope;
+    scope.opset = checked_opset(model_.opsets);
+    check_operators();
+    if (!model_.unsupported_tensors.empty()) {
+      throw ValueError(model_.unsupported_tensors.front());
+    }
+    for (const auto& [name, tensor] : model_.initializers) {
+      scope.define(name, builder_.constant(tensor, name));
+    }
+    for (const onnx::Port& input : model_.inputs) {
+      // A weight that is also listed as an input is still a weight.
+      if (!scope.values.contains(input.name) || !builder_[scope.find(input.name)].constant) {
+        add_input(input, scope);
+      }
+    }
+    std::vector<std::string> output_names;
+    for (const onnx::Port& output : model_.outputs) {
+      output_names.push_back(output.name);
+    }
+    if (output_names.empty()) {
+      throw ValueError("it has no outputs");
+    }
+    add_nodes(model_.nodes, output_names, scope);
+    for (const onnx::Port& output : model_.outputs) {
+      graph_.outputs.push_back({output.name, scope.find(output.name), output.shape});
+    }
+    graph_.metadata = model_.metadata;
+    return std::move(graph_);
+  }
+
+ private:
+  const onnx::Function* function_of(const onnx::Node& node) const {
+    const auto found = functions_.find({node.domain, node.op, node.overload});
+    return found == functions_.end() ? nullptr : found->second;
+  }
+
+  void check_operators() const {
+    std::map<std::string, int> missing;
+    std::set<const onnx::Function*> seen;
+    std::vector<const std::vector<onnx::Node>*> bodies{&model_.nodes};
+    for (size_t index = 0; index < bodies.size(); ++index) {
+      for (const onnx::Node& node : *bodies[index]) {
+        const onnx::Function* function = function_of(node);
+        if (function == nullptr && (!node.domain.empty() || !is_supported_operator(node.op))) {
+          ++missing[node.domain.empty() ? node.op : node.domain + '.' + node.op];
+        } else if (function != nullptr && seen.insert(function).second &&
+                   !as_dynamic_linear(*function)) {
+          bodies.push_back(&function->nodes);
+        }
+      }
+    }
+    std::vector<std::string> names;
+    for (const auto& [name, count] : missing) {
+      names.push_back(count == 1 ? name : concat(name, " (", count, " nodes)"));
+    }
+    if (!names.empty()) {
+      const bool is_quantized =
+          missing.contains("MatMulInteger") || missing.contains("DequantizeLinear");
+      throw ValueError(
+          "it needs operators that samebits does not have: ", join(names),
+          is_quantized ? "; it is already quantized, so start from the float model" : "");
+    }
+  }
+
+  void add_input(const onnx::Port& port, Scope& scope) {
+    ValueInfo info;
+    try {
+      info.dtype = dtype_from_onnx(port.element_type);
+    } catch (const TypeError& error) {
+      throw TypeError("in the input '", port.name, "', ", error.what());
+    }
+    if (port.shape) {
+      if (port.shape->size() > kMaxRank) {
+        throw ValueError("the input '", port.name, "' has ", port.shape->size(), " axes; at most ",
+                         kMaxRank, " are allowed");
+      }
+      Dims& shape = info.shape.emplace();
+      for (const DeclaredDim& dim : *port.shape) {
+        const auto* name = std::get_if<std::string>(&dim);
+        const Dim named = name != nullptr ? Dim::named(*name) : Dim::unknown();
+        const Dim any =
+            named.is_unknown() ? Dim::opaque(std::ssize(graph_.values), std::ssize(shape)) : named;
+        shape.push_back(std::holds_alternative<int64_t>(dim) ? std::get<int64_t>(dim) : any);
+      }
+    }
+    const ValueId value = graph_.add_value(info, port.name);
+    scope.define(port.name, value);
+    graph_.inputs.push_back({port.name, value, port.shape});
+  }
+
+  static SourceNode resolve(const onnx::Node& node, const std::set<std::string_view>& used,
+                            const Scope& scope) {
+    SourceNode source{{node.op, scope.name_prefix + node.name, {}, {}, node.attributes},
+                      scope.opset,
+                      node.outputs.size()};
+    for (const std::string& input : node.inputs) {
+      source.inputs.push_back(input.empty() ? kNoValue : scope.find(input));
+    }
+    while (!source.inputs.empty() && source.inputs.back() == kNoValue) {
+      source.inputs.pop_back();
+    }
+    // Split's outputs decide how it splits; any other operator's unused ones can go.
+    while (node.op != "Split" && source.output_count > 1 &&
+           !used.contains(node.outputs[source.output_count - 1])) {
+      --source.output_count;
+    }
+    for (const auto& [name, argument] : node.references) {
+      if (const auto given = scope.arguments.find(argument); given != scope.arguments.end()) {
+        source.attributes[name] = given->second;
+      }
+    }
+    return source;
+  }
+
+  void add_nodes(const std::vector<onnx::Node>& nodes, const std::vector<std::string>& outputs,
+                 Scope& scope) {
+    const std::set<std::string_view> used = used_names(nodes, outputs);
+    for (const onnx::Node* node : in_running_order(nodes)) {
+      if (++nodes_added_ > kMostNodes) {
+        throw ValueError("it has more than ", kMostNodes, " nodes once its functions are inlined");
+      }
+      const SourceNode source = resolve(*node, used, scope);
+      const onnx::Function* function = function_of(*node);
+      const std::vector<ValueId> results =
+          function != nullptr ? call(*function, source, scope) : lift(builder_, source);
+      for (size_t index = 0; index < std::min(results.size(), node->outputs.size()); ++index) {
+        const std::string& name = node->outputs[index];
+        if (name.empty()) {
+          continue;
+        }
+        scope.define(name, results[index]);
+        if (builder_[results[index]].name.empty()) {
+          graph_.values[results[index]].name = name;
+        }
+      }
+    }
+  }
+
+  // Whether inputs `first` and the next are a constant int8 matrix and the scales along one axis.
+  bool has_int8_weights(const SourceNode& node, size_t first, int scaled_axis) const {
+    if (node.inputs.size() != 3 ||
+        std::count(node.inputs.begin(), node.inputs.end(), kNoValue) > 0) {
+      return false;
+    }
+    const Tensor& codes = builder_[node.inputs[first]].constant;
+    const Tensor& scale = builder_[node.inputs[first + 1]].constant;
+    return codes && scale && codes.dtype() == DType::kInt8 && codes.rank() == 2 &&
+           scale.dtype() == DType::kFloat32 && scale.shape() == Shape{codes.shape()[scaled_axis]};
+  }
+
+  std::vector<ValueId> call(const onnx::Function& function, const SourceNode& node,
+                            const Scope& caller) {
+    builder_.set_node_name(node.name);
+    if (const std::optional<RowScaling> scaling = as_dynamic_linear(function)) {
+      if (!has_int8_weights(node, 1, 1)) {
+        throw ValueError(
+            "in ", node.label(),
+            ", the weight must be a constant int8 matrix with a float32 scale for each column");
+      }
+      return builder_.emit(
+          make_linear_node(node.name, node.inputs[0], {{node.inputs[1], node.inputs[2]}}, *scaling),
+          1);
+    }
+    if (same_definition(function, onnx::embedding_function()) && has_int8_weights(node, 0, 0)) {
+      return {builder_.emit("Embedding", node.inputs)};
+    }
+    if (caller.depth == kDeepestFunctionCall) {
+      throw ValueError("the function '", function.name, "' calls itself, or is nested more than ",
+                       kDeepestFunctionCall, " deep");
+    }
+    Scope scope{{},
+                function.opsets.contains("") ? checked_opset(function.opsets) : caller.opset,
+                node.attributes,
+                node.name + '/',
+                caller.depth + 1};
+    scope.arguments.insert(function.defaults.begin(), function.defaults.end());
+    for (size_t index = 0; index < function.inputs.size(); ++index) {
+      scope.define(function.inputs[index], node.input(index));
+    }
+    add_nodes(function.nodes, function.outputs, scope);
+    std::vector<ValueId> results;
+    for (const std::string& output : function.outputs) {
+      if (results.emplace_back(scope.find(output)) == kNoValue) {
+        throw ValueError("the function '", function.name, "' returns an input that was left out");
+      }
+    }
+    return results;
+  }
+
+  const onnx::Model& model_;
+  std::map<std::array<std::string, 3>, const onnx::Function*> functions_;
+  Graph graph_;
+  GraphBuilder builder_;
+  int64_t nodes_added_ = 0;
+};
+
+}  // namespace
+
+LoadedModel read_onnx(const std::filesystem::path& path) {
+  try {
+    const onnx::Model model = onnx::parse_model(path);
+    return {Importer(model).import(), model.stored_bytes};
+  } catch (const FileError& error) {
+    throw ModelError(error.what());
+  } catch (const std::runtime_error& error) {
+    throw ModelError("cannot load '", path.string(), "': ", error.what());
+  }
+}
+
+}  // namespace samebits

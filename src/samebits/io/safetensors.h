@@ -1,0 +1,22 @@
+// The safetensors container: the length of a JSON header, the header, then the tensors' bytes.
+#pragma once
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "samebits/base/function_ref.h"
+#include "samebits/tensor/tensor.h"
+
+namespace samebits {
+
+struct Safetensors {
+  std::map<std::string, Tensor> tensors;
+  std::map<std::string, std::string> metadata;
+};
+
+// Copies the tensors out. Throws ValueError if the bytes are not such a file.
+Safetensors parse_safetensors(std::string_view bytes);
+
+void write_safetensors(const Safetensors& file, FunctionRef<void(std::string_view)> write);
+
+}  // namespace samebits

@@ -1,0 +1,61 @@
+// Functions of one or two elements.
+#pragma once
+#include "samebits/kernels/kernels.h"
+#include "samebits/simd/math.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+// Calls body(f) with the vector function that `function` names, so that the choice is made outside
+// the loop.
+template <typename Body>
+void with_unary(Unary function, Body body) {
+  switch (function) {
+    case Unary::kIdentity:
+      return body([](F32 x) { return x; });
+    case Unary::kRelu:
+      return body([](F32 x) { return relu(x); });
+    case Unary::kGelu:
+      return body([](F32 x) { return gelu(x); });
+    case Unary::kGeluTanh:
+      return body([](F32 x) { return gelu_tanh(x); });
+    case Unary::kTanh:
+      return body([](F32 x) { return tanh(x); });
+    case Unary::kSigmoid:
+      return body([](F32 x) { return sigmoid(x); });
+    case Unary::kExp:
+      return body([](F32 x) { return exp(x); });
+    case Unary::kErf:
+      return body([](F32 x) { return erf(x); });
+    case Unary::kSqrt:
+      return body([](F32 x) { return sqrt(x); });
+  }
+}
+
+[[gnu::flatten, gnu::noinline]] inline void unary(Unary function, const float* input, int64_t count,
+                                                  float* output) {
+  with_unary(function, [=](auto apply) {
+    for_each_vector(count, [=](auto at) { at.write(output, apply(at.read(input))); });
+  });
+}
+
+inline void binary(Binary function, const float* a, int64_t a_step, const float* b, int64_t b_step,
+                   int64_t count, float* output) {
+  const auto run = [=](auto apply) {
+    for_each_vector(count, [=](auto at) {
+      at.write(output,
+               apply(a_step == 0 ? splat(*a) : at.read(a), b_step == 0 ? splat(*b) : at.read(b)));
+    });
+  };
+  switch (function) {
+    case Binary::kAdd:
+      return run([](F32 x, F32 y) { return x + y; });
+    case Binary::kSub:
+      return run([](F32 x, F32 y) { return x - y; });
+    case Binary::kMul:
+      return run([](F32 x, F32 y) { return x * y; });
+    case Binary::kDiv:
+      return run([](F32 x, F32 y) { return x / y; });
+  }
+}
+
+}  // namespace samebits::SAMEBITS_ISA

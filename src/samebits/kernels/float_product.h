@@ -1,0 +1,79 @@
+// The float32 matrix product: one ascending chain of fused multiply-adds for each output.
+#pragma once
+#include "samebits/kernels/epilogue.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+struct FloatPanels {
+  const float* data;
+  int64_t stride;  // from one panel to the next
+  int64_t count;
+};
+
+template <int Rows, int Panels>
+[[gnu::noinline]] void float_tile(StridedRows input, int64_t depth, FloatPanels panels, float* sums,
+                                  int64_t sums_stride) {
+  F32 tile[Rows][Panels];
+#pragma GCC unroll 32
+  for (int i = 0; i < Rows * Panels; ++i) {
+    tile[i / Panels][i % Panels] = splat(0.0F);
+  }
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < depth; ++k) {
+    F32 weights[Panels];
+#pragma GCC unroll 4
+    for (int panel = 0; panel < Panels; ++panel) {
+      weights[panel] = load(panels.data + panel * panels.stride + k * kLanes);
+    }
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) {
+      const F32 x = splat(input.data[row * input.stride + k]);
+#pragma GCC unroll 4
+      for (int panel = 0; panel < Panels; ++panel) {
+        tile[row][panel] = fma(x, weights[panel], tile[row][panel]);
+      }
+    }
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < Rows * Panels; ++i) {
+    store(sums + i / Panels * sums_stride + i % Panels * kPanelColumns,
+          tile[i / Panels][i % Panels]);
+  }
+}
+
+// sums[rows][panels.count x 16] = input x panels
+inline void multiply_panels(StridedRows input, int64_t rows, int64_t depth, FloatPanels panels,
+                            float* sums, int64_t sums_stride) {
+  for (int64_t panel = 0; panel < panels.count; panel += kFloatTilePanels) {
+    const FloatPanels group{panels.data + panel * panels.stride, panels.stride,
+                            panels.count - panel};
+    for (int64_t row = 0; row < rows; row += kFloatTileRows) {
+      with_count<kFloatTilePanels>(group.count, [&](auto width) {
+        with_count<kFloatTileRows>(rows - row, [&](auto height) {
+          float_tile<decltype(height)::value, decltype(width)::value>(
+              {input.data + row * input.stride, input.stride}, depth, group,
+              sums + row * sums_stride + panel * kLanes, sums_stride);
+        });
+      });
+    }
+  }
+}
+
+inline void float_product(const FloatProduct& product) {
+  constexpr int64_t kWidth = kFloatTilePanels * kPanelColumns;
+  alignas(64) float sums[kBlockRows * kWidth];
+  for (int64_t column = 0; column < product.columns; column += kWidth) {
+    const FloatPanels panels{product.panels + column * product.depth, product.depth * kLanes,
+                             vectors_for(smaller(kWidth, product.columns - column))};
+    multiply_panels({product.input, product.input_stride}, product.rows, product.depth, panels,
+                    sums, kWidth);
+    for (int64_t panel = 0; panel < panels.count; ++panel) {
+      at_panel(column + panel * kLanes, product.columns, [&](auto at) {
+        finish_rows(product.epilogue, product.rows, at,
+                    [&](int64_t row) { return load(sums + row * kWidth + panel * kLanes); });
+      });
+    }
+  }
+}
+
+}  // namespace samebits::SAMEBITS_ISA

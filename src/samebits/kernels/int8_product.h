@@ -1,0 +1,134 @@
+// The int8 matrix product. Its sums are exact, so their order is free.
+#pragma once
+#include "samebits/kernels/epilogue.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+inline constexpr int64_t kQuadBytes = kQuad * kPanelColumns;
+inline constexpr int64_t kInt8TileWidth = kInt8TilePanels * kPanelColumns;
+
+struct Int8Tile {
+  const uint8_t* codes;
+  int64_t code_stride;
+  const int8_t* panels;
+  int64_t quads;
+  // Each tile fetches its share of the next panels, so that their arrival is spread evenly.
+  const int8_t* prefetch;
+  int64_t prefetch_step;
+  int32_t* sums;  // [rows][kInt8TileWidth]; holds the spilled pairs' sums where there are any
+};
+
+template <int Rows, int Panels>
+[[gnu::always_inline]] inline void add_quad(I32 (&tile)[Rows][Panels], const uint8_t* codes,
+                                            int64_t code_stride, const int8_t* panels,
+                                            int64_t panel_stride) {
+  WeightQuads weights[Panels];
+#pragma GCC unroll 4
+  for (int panel = 0; panel < Panels; ++panel) {
+    weights[panel] = load_weight_quads(panels + panel * panel_stride);
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < Rows; ++row) {
+    const CodeQuad quad = splat_code_quad(codes + row * code_stride);
+#pragma GCC unroll 4
+    for (int panel = 0; panel < Panels; ++panel) {
+      tile[row][panel] = add_quad_products(tile[row][panel], quad, weights[panel]);
+    }
+  }
+}
+
+template <int Rows, int Panels>
+[[gnu::noinline]] void int8_tile(const Int8Tile& job) {
+  I32 tile[Rows][Panels];
+#pragma GCC unroll 32
+  for (int i = 0; i < Rows * Panels; ++i) {
+    tile[i / Panels][i % Panels] = kPairsSaturate ? load(job.sums + i * kPanelColumns) : splat(0);
+  }
+  const int8_t* prefetch = job.prefetch;
+  const int8_t* panels = job.panels;
+  const uint8_t* codes = job.codes;
+  const int64_t panel_stride = job.quads * kQuadBytes;
+  for (const int8_t* end = panels + panel_stride; panels < end;) {
+    __builtin_prefetch(prefetch, 0, 2);
+    prefetch += job.prefetch_step;
+    // Written out, because g++ 12 does not unroll a loop here.
+    static_assert(kQuadsPerStep == 4);
+    add_quad(tile, codes, job.code_stride, panels, panel_stride);
+    add_quad(tile, codes + kQuad, job.code_stride, panels + kQuadBytes, panel_stride);
+    add_quad(tile, codes + 2 * kQuad, job.code_stride, panels + 2 * kQuadBytes, panel_stride);
+    add_quad(tile, codes + 3 * kQuad, job.code_stride, panels + 3 * kQuadBytes, panel_stride);
+    codes += kQuadsPerStep * kQuad;
+    panels += kQuadsPerStep * kQuadBytes;
+  }
+  int32_t* sums = job.sums;
+#pragma GCC unroll 32
+  for (int i = 0; i < Rows * Panels; ++i) {
+    store(sums + i / Panels * kInt8TileWidth + i % Panels * kPanelColumns,
+          tile[i / Panels][i % Panels]);
+  }
+}
+
+inline void multiply_int8_panels(const Int8Product& product, int64_t column, int64_t panels,
+                                 int32_t* sums) {
+  const int8_t* weights = product.panels + column * product.quads * kQuad;
+  const bool is_last = column + kInt8TileWidth >= product.columns;
+  const int8_t* next = is_last ? weights : weights + panels * product.quads * kQuadBytes;
+  const int64_t tiles = (product.rows + kInt8TileRows - 1) / kInt8TileRows;
+  const int64_t step = smaller(kQuadBytes, panels * kQuadBytes * kQuadsPerStep / tiles);
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    const int64_t row = tile * kInt8TileRows;
+    const Int8Tile job{product.codes + row * product.code_stride,
+                       product.code_stride,
+                       weights,
+                       product.quads,
+                       next + tile * step * product.quads / kQuadsPerStep,
+                       step,
+                       sums + row * kInt8TileWidth};
+    with_count<kInt8TilePanels>(panels, [&](auto width) {
+      with_count<kInt8TileRows>(product.rows - row, [&](auto height) {
+        int8_tile<decltype(height)::value, decltype(width)::value>(job);
+      });
+    });
+  }
+}
+
+template <typename Position>
+void finish_int8_panel(const Int8Product& product, const int32_t* sums, Position at) {
+  const I32 offsets = load(product.column_offsets + at.at);
+  const I32 column_sums = load(product.column_sums + at.at);
+  const RowQuantization* rows = product.row_parameters;
+  const auto exact_sum = [=](int64_t row) {
+    return load(sums + row * kInt8TileWidth) + offsets +
+           splat(kCodeOffset - rows[row].zero_point) * column_sums;
+  };
+  if (product.sums != nullptr) {
+    for (int64_t row = 0; row < product.rows; ++row) {
+      at.write(product.sums + row * product.epilogue.output_stride, exact_sum(row));
+    }
+    return;
+  }
+  const F32 column_scales = load(product.column_scales + at.at);
+
+  finish_rows(product.epilogue, product.rows, at, [=](int64_t row) {
+    return to_float(exact_sum(row)) * (splat(rows[row].scale) * column_scales);
+  });
+}
+
+// A template so that only a backend whose pairs saturate has to define sum_spills.
+template <typename Product>
+void int8_product(const Product& product) {
+  alignas(64) int32_t sums[kBlockRows * kInt8TileWidth];
+  for (int64_t column = 0; column < product.columns; column += kInt8TileWidth) {
+    const int64_t panels = vectors_for(smaller(kInt8TileWidth, product.columns - column));
+    if constexpr (kPairsSaturate) {
+      sum_spills(product, column / kPanelColumns, sums);
+    }
+    multiply_int8_panels(product, column, panels, sums);
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      at_panel(column + panel * kLanes, product.columns,
+               [&](auto at) { finish_int8_panel(product, sums + panel * kLanes, at); });
+    }
+  }
+}
+
+}  // namespace samebits::SAMEBITS_ISA

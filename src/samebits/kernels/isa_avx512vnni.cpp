@@ -1,0 +1,12 @@
+#define SAMEBITS_ISA avx512vnni
+#include <immintrin.h>
+// The vector types come after the intrinsics,
+#include "samebits/simd/avx512.h"
+// and the kernels after the vector types.
+#include "samebits/kernels/table.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+extern constinit const Kernels kTable = make_table("avx512vnni");
+
+}  // namespace samebits::SAMEBITS_ISA

@@ -1,0 +1,227 @@
+// The table of inner loops that a backend provides, and their arguments.
+//
+// Kernels never allocate, throw or start threads, and each gives the same bytes on every backend.
+// This header is compiled for every instruction set, so it holds only plain data.
+#pragma once
+#include <cstdint>
+
+namespace samebits {
+
+// Weights are packed in panels of this many output columns, padded with zeros.
+inline constexpr int64_t kPanelColumns = 16;
+// An int8 panel holds this many consecutive weights of a column together.
+inline constexpr int64_t kQuad = 4;
+// Its depth is padded to a multiple of this many such quads, which is how far its loop is unrolled.
+inline constexpr int64_t kQuadsPerStep = 4;
+// The most rows that one call of a product takes.
+inline constexpr int64_t kBlockRows = 64;
+// The most products that one call of the int8 product sums: they always fit in int32.
+inline constexpr int64_t kMaxInt8Depth = 65536;
+// Activation codes are stored with this added, because the instructions want them unsigned.
+inline constexpr int32_t kCodeOffset = 128;
+// Attention handles this many queries at a time.
+inline constexpr int64_t kQueryTile = 12;
+// A computed scale below this becomes 1, so that its inverse is finite.
+inline constexpr float kSmallestScale = 0x1p-126F;
+
+enum class Unary : uint8_t {
+  kIdentity,
+  kRelu,
+  kGelu,
+  kGeluTanh,
+  kTanh,
+  kSigmoid,
+  kExp,
+  kErf,
+  kSqrt
+};
+enum class Binary : uint8_t { kAdd, kSub, kMul, kDiv };
+
+// What happens to a product's sums: output = activation(sum + bias) + residual.
+struct Epilogue {
+  const float* bias;      // may be null
+  const float* residual;  // may be null; laid out like the output
+  Unary activation;
+  float* output;
+  int64_t output_stride;
+};
+
+struct FloatProduct {
+  const float* input;
+  int64_t input_stride;
+  int64_t rows;
+  int64_t depth;
+  const float* panels;  // [panel][depth][16]
+  int64_t columns;
+  Epilogue epilogue;
+};
+
+// Two neighbouring weights of a column that are too large for a saturating multiply-add. Their
+// place in the panel holds zeros.
+struct SpilledPair {
+  int8_t weights[2];
+  uint16_t pair;  // along the depth
+};
+
+// How a dynamic layer spreads a row over the 256 codes: evenly around 0, or from its smallest
+// value to its largest.
+enum class RowScaling : uint8_t { kSymmetric, kAffine };
+
+struct RowQuantization {
+  float scale;         // NaN if the row is not finite
+  int32_t zero_point;  // among the unsigned codes
+};
+
+struct Int8Product {
+  const uint8_t* codes;  // [rows][code_stride]
+  int64_t code_stride;
+  const RowQuantization* row_parameters;
+  int64_t rows;
+  int64_t quads;
+  const int8_t* panels;  // [panel][quad][16][4]
+  int64_t columns;
+  // These three are padded to whole panels.
+  const int32_t* column_offsets;  // cancel kCodeOffset in the panels' sums
+  const int32_t* column_sums;     // of the weights, spilled ones included
+  const float* column_scales;
+  // Only where pairs saturate. Panel p owns the spills from spill_starts[p] to spill_starts[p + 1].
+  const int64_t* spill_starts;
+  const SpilledPair* spills;
+  const uint8_t* spill_columns;
+  const int32_t* code_pairs;  // from Kernels::transpose_code_pairs
+  // If not null, receives the exact sums [rows][epilogue.output_stride] and nothing is scaled.
+  int32_t* sums;
+  Epilogue epilogue;
+};
+
+// Which keys a row of an attention mask lets through: none outside [first, end), and none whose
+// mask is below `hidden_below`.
+struct VisibleKeys {
+  int64_t first;
+  int64_t end;
+  float hidden_below;
+};
+
+struct StridedRows {
+  const float* data;
+  int64_t stride;
+};
+
+// A run of queries of one head of one sample.
+struct AttentionHead {
+  StridedRows query;
+  StridedRows key;
+  StridedRows value;
+  StridedRows mask;
+  const VisibleKeys* visible;  // one for each query, or one for all if mask.stride is 0
+  int64_t queries;
+  int64_t key_size;
+  int64_t value_size;
+  float scale;
+  bool nan_rows_are_zero;
+  float* output;
+  int64_t output_stride;
+  // Working memory. "Padded" means rounded up to whole panels.
+  float* key_panels;    // padded keys x key_size
+  float* value_panels;  // keys x padded value_size
+  float* scores;        // kQueryTile x padded keys
+  float* context;       // kQueryTile x padded value_size
+};
+
+enum class CodeType : uint8_t { kInt8, kUInt8, kInt16, kUInt16 };
+
+// The parameters of a run of elements: one pair for all, or one pair each.
+struct Affine {
+  const float* scale;
+  const float* zero_point;
+  bool per_element;
+};
+
+struct QuantizeRun {
+  const float* input;
+  int64_t count;
+  Affine affine;           // `scale` holds the inverses
+  bool zero_before_round;  // as PyTorch does with float zero points
+  float lowest;
+  float highest;
+  CodeType type;
+  void* codes;
+};
+
+// How many ranges one call of range_costs prices.
+inline constexpr int64_t kRangeCandidates = 16;
+
+// A table row's values are fma(code, scale, bias), with code = clamp(rne((x - bias) * inverse)).
+struct RowGrid {
+  float scale;
+  float bias;
+  float inverse;
+  float top_code;
+};
+
+// Sums over a row of its codes and of the errors that they leave.
+struct GridFit {
+  float codes;
+  float code_squares;
+  float errors;
+  float error_squares;
+  float products;
+};
+
+// Bag i sums the rows indices[offsets[i]] up to indices[offsets[i + 1]], which are all valid.
+struct Bags {
+  const uint8_t* table;
+  int64_t table_bytes;
+  int64_t row_bytes;
+  int64_t columns;
+  int bits;
+  const int64_t* indices;
+  int64_t index_count;
+  const float* weights;  // may be null
+  const int64_t* offsets;
+  int64_t bags;
+  float* output;
+};
+
+struct Kernels {
+  const char* name;
+  bool pairs_saturate;
+
+  void (*float_product)(const FloatProduct& product);
+  void (*int8_product)(const Int8Product& product);
+  RowQuantization (*quantize_row)(const float* input, int64_t count, RowScaling scaling,
+                                  uint8_t* codes);
+  // Null unless pairs saturate. Turns codes [rows][stride] into pairs of int16, [stride / 2][rows],
+  // with rows rounded up to 8. The stride is a multiple of 16.
+  void (*transpose_code_pairs)(const uint8_t* codes, int64_t stride, int64_t rows, int32_t* pairs);
+  void (*attention)(const AttentionHead& head);
+
+  void (*softmax)(const float* input, int64_t count, float* output);
+  void (*layer_norm)(const float* input, int64_t count, const float* gain, const float* bias,
+                     float epsilon, float* output);
+  float (*sum)(const float* input, int64_t count);
+  void (*unary)(Unary function, const float* input, int64_t count, float* output);
+  // A step is 1, or 0 to repeat the first element.
+  void (*binary)(Binary function, const float* a, int64_t a_step, const float* b, int64_t b_step,
+                 int64_t count, float* output);
+
+  void (*quantize)(const QuantizeRun& run);
+  void (*dequantize)(const void* codes, CodeType type, int64_t count, const Affine& affine,
+                     float* output);
+  // Widens one range to hold every element, or one range for each. A non-finite element makes its
+  // `low` NaN, for good.
+  void (*widen_range)(const float* input, int64_t count, bool per_element, float* low, float* high);
+
+  // PyTorch's cost of quantizing to each range [lows[i], highs[i]]: of one row, or of 16 rows that
+  // are interleaved as [count][16], a range each.
+  void (*range_costs)(const float* input, int64_t count, bool interleaved, const float* lows,
+                      const float* highs, float top_code, float* costs);
+  GridFit (*fit_grid)(const float* input, int64_t count, const RowGrid& grid);
+  void (*sum_bags)(const Bags& job);
+
+  // Runs the int8 product's inner loop alone, to measure the hardware's limit. Returns the number
+  // of operations that it did, two for a multiply-add.
+  int64_t (*int8_peak)(int64_t rounds);
+};
+
+}  // namespace samebits

@@ -1,0 +1,146 @@
+// Quantize and dequantize, each defined once, and the ranges that scales are made from.
+#pragma once
+#include "samebits/kernels/kernels.h"
+#include "samebits/simd/common.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+// How many floats ahead a long run is fetched; the hardware alone stops at each page's end.
+inline constexpr int64_t kFloatsAhead = 1024;
+
+// clamp(rne(x * inverse) + zero_point). The bounds are integers, so clamping may come first.
+inline I32 quantize_lanes(F32 x, F32 inverse, F32 zero_point, F32 lowest, F32 highest) {
+  return to_int(clamp(x * inverse, lowest - zero_point, highest - zero_point)) + to_int(zero_point);
+}
+
+// Narrowing is the dearest step, so byte codes with one scale go two vectors at a time. They are
+// moved into int8's range, where packing cannot clip them. Returns how many elements were done.
+inline int64_t quantize_pairs(const QuantizeRun& run) {
+  const uint8_t offset = run.type == CodeType::kUInt8 ? kCodeOffset : 0;
+  const F32 shift = splat(static_cast<float>(offset));
+  const F32 inverse = splat(*run.affine.scale);
+  const F32 zero_point = splat(*run.affine.zero_point) - shift;
+  const F32 lowest = splat(run.lowest) - shift;
+  const F32 highest = splat(run.highest) - shift;
+  const float* input = run.input;
+  auto* codes = static_cast<uint8_t*>(run.codes);
+  const auto convert = [&](int64_t at) {
+    __builtin_prefetch(input + at + kFloatsAhead);
+    return quantize_lanes(nan_to_zero(load(input + at)), inverse, zero_point, lowest, highest);
+  };
+  constexpr int64_t kPair = int64_t{2} * kLanes;
+  const int64_t end = run.count / kPair * kPair;
+  for (int64_t at = 0; at < end; at += kPair) {
+    store_bytes(codes + at, convert(at), convert(at + kLanes), offset);
+  }
+  return end;
+}
+
+// Calls body(position, scale, zero_point) for each vector of a run.
+template <typename Body>
+void for_each_affine(int64_t count, const Affine affine, Body body) {
+  if (affine.per_element) {
+    for_each_vector(count,
+                    [&](auto at) { body(at, at.read(affine.scale), at.read(affine.zero_point)); });
+    return;
+  }
+  const F32 scale = splat(*affine.scale);
+  const F32 zero_point = splat(*affine.zero_point);
+  for_each_vector(count, [&](auto at) { body(at, scale, zero_point); });
+}
+
+template <typename Code>
+[[gnu::flatten]] void quantize_to(const QuantizeRun run, Code* codes) {
+  const F32 lowest = splat(run.lowest);
+  const F32 highest = splat(run.highest);
+  if (run.zero_before_round) {
+    for_each_affine(run.count, run.affine, [&](auto at, F32 inverse, F32 zero_point) {
+      at.write(codes, to_int(clamp(nan_to_zero(at.read(run.input)) * inverse + zero_point, lowest,
+                                   highest)));
+    });
+    return;
+  }
+  for_each_affine(run.count, run.affine, [&](auto at, F32 inverse, F32 zero_point) {
+    at.write(codes,
+             quantize_lanes(nan_to_zero(at.read(run.input)), inverse, zero_point, lowest, highest));
+  });
+}
+
+[[gnu::flatten]] inline void quantize(const QuantizeRun& run) {
+  if (run.type == CodeType::kInt8 || run.type == CodeType::kUInt8) {
+    const int64_t done = run.affine.per_element || run.zero_before_round ? 0 : quantize_pairs(run);
+    QuantizeRun rest = run;
+    rest.input += done;
+    rest.count -= done;
+    quantize_to(rest, static_cast<uint8_t*>(run.codes) + done);
+  } else {
+    quantize_to(run, static_cast<uint16_t*>(run.codes));
+  }
+}
+
+template <typename Code>
+[[gnu::flatten]] void dequantize_from(const void* codes, int64_t count, const Affine& affine,
+                                      float* output) {
+  for_each_affine(count, affine, [&](auto at, F32 scale, F32 zero_point) {
+    at.write(output, (to_float(at.read(static_cast<const Code*>(codes))) - zero_point) * scale);
+  });
+}
+
+inline void dequantize(const void* codes, CodeType type, int64_t count, const Affine& affine,
+                       float* output) {
+  switch (type) {
+    case CodeType::kInt8:
+      return dequantize_from<int8_t>(codes, count, affine, output);
+    case CodeType::kUInt8:
+      return dequantize_from<uint8_t>(codes, count, affine, output);
+    case CodeType::kInt16:
+      return dequantize_from<int16_t>(codes, count, affine, output);
+    case CodeType::kUInt16:
+      return dequantize_from<uint16_t>(codes, count, affine, output);
+  }
+}
+
+// Adding +0 also turns -0 into +0, so that a range does not depend on the order of its elements.
+inline void widen_range(const float* input, int64_t count, bool per_element, float* low,
+                        float* high) {
+  const F32 zero = splat(0.0F);
+  if (per_element) {
+    for_each_vector(count, [&](auto at) {
+      const F32 x = at.read(input);
+      at.write(low, min(x, at.read(low)) + nan_unless_finite(x));
+      at.write(high, max(x, at.read(high)) + zero);
+    });
+    return;
+  }
+  F32 lows = splat(*low);
+  F32 highs = splat(*high);
+  F32 poison = zero;
+  for_each_vector(count, [&](auto at) {
+    const F32 x = at.read(input, *input);
+    lows = min(x, lows);
+    highs = max(x, highs);
+    poison = poison + nan_unless_finite(x);
+  });
+  *low = reduce_add(poison) - reduce_max(zero - lows);
+  *high = reduce_max(highs + zero);
+}
+
+inline RowQuantization quantize_row(const float* input, int64_t count, RowScaling scaling,
+                                    uint8_t* codes) {
+  constexpr float kTop = UINT8_MAX;
+  float low = 0;
+  float high = 0;
+  widen_range(input, count, false, &low, &high);
+  const bool is_affine = scaling == RowScaling::kAffine;
+  // A NaN in `low` reaches the scale either way.
+  const float exact = is_affine ? (high - low) / kTop : (high > -low ? high : -low) / (kTop / 2);
+  const float scale = exact < kSmallestScale ? 1 : exact;
+  const float zero_point =
+      is_affine ? reduce_max(clamp(round(splat(-low / scale)), splat(0.0F), splat(kTop)))
+                : kCodeOffset;
+  const float inverse = 1 / scale;
+  quantize({input, count, {&inverse, &zero_point, false}, false, 0, kTop, CodeType::kUInt8, codes});
+  return {scale, static_cast<int32_t>(zero_point)};
+}
+
+}  // namespace samebits::SAMEBITS_ISA

@@ -1,0 +1,41 @@
+// Lists every kernel. An instruction set's entry file includes its vector types and then this.
+#pragma once
+#include "samebits/kernels/attention.h"
+#include "samebits/kernels/bags.h"
+#include "samebits/kernels/elementwise.h"
+#include "samebits/kernels/float_product.h"
+#include "samebits/kernels/int8_product.h"
+#include "samebits/kernels/peak.h"
+#include "samebits/kernels/quantize.h"
+#include "samebits/kernels/range_search.h"
+#include "samebits/kernels/rows.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+constexpr Kernels make_table(const char* name,
+                             decltype(Kernels::transpose_code_pairs) transpose = nullptr) {
+  return {
+      .name = name,
+      .pairs_saturate = kPairsSaturate,
+      .float_product = float_product,
+      .int8_product = int8_product<Int8Product>,
+      .quantize_row = quantize_row,
+      .transpose_code_pairs = transpose,
+      .attention = attention,
+      .softmax = softmax,
+      .layer_norm = layer_norm,
+      .sum = sum,
+      .unary = unary,
+      .binary = binary,
+      .quantize = quantize,
+      .dequantize = dequantize,
+      .widen_range = widen_range,
+      .range_costs = range_costs,
+      .fit_grid = fit_grid,
+      .sum_bags = sum_bags,
+      .int8_peak = int8_peak,
+
+  };
+}
+
+}  // namespace samebits::SAMEBITS_ISA

@@ -1,0 +1,179 @@
+// Operators that look elements up by index. Every index is checked: token ids arrive here.
+#include <cstring>
+
+#include "samebits/nodes/operator.h"
+#include "samebits/ops/strided.h"
+
+namespace samebits {
+
+namespace {
+
+int64_t checked_index(int64_t index, int64_t size) {
+  if (index < -size || index >= size) {
+    throw ValueError("the index ", index, " is out of range for a table of ", size,
+                     " entries, numbered from 0 to ", size - 1);
+  }
+  return index < 0 ? index + size : index;
+}
+
+int64_t index_at(const Tensor& indices, int64_t position, int64_t size) {
+  return checked_index(indices.dtype() == DType::kInt64 ? indices.data<int64_t>()[position]
+                                                        : indices.data<int32_t>()[position],
+                       size);
+}
+
+// Fills the output with `count` equal pieces; source_of(i) says which piece of the data is the ith.
+template <typename SourceOf>
+void copy_pieces(const Call& call, int64_t count, SourceOf source_of) {
+  if (call.output().count() == 0) {
+    return;
+  }
+  const int64_t bytes = call.output().bytes() / count;
+  call.context.pool.for_ranges(count, bytes, [&](int64_t begin, int64_t end) {
+    const std::byte* data = call.input(0).data();
+    for (int64_t i = begin; i < end; ++i) {
+      std::memcpy(call.output().data() + i * bytes, data + source_of(i) * bytes, bytes);
+    }
+  });
+}
+
+DType gather_dtype(const Inference& node) {
+  node.expect(1, {DType::kInt64, DType::kInt32});
+  return node.input(0).dtype;
+}
+
+void gather_shapes(Inference& node) {
+  const int axis = normalize_axis(node.node.attributes.integer("axis", 0), node.rank(0));
+  Dims& shape = node.output().shape.emplace(node.shape(0));
+  shape.insert(shape.erase(shape.begin() + axis), node.shape(1).begin(), node.shape(1).end());
+  const std::optional<Dims>& table = node.input(0).elements;
+  if (table && node.input(1).elements) {
+    Dims& elements = node.output().elements.emplace();
+    for (const Dim& index : *node.input(1).elements) {
+      elements.push_back(index.is_constant()
+                             ? (*table)[checked_index(index.value(), std::ssize(*table))]
+                             : Dim::unknown());
+    }
+  }
+}
+
+void run_gather(const Call& call) {
+  const Shape& shape = call.input(0).shape();
+  const Tensor& indices = call.input(1);
+  const int axis = normalize_axis(call.node.attributes.integer("axis", 0), shape.rank());
+  copy_pieces(call, shape.count(0, axis) * indices.count(), [&](int64_t i) {
+    return i / indices.count() * shape[axis] + index_at(indices, i % indices.count(), shape[axis]);
+  });
+}
+
+void gather_elements_shapes(Inference& node) {
+  const int gathered = normalize_axis(node.node.attributes.integer("axis", 0), node.rank(0));
+  bool fits = node.rank(0) == node.rank(1);
+  for (int axis = 0; fits && axis < node.rank(0); ++axis) {
+    const Dim& have = node.shape(0)[axis];
+    const Dim& wanted = node.shape(1)[axis];
+    fits = axis == gathered || !have.is_constant() || !wanted.is_constant() ||
+           wanted.value() <= have.value();
+  }
+  if (!fits) {
+    throw ValueError("indices of shape ", node.shape(1), " do not fit data of shape ",
+                     node.shape(0));
+  }
+  node.output().shape = node.shape(1);
+}
+
+void run_gather_elements(const Call& call) {
+  const Shape& shape = call.input(0).shape();
+  const Tensor& indices = call.input(1);
+  const Shape strides = shape.strides();
+  const int gathered = normalize_axis(call.node.attributes.integer("axis", 0), shape.rank());
+  copy_pieces(call, indices.count(), [&](int64_t i) {
+    int64_t source = index_at(indices, i, shape[gathered]) * strides[gathered];
+    for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+      source += axis == gathered ? 0 : i % indices.shape()[axis] * strides[axis];
+      i /= indices.shape()[axis];
+    }
+    return source;
+  });
+}
+
+void gather_nd_shapes(Inference& node) {
+  const int64_t batch = node.node.attributes.integer("batch_dims", 0);
+  const auto refuse = [&] {
+    return ValueError("indices of shape ", node.shape(1), " do not fit data of shape ",
+                      node.shape(0), " with batch_dims ", batch);
+  };
+  if (batch < 0 || batch >= std::min(node.rank(0), node.rank(1))) {
+    throw refuse();
+  }
+  const Dim& depth = node.shape(1).back();
+  if (!depth.is_constant()) {
+    return;
+  }
+  if (depth.value() < 1 || depth.value() > node.rank(0) - batch) {
+    throw refuse();
+  }
+  Dims& shape = node.output().shape.emplace(slice(node.shape(1), 0, node.rank(1) - 1));
+  for (int64_t axis = 0; axis < batch; ++axis) {
+    shape[axis] = unify(shape[axis], node.shape(0)[axis]);
+  }
+  shape.insert(shape.end(), node.shape(0).begin() + batch + depth.value(), node.shape(0).end());
+}
+
+void run_gather_nd(const Call& call) {
+  const Shape& shape = call.input(0).shape();
+  const Tensor& indices = call.input(1);
+  const auto batch = static_cast<int>(call.node.attributes.integer("batch_dims", 0));
+  const int64_t depth = indices.shape().back();
+  const int64_t per_sample = indices.shape().count(batch, indices.rank() - 1);
+  copy_pieces(call, indices.count() / depth, [&](int64_t i) {
+    int64_t source = i / per_sample;
+    for (int64_t k = 0; k < depth; ++k) {
+      source = source * shape[batch + k] + index_at(indices, i * depth + k, shape[batch + k]);
+    }
+    return source;
+  });
+}
+
+// Embedding(int8 table [rows, size], scale [rows], ids): the rows, dequantized.
+DType embedding_dtype(const Inference& node) {
+  node.expect(0, {DType::kInt8});
+  node.expect(1, {DType::kFloat32});
+  node.expect(2, {DType::kInt64, DType::kInt32});
+  return DType::kFloat32;
+}
+
+void embedding_shapes(Inference& node) {
+  if (node.rank(0) != 2 || node.shape(1) != slice(node.shape(0), 0, 1)) {
+    throw ValueError("a table of shape ", node.shape(0), " cannot have scales of shape ",
+                     node.shape(1));
+  }
+  node.output().shape.emplace(node.shape(2)).push_back(node.shape(0)[1]);
+}
+
+void run_embedding(const Call& call) {
+  const Tensor& table = call.input(0);
+  const int64_t size = table.shape()[1];
+  call.context.pool.for_ranges(call.input(2).count(), size, [&](int64_t begin, int64_t end) {
+    constexpr float kZeroPoint = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t row = index_at(call.input(2), i, table.shape()[0]);
+      call.context.kernels.dequantize(table.data() + row * size, CodeType::kInt8, size,
+                                      {call.input(1).data<float>() + row, &kZeroPoint, false},
+                                      call.output().data<float>() + i * size);
+    }
+  });
+}
+
+}  // namespace
+
+std::vector<Operator> gather_operators() {
+  return {
+      {"Gather", 2, 2, gather_dtype, gather_shapes, run_gather, "axis"},
+      {"GatherElements", 2, 2, gather_dtype, gather_elements_shapes, run_gather_elements, "axis"},
+      {"GatherND", 2, 2, gather_dtype, gather_nd_shapes, run_gather_nd, "batch_dims"},
+      {"Embedding", 3, 3, embedding_dtype, embedding_shapes, run_embedding, "", 1, true},
+  };
+}
+
+}  // namespace samebits

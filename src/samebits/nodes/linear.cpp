@@ -1,0 +1,139 @@
+// Matrix products.
+#include "samebits/nodes/linear.h"
+
+#include "samebits/nodes/operator.h"
+#include "samebits/ops/linear.h"
+#include "samebits/ops/matmul.h"
+
+namespace samebits {
+
+namespace {
+
+// A layer's inputs, in order, after the node's first.
+enum Slot : uint8_t { kWeight, kScale, kBias, kResidual, kSlots };
+
+size_t input_of(size_t layer, Slot slot) { return 1 + layer * kSlots + slot; }
+
+Unary activation_of(const Node& node, size_t layer) {
+  return static_cast<Unary>((*node.attributes.find_as<Ints>("activations"))[layer]);
+}
+
+ValueError mismatch(const Dims& a, const Dims& b) {
+  return ValueError("the shapes ", a, " and ", b, " cannot be multiplied");
+}
+
+bool differ(const Dim& a, const Dim& b) { return a.is_constant() && b.is_constant() && a != b; }
+
+void matmul_shapes(Inference& node) {
+  const Dims& a = node.shape(0);
+  const Dims& b = node.shape(1);
+  if (a.empty() || b.empty() || differ(a.back(), b[b.size() == 1 ? 0 : b.size() - 2])) {
+    throw mismatch(a, b);
+  }
+  Dims& shape = node.output().shape.emplace(broadcast(slice(a, 0, std::max(node.rank(0) - 2, 0)),
+                                                      slice(b, 0, std::max(node.rank(1) - 2, 0))));
+  if (a.size() > 1) {
+    shape.push_back(a[a.size() - 2]);
+  }
+  if (b.size() > 1) {
+    shape.push_back(b.back());
+  }
+}
+
+void run_matmul(const Call& call) {
+  matmul(call.context, call.input(0), call.input(1), call.output());
+}
+
+DType linear_dtype(const Inference& node) {
+  node.expect(0, {DType::kFloat32});
+  return DType::kFloat32;
+}
+
+void linear_shapes(Inference& node) {
+  const Dims& input = node.shape(0);
+  for (size_t layer = 0; layer < node.outputs.size(); ++layer) {
+    const Dims& weight = node.shape(input_of(layer, kWeight));
+    if (input.empty() || differ(input.back(), weight[0])) {
+      throw mismatch(input, weight);
+    }
+    Dims& shape = node.outputs[layer].shape.emplace(input);
+    shape.back() = weight[1];
+    if (node.has(input_of(layer, kResidual))) {
+      unify(product(shape), product(node.shape(input_of(layer, kResidual))));
+    }
+  }
+}
+
+Prepared prepare_linear(const Call& call) {
+  auto layers = std::make_shared<std::vector<Linear>>();
+  std::vector<size_t> consumed;
+  for (size_t layer = 0; layer < call.node.outputs.size(); ++layer) {
+    const Tensor& weight = call.input(input_of(layer, kWeight));
+    const auto* bias = call.input(input_of(layer, kBias)).data<float>();
+    const int64_t depth = weight.shape()[0];
+    const int64_t columns = weight.shape()[1];
+    if (weight.dtype() == DType::kInt8) {
+      layers->emplace_back(call.context,
+                           WeightView<int8_t>{weight.data<int8_t>(), depth, columns, columns, 1},
+                           call.input(input_of(layer, kScale)).data<float>(), bias);
+    } else {
+      layers->emplace_back(
+          call.context, WeightView<float>{weight.data<float>(), depth, columns, columns, 1}, bias);
+    }
+    consumed.insert(consumed.end(),
+                    {input_of(layer, kWeight), input_of(layer, kScale), input_of(layer, kBias)});
+  }
+  return {layers, consumed};
+}
+
+void run_linear(const Call& call) {
+  const auto& layers = *static_cast<const std::vector<Linear>*>(call.prepared);
+  thread_local std::vector<LinearTarget> targets;
+  targets.clear();
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    targets.push_back({&layers[layer], activation_of(call.node, layer),
+                       call.input(input_of(layer, kResidual)).data<float>(),
+                       call.outputs[layer]->data<float>()});
+  }
+  const Tensor& input = call.input(0);
+  Linear::run(call.context.pool, input.data<float>(), input.shape().count(0, input.rank() - 1),
+              scaling_of(call.node), targets);
+}
+
+}  // namespace
+
+Node make_linear_node(std::string name, ValueId input, const std::vector<LinearLayer>& layers,
+                      RowScaling scaling) {
+  Node node{"Linear", std::move(name), {input}, {}, {{"scaling", static_cast<int64_t>(scaling)}}};
+  Ints activations;
+  for (const LinearLayer& layer : layers) {
+    node.inputs.insert(node.inputs.end(), {layer.weight, layer.scale, layer.bias, layer.residual});
+    activations.push_back(static_cast<int64_t>(layer.activation));
+  }
+  node.attributes["activations"] = activations;
+  return node;
+}
+
+RowScaling scaling_of(const Node& linear) {
+  return static_cast<RowScaling>(linear.attributes.integer("scaling"));
+}
+
+std::vector<LinearLayer> layers_of(const Node& linear) {
+  std::vector<LinearLayer> layers;
+  for (size_t layer = 0; layer < linear.outputs.size(); ++layer) {
+    const auto at = [&](Slot slot) { return linear.inputs[input_of(layer, slot)]; };
+    layers.push_back(
+        {at(kWeight), at(kScale), at(kBias), at(kResidual), activation_of(linear, layer)});
+  }
+  return layers;
+}
+
+std::vector<Operator> linear_operators() {
+  return {
+      {"MatMul", 2, 2, float32_only, matmul_shapes, run_matmul},
+      {"Linear", 2, kAnyNumber, linear_dtype, linear_shapes, run_linear, "activations scaling",
+       kAnyNumber, true, prepare_linear},
+  };
+}
+
+}  // namespace samebits

@@ -1,0 +1,208 @@
+#include "samebits/nodes/operator.h"
+
+#include "samebits/base/float_mode.h"
+#include "samebits/ops/cast.h"
+
+namespace samebits {
+
+namespace {
+
+void check_arity(const Operator& op, const Node& node) {
+  if (node.inputs.size() < op.min_inputs || node.inputs.size() > op.max_inputs) {
+    throw ValueError("it has ", node.inputs.size(), " inputs, and takes ", op.min_inputs,
+                     op.max_inputs == kAnyNumber ? " or more" : concat(" to ", op.max_inputs));
+  }
+  if (node.outputs.empty() || node.outputs.size() > op.max_outputs) {
+    throw ValueError("it has ", node.outputs.size(), " outputs, and samebits gives ",
+                     op.max_outputs == 1 ? "one" : "one or more");
+  }
+}
+
+void finish_output(ValueInfo& info, ValueId id) {
+  if (!info.shape) {
+    return;
+  }
+  if (info.shape->size() > kMaxRank) {
+    throw ValueError("its output has ", info.shape->size(), " axes; at most ", kMaxRank,
+                     " are allowed");
+  }
+  for (int64_t axis = 0; axis < std::ssize(*info.shape); ++axis) {
+    Dim& dim = (*info.shape)[axis];
+    if (dim.is_constant() && dim.value() < 0) {
+      throw ValueError("its output would have the shape ", *info.shape);
+    }
+    if (dim.is_unknown() || !dim.is_never_negative()) {
+      dim = Dim::opaque(id, axis);
+    }
+  }
+  if (const std::optional<Shape> shape = concrete(*info.shape)) {
+    bytes_of(info.dtype, *shape);  // throws if it overflows
+  }
+  if (info.elements && (info.shape->size() > 1 || !concrete(*info.shape) ||
+                        std::ssize(*info.elements) > kMostTrackedElements)) {
+    info.elements.reset();
+  }
+}
+
+}  // namespace
+
+const ValueInfo& Inference::input(size_t index) const {
+  if (!has(index)) {
+    throw ValueError("its input ", index, " is missing");
+  }
+  return *inputs_[index];
+}
+
+std::optional<Dims> Inference::elements(size_t index) const {
+  const ValueInfo& info = input(index);
+  expect(index, {DType::kInt64, DType::kInt32});
+  if (rank(index) > 1) {
+    throw ValueError("its input ", index, " has shape ", shape(index), "; it must be a list");
+  }
+  if (info.elements) {
+    return info.elements;
+  }
+  Dims known;
+  for (int64_t i = 0; i < info.constant.count(); ++i) {
+    known.emplace_back(info.constant.integer_at(i));
+  }
+  if (info.constant) {
+    return known;
+  }
+  const Dim count = product(shape(index));
+  if (count.is_constant() && count.value() <= kMostTrackedElements) {
+    return unknown_dims(count.value());
+  }
+  return std::nullopt;
+}
+
+std::optional<Ints> Inference::integers(size_t index) const {
+  const std::optional<Dims> dims = elements(index);
+  if (!dims) {
+    return std::nullopt;
+  }
+  Ints values;
+  for (const Dim& dim : *dims) {
+    if (!dim.is_constant()) {
+      return std::nullopt;
+    }
+    values.push_back(dim.value());
+  }
+  return values;
+}
+
+void Inference::expect(size_t index, std::initializer_list<DType> allowed) const {
+  if (has(index) && std::count(allowed.begin(), allowed.end(), input(index).dtype) == 0) {
+    throw TypeError("its input ", index, " is ", input(index).dtype, ", and must be ",
+                    join(allowed, " or "));
+  }
+}
+
+const Tensor& Call::input(size_t index) const {
+  static const Tensor absent;
+  return index < inputs.size() && inputs[index] != nullptr ? *inputs[index] : absent;
+}
+
+std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo* const> inputs) {
+  const Operator& op = operator_of(node);
+  const StandardFloatMode mode;
+  try {
+    check_arity(op, node);
+    Inference inference(node, inputs);
+    for (size_t index = 0; index < op.min_inputs; ++index) {
+      inference.input(index);  // throws if it is left out
+    }
+    const DType dtype = op.dtype(inference);
+    for (ValueInfo& output : inference.outputs) {
+      output.dtype = dtype;
+    }
+    if (std::all_of(inputs.begin(), inputs.end(),
+                    [](const ValueInfo* input) { return input == nullptr || input->shape; })) {
+      op.shapes(inference);
+    }
+    for (size_t index = 0; index < node.outputs.size(); ++index) {
+      finish_output(inference.outputs[index], node.outputs[index]);
+    }
+    return std::move(inference.outputs);
+  } catch (const Error& error) {
+    throw ValueError("in ", node.label(), ", ", error.what());
+  }
+}
+
+void run_operator(const Operator& op, const Call& call) {
+  try {
+    op.run(call);
+  } catch (const Error& error) {
+    throw ValueError("in ", call.node.label(), ", ", error.what());
+  }
+}
+
+std::vector<Tensor> evaluate(const Context& context, const Node& node,
+                             std::span<const ValueInfo* const> inputs, const void* prepared) {
+  const Operator& op = operator_of(node);
+  std::vector<const Tensor*> arguments;
+  for (const ValueInfo* input : inputs) {
+    arguments.push_back(input == nullptr ? nullptr : &input->constant);
+  }
+  std::vector<Tensor> results;
+  std::vector<Tensor*> outputs;
+  results.reserve(node.outputs.size());
+  for (const ValueInfo& info : infer_outputs(node, inputs)) {
+    const std::optional<Shape> shape = info.shape ? concrete(*info.shape) : std::nullopt;
+    if (!shape) {
+      throw ValueError("in ", node.label(), ", the inputs do not determine the output's shape");
+    }
+    outputs.push_back(&results.emplace_back(op.run == nullptr ? arguments[0]->reshaped(*shape)
+                                                              : Tensor(info.dtype, *shape)));
+  }
+  if (op.run != nullptr) {
+    const StandardFloatMode mode;
+    run_operator(op, {context, node, arguments, outputs, prepared});
+  }
+  return results;
+}
+
+Tensor tensor_from_elements(const ValueInfo& info) {
+  const std::optional<Shape> shape = info.elements ? concrete(*info.shape) : std::nullopt;
+  if (!shape || !std::all_of(info.elements->begin(), info.elements->end(),
+                             [](const Dim& dim) { return dim.is_constant(); })) {
+    return {};
+  }
+  Tensor tensor(info.dtype, *shape);
+  with_type(info.dtype, [&]<typename T>(T) {
+    std::transform(info.elements->begin(), info.elements->end(), tensor.data<T>(),
+                   [](const Dim& dim) { return convert<T>(dim.value()); });
+  });
+  return tensor;
+}
+
+DType dtype_of_first(const Inference& node) { return node.input(0).dtype; }
+
+DType float32_only(const Inference& node) {
+  for (size_t index = 0; index < node.input_count(); ++index) {
+    node.expect(index, {DType::kFloat32});
+  }
+  return DType::kFloat32;
+}
+
+void shape_of_first(Inference& node) { node.output().shape = node.shape(0); }
+
+std::array<bool, kMaxRank> mark_axes(std::span<const int64_t> axes, int64_t rank) {
+  if (rank > kMaxRank) {
+    throw ValueError("its output has ", rank, " axes; at most ", kMaxRank, " are allowed");
+  }
+  std::array<bool, kMaxRank> marked{};
+  for (const int64_t axis : axes) {
+    if (std::exchange(marked[normalize_axis(axis, rank)], true)) {
+      throw ValueError("axis ", axis, " is given twice");
+    }
+  }
+  return marked;
+}
+
+Dims unknown_dims(int64_t rank) {
+  Dims dims(rank, Dim::unknown());
+  return dims;
+}
+
+}  // namespace samebits

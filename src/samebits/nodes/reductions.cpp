@@ -1,0 +1,172 @@
+// Operators that combine elements along axes.
+#include <cmath>
+
+#include "samebits/base/memory.h"
+#include "samebits/nodes/operator.h"
+#include "samebits/ops/cast.h"
+#include "samebits/ops/strided.h"
+
+namespace samebits {
+
+namespace {
+
+enum class Reduction : uint8_t { kSum, kMean, kMax, kMin, kProduct };
+
+std::array<bool, kMaxRank> reduced_axes(const Node& node, std::span<const int64_t> axes, int rank) {
+  std::array<bool, kMaxRank> marked = mark_axes(axes, rank);
+  if (axes.empty() && node.attributes.integer("noop_with_empty_axes", 0) == 0) {
+    marked.fill(true);
+  }
+  return marked;
+}
+
+DType reduce_dtype(const Inference& node) {
+  node.expect(0, {DType::kFloat32, DType::kInt32, DType::kInt64});
+  node.expect(1, {DType::kInt64});
+  return node.input(0).dtype;
+}
+
+void reduce_shapes(Inference& node) {
+  const std::optional<Ints> axes = node.has(1) ? node.integers(1) : Ints{};
+  if (!axes) {
+    return;
+  }
+  const auto reduced = reduced_axes(node.node, *axes, node.rank(0));
+  Dims& shape = node.output().shape.emplace();
+  for (int axis = 0; axis < node.rank(0); ++axis) {
+    if (!reduced[axis] || node.node.attributes.integer("keepdims", 1) != 0) {
+      shape.push_back(reduced[axis] ? Dim(1) : node.shape(0)[axis]);
+    }
+  }
+}
+
+// Integers are combined as uint64, where wrapping is defined.
+template <typename T>
+using Accumulator = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+
+template <typename T>
+T extreme_of(const T* row, int64_t count, bool largest) {
+  using Limits = std::numeric_limits<T>;
+  const T top = Limits::has_infinity ? Limits::infinity() : Limits::max();
+  const T bottom = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+  T best = largest ? bottom : top;
+  for (const T x : std::span(row, count)) {
+    best = (largest ? x > best : x < best) || std::isnan(x) ? x : best;
+  }
+  return best;
+}
+
+template <typename T>
+T reduce_row(const Kernels& kernels, Reduction reduction, const T* row, int64_t count) {
+  if (reduction == Reduction::kMax || reduction == Reduction::kMin) {
+    return extreme_of(row, count, reduction == Reduction::kMax);
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (reduction != Reduction::kProduct) {
+      return kernels.sum(row, count) /
+             (reduction == Reduction::kMean ? static_cast<float>(count) : 1);
+    }
+  }
+  Accumulator<T> total = reduction == Reduction::kProduct ? 1 : 0;
+  for (const T x : std::span(row, count)) {
+    total = reduction == Reduction::kProduct ? total * x : total + x;
+  }
+  return static_cast<T>(total) /
+         (reduction == Reduction::kMean ? static_cast<T>(std::max<int64_t>(count, 1)) : 1);
+}
+
+template <typename T>
+void reduce_rows(const Call& call, Reduction reduction, const Tensor& rows) {
+  const int64_t length = rows.count() / call.output().count();
+  call.context.pool.for_ranges(call.output().count(), length, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      call.output().data<T>()[row] =
+          reduce_row(call.context.kernels, reduction, rows.data<T>() + row * length, length);
+    }
+  });
+}
+
+// The input with its reduced axes last, so that each output has one contiguous row.
+Tensor reduced_axes_last(const Call& call) {
+  const Tensor& input = call.input(0);
+  const Tensor& axes = call.input(1);
+  const auto reduced = reduced_axes(
+      call.node, std::span(axes.data<int64_t>(), axes ? axes.count() : 0), input.rank());
+  Shape order;
+  for (const bool last : {false, true}) {
+    for (int axis = 0; axis < input.rank(); ++axis) {
+      if (reduced[axis] == last) {
+        order.push_back(axis);
+      }
+    }
+  }
+  if (std::is_sorted(order.begin(), order.end())) {
+    return input;
+  }
+  Tensor moved(input.dtype(), permuted(input.shape(), order), thread_scratch(input.bytes()));
+  transpose(call.context.pool, input, order, moved);
+  return moved;
+}
+
+template <Reduction Kind>
+void run_reduce(const Call& call) {
+  if (call.output().count() == 0) {
+    return;
+  }
+  const Tensor rows = reduced_axes_last(call);
+  if (rows.dtype() == DType::kFloat32) {
+    reduce_rows<float>(call, Kind, rows);
+  } else if (rows.dtype() == DType::kInt32) {
+    reduce_rows<int32_t>(call, Kind, rows);
+  } else {
+    reduce_rows<int64_t>(call, Kind, rows);
+  }
+}
+
+DType cumsum_dtype(const Inference& node) {
+  node.expect(0, {DType::kFloat32, DType::kFloat64, DType::kInt32, DType::kInt64});
+  node.expect(1, {DType::kInt32, DType::kInt64});
+  return node.input(0).dtype;
+}
+
+void cumsum_shapes(Inference& node) {
+  unify(product(node.shape(1)), 1);
+  shape_of_first(node);
+}
+
+void run_cumsum(const Call& call) {
+  const Tensor& input = call.input(0);
+  const int axis = normalize_axis(call.input(1).integer_at(0), input.rank());
+  const int64_t length = input.shape()[axis];
+  const int64_t inner = input.shape().count(axis + 1, input.rank());
+  const bool exclusive = call.node.attributes.integer("exclusive", 0) != 0;
+  const bool reverse = call.node.attributes.integer("reverse", 0) != 0;
+  with_type(input.dtype(), [&]<typename T>(T) {
+    for (int64_t line = 0; line * length < input.count(); ++line) {
+      Accumulator<T> total = 0;
+      for (int64_t i = 0; i < length; ++i) {
+        const int64_t at =
+            (line / inner * length + (reverse ? length - 1 - i : i)) * inner + line % inner;
+        const Accumulator<T> before = std::exchange(total, total + input.data<T>()[at]);
+        call.output().data<T>()[at] = static_cast<T>(exclusive ? before : total);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+std::vector<Operator> reduction_operators() {
+  constexpr std::string_view kAttributes = "keepdims noop_with_empty_axes";
+  return {
+      {"ReduceSum", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kSum>, kAttributes},
+      {"ReduceMean", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kMean>, kAttributes},
+      {"ReduceMax", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kMax>, kAttributes},
+      {"ReduceMin", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kMin>, kAttributes},
+      {"ReduceProd", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kProduct>,
+       kAttributes},
+      {"CumSum", 2, 2, cumsum_dtype, cumsum_shapes, run_cumsum, "exclusive reverse"},
+  };
+}
+
+}  // namespace samebits

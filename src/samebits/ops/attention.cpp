@@ -1,0 +1,131 @@
+#include "samebits/ops/attention.h"
+
+#include <limits>
+
+#include "samebits/base/checked.h"
+#include "samebits/ops/strided.h"
+
+namespace samebits {
+
+namespace {
+
+constexpr int kRank = 4;
+// Each run of queries packs the keys again, so runs are no shorter than this.
+constexpr int64_t kFewestQueries = 4 * kQueryTile;
+
+VisibleKeys find_visible_keys(const float* mask, int64_t keys) {
+  float largest = -std::numeric_limits<float>::infinity();
+  for (int64_t key = 0; key < keys; ++key) {
+    largest = mask[key] > largest ? mask[key] : largest;
+  }
+  // The largest is never hidden, so both loops stop.
+  VisibleKeys visible{0, keys, largest - kHidingMargin};
+  while (mask[visible.first] < visible.hidden_below) {
+    ++visible.first;
+  }
+  while (mask[visible.end - 1] < visible.hidden_below) {
+    --visible.end;
+  }
+  return visible;
+}
+
+// The mask with a whole row for every key, and what each row lets through. Heads share this work.
+class Mask {
+ public:
+  Mask(const Context& context, const Tensor& mask, int64_t keys) {
+    const Shape rows = mask && mask.rank() > 0 ? mask.shape().slice(0, mask.rank() - 1) : Shape{};
+    const bool whole = mask && mask.rank() > 0 && mask.shape().back() == keys;
+    row_strides_ = broadcast_strides(rows, kRank - 1);
+    BlockLayout layout;
+    const auto visible = layout.add<VisibleKeys>(rows.count());
+    const auto widened = layout.add<float>(whole ? 0 : checked_mul(rows.count(), keys));
+    thread_local ReusedBuffer buffer;
+    std::byte* block = buffer.reserve(layout.bytes());
+    visible_ = visible.in(block);
+    values_ = whole ? mask.data<float>() : widened.in(block);
+    context.pool.for_ranges(rows.count(), keys, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        if (!whole) {
+          std::fill_n(widened.in(block) + row * keys, keys, mask ? mask.data<float>()[row] : 0.0F);
+        }
+        visible_[row] = find_visible_keys(values_ + row * keys, keys);
+      }
+    });
+  }
+
+  void attach(AttentionHead& job, int64_t sample, int64_t head, int64_t query, int64_t keys) const {
+    const int64_t row = sample * row_strides_[0] + head * row_strides_[1] + query * row_strides_[2];
+    job.mask = {values_ + row * keys, row_strides_[2] * keys};
+    job.visible = visible_ + row;
+  }
+
+ private:
+  Shape row_strides_;
+  const float* values_;
+  VisibleKeys* visible_;
+};
+
+StridedRows rows_of(const Tensor& tensor, int64_t sample, int64_t token, int64_t head) {
+  const Shape strides = broadcast_strides(tensor.shape(), kRank);
+  return {tensor.data<float>() + sample * strides[0] + token * strides[1] + head * strides[2],
+          strides[1]};
+}
+
+void attach_scratch(AttentionHead& job, int64_t keys) {
+  const int64_t padded_keys = round_up(keys, kPanelColumns);
+  const int64_t padded_values = round_up(job.value_size, kPanelColumns);
+  BlockLayout layout;
+  const auto key_panels = layout.add<float>(padded_keys * job.key_size);
+  const auto value_panels = layout.add<float>(keys * padded_values);
+  const auto scores = layout.add<float>(kQueryTile * padded_keys);
+  const auto context = layout.add<float>(kQueryTile * padded_values);
+  std::byte* scratch = thread_scratch(layout.bytes());
+  job.key_panels = key_panels.in(scratch);
+  job.value_panels = value_panels.in(scratch);
+  job.scores = scores.in(scratch);
+  job.context = context.in(scratch);
+}
+
+}  // namespace
+
+void attention(const Context& context, const AttentionInputs& inputs, Tensor& output) {
+  const int64_t keys = inputs.value.shape()[1];
+  if (keys == 0 || output.count() == 0) {
+    std::fill_n(output.data<float>(), output.count(), 0.0F);
+    return;
+  }
+  const int64_t queries = output.shape()[1];
+  const int64_t heads = output.shape()[2];
+  const int64_t all_heads = output.shape()[0] * heads;
+  const int64_t wanted_runs = ceil_div(context.pool.threads(), all_heads);
+  const int64_t run_length =
+      std::max(kFewestQueries, round_up(ceil_div(queries, wanted_runs), kQueryTile));
+  const int64_t runs = ceil_div(queries, run_length);
+  const Mask mask(context, inputs.mask, keys);
+
+  const int64_t run_cost = std::min(run_length, queries) * keys * output.shape()[3];
+  context.pool.for_ranges(all_heads * runs, run_cost, [&](int64_t begin, int64_t end) {
+    AttentionHead job{};
+    job.key_size = inputs.key.shape()[3];
+    job.value_size = output.shape()[3];
+    job.scale = inputs.scale;
+    job.nan_rows_are_zero = inputs.nan_rows_are_zero;
+    job.output_stride = heads * job.value_size;
+    attach_scratch(job, keys);
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t sample = task / runs / heads;
+      const int64_t head = task / runs % heads;
+      const int64_t query = task % runs * run_length;
+      job.queries = std::min(run_length, queries - query);
+      job.query = rows_of(inputs.query, sample, query, head);
+      job.key = rows_of(inputs.key, sample, 0, head);
+      job.value = rows_of(inputs.value, sample, 0, head);
+      job.output =
+          output.data<float>() + ((sample * queries + query) * heads + head) * job.value_size;
+      mask.attach(job, sample, head, query, keys);
+      context.kernels.attention(job);
+    }
+  });
+}
+
+}  // namespace samebits

@@ -1,0 +1,27 @@
+// Scaled dot-product attention in float32, reading its operands where the projections left them.
+#pragma once
+#include "samebits/base/memory.h"
+#include "samebits/ops/context.h"
+#include "samebits/tensor/tensor.h"
+
+namespace samebits {
+
+// A key is hidden from a query when its mask is more than this below the largest in the query's
+// row. Its weight is then exactly 0, and a NaN in its key or value is never read.
+inline constexpr float kHidingMargin = 8192;
+
+// Axes of size 1 broadcast. The caller has checked the shapes.
+struct AttentionInputs {
+  const Tensor& query;  // [batch, queries, heads, key size]
+  const Tensor& key;    // [batch, keys, heads, key size]
+  const Tensor& value;  // [batch, keys, heads, value size]
+  const Tensor& mask;   // added to the scores, [batch, heads, queries, keys]; may be absent
+  float scale;
+  // A row whose weights are NaN, as when its whole mask is -inf, gives zeros.
+  bool nan_rows_are_zero;
+};
+
+// output: [batch, queries, heads, value size]
+void attention(const Context& context, const AttentionInputs& inputs, Tensor& output);
+
+}  // namespace samebits

@@ -1,0 +1,120 @@
+#include "samebits/ops/fingerprint.h"
+
+#include <iomanip>
+
+#include "samebits/base/float_mode.h"
+#include "samebits/ops/attention.h"
+#include "samebits/ops/linear.h"
+#include "samebits/ops/pooling.h"
+#include "samebits/ops/quantize.h"
+#include "samebits/ops/table.h"
+
+namespace samebits {
+
+namespace {
+
+// Odd sizes, so that every kernel meets its full tiles and its tails.
+constexpr int64_t kRows = 71;
+constexpr int64_t kDepth = 133;
+constexpr int64_t kColumns = 83;
+
+// The finaliser of SplitMix64.
+uint64_t mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
+void add_products(const Context& context, const Tensor& x, Digest& digest) {
+  const Tensor weight = seeded_uniform({kColumns, kDepth}, 2, 1);
+  const Tensor bias = seeded_uniform({kColumns}, 3, 1);
+  const Quantization int8(qtype_named("int8"), {weight.shape(), {}}, Tensor::of(0.0077F),
+                          Tensor::zeros(DType::kInt32, {}));
+  const QTensor codes = quantize(context, weight, int8);
+  digest.add(dequantize(context, codes));
+  for (const RowScaling scaling : {RowScaling::kSymmetric, RowScaling::kAffine}) {
+    digest.add(Linear::from_quantized(context, codes, bias)(context.pool, x, scaling));
+  }
+  digest.add(Linear::from_float(context, weight, bias)(context.pool, x));
+}
+
+void add_functions(const Context& context, const Tensor& x, Digest& digest) {
+  Tensor y(DType::kFloat32, x.shape());
+  for (const Unary function : {Unary::kRelu, Unary::kGelu, Unary::kGeluTanh, Unary::kTanh,
+                               Unary::kSigmoid, Unary::kExp, Unary::kErf}) {
+    context.kernels.unary(function, x.data<float>(), x.count(), y.data<float>());
+    digest.add(y);
+  }
+  context.kernels.softmax(x.data<float>(), x.count(), y.data<float>());
+  digest.add(y);
+  context.kernels.layer_norm(x.data<float>(), x.count(), x.data<float>(), x.data<float>(), 1e-5F,
+                             y.data<float>());
+  digest.add(y);
+  digest.add(normalize_rows(context, x));
+}
+
+void add_attention(const Context& context, Digest& digest) {
+  const Shape shape{2, kRows, 3, 21};
+  Tensor mask = Tensor::zeros(DType::kFloat32, {2, 1, 1, kRows});
+  std::fill_n(mask.data<float>() + kRows - 9, 27, -10000.0F);
+  Tensor output(DType::kFloat32, shape);
+  attention(context,
+            {seeded_uniform(shape, 4, 2), seeded_uniform(shape, 5, 2), seeded_uniform(shape, 6, 2),
+             mask, 0.3F, false},
+            output);
+  digest.add(output);
+}
+
+void add_tables(const Context& context, const Tensor& x, Digest& digest) {
+  const Tensor lows = seeded_uniform({kRangeCandidates}, 7, 4);
+  Tensor costs(DType::kFloat32, {kRangeCandidates});
+  context.kernels.range_costs(x.data<float>(), x.count(), false, lows.data<float>(),
+                              x.data<float>(), 15, costs.data<float>());
+  digest.add(costs);
+  const GridFit fit = context.kernels.fit_grid(x.data<float>(), x.count(), {0.5F, -4, 2, 15});
+  digest.add(Tensor::copy_of(DType::kUInt8, {sizeof(fit)}, &fit));
+  // With one bit clear in every byte, any bytes are a table whose scales and biases are finite.
+  Tensor table = Tensor::copy_of(DType::kUInt8, {kRows, kDepth}, x.data());
+  std::for_each_n(table.data<uint8_t>(), table.count(), [](uint8_t& byte) { byte &= 0xBF; });
+  for (const int64_t bits : {8, 4, 2}) {
+    digest.add(embedding_bag(context, table, bits,
+                             Tensor::of(std::vector<int64_t>{3, kRows - 1, 9}),
+                             Tensor::of(std::vector<int64_t>{0})));
+  }
+}
+
+}  // namespace
+
+void Digest::add(const Tensor& tensor) {
+  constexpr uint64_t kPrime = 0x100000001B3;
+  for (const uint8_t byte : std::span(tensor.data<uint8_t>(), tensor.bytes())) {
+    state_ = (state_ ^ byte) * kPrime;
+  }
+}
+
+std::string Digest::hex() const {
+  return concat(std::hex, std::setfill('0'), std::setw(16), state_);
+}
+
+Tensor seeded_uniform(const Shape& shape, uint64_t seed, float bound) {
+  const StandardFloatMode mode;
+  Tensor tensor(DType::kFloat32, shape);
+  for (int64_t i = 0; i < tensor.count(); ++i) {
+    const auto top_24_bits = static_cast<float>(mix(mix(seed) + i) >> 40);
+    tensor.data<float>()[i] = (top_24_bits * 0x1p-23F - 1) * bound;
+  }
+  return tensor;
+}
+
+std::string arithmetic_fingerprint(const Context& context) {
+  const StandardFloatMode mode;
+  const Tensor x = seeded_uniform({kRows, kDepth}, 1, 8);
+  Digest digest;
+  add_products(context, x, digest);
+  add_functions(context, x, digest);
+  add_attention(context, digest);
+  add_tables(context, x, digest);
+  return digest.hex();
+}
+
+}  // namespace samebits

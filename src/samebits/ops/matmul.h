@@ -1,0 +1,12 @@
+// The float32 product of two run-time tensors, broadcast as numpy.matmul does. It gives the bytes
+// that a float Linear gives.
+#pragma once
+#include "samebits/ops/context.h"
+#include "samebits/tensor/tensor.h"
+
+namespace samebits {
+
+// The caller has checked the shapes.
+void matmul(const Context& context, const Tensor& a, const Tensor& b, Tensor& output);
+
+}  // namespace samebits

@@ -1,0 +1,22 @@
+// Between floats and codes, with given parameters.
+#pragma once
+#include "samebits/ops/context.h"
+#include "samebits/tensor/qtensor.h"
+
+namespace samebits {
+
+// x may have any floating dtype; it is cast to float32 first. NaN maps to the zero point.
+QTensor quantize(const Context& context, const Tensor& x, const Quantization& quantization);
+
+Tensor dequantize(const Context& context, const QTensor& q);
+
+// The codes, one an element, of dtype q.type().unpacked. May share q's storage.
+Tensor int_repr(const QTensor& q);
+
+// Copies integer codes of any dtype. Throws ValueError if one is outside the type's range.
+QTensor from_codes(const Context& context, const Tensor& codes, const Quantization& quantization);
+
+// x as float32. Throws TypeError, naming it, unless it has a floating dtype.
+Tensor as_float32(const Context& context, const Tensor& x, const char* name);
+
+}  // namespace samebits

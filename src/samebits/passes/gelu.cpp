@@ -1,0 +1,134 @@
+// x/2 (1 + gate(x)), where the gate is erf(x / sqrt 2) or its approximation by tanh.
+//
+// Exporters order and group the arithmetic in many ways, so the expression is multiplied out and
+// its coefficients are compared.
+#include <cmath>
+#include <numbers>
+
+#include "samebits/passes/rules.h"
+
+namespace samebits {
+
+namespace {
+
+constexpr int kSearchDepth = 5;
+constexpr double kTolerance = 1e-5;
+
+// Coefficients by the powers of x and of the gate.
+using Polynomial = std::map<std::pair<int, int>, double>;
+
+Polynomial multiplied(const Polynomial& a, const Polynomial& b) {
+  Polynomial result;
+  for (const auto& [left, p] : a) {
+    for (const auto& [right, q] : b) {
+      result[{left.first + right.first, left.second + right.second}] += p * q;
+    }
+  }
+  return result;
+}
+
+bool is_polynomial_step(const Node& node) {
+  return node.op == "Add" || node.op == "Mul" || node.op == "Div" || node.op == "Pow";
+}
+
+std::optional<Polynomial> expand(Rewriter& graph, ValueId value, ValueId x, ValueId gate,
+                                 int depth) {
+  if (value == x || value == gate) {
+    return Polynomial{{value == x ? std::pair(1, 0) : std::pair(0, 1), 1}};
+  }
+  if (const std::optional<float> constant = graph.scalar_of(value)) {
+    return Polynomial{{{0, 0}, *constant}};
+  }
+  const Node* node = graph.producer(value);
+  if (depth == 0 || node == nullptr || !is_polynomial_step(*node)) {
+    return std::nullopt;
+  }
+  std::optional<Polynomial> a = expand(graph, node->input(0), x, gate, depth - 1);
+  const std::optional<Polynomial> b =
+      a ? expand(graph, node->input(1), x, gate, depth - 1) : std::nullopt;
+  const std::optional<float> constant = graph.scalar_of(node->input(1));
+  if (!b || (node->op == "Div" && !constant) || (node->op == "Pow" && constant != 3.0F)) {
+    return std::nullopt;
+  }
+  if (node->op == "Add") {
+    for (const auto& [powers, coefficient] : *b) {
+      (*a)[powers] += coefficient;
+    }
+    return a;
+  }
+  if (node->op == "Pow") {
+    return multiplied(*a, multiplied(*a, *a));
+  }
+  return multiplied(*a, node->op == "Mul" ? *b : Polynomial{{{0, 0}, 1.0 / *constant}});
+}
+
+bool matches(const std::optional<Polynomial>& found, const Polynomial& wanted) {
+  return found && std::equal(found->begin(), found->end(), wanted.begin(), wanted.end(),
+                             [](const auto& a, const auto& b) {
+                               return a.first == b.first &&
+                                      std::abs(a.second - b.second) <= kTolerance * b.second;
+                             });
+}
+
+// The values that polynomial arithmetic leads back to from `value`, itself included.
+void collect_terms(Rewriter& graph, ValueId value, int depth, std::vector<ValueId>& terms) {
+  terms.push_back(value);
+  const Node* node = graph.producer(value);
+  if (depth > 0 && node != nullptr && is_polynomial_step(*node)) {
+    collect_terms(graph, node->input(0), depth - 1, terms);
+    collect_terms(graph, node->input(1), depth - 1, terms);
+  }
+}
+
+bool is_gate_of(Rewriter& graph, const Node& gate, ValueId x) {
+  constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  constexpr double kCubic = 0.044715;
+  const Polynomial wanted = gate.op == "Erf"
+                                ? Polynomial{{{1, 0}, 1 / std::numbers::sqrt2}}
+                                : Polynomial{{{1, 0}, kSlope}, {{3, 0}, kSlope * kCubic}};
+  return matches(expand(graph, gate.input(0), x, kNoValue, kSearchDepth), wanted);
+}
+
+// The node itself is not in the graph yet, so its last step is taken here.
+std::optional<Polynomial> expand_root(Rewriter& graph, const Node& node, ValueId x, ValueId gate) {
+  const std::optional<Polynomial> a = expand(graph, node.input(0), x, gate, kSearchDepth);
+  const std::optional<Polynomial> b = expand(graph, node.input(1), x, gate, kSearchDepth);
+  if (!a || !b) {
+    return std::nullopt;
+  }
+  if (node.op == "Mul") {
+    return multiplied(*a, *b);
+  }
+  const std::optional<float> divisor = graph.scalar_of(node.input(1));
+  return divisor ? std::optional(multiplied(*a, {{{0, 0}, 1.0 / *divisor}})) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<ValueId> fuse_gelu(Rewriter& graph, const Node& node) {
+  if (node.op != "Mul" && node.op != "Div") {
+    return std::nullopt;
+  }
+  std::vector<ValueId> terms;
+  collect_terms(graph, node.input(0), 2, terms);
+  collect_terms(graph, node.input(1), 2, terms);
+  for (const ValueId term : terms) {
+    const Node* gate = graph.producer(term);
+    if (gate == nullptr || (gate->op != "Erf" && gate->op != "Tanh")) {
+      continue;
+    }
+    for (const ValueId x : terms) {
+      if (graph.same_shape(x, node.outputs[0]) && is_gate_of(graph, *gate, x) &&
+          matches(expand_root(graph, node, x, term), {{{1, 0}, 0.5}, {{1, 1}, 0.5}})) {
+        return graph.emit("Gelu", {x},
+                          {{"approximate", std::string(gate->op == "Erf" ? "none" : "tanh")}});
+      }
+    }
+    if (gate->op == "Erf") {
+      graph.report("GELU", *gate, "the arithmetic around Erf is not x/2 (1 + erf(x / sqrt 2))");
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace samebits

@@ -1,0 +1,88 @@
+// A product with a constant matrix, with the bias, activation and residual that follow it. The
+// epilogue rounds as the separate nodes would, so these rules change no bit.
+#include "samebits/nodes/linear.h"
+
+#include "samebits/nodes/unary.h"
+#include "samebits/passes/rules.h"
+
+namespace samebits {
+
+namespace {
+
+// Adds `node` to the end of `layer`, if the epilogue's order leaves a place for it.
+bool append_step(Rewriter& graph, const Node& node, ValueId result, ValueId other,
+                 LinearLayer& layer) {
+  if (layer.residual != kNoValue) {
+    return false;
+  }
+  if (const std::optional<Unary> function = unary_function_of(node)) {
+    return std::exchange(layer.activation, *function) == Unary::kIdentity;
+  }
+  if (layer.bias == kNoValue && layer.activation == Unary::kIdentity &&
+      graph.is_vector_for(other, result)) {
+    layer.bias = other;
+    return true;
+  }
+  layer.residual = other;
+  return graph.same_shape(result, other);
+}
+
+}  // namespace
+
+std::optional<ValueId> make_linear(Rewriter& graph, const Node& node) {
+  if (node.op != "MatMul" || !graph[node.input(1)].constant || graph.rank(node.input(1)) != 2) {
+    return std::nullopt;
+  }
+  return graph.emit(make_linear_node(node.name, node.input(0), {{node.input(1)}}), 1).front();
+}
+
+std::optional<ValueId> extend_linear(Rewriter& graph, const Node& node) {
+  if (node.op != "Add" && !unary_function_of(node)) {
+    return std::nullopt;
+  }
+  for (const auto& [result, other] : either_order(node)) {
+    const Node* linear = graph.producer(result, "Linear");
+    if (linear == nullptr || linear->outputs.size() != 1 || !graph.is_used_once(result)) {
+      continue;
+    }
+    LinearLayer layer = layers_of(*linear).front();
+    if (append_step(graph, node, result, other, layer)) {
+      return graph
+          .emit(make_linear_node(linear->name, linear->input(0), {layer}, scaling_of(*linear)), 1)
+          .front();
+    }
+  }
+  return std::nullopt;
+}
+
+void merge_sibling_linears(Graph& graph) {
+  std::vector<Node> nodes;
+  // By input and precision: where the first such node stands.
+  std::map<std::tuple<ValueId, DType, RowScaling>, size_t> eldest;
+  for (Node& node : graph.nodes) {
+    // Without a residual a layer needs only its input, so it can move up to its eldest sibling.
+    const std::vector<LinearLayer> own =
+        node.op == "Linear" ? layers_of(node) : std::vector<LinearLayer>();
+    if (own.size() != 1 || own[0].residual != kNoValue) {
+      nodes.push_back(std::move(node));
+      continue;
+    }
+    const auto [place, is_first] = eldest.try_emplace(
+        {node.input(0), graph.values[own[0].weight].dtype, scaling_of(node)}, nodes.size());
+    if (is_first) {
+      nodes.push_back(std::move(node));
+      continue;
+    }
+    Node& sibling = nodes[place->second];
+    std::vector<LinearLayer> layers = layers_of(sibling);
+    layers.push_back(own[0]);
+    Node merged =
+        make_linear_node(sibling.name + " + " + node.name, node.input(0), layers, scaling_of(node));
+    merged.outputs = sibling.outputs;
+    merged.outputs.push_back(node.outputs[0]);
+    sibling = std::move(merged);
+  }
+  graph.nodes = std::move(nodes);
+}
+
+}  // namespace samebits

@@ -1,0 +1,199 @@
+#include "samebits/passes/rewriter.h"
+
+#include "samebits/base/float_mode.h"
+
+namespace samebits {
+
+namespace {
+
+// Rules only shrink or lower a graph, so this is a guard; any sweep leaves a valid graph.
+constexpr int kMostSweeps = 32;
+// Folding may grow the constants it reads this much, as a cast from int8 does, or to a fixed size.
+constexpr int64_t kFoldGrowth = 4;
+constexpr int64_t kAlwaysFoldedBytes = int64_t{1} << 20;
+// Constants up to this size are compared by content.
+constexpr int64_t kMergedConstantBytes = 128;
+
+}  // namespace
+
+Rewriter::Rewriter(const Context& context, Graph& graph, std::span<const RewriteRule> rules)
+    : GraphBuilder(graph), context_(context), rules_(rules), uses_(graph.count_uses()) {}
+
+std::vector<NearMiss> Rewriter::apply(const Context& context, Graph& graph,
+                                      std::span<const RewriteRule> rules) {
+  const StandardFloatMode mode;
+  graph.remove_unused();
+  for (int sweeps = 1;; ++sweeps) {
+    Rewriter rewriter(context, graph, rules);
+    if (!rewriter.sweep() || sweeps == kMostSweeps) {
+      return std::move(rewriter.near_misses_);
+    }
+  }
+}
+
+bool Rewriter::sweep() {
+  for (const Port& input : graph_.inputs) {
+    note_carriers(input.value);
+  }
+  for (Node& node : std::exchange(graph_.nodes, {})) {
+    visit(std::move(node));
+  }
+  for (Port& output : graph_.outputs) {
+    output.value = canonical(output.value);
+  }
+  graph_.remove_unused();
+  return changed_;
+}
+
+void Rewriter::visit(Node node) {
+  for (ValueId& input : node.inputs) {
+    input = canonical(input);
+  }
+  infer(node);
+  if (fold(node) || merge_with_twin(node)) {
+    changed_ = true;
+    return;
+  }
+  set_node_name(node.name);
+  for (const RewriteRule rule : rules_) {
+    if (const std::optional<ValueId> replacement =
+            node.outputs.size() == 1 ? rule(*this, node) : std::nullopt) {
+      replace(node.outputs.front(), *replacement);
+      changed_ = true;
+      return;
+    }
+  }
+  graph_.nodes.push_back(std::move(node));
+}
+
+bool Rewriter::fold(const Node& node) {
+  const auto become = [&](ValueId output, Tensor tensor) {
+    static_cast<ValueInfo&>(graph_.values[output]) = ValueInfo::of_constant(std::move(tensor));
+  };
+  if (Tensor known = node.outputs.size() == 1 ? tensor_from_elements(graph_.values[node.outputs[0]])
+                                              : Tensor()) {
+    become(node.outputs[0], std::move(known));
+    return true;
+  }
+  const std::vector<const ValueInfo*> inputs = input_infos(node);
+  int64_t allowed = 0;
+  for (const ValueInfo* input : inputs) {
+    if (input != nullptr && !input->constant) {
+      return false;
+    }
+    allowed += input == nullptr ? 0 : input->constant.bytes() * kFoldGrowth;
+  }
+  for (const ValueId output : node.outputs) {
+    const Value& value = graph_.values[output];
+    const std::optional<Shape> shape = value.shape ? concrete(*value.shape) : std::nullopt;
+    if (!shape || bytes_of(value.dtype, *shape) > std::max(allowed, kAlwaysFoldedBytes) ||
+        operator_of(node).fused) {
+      return false;
+    }
+  }
+  std::vector<Tensor> results = evaluate(context_, node, inputs);
+  for (size_t index = 0; index < results.size(); ++index) {
+    become(node.outputs[index], std::move(results[index]));
+    if (graph_.values[node.outputs[index]].name.empty()) {
+      graph_.values[node.outputs[index]].name = graph_.values[node.inputs[0]].name;
+    }
+  }
+  return true;
+}
+
+bool Rewriter::merge_with_twin(const Node& node) {
+  const std::string key =
+      concat(node.op, '(', join(node.inputs), ')', node.outputs.size(), ' ', node.attributes.key());
+  const auto [twin, is_first] = twins_.try_emplace(key, node.outputs);
+  for (size_t index = 0; !is_first && index < node.outputs.size(); ++index) {
+    replace(node.outputs[index], canonical(twin->second[index]));
+  }
+  return !is_first;
+}
+
+ValueId Rewriter::canonical(ValueId value) {
+  if (value == kNoValue) {
+    return value;
+  }
+  if (const auto replaced = replacements_.find(value); replaced != replacements_.end()) {
+    value = replaced->second;
+  }
+  const Tensor& constant = graph_.values[value].constant;
+  if (constant && constant.bytes() <= kMergedConstantBytes) {
+    return twins_.try_emplace(Attributes{{"", constant}}.key(), std::vector{value})
+        .first->second.front();
+  }
+  return value;
+}
+
+void Rewriter::replace(ValueId value, ValueId replacement) {
+  replacements_[value] = replacement;
+  uses_.resize(graph_.values.size());
+  uses_[replacement] += uses_[value];
+  if (graph_.values[replacement].name.empty()) {
+    graph_.values[replacement].name = graph_.values[value].name;
+  }
+}
+
+void Rewriter::note_carriers(ValueId value) {
+  for (int axis = 0; axis < rank(value); ++axis) {
+    carriers_.try_emplace((*graph_.values[value].shape)[axis], value, axis);
+  }
+}
+
+void Rewriter::index_new_nodes() {
+  while (indexed_.size() < graph_.nodes.size()) {
+    const Node& node = indexed_.emplace_back(graph_.nodes[indexed_.size()]);
+    for (const ValueId output : node.outputs) {
+      producers_[output] = &node;
+      note_carriers(output);
+    }
+  }
+}
+
+const Node* Rewriter::producer(ValueId value, std::string_view op) {
+  index_new_nodes();
+  const auto found = producers_.find(value);
+  return found != producers_.end() && (op.empty() || found->second->op == op) ? found->second
+                                                                              : nullptr;
+}
+
+std::optional<std::pair<ValueId, int64_t>> Rewriter::carrier_of(const Dim& dim) {
+  index_new_nodes();
+  const auto found = carriers_.find(dim);
+  return found == carriers_.end() ? std::nullopt : std::optional(found->second);
+}
+
+bool Rewriter::is_used_once(ValueId value) const {
+  return value < std::ssize(uses_) && uses_[value] == 1;
+}
+
+std::optional<float> Rewriter::scalar_of(ValueId value) const {
+  const Tensor& constant = graph_.values[value].constant;
+  return constant.count() == 1 && constant.dtype() == DType::kFloat32
+             ? std::optional(*constant.data<float>())
+             : std::nullopt;
+}
+
+bool Rewriter::is_vector_for(ValueId value, ValueId x) const {
+  const Tensor& constant = graph_.values[value].constant;
+  return constant && constant.dtype() == DType::kFloat32 && constant.rank() >= 1 &&
+         constant.rank() <= rank(x) && constant.shape().back() == constant.count() &&
+         graph_.values[x].shape->back() == constant.count();
+}
+
+bool Rewriter::same_shape(ValueId a, ValueId b) const {
+  return rank(a) >= 0 && graph_.values[a].shape == graph_.values[b].shape;
+}
+
+void Rewriter::report(std::string pattern, const Node& node, std::string reason) {
+  near_misses_.push_back({std::move(pattern),
+                          node.name.empty() ? graph_.values[node.outputs[0]].name : node.name,
+                          std::move(reason)});
+}
+
+std::array<std::pair<ValueId, ValueId>, 2> either_order(const Node& node) {
+  return {{{node.input(0), node.input(1)}, {node.input(1), node.input(0)}}};
+}
+
+}  // namespace samebits

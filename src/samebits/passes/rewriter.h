@@ -1,0 +1,73 @@
+// Applies rewrite rules to a graph until none fires.
+//
+// A rule is shown one node at a time, in order, and looks backwards from it. If it recognises the
+// end of its pattern, it emits nodes that compute the same value and returns that value. It never
+// removes anything: what is no longer used is dropped afterwards. So a rule stays right even when a
+// value inside its pattern is used elsewhere; the counts of uses only keep work from being doubled.
+#pragma once
+#include <unordered_map>
+
+#include "samebits/nodes/builder.h"
+
+namespace samebits {
+
+// A pattern that almost matched. The graph still runs, unfused.
+struct NearMiss {
+  std::string pattern;
+  std::string node;
+  std::string reason;
+};
+
+class Rewriter;
+using RewriteRule = std::optional<ValueId> (*)(Rewriter& graph, const Node& node);
+
+class Rewriter : public GraphBuilder {
+ public:
+  // Constants are folded and equal nodes merged on the way. Returns what still almost matches.
+  static std::vector<NearMiss> apply(const Context& context, Graph& graph,
+                                     std::span<const RewriteRule> rules);
+
+  // The node that computes `value`, if its operator is `op` (any, if that is empty). The pointer
+  // stays valid while the rule runs.
+  const Node* producer(ValueId value, std::string_view op = "");
+  bool is_used_once(ValueId value) const;
+  // The value of a float32 constant with one element.
+  std::optional<float> scalar_of(ValueId value) const;
+  // Whether `value` is a float32 constant with one element for each index of x's last axis.
+  bool is_vector_for(ValueId value, ValueId x) const;
+  bool same_shape(ValueId a, ValueId b) const;
+
+  // The earliest value, and its axis, that has this size.
+  std::optional<std::pair<ValueId, int64_t>> carrier_of(const Dim& dim);
+
+  void report(std::string pattern, const Node& node, std::string reason);
+
+ private:
+  Rewriter(const Context& context, Graph& graph, std::span<const RewriteRule> rules);
+
+  bool sweep();
+  void visit(Node node);
+  bool fold(const Node& node);
+  bool merge_with_twin(const Node& node);
+  ValueId canonical(ValueId value);
+  void replace(ValueId value, ValueId replacement);
+  void note_carriers(ValueId value);
+  void index_new_nodes();
+
+  const Context& context_;
+  std::span<const RewriteRule> rules_;
+  bool changed_ = false;
+  std::vector<int> uses_;
+  // Copies of the nodes that are in the graph so far, at stable addresses.
+  std::deque<Node> indexed_;
+  std::unordered_map<ValueId, const Node*> producers_;
+  std::unordered_map<ValueId, ValueId> replacements_;
+  std::unordered_map<std::string, std::vector<ValueId>> twins_;
+  std::map<Dim, std::pair<ValueId, int64_t>> carriers_;
+  std::vector<NearMiss> near_misses_;
+};
+
+// A commutative node's operands, in both orders.
+std::array<std::pair<ValueId, ValueId>, 2> either_order(const Node& node);
+
+}  // namespace samebits

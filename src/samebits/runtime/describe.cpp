@@ -1,0 +1,34 @@
+#include "samebits/runtime/describe.h"
+
+#include "samebits/nodes/linear.h"
+#include "samebits/nodes/unary.h"
+
+namespace samebits {
+
+NodeSummary summarize(const Graph& graph, const Node& node) {
+  const auto dtype = [&](ValueId value) { return name_of(graph.values[value].dtype); };
+  if (node.op == "Embedding") {
+    return {dtype(node.input(0)), {}};
+  }
+  if (node.op == "Attention" && node.input(3) != kNoValue) {
+    return {dtype(node.outputs[0]), {"mask"}};
+  }
+  if (node.op != "Linear") {
+    return {dtype(node.outputs[0]), {}};
+  }
+  const std::vector<LinearLayer> layers = layers_of(node);
+  NodeSummary summary{dtype(layers[0].weight), {}, layers.size()};
+  const auto note = [&](bool present, std::string_view step) {
+    if (present && std::count(summary.fused.begin(), summary.fused.end(), step) == 0) {
+      summary.fused.emplace_back(step);
+    }
+  };
+  for (const LinearLayer& layer : layers) {
+    note(layer.bias != kNoValue, "bias");
+    note(layer.activation != Unary::kIdentity, name_of(layer.activation));
+    note(layer.residual != kNoValue, "residual");
+  }
+  return summary;
+}
+
+}  // namespace samebits

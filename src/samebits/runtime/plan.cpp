@@ -1,0 +1,156 @@
+#include "samebits/runtime/plan.h"
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "samebits/runtime/arena_layout.h"
+
+namespace samebits {
+
+namespace {
+
+// Larger results are computed in every run, so that cached plans stay small.
+constexpr int64_t kLargestKnownBytes = 8192;
+
+std::optional<Shape> concrete_shape(const ValueInfo& info) {
+  return info.shape ? concrete(*info.shape) : std::nullopt;
+}
+
+class Planner {
+ public:
+  Planner(const Context& context, const Graph& graph) : context_(context), graph_(graph) {}
+
+  Plan make(std::span<const Shape> shapes) {
+    for (size_t index = 0; index < shapes.size(); ++index) {
+      const ValueId input = graph_.inputs[index].value;
+      infos_[input] = ValueInfo::of_shape(graph_.values[input].dtype, shapes[index]);
+    }
+    for (size_t index = 0; index < graph_.nodes.size(); ++index) {
+      add_node(index);
+    }
+    place_outputs();
+    return std::move(plan_);
+  }
+
+ private:
+  const ValueInfo* info(ValueId id) const {
+    if (id == kNoValue) {
+      return nullptr;
+    }
+    const auto found = infos_.find(id);
+    return found != infos_.end() ? &found->second : &graph_.values[id];
+  }
+
+  // The outputs, if they need none of the inputs' values; else nothing.
+  std::vector<Tensor> precompute(const Node& node, std::span<const ValueInfo* const> inputs,
+                                 const std::vector<ValueInfo>& outputs) const {
+    if (const Tensor known = outputs.size() == 1 ? tensor_from_elements(outputs[0]) : Tensor()) {
+      return {known};
+    }
+    const auto is_known = [](const ValueInfo* input) {
+      return input == nullptr || input->constant;
+    };
+    const auto is_small = [](const ValueInfo& output) {
+      const std::optional<Shape> shape = concrete_shape(output);
+      return shape && bytes_of(output.dtype, *shape) <= kLargestKnownBytes;
+    };
+    if (operator_of(node).prepare == nullptr &&
+        std::all_of(inputs.begin(), inputs.end(), is_known) &&
+        std::all_of(outputs.begin(), outputs.end(), is_small)) {
+      return evaluate(context_, node, inputs);
+    }
+    return {};
+  }
+
+  void add_node(size_t index) {
+    const Node& node = graph_.nodes[index];
+    std::vector<const ValueInfo*> inputs;
+    bool is_static = true;
+    for (const ValueId input : node.inputs) {
+      inputs.push_back(info(input));
+      is_static = is_static && (input == kNoValue || !deferred_.contains(input));
+    }
+    std::vector<ValueInfo> outputs = infer_outputs(node, inputs);
+    const std::vector<Tensor> known =
+        is_static ? precompute(node, inputs, outputs) : std::vector<Tensor>();
+    for (size_t i = 0; i < known.size(); ++i) {
+      plan_.known.emplace_back(node.outputs[i], known[i]);
+      infos_[node.outputs[i]] = ValueInfo::of_constant(known[i]);
+    }
+    if (!known.empty()) {
+      return;
+    }
+    is_static =
+        is_static && std::all_of(outputs.begin(), outputs.end(), [](const ValueInfo& output) {
+          return concrete_shape(output).has_value();
+        });
+    Step& step = plan_.steps.emplace_back(Step{index, &operator_of(node), {}});
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (is_static) {
+        step.outputs.push_back({outputs[i].dtype, *concrete_shape(outputs[i]), 0});
+      } else {
+        deferred_.insert(node.outputs[i]);
+      }
+      infos_[node.outputs[i]] = std::move(outputs[i]);
+    }
+  }
+
+  // A view's bytes belong to the value that it looks at.
+  ValueId owner_of(ValueId value) const {
+    const auto found = owners_.find(value);
+    return found == owners_.end() ? value : found->second;
+  }
+
+  std::unordered_map<ValueId, size_t> find_last_uses() {
+    std::unordered_map<ValueId, size_t> last_use;
+    for (size_t time = 0; time < plan_.steps.size(); ++time) {
+      const Node& node = graph_.nodes[plan_.steps[time].node];
+      if (plan_.steps[time].op->run == nullptr) {
+        owners_[node.outputs[0]] = owner_of(node.inputs[0]);
+      }
+      for (const auto* values : {&node.inputs, &node.outputs}) {
+        for (const ValueId value : *values) {
+          last_use[owner_of(value)] = time;
+        }
+      }
+    }
+    for (const Port& output : graph_.outputs) {
+      last_use[owner_of(output.value)] = plan_.steps.size();
+    }
+    return last_use;
+  }
+
+  void place_outputs() {
+    const std::unordered_map<ValueId, size_t> last_use = find_last_uses();
+    std::vector<std::vector<const Placement*>> dying(plan_.steps.size() + 1);
+    ArenaLayout arena;
+    for (size_t time = 0; time < plan_.steps.size(); ++time) {
+      Step& step = plan_.steps[time];
+      for (size_t i = 0; step.op->run != nullptr && i < step.outputs.size(); ++i) {
+        Placement& output = step.outputs[i];
+        output.offset = arena.take(bytes_of(output.dtype, output.shape));
+        dying[last_use.at(graph_.nodes[step.node].outputs[i])].push_back(&output);
+      }
+      for (const Placement* dead : dying[time]) {
+        arena.give_back(dead->offset, bytes_of(dead->dtype, dead->shape));
+      }
+    }
+    plan_.arena_bytes = arena.bytes();
+  }
+
+  const Context& context_;
+  const Graph& graph_;
+  std::unordered_map<ValueId, ValueInfo> infos_;
+  // Values whose shapes are checked only when they run, as are those of all that follow from them.
+  std::unordered_set<ValueId> deferred_;
+  std::unordered_map<ValueId, ValueId> owners_;
+  Plan plan_;
+};
+
+}  // namespace
+
+Plan make_plan(const Context& context, const Graph& graph, std::span<const Shape> shapes) {
+  return Planner(context, graph).make(shapes);
+}
+
+}  // namespace samebits

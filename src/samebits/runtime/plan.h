@@ -1,0 +1,31 @@
+// How a graph runs for one set of input shapes: shape arithmetic is already done, and every other
+// tensor has its place in one arena. A plan never changes, so threads share it.
+#pragma once
+#include "samebits/nodes/operator.h"
+
+namespace samebits {
+
+struct Placement {
+  DType dtype;
+  Shape shape;
+  int64_t offset;
+};
+
+struct Step {
+  size_t node;
+  const Operator* op;
+  // Empty if the shapes depend on the inputs' values. The step then allocates its own outputs.
+  std::vector<Placement> outputs;
+};
+
+struct Plan {
+  std::vector<Step> steps;
+  // The values that the shapes alone decide.
+  std::vector<std::pair<ValueId, Tensor>> known;
+  int64_t arena_bytes = 0;
+};
+
+// `shapes` follows graph.inputs. Throws ValueError if they do not fit the graph.
+Plan make_plan(const Context& context, const Graph& graph, std::span<const Shape> shapes);
+
+}  // namespace samebits

@@ -1,0 +1,192 @@
+#include "samebits/runtime/session.h"
+
+#include <chrono>
+
+#include "samebits/base/float_mode.h"
+#include "samebits/io/onnx.h"
+#include "samebits/passes/passes.h"
+
+namespace samebits {
+
+namespace {
+
+constexpr size_t kMostCachedPlans = 64;
+
+}  // namespace
+
+Session::Session(const std::filesystem::path& path, int64_t threads, const Kernels& kernels)
+    : pool_(threads),
+      context_{kernels, pool_},
+      graph_(read_onnx(path).graph),
+      near_misses_(optimize(context_, graph_)) {
+  prepare_weights();
+}
+
+void Session::prepare_weights() {
+  std::vector<int> uses = graph_.count_uses();
+  for (Node& node : graph_.nodes) {
+    Prepared prepared;
+    if (const Operator& op = operator_of(node); op.prepare != nullptr) {
+      std::vector<const Tensor*> inputs;
+      for (const ValueId input : node.inputs) {
+        inputs.push_back(input == kNoValue ? nullptr : &graph_.values[input].constant);
+      }
+      prepared = op.prepare({context_, node, inputs, {}, nullptr});
+    }
+    for (const size_t index : prepared.consumed) {
+      if (const ValueId input = node.inputs[index]; input != kNoValue && --uses[input] == 0) {
+        graph_.values[input].constant = {};
+      }
+    }
+    prepared_.push_back(std::move(prepared.state));
+    for (auto& [name, attribute] : node.attributes) {
+      if (auto* tensor = std::get_if<Tensor>(&attribute)) {
+        *tensor = tensor->clone();
+      }
+    }
+  }
+  // A mapped file that someone overwrites would change the weights, or crash the process.
+  for (Value& value : graph_.values) {
+    if (value.constant) {
+      value.constant = value.constant.clone();
+    }
+  }
+}
+
+std::vector<ValueId> Session::find_outputs(const std::vector<std::string>& names) const {
+  std::vector<ValueId> values;
+  for (size_t index = 0; names.empty() && index < graph_.outputs.size(); ++index) {
+    values.push_back(graph_.outputs[index].value);
+  }
+  for (const std::string& name : names) {
+    const auto port = std::find_if(graph_.outputs.begin(), graph_.outputs.end(),
+                                   [&](const Port& output) { return output.name == name; });
+    if (port == graph_.outputs.end()) {
+      throw ValueError("the model has no output '", name, "'; its outputs are ",
+                       port_names(graph_.outputs));
+    }
+    values.push_back(port->value);
+  }
+  return values;
+}
+
+std::shared_ptr<const Plan> Session::plan_for(const std::vector<Tensor>& inputs) {
+  std::vector<Shape> shapes;
+  for (const Tensor& input : inputs) {
+    shapes.push_back(input.shape());
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    const auto cached = std::find_if(plans_.begin(), plans_.end(), [&](const CachedPlan& entry) {
+      return entry.shapes == shapes;
+    });
+    if (cached != plans_.end()) {
+      plans_.splice(plans_.begin(), plans_, cached);
+      return cached->plan;
+    }
+  }
+  std::shared_ptr<const Plan> plan;
+  try {
+    plan = std::make_shared<const Plan>(make_plan(context_, graph_, shapes));
+  } catch (const ValueError& error) {
+    throw ValueError("inputs of shape ", join(shapes), " do not fit the model: ", error.what());
+  }
+  const std::lock_guard lock(mutex_);
+  plans_.push_front({std::move(shapes), plan});
+  if (plans_.size() > kMostCachedPlans) {
+    plans_.pop_back();
+  }
+  return plan;
+}
+
+std::unique_ptr<Session::Workspace> Session::take_workspace() {
+  const std::lock_guard lock(mutex_);
+  if (!idle_workspaces_.empty()) {
+    std::unique_ptr<Workspace> workspace = std::move(idle_workspaces_.back());
+    idle_workspaces_.pop_back();
+    return workspace;
+  }
+  auto workspace = std::make_unique<Workspace>();
+  for (const Value& value : graph_.values) {
+    workspace->values.push_back(value.constant);
+  }
+  return workspace;
+}
+
+void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspace) const {
+  const Node& node = graph_.nodes[step.node];
+  std::vector<Tensor>& values = workspace.values;
+  if (step.op->run == nullptr) {
+    values[node.outputs[0]] = values[node.inputs[0]].reshaped(step.outputs[0].shape);
+    return;
+  }
+  workspace.inputs.clear();
+  workspace.outputs.clear();
+  for (const ValueId input : node.inputs) {
+    workspace.inputs.push_back(input == kNoValue ? nullptr : &values[input]);
+  }
+  for (size_t index = 0; index < node.outputs.size(); ++index) {
+    const Placement& place = step.outputs[index];
+    values[node.outputs[index]] = Tensor(place.dtype, place.shape, arena + place.offset);
+    workspace.outputs.push_back(&values[node.outputs[index]]);
+  }
+  run_operator(*step.op,
+               {context_, node, workspace.inputs, workspace.outputs, prepared_[step.node].get()});
+}
+
+void Session::run_deferred(const Step& step, Workspace& workspace) const {
+  const Node& node = graph_.nodes[step.node];
+  std::deque<ValueInfo> infos;
+  std::vector<const ValueInfo*> inputs;
+  for (const ValueId input : node.inputs) {
+    if (input == kNoValue || !workspace.values[input]) {  // left out, or a packed weight
+      inputs.push_back(input == kNoValue ? nullptr : &graph_.values[input]);
+    } else {
+      inputs.push_back(&infos.emplace_back(ValueInfo::of_constant(workspace.values[input])));
+    }
+  }
+  std::vector<Tensor> results = evaluate(context_, node, inputs, prepared_[step.node].get());
+  for (size_t index = 0; index < results.size(); ++index) {
+    workspace.values[node.outputs[index]] = std::move(results[index]);
+  }
+}
+
+std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, const Feeds& feeds,
+                                 std::vector<double>* node_seconds) {
+  using Clock = std::chrono::steady_clock;
+  const StandardFloatMode mode;
+  const std::vector<ValueId> wanted = find_outputs(output_names);
+  const std::vector<Tensor> inputs = check_feeds(graph_, feeds);
+  const std::shared_ptr<const Plan> plan = plan_for(inputs);
+
+  std::unique_ptr<Workspace> workspace = take_workspace();
+  std::byte* arena = workspace->arena.reserve(plan->arena_bytes);
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    workspace->values[graph_.inputs[index].value] =
+        Tensor(inputs[index].dtype(), inputs[index].shape(), inputs[index].data());
+  }
+  for (const auto& [id, tensor] : plan->known) {
+    workspace->values[id] = tensor;
+  }
+  for (const Step& step : plan->steps) {
+    const Clock::time_point start = node_seconds != nullptr ? Clock::now() : Clock::time_point();
+    if (step.outputs.empty()) {
+      run_deferred(step, *workspace);
+    } else {
+      run_planned(step, arena, *workspace);
+    }
+    if (node_seconds != nullptr) {
+      node_seconds->resize(graph_.nodes.size());
+      (*node_seconds)[step.node] += std::chrono::duration<double>(Clock::now() - start).count();
+    }
+  }
+  std::vector<Tensor> results;
+  for (const ValueId output : wanted) {
+    results.push_back(workspace->values[output].clone());
+  }
+  const std::lock_guard lock(mutex_);
+  idle_workspaces_.push_back(std::move(workspace));
+  return results;
+}
+
+}  // namespace samebits

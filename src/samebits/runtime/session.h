@@ -1,0 +1,62 @@
+// A model that is ready to run: optimised, with its weights packed for this CPU.
+//
+// It keeps nothing of the file, which may be replaced or deleted. Any number of threads may call
+// run() at once.
+#pragma once
+#include <filesystem>
+#include <list>
+#include <mutex>
+
+#include "samebits/base/memory.h"
+#include "samebits/passes/rewriter.h"
+#include "samebits/runtime/feeds.h"
+#include "samebits/runtime/plan.h"
+
+namespace samebits {
+
+class Session {
+ public:
+  Session(const std::filesystem::path& path, int64_t threads, const Kernels& kernels);
+
+  // No names means every output. If `node_seconds` is given, each node's time is added to it.
+  std::vector<Tensor> run(const std::vector<std::string>& output_names, const Feeds& feeds,
+                          std::vector<double>* node_seconds = nullptr);
+
+  // The optimised graph. Weights that were packed have shapes but no data.
+  const Graph& graph() const { return graph_; }
+  const std::vector<NearMiss>& near_misses() const { return near_misses_; }
+  const Context& context() const { return context_; }
+
+ private:
+  // What one run writes to. Workspaces are reused, so a steady run's steps allocate nothing.
+  struct Workspace {
+    ReusedBuffer arena;
+    std::vector<Tensor> values;
+    std::vector<const Tensor*> inputs;
+    std::vector<Tensor*> outputs;
+  };
+
+  struct CachedPlan {
+    std::vector<Shape> shapes;
+    std::shared_ptr<const Plan> plan;
+  };
+
+  void prepare_weights();
+  std::vector<ValueId> find_outputs(const std::vector<std::string>& names) const;
+  std::shared_ptr<const Plan> plan_for(const std::vector<Tensor>& inputs);
+  std::unique_ptr<Workspace> take_workspace();
+  void run_planned(const Step& step, std::byte* arena, Workspace& workspace) const;
+  void run_deferred(const Step& step, Workspace& workspace) const;
+
+  ThreadPool pool_;
+  Context context_;
+  Graph graph_;
+  std::vector<NearMiss> near_misses_;
+  std::vector<std::shared_ptr<const void>> prepared_;
+
+  std::mutex mutex_;
+  std::list<CachedPlan> plans_;  // most recently used first
+  std::vector<std::unique_ptr<Workspace>> idle_workspaces_;
+};
+
+}  // namespace samebits

@@ -1,0 +1,18 @@
+find_package(GTest REQUIRED)
+
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(samebits_tests ${test_sources})
+target_include_directories(samebits_tests PRIVATE .)
+target_link_libraries(samebits_tests PRIVATE samebits GTest::gtest_main)
+samebits_set_flags(samebits_tests)
+add_test(NAME samebits_tests COMMAND samebits_tests)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h REQUIRED)
+  add_library(emulated_avx512vnni OBJECT emulation/register.cpp)
+  samebits_add_isa(emulated_avx512vnni emulation/isa_avx512vnni.cpp -mavx2 -mfma -mf16c -Wno-psabi)
+  target_include_directories(emulated_avx512vnni SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
+  target_link_libraries(emulated_avx512vnni PRIVATE samebits)
+  samebits_set_flags(emulated_avx512vnni)
+  target_link_libraries(samebits_tests PRIVATE emulated_avx512vnni)
+endif()

@@ -1,0 +1,124 @@
+#include "samebits/ops/linear.h"
+
+#include <cmath>
+
+#include "samebits/ops/cast.h"
+#include "samebits/ops/quantize.h"
+#include "support.h"
+
+namespace samebits {
+
+namespace {
+
+// docs/numerics.md, one element at a time.
+Tensor dynamic_linear_by_definition(const Tensor& x, const QTensor& weight, const Tensor& bias,
+                                    RowScaling scaling) {
+  const int64_t rows = x.shape()[0];
+  const int64_t depth = x.shape()[1];
+  const int64_t columns = weight.shape()[0];
+  const Tensor codes = int_repr(weight);
+  Tensor y(DType::kFloat32, {rows, columns});
+  for (int64_t row = 0; row < rows; ++row) {
+    const std::span values(x.data<float>() + row * depth, depth);
+    float low = 0;
+    float high = 0;
+    for (const float value : values) {
+      low = std::min(low, value);
+      high = std::max(high, value);
+    }
+    const bool is_affine = scaling == RowScaling::kAffine;
+    const float exact = is_affine ? (high - low) / 255 : std::max(high, -low) / 127.5F;
+    const float scale = exact < 0x1p-126F ? 1 : exact;
+    const int64_t zero = is_affine ? std::llrint(-low / scale) : 128;
+    for (int64_t column = 0; column < columns; ++column) {
+      int64_t sum = 0;
+      for (int64_t k = 0; k < depth; ++k) {
+        const int64_t code =
+            std::clamp<int64_t>(std::llrint(values[k] * (1 / scale)), -zero, 255 - zero);
+        sum +=
+            code * (codes.integer_at(column * depth + k) - weight.zero_point().integer_at(column));
+      }
+      y.data<float>()[row * columns + column] =
+          static_cast<float>(sum) * (scale * weight.scale().data<float>()[column]) +
+          bias.data<float>()[column];
+    }
+  }
+  return y;
+}
+
+void expect_exact(const Tensor& x, const Tensor& weight, const char* dtype = "int8",
+                  int32_t zero_point = 0) {
+  ThreadPool pool(1);
+  const int64_t columns = weight.shape()[0];
+  const Tensor scales = Tensor::filled(DType::kFloat32, {columns}, 1 / 128.0F);
+  const Quantization quantization(qtype_named(dtype), {weight.shape(), {0, {}}}, scales,
+                                  Tensor::filled(DType::kInt32, {}, zero_point));
+  const QTensor q = quantize({default_backend(), pool}, weight, quantization);
+  const Tensor bias = seeded_uniform({columns}, 3, 1);
+  for (const RowScaling scaling : {RowScaling::kSymmetric, RowScaling::kAffine}) {
+    const Tensor expected = dynamic_linear_by_definition(x, q, bias, scaling);
+    on_every_backend([&](const Context& context) {
+      EXPECT_TRUE(
+          Linear::from_quantized(context, q, bias)(context.pool, x, scaling).same_bytes(expected))
+          << x.shape() << weight.shape();
+    });
+  }
+}
+
+TEST(Linear, Int8FollowsTheDefinitionOnFullRangeDataAtEveryTileEdge) {
+  for (int64_t size = 1; size <= 70; ++size) {
+    expect_exact(seeded_uniform({size, 71 - size}, size, 3),
+                 seeded_uniform({size * 7 % 131, 71 - size}, 2, 1));
+  }
+  expect_exact(seeded_uniform({131, 300}, 1, 3), seeded_uniform({200, 300}, 2, 1));
+}
+
+TEST(Linear, Int8DoesNotSaturateWhenEveryProductIsExtreme) {
+  for (const float x : {-1.0F, 1.0F}) {
+    // 65/128 is the smallest weight whose pairs overflow int16; 64/128 is the largest that fits.
+    for (const float w : {-1.0F, 1.0F, 0.5F, -0.5F, 65 / 128.0F, -65 / 128.0F}) {
+      expect_exact(Tensor::filled(DType::kFloat32, {9, 64}, x),
+                   Tensor::filled(DType::kFloat32, {17, 64}, w));
+    }
+  }
+}
+
+TEST(Linear, Int8SumsBeyondInt32) {
+  expect_exact(Tensor::filled(DType::kFloat32, {2, 140001}, -1.0F),
+               Tensor::filled(DType::kFloat32, {3, 140001}, -1.0F));
+  expect_exact(seeded_uniform({9, 70000}, 1, 1), seeded_uniform({2, 70000}, 2, 1));
+}
+
+TEST(Linear, Int8TakesZeroPointsNarrowCodesAndEmptyDepth) {
+  const Tensor x = seeded_uniform({70, 50}, 1, 3);
+  const Tensor weight = seeded_uniform({150, 50}, 2, 1);
+  expect_exact(x, weight, "uint8", 3);
+  expect_exact(x, weight, "uint8", 128);
+  expect_exact(x, weight, "int8", -128);
+  expect_exact(x, weight, "uint4", 8);
+  expect_exact(Tensor(DType::kFloat32, {3, 0}), Tensor(DType::kFloat32, {5, 0}));
+}
+
+TEST(Linear, FloatIsOneAscendingChainOfFusedMultiplyAdds) {
+  for (int64_t rows = 1; rows <= 70; rows += 3) {
+    const int64_t depth = 75 - rows;
+    const int64_t columns = rows * 11 % 140;
+    const Tensor x = seeded_uniform({rows, depth}, 1, 1);
+    const Tensor weight = seeded_uniform({columns, depth}, 2, 1);
+    Tensor expected = Tensor::zeros(DType::kFloat32, {rows, columns});
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      float& sum = expected.data<float>()[i];
+      for (int64_t k = 0; k < depth; ++k) {
+        sum = std::fma(x.data<float>()[i / columns * depth + k],
+                       weight.data<float>()[i % columns * depth + k], sum);
+      }
+    }
+    on_every_backend([&](const Context& context) {
+      EXPECT_TRUE(Linear::from_float(context, weight, {})(context.pool, x).same_bytes(expected));
+    });
+  }
+}
+
+}  // namespace
+
+}  // namespace samebits

@@ -1,0 +1,88 @@
+"""What the Python tests share."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+import samebits as sb
+
+ROOT = Path(__file__).resolve().parents[2]
+DATA = ROOT / "tests" / "data"
+MINILM = "Xenova/all-MiniLM-L6-v2"
+SENTENCES = [
+    "A heron waited at the edge of the pond.",
+    "",
+    "Le café était déjà fermé, où aller ?",
+    "雨の日は図書館で過ごします。",
+    "The committee postponed its vote on the harbour plan until the new survey is in.",
+    "ok",
+]
+
+_WITH_EMULATION = """
+import glob, importlib.util, sys
+(path,) = glob.glob({pattern!r})
+spec = importlib.util.spec_from_file_location("samebits._core", path)
+sys.modules["samebits._core"] = importlib.util.module_from_spec(spec)
+"""
+
+
+def run_with_emulated_avx512(code):
+    """Runs Python code with the test build of the core, which adds avx512vnni-emulated."""
+    prelude = _WITH_EMULATION.format(pattern=str(ROOT / "build/dev/emulated/_core*.so"))
+    prelude += "spec.loader.exec_module(sys.modules['samebits._core'])\n"
+    return subprocess.run(
+        [sys.executable, "-c", prelude + code], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def build(text, opset=21, **constants):
+    """A model from ONNX's text syntax, with arrays as its initializers."""
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n'
+    model = onnx.parser.parse_model(f"{header}main {text}")
+    for name, value in constants.items():
+        array = np.float32(value) if isinstance(value, float) else value
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    return model
+
+
+def peer_run(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+
+
+def assert_matches_peer(path, feeds, tolerance=1e-5):
+    session = sb.Session(path)
+    for ours, theirs in zip(session.run(None, feeds), peer_run(path, feeds), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance, strict=True)
+    return session
+
+
+def assert_same_bytes(actual, expected):
+    np.testing.assert_array_equal(actual, expected, strict=True)
+    assert actual.tobytes() == expected.tobytes()
+
+
+def operators(session):
+    return [node[0] for node in session._core.nodes()]
+
+
+def cosine(a, b):
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    return (a * b).sum(-1) / np.sqrt((a * a).sum(-1) * (b * b).sum(-1))
+
+
+def token_feeds(lengths, vocabulary=99, seed=0):
+    ids = np.random.default_rng(seed).integers(1, vocabulary, (len(lengths), max(lengths)))
+    mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+    return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": ids % 2 * mask}
