@@ -193,4 +193,14 @@ inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
           add_quad_products(sums.high, codes, weights.high)};
 }
 
+inline __m256i add_pair_products(__m256i sums, __m128i codes, const int16_t* weights) {
+  return _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_cvtepu8_epi16(codes), load_256(weights)));
+}
+inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
+  const __m128i first = load_128(a);
+  const __m128i second = load_128(b);
+  return {add_pair_products(sums.low, _mm_unpacklo_epi8(first, second), weights),
+          add_pair_products(sums.high, _mm_unpackhi_epi8(first, second), weights + kLanes)};
+}
+
 }  // namespace samebits::SAMEBITS_ISA

@@ -112,4 +112,9 @@ inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
   return {_mm512_dpbusd_epi32(sums.all, codes.all, weights.all)};
 }
 
+inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
+  const I32 pairs = load(a) | shift_left<16>(load(b));
+  return {_mm512_dpwssd_epi32(sums.all, pairs.all, _mm512_loadu_si512(weights))};
+}
+
 }  // namespace samebits::SAMEBITS_ISA

@@ -232,6 +232,13 @@ inline I32 add_quad_products(I32 sums, const CodeQuad& codes, const WeightQuads&
   return sums;
 }
 
+// Adds a[i] * weights[2 * i] + b[i] * weights[2 * i + 1] in lane i. Weights are within +-255.
+inline I32 add_pair_products(const I32& sums, const uint8_t* a, const uint8_t* b,
+                             const int16_t* weights) {
+  return sums +
+         each_lane([&](int64_t i) { return a[i] * weights[2 * i] + b[i] * weights[2 * i + 1]; });
+}
+
 // Transposes 8 x 8 elements of 32 bits. Strides count elements.
 template <typename T>
 void transpose_8x8(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
