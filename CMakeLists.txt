@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(samebits LANGUAGES CXX)
 
 option(SAMEBITS_PYTHON "Build the Python extension" OFF)
-option(SAMEBITS_TESTS "Build the C++ tests and the emulated AVX-512 backend" OFF)
+option(SAMEBITS_TESTS "Build the C++ tests and the emulated VNNI backends" OFF)
 option(SAMEBITS_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -31,8 +31,12 @@ samebits_set_flags(samebits)
 samebits_add_isa(samebits src/samebits/kernels/isa_portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   samebits_add_isa(samebits src/samebits/kernels/isa_avx2.cpp -mavx2 -mfma -mf16c)
+  samebits_add_isa(samebits src/samebits/kernels/isa_avxvnni.cpp -mavx2 -mfma -mf16c -mavxvnni)
   samebits_add_isa(samebits src/samebits/kernels/isa_avx512vnni.cpp
                    -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  samebits_add_isa(samebits src/samebits/kernels/isa_neon.cpp)
+  samebits_add_isa(samebits src/samebits/kernels/isa_neondot.cpp -march=armv8.2-a+dotprod)
 endif()
 
 if(SAMEBITS_PYTHON)

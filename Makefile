@@ -7,9 +7,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 BUILD := build/dev
 CPP_FILES = $(shell find src bindings tests -name '*.h' -o -name '*.cpp')
+ARM_ONLY_FILES = $(wildcard src/samebits/kernels/isa_neon*.cpp)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test bench lint format clang-test build build-tests clean
+.PHONY: demo test bench lint format clang-test test-arm test-no-avx build build-tests clean
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -22,13 +23,16 @@ bench: build .venv/test.stamp
 	$(BIN)/python bench/run.py --data "$(DATA)" $(BENCH_FLAGS)
 
 lint: build-tests .venv/test.stamp .venv/lint.stamp
-	scripts/need.sh clang-format clang-tidy
+	scripts/need.sh clang-format clang-tidy g++-aarch64-linux-gnu
 	$(BIN)/python scripts/check_layers.py $(BUILD)
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P "$$(nproc)" clang-tidy --quiet -p $(BUILD)
+	@printf '%s\n' $(filter-out $(ARM_ONLY_FILES),$(filter %.cpp,$(CPP_FILES))) \
+	    | xargs -n 1 -P "$$(nproc)" clang-tidy --quiet -p $(BUILD)
+	clang-tidy --quiet $(ARM_ONLY_FILES) -- -std=c++20 -Isrc -Wall -Wextra \
+	    --target=aarch64-linux-gnu -march=armv8.2-a+dotprod
 
 format: .venv/lint.stamp
 	scripts/need.sh clang-format
@@ -43,6 +47,23 @@ clang-test: .venv/build.stamp
 	    -DSAMEBITS_WERROR=ON -DCMAKE_CXX_FLAGS="-fsanitize=undefined -fno-sanitize-recover=all"
 	$(BIN)/cmake --build build/clang
 	build/clang/tests/cpp/samebits_tests --gtest_brief=1
+
+# One cross build, run as a CPU without the dot product and as one with it.
+test-arm: export QEMU_LD_PREFIX = /usr/aarch64-linux-gnu
+test-arm: .venv/build.stamp
+	scripts/need.sh g++-aarch64-linux-gnu googletest qemu-user
+	$(BIN)/cmake -S . -B build/arm -G Ninja --toolchain cmake/aarch64-linux-gnu.cmake \
+	    -DSAMEBITS_TESTS=ON -DSAMEBITS_WERROR=$(WERROR) -DSAMEBITS_GTEST_SOURCE=/usr/src/googletest
+	$(BIN)/cmake --build build/arm
+	$(BIN)/python scripts/check_layers.py build/arm
+	scripts/test_on_cpu.sh build/arm aarch64 cortex-a53 "neon portable"
+	scripts/test_on_cpu.sh build/arm aarch64 neoverse-n1 "neondot neon portable"
+
+# The ordinary build, run as a CPU with no AVX and no FMA. The sweeps of the math functions are left
+# out: with every multiply-add in software, they would take longer than all other checks together.
+test-no-avx: build-tests
+	scripts/need.sh qemu-user
+	scripts/test_on_cpu.sh $(BUILD) x86_64 qemu64 "portable" 'Math.*'
 
 # $(call editable,ON or OFF): builds what changed, with or without the tests, and installs it.
 editable = $(INSTALL) --no-build-isolation --reinstall-package samebits --editable . \

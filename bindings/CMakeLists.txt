@@ -10,9 +10,9 @@ samebits_set_flags(_core)
 install(TARGETS _core LIBRARY DESTINATION samebits)
 
 if(SAMEBITS_TESTS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  # The same module with the emulated backend added, for tests on a CPU without AVX-512.
+  # The same module with the emulated backends added, for tests on a CPU without VNNI.
   nanobind_add_module(core_with_emulation NB_SUPPRESS_WARNINGS $<TARGET_OBJECTS:_core>)
-  target_link_libraries(core_with_emulation PRIVATE emulated_avx512vnni samebits)
+  target_link_libraries(core_with_emulation PRIVATE emulated_backends samebits)
   set_target_properties(core_with_emulation PROPERTIES
     OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/emulated")
 endif()

@@ -13,6 +13,8 @@ function(samebits_add_isa target source)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # g++ 12 warns about the deliberately undefined vectors in its own intrinsics (its bug 105593).
     list(APPEND options -Wno-maybe-uninitialized -Wno-uninitialized)
+    # On Arm it otherwise hoists a tile's loads before it assigns registers, and spills the sums.
+    list(APPEND options -fno-schedule-insns)
   endif()
   set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()

@@ -31,8 +31,8 @@ sys.modules["samebits._core"] = importlib.util.module_from_spec(spec)
 """
 
 
-def run_with_emulated_avx512(code):
-    """Runs Python code with the test build of the core, which adds avx512vnni-emulated."""
+def run_with_emulated_backends(code):
+    """Runs Python code with the test build of the core, which emulates the VNNI backends."""
     prelude = _WITH_EMULATION.format(pattern=str(ROOT / "build/dev/emulated/_core*.so"))
     prelude += "spec.loader.exec_module(sys.modules['samebits._core'])\n"
     return subprocess.run(

@@ -3,6 +3,10 @@
 #include <sched.h>
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 #include <algorithm>
 #include <array>
@@ -60,6 +64,17 @@ bool cpu_has_avx2() {
   return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
+bool cpu_has_avxvnni() {
+  // clang 14's builtin does not know AVX-VNNI. Subleaf 0 says how many subleaves there are.
+  constexpr unsigned kFeatureLeaf = 7;
+  const auto eax_of = [](unsigned subleaf) {
+    std::array<unsigned, 4> words{};
+    __get_cpuid_count(kFeatureLeaf, subleaf, words.data(), &words[1], &words[2], &words[3]);
+    return words[0];
+  };
+  return cpu_has_avx2() && eax_of(0) >= 1 && (eax_of(1) & bit_AVXVNNI) != 0;
+}
+
 bool cpu_has_avx512vnni() {
   return cpu_has_avx2() && __builtin_cpu_supports("avx512f") &&
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
@@ -82,10 +97,21 @@ std::string cpu_name() {
   return name;
 }
 
-#else
+#elif defined(__aarch64__)
 
-bool cpu_has_avx2() { return false; }
-bool cpu_has_avx512vnni() { return false; }
+bool cpu_has_neondot() {
+#if defined(__APPLE__)
+  int present = 0;
+  size_t size = sizeof(present);
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 &&
+         present != 0;
+#elif defined(__linux__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return false;
+#endif
+}
+
 std::string cpu_name() { return "AArch64"; }
 
 #endif

@@ -6,9 +6,15 @@
 
 namespace samebits {
 
-// Both include the operating system's support for the registers, and FMA and F16C.
+#if defined(__x86_64__)
+// Each includes the operating system's support for the registers, and FMA and F16C.
 bool cpu_has_avx2();
+bool cpu_has_avxvnni();
 bool cpu_has_avx512vnni();
+#elif defined(__aarch64__)
+// NEON itself is part of every AArch64 platform's ABI.
+bool cpu_has_neondot();
+#endif
 
 std::string cpu_name();
 

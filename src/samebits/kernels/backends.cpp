@@ -13,7 +13,16 @@ extern const Kernels kTable;
 namespace avx2 {
 extern const Kernels kTable;
 }
+namespace avxvnni {
+extern const Kernels kTable;
+}
 namespace avx512vnni {
+extern const Kernels kTable;
+}
+namespace neon {
+extern const Kernels kTable;
+}
+namespace neondot {
 extern const Kernels kTable;
 }
 
@@ -26,9 +35,17 @@ std::vector<const Kernels*> detect_backends() {
   if (cpu_has_avx512vnni()) {
     found.push_back(&avx512vnni::kTable);
   }
+  if (cpu_has_avxvnni()) {
+    found.push_back(&avxvnni::kTable);
+  }
   if (cpu_has_avx2()) {
     found.push_back(&avx2::kTable);
   }
+#elif defined(__aarch64__)
+  if (cpu_has_neondot()) {
+    found.push_back(&neondot::kTable);
+  }
+  found.push_back(&neon::kTable);
 #endif
   found.push_back(&portable::kTable);
   return found;

@@ -16,20 +16,21 @@ struct Int8Tile {
   const int8_t* prefetch;
   int64_t prefetch_step;
   int32_t* sums;  // [rows][kInt8TileWidth]; holds the spilled pairs' sums where there are any
+  const int32_t* column_sums;
 };
 
-template <int Rows, int Panels>
+template <int Quad, int Rows, int Panels>
 [[gnu::always_inline]] inline void add_quad(I32 (&tile)[Rows][Panels], const uint8_t* codes,
                                             int64_t code_stride, const int8_t* panels,
                                             int64_t panel_stride) {
   WeightQuads weights[Panels];
 #pragma GCC unroll 4
   for (int panel = 0; panel < Panels; ++panel) {
-    weights[panel] = load_weight_quads(panels + panel * panel_stride);
+    weights[panel] = load_weight_quads(panels + Quad * kQuadBytes + panel * panel_stride);
   }
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row) {
-    const CodeQuad quad = splat_code_quad(codes + row * code_stride);
+    const auto quad = splat_code_quad<Quad>(codes + row * code_stride);
 #pragma GCC unroll 4
     for (int panel = 0; panel < Panels; ++panel) {
       tile[row][panel] = add_quad_products(tile[row][panel], quad, weights[panel]);
@@ -43,6 +44,11 @@ template <int Rows, int Panels>
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * Panels; ++i) {
     tile[i / Panels][i % Panels] = kPairsSaturate ? load(job.sums + i * kPanelColumns) : splat(0);
+    if constexpr (kMultipliesSignedCodes) {
+      // What the products will lack, so that the sums are those of the unsigned codes.
+      tile[i / Panels][i % Panels] =
+          splat(kCodeOffset) * load(job.column_sums + i % Panels * kPanelColumns);
+    }
   }
   const int8_t* prefetch = job.prefetch;
   const int8_t* panels = job.panels;
@@ -53,10 +59,10 @@ template <int Rows, int Panels>
     prefetch += job.prefetch_step;
     // Written out, because g++ 12 does not unroll a loop here.
     static_assert(kQuadsPerStep == 4);
-    add_quad(tile, codes, job.code_stride, panels, panel_stride);
-    add_quad(tile, codes + kQuad, job.code_stride, panels + kQuadBytes, panel_stride);
-    add_quad(tile, codes + 2 * kQuad, job.code_stride, panels + 2 * kQuadBytes, panel_stride);
-    add_quad(tile, codes + 3 * kQuad, job.code_stride, panels + 3 * kQuadBytes, panel_stride);
+    add_quad<0>(tile, codes, job.code_stride, panels, panel_stride);
+    add_quad<1>(tile, codes, job.code_stride, panels, panel_stride);
+    add_quad<2>(tile, codes, job.code_stride, panels, panel_stride);
+    add_quad<3>(tile, codes, job.code_stride, panels, panel_stride);
     codes += kQuadsPerStep * kQuad;
     panels += kQuadsPerStep * kQuadBytes;
   }
@@ -83,7 +89,8 @@ inline void multiply_int8_panels(const Int8Product& product, int64_t column, int
                        product.quads,
                        next + tile * step * product.quads / kQuadsPerStep,
                        step,
-                       sums + row * kInt8TileWidth};
+                       sums + row * kInt8TileWidth,
+                       product.column_sums + column};
     with_count<kInt8TilePanels>(panels, [&](auto width) {
       with_count<kInt8TileRows>(product.rows - row, [&](auto height) {
         int8_tile<decltype(height)::value, decltype(width)::value>(job);

@@ -1,5 +1,5 @@
 #define SAMEBITS_ISA avx2
-#include "samebits/simd/avx2.h"
+#include "samebits/simd/avx2_products.h"
 // The kernels come after the vector types that they are written on.
 #include "samebits/kernels/avx2_spills.h"
 #include "samebits/kernels/table.h"

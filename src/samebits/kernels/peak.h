@@ -15,7 +15,7 @@ inline int64_t int8_peak(int64_t rounds) {
   alignas(64) int32_t sums[kInt8TileRows * kInt8TileWidth] = {};
   for (int64_t round = 0; round < rounds; ++round) {
     int8_tile<kInt8TileRows, kInt8TilePanels>(
-        {codes, kDepth, panels, kDepth / kQuad, panels, 0, sums});
+        {codes, kDepth, panels, kDepth / kQuad, panels, 0, sums, sums});
     asm volatile("" : : "r"(sums), "r"(codes), "r"(panels) : "memory");
   }
   return rounds * 2 * kInt8TileRows * kInt8TileWidth * kDepth;

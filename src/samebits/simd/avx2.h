@@ -1,4 +1,5 @@
-// 16 lanes in two AVX2 registers. portable.h says what each function means.
+// 16 lanes in two AVX2 registers. portable.h says what each function means. The multiplying
+// instructions are in avx2_products.h or avxvnni_products.h.
 #pragma once
 #include <immintrin.h>
 
@@ -11,10 +12,8 @@ namespace samebits::SAMEBITS_ISA {
 inline constexpr int kLanes = 16;
 inline constexpr int kFloatTileRows = 6;
 inline constexpr int kFloatTilePanels = 1;
-inline constexpr int kInt8TileRows = 4;
 inline constexpr int kInt8TilePanels = 1;
-// vpmaddubsw clips the sum of two products to int16. Packing keeps such pairs out of the panels.
-inline constexpr bool kPairsSaturate = true;
+inline constexpr bool kMultipliesSignedCodes = false;
 inline constexpr int kBagVectors = 4;
 
 struct F32 {
@@ -179,28 +178,25 @@ using CodeQuad = __m256i;
 inline WeightQuads load_weight_quads(const int8_t* from) {
   return {load_256(from), load_256(from + 32)};
 }
-inline CodeQuad splat_code_quad(const uint8_t* from) { return _mm256_set1_epi32(load_32(from)); }
-
-inline __m256i add_quad_products(__m256i sums, CodeQuad codes, __m256i weights) {
-  const __m256i products =
-      _mm256_madd_epi16(_mm256_maddubs_epi16(codes, weights), _mm256_set1_epi16(1));
-  // With the intrinsic, g++ regroups an unrolled loop's additions and copies every sum around.
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
-  return sums;
+template <int64_t Quad>
+CodeQuad splat_code_quad(const uint8_t* step) {
+  return _mm256_set1_epi32(load_32(step + 4 * Quad));
 }
+
+// Each adds to a lane the products of its four uint8 by int8, or of its two int16 by int16.
+inline __m256i add_byte_products(__m256i sums, __m256i codes, __m256i weights);
+inline __m256i add_word_products(__m256i sums, __m256i codes, __m256i weights);
+
 inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
-  return {add_quad_products(sums.low, codes, weights.low),
-          add_quad_products(sums.high, codes, weights.high)};
+  return {add_byte_products(sums.low, codes, weights.low),
+          add_byte_products(sums.high, codes, weights.high)};
 }
 
-inline __m256i add_pair_products(__m256i sums, __m128i codes, const int16_t* weights) {
-  return _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_cvtepu8_epi16(codes), load_256(weights)));
-}
 inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
-  const __m128i first = load_128(a);
-  const __m128i second = load_128(b);
-  return {add_pair_products(sums.low, _mm_unpacklo_epi8(first, second), weights),
-          add_pair_products(sums.high, _mm_unpackhi_epi8(first, second), weights + kLanes)};
+  const __m256i low = _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(load_128(a), load_128(b)));
+  const __m256i high = _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(load_128(a), load_128(b)));
+  return {add_word_products(sums.low, low, load_256(weights)),
+          add_word_products(sums.high, high, load_256(weights + kLanes))};
 }
 
 }  // namespace samebits::SAMEBITS_ISA

@@ -13,6 +13,7 @@ inline constexpr int kFloatTilePanels = 4;
 inline constexpr int kInt8TileRows = 6;
 inline constexpr int kInt8TilePanels = 4;
 inline constexpr bool kPairsSaturate = false;
+inline constexpr bool kMultipliesSignedCodes = false;
 inline constexpr int kBagVectors = 8;
 
 struct F32 {
@@ -107,7 +108,10 @@ using WeightQuads = I32;
 using CodeQuad = I32;
 
 inline WeightQuads load_weight_quads(const int8_t* from) { return {_mm512_loadu_si512(from)}; }
-inline CodeQuad splat_code_quad(const uint8_t* from) { return splat(load_32(from)); }
+template <int64_t Quad>
+CodeQuad splat_code_quad(const uint8_t* step) {
+  return splat(load_32(step + 4 * Quad));
+}
 inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
   return {_mm512_dpbusd_epi32(sums.all, codes.all, weights.all)};
 }

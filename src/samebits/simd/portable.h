@@ -19,6 +19,8 @@ inline constexpr int kFloatTilePanels = 1;
 inline constexpr int kInt8TileRows = 2;
 inline constexpr int kInt8TilePanels = 1;
 inline constexpr bool kPairsSaturate = false;
+// Whether add_quad_products takes each code for 128 less than it is.
+inline constexpr bool kMultipliesSignedCodes = false;
 // The vectors of an embedding bag's sum that they hold.
 inline constexpr int kBagVectors = 1;
 
@@ -207,9 +209,11 @@ inline WeightQuads load_weight_quads(const int8_t* from) {
   return weights;
 }
 
-inline CodeQuad splat_code_quad(const uint8_t* from) {
+// One of the four quads in a step of 16 codes, all of which may be read.
+template <int64_t Quad>
+CodeQuad splat_code_quad(const uint8_t* step) {
   uint32_t quad = 0;
-  std::memcpy(&quad, from, sizeof(quad));
+  std::memcpy(&quad, step + 4 * Quad, sizeof(quad));
   const auto pairs = reinterpret_cast<UnsignedWords>(UnsignedDoubles{} + quad);
   return {reinterpret_cast<Words>(pairs & 0xFF), reinterpret_cast<Words>(pairs >> 8)};
 }

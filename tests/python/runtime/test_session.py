@@ -12,7 +12,7 @@ from support import (
     assert_same_bytes,
     build,
     normal,
-    run_with_emulated_avx512,
+    run_with_emulated_backends,
     token_feeds,
 )
 
@@ -32,7 +32,7 @@ def test_minilm_and_its_quantized_file_are_the_same_on_every_backend_and_thread_
     minilm, tmp_path
 ):
     np.savez(tmp_path / "feeds.npz", **FEEDS)
-    output = run_with_emulated_avx512(f"""
+    output = run_with_emulated_backends(f"""
 import hashlib, os, pathlib, numpy, samebits as sb
 feeds = dict(numpy.load({str(tmp_path / "feeds.npz")!r}))
 path = pathlib.Path({str(tmp_path / "q.onnx")!r})
@@ -45,7 +45,8 @@ for backend in sb.backends():
         print(backend, *(hashlib.sha256(r).hexdigest() for r in (path.read_bytes(), *results)))
 """)
     lines = [line.split(maxsplit=1) for line in output.splitlines()]
-    assert {"portable", "avx2", "avx512vnni-emulated"} <= {backend for backend, _ in lines}
+    expected = {"portable", "avx2", "avxvnni-emulated", "avx512vnni-emulated"}
+    assert expected <= {backend for backend, _ in lines}
     assert len({digests for _, digests in lines}) == 1
 
 

@@ -1,0 +1,6 @@
+# Cross-builds for 64-bit Arm Linux with Debian's g++-aarch64-linux-gnu.
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
+# GoogleTest's project enables C too.
+set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)

@@ -1,0 +1,34 @@
+// The product of quads by Arm's sdot, which takes int8 on both sides.
+#pragma once
+#include "samebits/simd/neon.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+inline constexpr bool kMultipliesSignedCodes = true;
+
+using WeightQuads = Quarters<int8x16_t>;
+
+// The instruction picks its quad out of a register of four.
+template <int64_t Quad>
+struct CodeQuad {
+  int8x16_t step;
+};
+
+inline WeightQuads load_weight_quads(const int8_t* from) {
+  return {vld1q_s8(from), vld1q_s8(from + 16), vld1q_s8(from + 32), vld1q_s8(from + 48)};
+}
+
+// Flipping the top bit subtracts 128. A step's four quads compile to one load and one flip.
+template <int64_t Quad>
+CodeQuad<Quad> splat_code_quad(const uint8_t* step) {
+  return {vreinterpretq_s8_u8(veorq_u8(vld1q_u8(step), vdupq_n_u8(0x80)))};
+}
+
+template <int64_t Quad>
+I32 add_quad_products(I32 sums, CodeQuad<Quad> codes, WeightQuads weights) {
+  return each_quarter(
+      [=](int32x4_t sum, int8x16_t four) { return vdotq_laneq_s32(sum, four, codes.step, Quad); },
+      sums, weights);
+}
+
+}  // namespace samebits::SAMEBITS_ISA
