@@ -13,11 +13,11 @@ inline constexpr int64_t kSpillLanes = 8;
 
 inline int64_t spill_vectors(int64_t rows) { return (rows + kSpillLanes - 1) / kSpillLanes; }
 
-inline void transpose_code_pairs(const uint8_t* codes, int64_t stride, int64_t rows,
+inline void transpose_code_pairs(const uint8_t* codes, int64_t stride, int64_t rows, int64_t depth,
                                  int32_t* pairs) {
   const int64_t padded_rows = spill_vectors(rows) * kSpillLanes;
   for (int64_t first = 0; first < rows; first += kSpillLanes) {
-    for (int64_t k = 0; k < stride; k += 2 * kSpillLanes) {
+    for (int64_t k = 0; k < depth; k += 2 * kSpillLanes) {
       alignas(32) int32_t block[kSpillLanes * kSpillLanes];
 #pragma GCC unroll 8
       for (int64_t row = 0; row < kSpillLanes; ++row) {

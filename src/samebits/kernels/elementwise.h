@@ -28,6 +28,12 @@ void with_unary(Unary function, Body body) {
       return body([](F32 x) { return erf(x); });
     case Unary::kSqrt:
       return body([](F32 x) { return sqrt(x); });
+    case Unary::kHardSwish:
+      return body([](F32 x) {
+        return x * clamp(x * splat(1.0F / 6) + splat(0.5F), splat(0.0F), splat(1.0F));
+      });
+    case Unary::kSilu:
+      return body([](F32 x) { return x * sigmoid(x); });
   }
 }
 
@@ -37,6 +43,14 @@ void with_unary(Unary function, Body body) {
     for_each_vector(count, [=](auto at) { at.write(output, apply(at.read(input))); });
   });
 }
+
+// A NaN on either side wins.
+inline F32 maximum(F32 a, F32 b) {
+  return select(a == a, max(a, b), a);
+}  // NOLINT(misc-redundant-expression)
+inline F32 minimum(F32 a, F32 b) {
+  return select(a == a, min(a, b), a);
+}  // NOLINT(misc-redundant-expression)
 
 inline void binary(Binary function, const float* a, int64_t a_step, const float* b, int64_t b_step,
                    int64_t count, float* output) {
@@ -55,6 +69,10 @@ inline void binary(Binary function, const float* a, int64_t a_step, const float*
       return run([](F32 x, F32 y) { return x * y; });
     case Binary::kDiv:
       return run([](F32 x, F32 y) { return x / y; });
+    case Binary::kMax:
+      return run([](F32 x, F32 y) { return maximum(x, y); });
+    case Binary::kMin:
+      return run([](F32 x, F32 y) { return minimum(x, y); });
   }
 }
 

@@ -1,6 +1,7 @@
 // Finishes one panel of a product while its sums are still in the first-level cache.
 #pragma once
 #include "samebits/kernels/elementwise.h"
+#include "samebits/kernels/quantize.h"
 
 namespace samebits::SAMEBITS_ISA {
 
@@ -9,10 +10,13 @@ template <typename Position, typename SumOf>
 void finish_rows(const Epilogue epilogue, int64_t rows, Position at, SumOf sum_of) {
   // Adding -0 changes nothing, not even a zero's sign.
   const F32 bias = epilogue.bias != nullptr ? at.read(epilogue.bias) : splat(-0.0F);
+  const F32 low = splat(epilogue.bounds.low);
+  const F32 high = splat(epilogue.bounds.high);
+  const bool is_bounded = epilogue.bounds.low != -kInfinity || epilogue.bounds.high != kInfinity;
   const auto write = [&](int64_t row, F32 y) {
     const int64_t start = row * epilogue.output_stride;
-    at.write(epilogue.output + start,
-             epilogue.residual != nullptr ? y + at.read(epilogue.residual + start) : y);
+    const F32 sum = epilogue.residual != nullptr ? y + at.read(epilogue.residual + start) : y;
+    at.write(epilogue.output + start, is_bounded ? min(high, max(low, sum)) : sum);
   };
   if (epilogue.activation == Unary::kIdentity) {
     for (int64_t row = 0; row < rows; ++row) {
@@ -27,6 +31,30 @@ void finish_rows(const Epilogue epilogue, int64_t rows, Position at, SumOf sum_o
   unary(epilogue.activation, values, rows * kLanes, values);
   for (int64_t row = 0; row < rows; ++row) {
     write(row, load(values + row * kLanes));
+  }
+}
+
+// The same for exact sums, which are `sum_of(row) + offsets`.
+template <typename Position, typename SumOf, typename ScaleOf>
+[[gnu::flatten]] void finish_sums(const SumFinish& finish, int64_t rows, Position at, I32 offsets,
+                                  SumOf sum_of, ScaleOf scale_of) {
+  const int64_t stride = finish.epilogue.output_stride;
+  if (uint8_t* codes = finish.codes; codes != nullptr) {
+    const Requantize requantize(finish.range);
+    const F32 multipliers = at.read(finish.multipliers);
+    const I32 bias = offsets + at.read(finish.code_bias);
+    for (int64_t row = 0; row < rows; ++row) {
+      at.write(codes + row * stride, requantize(to_float(sum_of(row) + bias), multipliers));
+    }
+  } else if (finish.sums != nullptr) {
+    for (int64_t row = 0; row < rows; ++row) {
+      at.write(finish.sums + row * stride, sum_of(row) + offsets);
+    }
+  } else {
+    const F32 scales = at.read(finish.scales);
+    finish_rows(finish.epilogue, rows, at, [=](int64_t row) {
+      return to_float(sum_of(row) + offsets) * (splat(scale_of(row)) * scales);
+    });
   }
 }
 

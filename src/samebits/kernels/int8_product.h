@@ -100,25 +100,31 @@ inline void multiply_int8_panels(const Int8Product& product, int64_t column, int
 }
 
 template <typename Position>
-void finish_int8_panel(const Int8Product& product, const int32_t* sums, Position at) {
+void finish_int8_panel(const Int8Product& product, int32_t* sums, Position at) {
   const I32 offsets = load(product.column_offsets + at.at);
   const I32 column_sums = load(product.column_sums + at.at);
   const RowQuantization* rows = product.row_parameters;
-  const auto exact_sum = [=](int64_t row) {
-    return load(sums + row * kInt8TileWidth) + offsets +
-           splat(kCodeOffset - rows[row].zero_point) * column_sums;
+  const auto zero_point_term = [=](int64_t row) {
+    return splat(kCodeOffset - rows[row].zero_point) * column_sums;
   };
-  if (product.sums != nullptr) {
+  const auto scale_of = [=](int64_t row) { return rows[row].scale; };
+  if (product.column_zero_points != nullptr) {
+    const I32 zero_points = load(product.column_zero_points + at.at);
     for (int64_t row = 0; row < product.rows; ++row) {
-      at.write(product.sums + row * product.epilogue.output_stride, exact_sum(row));
+      int32_t* at_row = sums + row * kInt8TileWidth;
+      store(at_row, load(at_row) + splat(-product.row_sums[row]) * zero_points);
     }
-    return;
   }
-  const F32 column_scales = load(product.column_scales + at.at);
-
-  finish_rows(product.epilogue, product.rows, at, [=](int64_t row) {
-    return to_float(exact_sum(row)) * (splat(rows[row].scale) * column_scales);
-  });
+  if (!product.one_zero_point) {
+    for (int64_t row = 0; row < product.rows; ++row) {
+      int32_t* at_row = sums + row * kInt8TileWidth;
+      store(at_row, load(at_row) + zero_point_term(row));
+    }
+  }
+  finish_sums(
+      product.finish, product.rows, at,
+      product.one_zero_point ? offsets + zero_point_term(0) : offsets,
+      [=](int64_t row) { return load(sums + row * kInt8TileWidth); }, scale_of);
 }
 
 // A template so that only a backend whose pairs saturate has to define sum_spills.

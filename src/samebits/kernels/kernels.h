@@ -33,17 +33,33 @@ enum class Unary : uint8_t {
   kSigmoid,
   kExp,
   kErf,
-  kSqrt
+  kSqrt,
+  kHardSwish,
+  kSilu
 };
-enum class Binary : uint8_t { kAdd, kSub, kMul, kDiv };
+enum class Binary : uint8_t { kAdd, kSub, kMul, kDiv, kMax, kMin };
 
-// What happens to a product's sums: output = activation(sum + bias) + residual.
+// Limits for floats. NaN passes them.
+struct Bounds {
+  float low = -__builtin_inff();
+  float high = __builtin_inff();
+};
+
+// What happens to a product's sums: output = bounded(activation(sum + bias) + residual).
 struct Epilogue {
-  const float* bias;      // may be null
-  const float* residual;  // may be null; laid out like the output
-  Unary activation;
-  float* output;
-  int64_t output_stride;
+  const float* bias = nullptr;
+  const float* residual = nullptr;  // laid out like the output
+  Unary activation = Unary::kIdentity;
+  float* output = nullptr;
+  int64_t output_stride = 0;
+  Bounds bounds = {};
+};
+
+// The uint8 codes that an integer operator may write.
+struct CodeRange {
+  float zero_point;
+  float lowest;
+  float highest;
 };
 
 struct FloatProduct {
@@ -72,26 +88,90 @@ struct RowQuantization {
   int32_t zero_point;  // among the unsigned codes
 };
 
+// What becomes of exact sums. One of the three outputs is not null, and epilogue.output_stride
+// serves for each. The arrays have an element for each column.
+struct SumFinish {
+  // Floats: the epilogue of float(sum) * (row's scale * column's scale).
+  Epilogue epilogue;
+  const float* scales;
+  // The sums themselves.
+  int32_t* sums;
+  // Codes: clamp(rne(float(sum + bias) * multiplier) + zero point), where sum + bias fits in int32.
+  uint8_t* codes;
+  const int32_t* code_bias;
+  const float* multipliers;
+  CodeRange range;
+};
+
 struct Int8Product {
   const uint8_t* codes;  // [rows][code_stride]
   int64_t code_stride;
   const RowQuantization* row_parameters;
+  bool one_zero_point;  // for all rows
   int64_t rows;
   int64_t quads;
   const int8_t* panels;  // [panel][quad][16][4]
   int64_t columns;
   // These three are padded to whole panels.
-  const int32_t* column_offsets;  // cancel kCodeOffset in the panels' sums
-  const int32_t* column_sums;     // of the weights, spilled ones included
-  const float* column_scales;
+  const int32_t* column_offsets;      // cancel kCodeOffset in the panels' sums
+  const int32_t* column_sums;         // of the weights, spilled ones included
+  const int32_t* column_zero_points;  // may be null
+  const int32_t* row_sums;            // of code - zero point; read only with column_zero_points
   // Only where pairs saturate. Panel p owns the spills from spill_starts[p] to spill_starts[p + 1].
   const int64_t* spill_starts;
   const SpilledPair* spills;
   const uint8_t* spill_columns;
   const int32_t* code_pairs;  // from Kernels::transpose_code_pairs
-  // If not null, receives the exact sums [rows][epilogue.output_stride] and nothing is scaled.
-  int32_t* sums;
+  SumFinish finish;
+};
+
+// A convolution in which each channel has a filter of its own, for at most kBlockRows pixels.
+struct FloatDepthwise {
+  const float* const* pixels;  // [rows][taps], each of `channels` elements
+  int64_t rows;
+  int64_t taps;
+  int64_t channels;
+  const float* weights;  // [taps][channels]
   Epilogue epilogue;
+};
+
+// The same on codes. It needs an even number of taps, and at least kPanelColumns channels.
+struct CodeDepthwise {
+  const uint8_t* const* pixels;
+  RowQuantization parameters;
+  int64_t rows;
+  int64_t taps;
+  int64_t channels;
+  const int16_t* weights;  // [taps / 2][channels][2], less their zero points
+  const int32_t* weight_sums;
+  SumFinish finish;
+};
+
+// One pixel of a pool: the input's pixels in its window, each of `channels` elements.
+template <typename T>
+struct PoolWindow {
+  const T* const* pixels;
+  int64_t count;
+  int64_t channels;
+  T* output;
+};
+
+struct CodeOperand {
+  const uint8_t* codes;
+  int64_t step;  // 1, or 0 to repeat the first
+  float zero_point;
+  float multiplier;
+};
+
+// With a and b less their zero points: a sum is a * multiplier + b * multiplier, and a product is
+// (a * b) * a's multiplier.
+struct CodePairs {
+  bool is_product;
+  CodeOperand a;
+  CodeOperand b;
+  int64_t count;
+  CodeRange range;
+  uint8_t* output;
 };
 
 // Which keys a row of an attention mask lets through: none outside [first, end), and none whose
@@ -191,9 +271,20 @@ struct Kernels {
   void (*int8_product)(const Int8Product& product);
   RowQuantization (*quantize_row)(const float* input, int64_t count, RowScaling scaling,
                                   uint8_t* codes);
-  // Null unless pairs saturate. Turns codes [rows][stride] into pairs of int16, [stride / 2][rows],
-  // with rows rounded up to 8. The stride is a multiple of 16.
-  void (*transpose_code_pairs)(const uint8_t* codes, int64_t stride, int64_t rows, int32_t* pairs);
+  // Null unless pairs saturate. Turns codes [rows][stride] into pairs of int16, [depth / 2][rows],
+  // with rows rounded up to 8. The depth is a multiple of 16.
+  void (*transpose_code_pairs)(const uint8_t* codes, int64_t stride, int64_t rows, int64_t depth,
+                               int32_t* pairs);
+  void (*float_depthwise)(const FloatDepthwise& job);
+  void (*code_depthwise)(const CodeDepthwise& job);
+  void (*max_floats)(const PoolWindow<float>& window);
+  void (*max_codes)(const PoolWindow<uint8_t>& window);
+  void (*average_floats)(const PoolWindow<float>& window, float divisor);
+  // Requantizes the sum of code - zero_point, which must fit in int32.
+  void (*average_codes)(const PoolWindow<uint8_t>& window, int32_t zero_point, float multiplier,
+                        const CodeRange& range);
+  void (*combine_codes)(const CodePairs& job);
+
   void (*attention)(const AttentionHead& head);
 
   void (*softmax)(const float* input, int64_t count, float* output);

@@ -13,6 +13,23 @@ inline I32 quantize_lanes(F32 x, F32 inverse, F32 zero_point, F32 lowest, F32 hi
   return to_int(clamp(x * inverse, lowest - zero_point, highest - zero_point)) + to_int(zero_point);
 }
 
+// The last step of every integer operator, on every backend: a sum is quantized like any float,
+// with its multiplier as the inverse scale.
+struct Requantize {
+  explicit Requantize(const CodeRange& range)
+      : zero_point(splat(range.zero_point)),
+        lowest(splat(range.lowest)),
+        highest(splat(range.highest)) {}
+
+  I32 operator()(F32 sum, F32 multiplier) const {
+    return quantize_lanes(sum, multiplier, zero_point, lowest, highest);
+  }
+
+  F32 zero_point;
+  F32 lowest;
+  F32 highest;
+};
+
 // Narrowing is the dearest step, so byte codes with one scale go two vectors at a time. They are
 // moved into int8's range, where packing cannot clip them. Returns how many elements were done.
 inline int64_t quantize_pairs(const QuantizeRun& run) {

@@ -2,10 +2,13 @@
 #pragma once
 #include "samebits/kernels/attention.h"
 #include "samebits/kernels/bags.h"
+#include "samebits/kernels/combine_codes.h"
+#include "samebits/kernels/depthwise.h"
 #include "samebits/kernels/elementwise.h"
 #include "samebits/kernels/float_product.h"
 #include "samebits/kernels/int8_product.h"
 #include "samebits/kernels/peak.h"
+#include "samebits/kernels/pools.h"
 #include "samebits/kernels/quantize.h"
 #include "samebits/kernels/range_search.h"
 #include "samebits/kernels/rows.h"
@@ -21,6 +24,13 @@ constexpr Kernels make_table(const char* name,
       .int8_product = int8_product<Int8Product>,
       .quantize_row = quantize_row,
       .transpose_code_pairs = transpose,
+      .float_depthwise = float_depthwise,
+      .code_depthwise = code_depthwise,
+      .max_floats = max_floats,
+      .max_codes = max_codes,
+      .average_floats = average_floats,
+      .average_codes = average_codes,
+      .combine_codes = combine_codes,
       .attention = attention,
       .softmax = softmax,
       .layer_norm = layer_norm,

@@ -4,10 +4,11 @@
 //
 // Eager calls and Session both come here, so they give the same bytes.
 #pragma once
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "samebits/ops/packing.h"
+#include "samebits/ops/int8_matrix.h"
 #include "samebits/tensor/qtensor.h"
 
 namespace samebits {
@@ -40,25 +41,28 @@ class Linear {
   Tensor operator()(ThreadPool& pool, const Tensor& x,
                     RowScaling scaling = RowScaling::kSymmetric) const;
 
+  // x has 8-bit codes and one scale, and so has `output`, whose shape does not matter.
+  Tensor operator()(ThreadPool& pool, const QTensor& x) const;
+  QTensor operator()(ThreadPool& pool, const QTensor& x, const Quantization& output) const;
+
   // Runs layers that share an input, a precision and a backend. The input is quantized once.
   static void run(ThreadPool& pool, const float* input, int64_t rows, RowScaling scaling,
                   std::span<const LinearTarget> targets);
 
  private:
-  class Block;
-
   Linear(const Kernels& kernels, int64_t depth, int64_t columns, const float* bias);
+
+  Shape output_shape(const Shape& input) const;
+  const Int8Matrix& int8_weights() const;
+  const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
+  void multiply_codes(ThreadPool& pool, const QTensor& x, const ProductOutput& output) const;
 
   const Kernels* kernels_;
   int64_t depth_;
   int64_t columns_;
   std::vector<float> bias_;
   Tensor float_panels_;
-  // One for each kMaxInt8Depth of the depth.
-  std::vector<Int8Panels> int8_chunks_;
-  std::vector<float> scales_;
-  // Empty if they are all zero.
-  std::vector<int32_t> zero_points_;
+  std::optional<Int8Matrix> int8_;
 };
 
 }  // namespace samebits

@@ -1,0 +1,68 @@
+// Convolutions in which each channel has a filter of its own. The lanes run over the channels.
+#pragma once
+#include "samebits/kernels/epilogue.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+// Pixels that are summed side by side, so that one's additions need not wait for each other.
+inline constexpr int kDepthwiseRows = 4;
+
+// sums[row] = step(... step(zero, row, 0) ..., row, steps - 1), for each row.
+template <typename Vector, typename T, typename Step>
+[[gnu::always_inline]] inline void sum_taps(int64_t rows, int64_t steps, Vector zero, T* sums,
+                                            Step step) {
+  for (int64_t row = 0; row < rows; row += kDepthwiseRows) {
+    with_count<kDepthwiseRows>(rows - row, [&](auto height) {
+      constexpr int kRows = decltype(height)::value;
+      Vector tile[kRows];
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i) {
+        tile[i] = zero;
+      }
+      for (int64_t at = 0; at < steps; ++at) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kRows; ++i) {
+          tile[i] = step(tile[i], row + i, at);
+        }
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i) {
+        store(sums + (row + i) * kLanes, tile[i]);
+      }
+    });
+  }
+}
+
+[[gnu::flatten]] inline void float_depthwise(const FloatDepthwise& job) {
+  alignas(64) float sums[kBlockRows * kLanes];
+  for_each_vector(job.channels, [&, job](auto at) {
+    sum_taps(job.rows, job.taps, splat(0.0F), sums, [&](F32 sum, int64_t row, int64_t tap) {
+      return fma(at.read(job.pixels[row * job.taps + tap]),
+                 at.read(job.weights + tap * job.channels), sum);
+    });
+    finish_rows(job.epilogue, job.rows, at, [&](int64_t row) { return load(sums + row * kLanes); });
+  });
+}
+
+[[gnu::flatten]] inline void code_depthwise(const CodeDepthwise& job) {
+  alignas(64) int32_t sums[kBlockRows * kLanes];
+  const int64_t taps = job.taps;
+  const int64_t channels = job.channels;
+  for (int64_t next = 0; next < channels; next += kLanes) {
+    // The last vector overlaps the one before it, so that no load passes a pixel's end.
+    const int64_t first = smaller(next, channels - kLanes);
+    const int16_t* weights = job.weights + 2 * first;
+    const uint8_t* const* pixels = job.pixels;
+    sum_taps(job.rows, taps / 2, splat(0), sums, [=](I32 sum, int64_t row, int64_t pair) {
+      const uint8_t* const* two = pixels + row * taps + 2 * pair;
+      return add_pair_products(sum, two[0] + first, two[1] + first, weights + 2 * pair * channels);
+    });
+    finish_sums(
+        job.finish, job.rows, WholeVector{first},
+        splat(-job.parameters.zero_point) * load(job.weight_sums + first),
+        [&](int64_t row) { return load(sums + row * kLanes); },
+        [scale = job.parameters.scale](int64_t) { return scale; });
+  }
+}
+
+}  // namespace samebits::SAMEBITS_ISA
