@@ -56,14 +56,17 @@ test-arm: .venv/build.stamp
 	    -DSAMEBITS_TESTS=ON -DSAMEBITS_WERROR=$(WERROR) -DSAMEBITS_GTEST_SOURCE=/usr/src/googletest
 	$(BIN)/cmake --build build/arm
 	$(BIN)/python scripts/check_layers.py build/arm
-	scripts/test_on_cpu.sh build/arm aarch64 cortex-a53 "neon portable"
-	scripts/test_on_cpu.sh build/arm aarch64 neoverse-n1 "neondot neon portable"
+	printf '%s\n' 'cortex-a53 "neon portable"' 'neoverse-n1 "neondot neon portable"' \
+	    | xargs -L 1 -P 2 scripts/test_on_cpu.sh build/arm aarch64
 
-# The ordinary build, run as a CPU with no AVX and no FMA. The sweeps of the math functions are left
-# out: with every multiply-add in software, they would take longer than all other checks together.
+# The ordinary build, run as a CPU with no AVX, and as CPUs that lack one thing that avx2 needs.
+# With every fused multiply-add in software, the sweeps of the math functions would take too long.
 test-no-avx: build-tests
 	scripts/need.sh qemu-user
-	scripts/test_on_cpu.sh $(BUILD) x86_64 qemu64 "portable" 'Math.*'
+	scripts/test_on_cpu.sh $(BUILD) x86_64 qemu64 portable '*' 'Math.*'
+	for feature in avx2 fma f16c xsave; do \
+	    scripts/test_on_cpu.sh $(BUILD) x86_64 max,-$$feature portable 'Fingerprint.Is*' || exit; \
+	done
 
 # $(call editable,ON or OFF): builds what changed, with or without the tests, and installs it.
 editable = $(INSTALL) --no-build-isolation --reinstall-package samebits --editable . \

@@ -13,8 +13,12 @@ function(samebits_add_isa target source)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # g++ 12 warns about the deliberately undefined vectors in its own intrinsics (its bug 105593).
     list(APPEND options -Wno-maybe-uninitialized -Wno-uninitialized)
-    # On Arm it otherwise hoists a tile's loads before it assigns registers, and spills the sums.
-    list(APPEND options -fno-schedule-insns)
+    if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+      # It would hoist a tile's loads before it assigns registers, and spill the sums.
+      list(APPEND options -fno-schedule-insns)
+      # With four registers to a vector, a loop's body looks too large to inline.
+      list(APPEND options --param=max-inline-insns-single=300 --param=max-inline-insns-auto=100)
+    endif()
   endif()
   set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()

@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Runs a build's C++ tests under qemu, after checking which backends the emulated CPU gets.
-# Usage: test_on_cpu.sh BUILD ARCHITECTURE CPU "BACKENDS" [TESTS_TO_LEAVE_OUT]
+# Usage: test_on_cpu.sh BUILD ARCHITECTURE CPU "BACKENDS" [TESTS [TESTS_TO_LEAVE_OUT]]
 set -euo pipefail
 programs=$1/tests/cpp
 qemu=("qemu-$2" -cpu "$3")
 cpu=$3
 expected=$4
+tests=${5:-*}
 # qemu 7.2 fails an assertion of its own when a forked child starts a thread.
-left_out=ThreadPool.WorksInAForkedChild${5:+:$5}
+left_out=ThreadPool.WorksInAForkedChild${6:+:$6}
 
 found=$("${qemu[@]}" "$programs/list_backends" | xargs)
 if [[ $found != "$expected" ]]; then
@@ -15,4 +16,4 @@ if [[ $found != "$expected" ]]; then
   exit 1
 fi
 echo "$cpu: $found"
-"${qemu[@]}" "$programs/samebits_tests" --gtest_brief=1 --gtest_filter="-$left_out"
+"${qemu[@]}" "$programs/samebits_tests" --gtest_brief=1 --gtest_filter="$tests-$left_out"

@@ -8,7 +8,8 @@
 namespace samebits::SAMEBITS_ISA {
 
 inline constexpr int kLanes = 16;
-inline constexpr int kFloatTileRows = 6;
+// Six rows would fit, but clang then spills.
+inline constexpr int kFloatTileRows = 4;
 inline constexpr int kFloatTilePanels = 1;
 inline constexpr int kInt8TileRows = 4;
 inline constexpr int kInt8TilePanels = 1;

@@ -26,9 +26,12 @@ CodeQuad<Quad> splat_code_quad(const uint8_t* step) {
 
 template <int64_t Quad>
 I32 add_quad_products(I32 sums, CodeQuad<Quad> codes, WeightQuads weights) {
-  return each_quarter(
-      [=](int32x4_t sum, int8x16_t four) { return vdotq_laneq_s32(sum, four, codes.step, Quad); },
-      sums, weights);
+  const auto dot = [=](int32x4_t sum, int8x16_t columns) {
+    // With the intrinsic, g++ 12 copies sums from register to register inside the loop.
+    asm("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sum) : "w"(columns), "w"(codes.step), "i"(Quad));
+    return sum;
+  };
+  return each_quarter(dot, sums, weights);
 }
 
 }  // namespace samebits::SAMEBITS_ISA
