@@ -34,4 +34,5 @@ NB_MODULE(_core, module) {
   samebits::bind_tensors(module);
   samebits::bind_calibration(module);
   samebits::bind_models(module);
+  samebits::bind_classification(module);
 }

@@ -1,5 +1,6 @@
 """Quantize neural networks and run them on CPUs, with the same bits everywhere."""
 
+from samebits._classifier import Classifier
 from samebits._embedder import Embedder
 from samebits._errors import Error, ModelError
 from samebits._linear import Linear, linear
@@ -23,6 +24,7 @@ from samebits._tables import embedding_bag, pack_rowwise, unpack_rowwise
 __version__ = "0.1.0"
 
 __all__ = [
+    "Classifier",
     "Embedder",
     "Error",
     "Linear",

@@ -1,21 +1,16 @@
 """Compares a quantized model's outputs with the float model's, on the user's data."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from samebits._arrays import Array, PathArgument
-from samebits._errors import InvalidTypeError, InvalidValueError
-from samebits._files import read_arrays
+from samebits._errors import InvalidValueError
 from samebits._model_files import ModelFiles
+from samebits._samples import Feeds as Feeds
+from samebits._samples import read_samples
 from samebits._session import Session
-from samebits._texts import read_texts
-from samebits._tokenizer import TextEncoder
-
-Feeds = Mapping[str, Any]
 
 
 def cosines(a: Array, b: Array) -> Array:
@@ -25,25 +20,6 @@ def cosines(a: Array, b: Array) -> Array:
         result = (x * y).sum(axis=1) / np.sqrt((x * x).sum(axis=1) * (y * y).sum(axis=1))
     equal = (x == y).all(axis=1)
     return np.where(equal, 1.0, np.nan_to_num(result, nan=0.0, posinf=0.0, neginf=0.0))
-
-
-def _samples(
-    data: PathArgument | Iterable[Feeds], files: ModelFiles, session: Session, column: str | None
-) -> Iterator[Feeds]:
-    if not isinstance(data, str | os.PathLike):
-        if isinstance(data, Mapping) or not isinstance(data, Iterable):
-            raise InvalidTypeError(
-                f"data is {type(data).__name__}; "
-                f"it must be a path, or an iterable of {{input name: array}}"
-            )
-        yield from data
-    elif Path(data).suffix.lower() == ".npz":
-        yield read_arrays(Path(data))
-    else:
-        texts = read_texts(Path(data), column)
-        encoder = TextEncoder(files, session.get_inputs(), None)
-        for text in texts:
-            yield encoder.pad([encoder.tokenize(text)])[0]
 
 
 def _as_rows(output: Array, feeds: Feeds) -> Array:
@@ -61,12 +37,12 @@ def measure_cosines(
     reference, candidate = Session(files.onnx), Session(quantized)
     found = [
         cosines(_as_rows(expected, feeds), _as_rows(actual, feeds))
-        for feeds in _samples(data, files, reference, column)
+        for feeds in read_samples(data, files, reference.get_inputs(), column)
         for expected, actual in zip(
             reference.run(None, feeds), candidate.run(None, feeds), strict=True
         )
         if expected.dtype.kind == "f" and expected.size
     ]
     if not found:
-        raise InvalidValueError("data is empty, or the model has no float output to compare")
+        raise InvalidValueError("the model has no float output to compare")
     return np.concatenate(found)

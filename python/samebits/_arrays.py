@@ -2,6 +2,7 @@
 
 import operator
 import os
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +105,13 @@ def as_text(value: Any, name: str) -> str:
             f"{name} has a lone surrogate at position {error.start}, so it is not Unicode"
         ) from None
     return value
+
+
+def as_list(value: Any, name: str, of: str) -> list[Any]:
+    # A set has no order for the results to follow.
+    if isinstance(value, str | bytes | Set | Mapping) or not np.iterable(value):
+        raise InvalidTypeError(f"{name} is {type(value).__name__}; it must be a list of {of}")
+    return list(value)
 
 
 def as_path(value: Any, name: str) -> Path:

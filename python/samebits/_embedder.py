@@ -1,13 +1,13 @@
 """From texts to vectors."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from samebits import _core
-from samebits._arrays import Array, PathArgument, as_optional_int, as_text
-from samebits._errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits._arrays import Array, PathArgument, as_list, as_optional_int, as_text
+from samebits._errors import InvalidValueError, ModelError
 from samebits._model_files import ModelFiles, find_model
 from samebits._pooling import Head, read_head
 from samebits._session import Session
@@ -15,21 +15,13 @@ from samebits._tokenizer import TextEncoder, Tokens
 
 _log = logging.getLogger("samebits")
 
-# Texts are sorted by length within chunks of this many, which bounds the tokens held at once.
-_CHUNK_TEXTS = 4096
-# Enough rows to keep a thread's products efficient, and few enough to stay in its cache.
-_BATCH_TOKENS_PER_THREAD = 512
 _POOLED_OUTPUT = "sentence_embedding"
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 
 
 def _check_texts(texts: Iterable[str]) -> list[str]:
-    # A set has no order for the rows to follow.
-    if isinstance(texts, str | bytes | Set | Mapping) or not np.iterable(texts):
-        raise InvalidTypeError(
-            f"texts is {type(texts).__name__}; it must be a list of strings, such as [text]"
-        )
-    return [as_text(text, f"texts[{index}]") for index, text in enumerate(texts)]
+    listed = as_list(texts, "texts", "strings, such as [text]")
+    return [as_text(text, f"texts[{index}]") for index, text in enumerate(listed)]
 
 
 class Embedder:
@@ -111,22 +103,12 @@ class Embedder:
         hides_prompt = prefix and self._head is not None and not self._head.includes_prompt
         unpooled = self._encoder.prefix_length(prefix) if hides_prompt else 0
         truncated = 0
-        for start in range(0, len(texts), _CHUNK_TEXTS):
-            chunk = [
-                self._encoder.tokenize(prefix + text)
-                for text in texts[start : start + _CHUNK_TEXTS]
-            ]
-            truncated += sum(tokens.was_truncated for tokens in chunk)
-            for rows in self._plan_batches(chunk):
-                yield (
-                    [start + row for row in rows],
-                    self._embed([chunk[row] for row in rows], unpooled),
-                )
+        tokenized = (self._encoder.tokenize(prefix + text) for text in texts)
+        for rows, batch in self._encoder.batches(tokenized, self._session.threads):
+            truncated += sum(tokens.was_truncated for tokens in batch)
+            yield rows, self._embed(batch, unpooled)
         self.truncated = truncated
-        if truncated:
-            _log.warning(
-                "%d of %d texts were cut to %d tokens", truncated, len(texts), self.max_length
-            )
+        self._encoder.note_truncated(truncated, len(texts))
 
     def _choose_prompt(self, prompt: str | None, name: str | None) -> str:
         if prompt is not None:
@@ -140,21 +122,6 @@ class Embedder:
                 f"the model has no prompt named {name!r}; it has {', '.join(prompts) or 'none'}"
             )
         return "" if name is None else str(prompts[name])
-
-    def _plan_batches(self, chunk: Sequence[Tokens]) -> Iterator[list[int]]:
-        """Longest first, so that memory peaks at the start; bounded by padded tokens."""
-        budget = _BATCH_TOKENS_PER_THREAD * self._session.threads
-        rows: list[int] = []
-        for row in sorted(range(len(chunk)), key=lambda row: -len(chunk[row].ids)):
-            if rows:
-                length = len(chunk[rows[0]].ids)
-                room = self._encoder.fixed_batch or budget // max(length, 1)
-                must_match = not self._encoder.takes_mask and len(chunk[row].ids) != length
-                if len(rows) >= room or must_match:
-                    yield rows
-                    rows = []
-            rows.append(row)
-        yield rows
 
     def _embed(self, batch: Sequence[Tokens], unpooled: int) -> Array:
         feeds, mask = self._encoder.pad(batch)

@@ -3,12 +3,14 @@
 import json
 import os
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from samebits._arrays import PathArgument, as_path, as_text
 from samebits._errors import InvalidValueError, ModelError
+from samebits._export import cached_export, check_exporter, content_key, export
 
 _ONNX_NAMES = ("model.onnx", "onnx/model.onnx")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -18,6 +20,7 @@ _COMPANIONS = (
     "config.json",
     "config_sentence_transformers.json",
     "modules.json",
+    "preprocessor_config.json",
     "sentence_bert_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
@@ -26,6 +29,9 @@ _COMPANIONS = (
     "[0-9]*_*/config.json",
     "[0-9]*_Dense/model.safetensors",
 )
+# What an export needs besides. tokenizer.json is made from a vocabulary if it is missing.
+_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
+VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model")
 
 
 @dataclass(frozen=True)
@@ -47,30 +53,87 @@ class ModelFiles:
         return content
 
 
+def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
+    return {path.relative_to(folder) for name in patterns for path in folder.glob(name)}
+
+
 def companions_in(folder: Path) -> set[Path]:
     """The tokenizer and configuration files, relative to the folder."""
-    return {path.relative_to(folder) for name in _COMPANIONS for path in folder.glob(name)}
+    return _matching(folder, _COMPANIONS)
+
+
+def weights_in(folder: Path) -> list[Path]:
+    """The safetensors file of a PyTorch model, or else its shards."""
+    return sorted(folder.glob(_WEIGHTS[0])) or sorted(folder.glob(_WEIGHTS[1]))
+
+
+def _with_configuration(onnx: Path) -> ModelFiles:
+    """A file in onnx/ has its configuration in the folder above, or beside it."""
+    folder = onnx.absolute().parent
+    if folder.name == "onnx":
+        for name in ("tokenizer.json", "preprocessor_config.json", "config.json"):
+            for candidate in (folder.parent, folder):
+                if (candidate / name).is_file():
+                    return ModelFiles(onnx, candidate)
+    return ModelFiles(onnx, folder)
+
+
+def _onnx_in(folder: Path, shown: str) -> ModelFiles | None:
+    usual = [folder / name for name in _ONNX_NAMES if (folder / name).is_file()]
+    found = usual[:1] or sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
+    if len(found) > 1:
+        names = ", ".join(str(path.relative_to(folder)) for path in found)
+        raise ModelError(f"'{shown}' holds several ONNX files ({names}); name one of them")
+    if not found:
+        return None
+    if found[0].parent == folder and companions_in(folder):
+        return ModelFiles(found[0], folder)
+    return _with_configuration(found[0])
+
+
+def _exported(
+    folder: Path, shown: str, key: str, fetch_weights: Callable[[], object]
+) -> ModelFiles:
+    target = cached_export(key)
+    if not (target / "model.onnx").is_file():
+        config = ModelFiles(folder, folder).config("config.json")
+        if not config:
+            raise ModelError(
+                f"'{shown}' has no model.onnx or onnx/model.onnx, and no config.json to export by"
+            )
+        check_exporter(shown, is_timm="architecture" in config)
+        fetch_weights()
+        if not weights_in(folder):
+            raise ModelError(
+                f"'{shown}' has no model.onnx, onnx/model.onnx or model.safetensors; pickled "
+                "weights, such as pytorch_model.bin, can run code and are never read"
+            )
+        export(folder, companions_in(folder), target, shown)
+    return ModelFiles(target / "model.onnx", target)
 
 
 def _in_folder(folder: Path, shown: str) -> ModelFiles:
-    for name in _ONNX_NAMES:
-        if (folder / name).is_file():
-            return ModelFiles(folder / name, folder)
-    found = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
-    if len(found) == 1:
-        return ModelFiles(found[0], folder)
-    if found:
-        names = ", ".join(str(path.relative_to(folder)) for path in found)
-        raise ModelError(f"'{shown}' holds several ONNX files ({names}); name one of them")
-    raise ModelError(
-        f"'{shown}' has no model.onnx or onnx/model.onnx; export the model to ONNX first"
+    if files := _onnx_in(folder, shown):
+        return files
+    key = content_key(folder, _matching(folder, (*_COMPANIONS, *_WEIGHTS, *VOCABULARIES)))
+    return _exported(folder, shown, key, lambda: None)
+
+
+def _on_hub(name: str, revision: str | None) -> ModelFiles:
+    beside = ("onnx/*.json", *(f"{onnx}[._]data*" for onnx in _ONNX_NAMES))
+    folder = _download(name, revision, [*_COMPANIONS, *_ONNX_NAMES, *beside])
+    commit = folder.name
+    return _onnx_in(folder, name) or _exported(
+        folder,
+        name,
+        f"{name.replace('/', '--')}-{commit[:12]}",
+        lambda: _download(name, commit, [*_WEIGHTS, *VOCABULARIES]),
     )
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, wanted: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    wanted = [*_COMPANIONS, *_ONNX_NAMES, *(f"{onnx}[._]data*" for onnx in _ONNX_NAMES)]
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
     except errors.RevisionNotFoundError:
@@ -99,14 +162,10 @@ def find_model(model: PathArgument | ModelFiles, revision: str | None = None) ->
             or not _HUB_NAME.fullmatch(model)
         ):
             raise ModelError(f"there is no file or folder '{model}'")
-        return _in_folder(_download(model, revision), model)
+        return _on_hub(model, revision)
     if revision is not None:
         raise InvalidValueError(
             f"revision is '{revision}', but '{model}' is local; "
             "only a Hugging Face name has revisions"
         )
-    if path.is_dir():
-        return _in_folder(path, str(model))
-    folder = path.absolute().parent
-    is_nested = folder.name == "onnx" and (folder.parent / "tokenizer.json").is_file()
-    return ModelFiles(path, folder.parent if is_nested else folder)
+    return _in_folder(path, str(model)) if path.is_dir() else _with_configuration(path)

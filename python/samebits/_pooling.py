@@ -88,6 +88,16 @@ def _dense_steps(files: ModelFiles, folder: str) -> list[Step]:
     return [layer, _core.tanh] if activation == "Tanh" else [layer]
 
 
+def check_no_head(files: ModelFiles) -> None:
+    """A classifier's scores are its graph's, so nothing may follow that."""
+    modules = files.config("modules.json", list)
+    kinds = [str(module.get("type") if isinstance(module, dict) else module) for module in modules]
+    if extra := [kind for kind in kinds if not kind.endswith(".Transformer")]:
+        raise ModelError(
+            f"modules.json needs modules that a Classifier does not have: {', '.join(extra)}"
+        )
+
+
 def read_head(files: ModelFiles, pooling: str | None) -> Head | None:
     """None if neither the model nor the caller says how to pool."""
     if pooling is not None and pooling not in POOLINGS:

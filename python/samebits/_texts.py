@@ -6,8 +6,14 @@ import io
 import json
 import logging
 import re
+import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from samebits._errors import FileError, InvalidValueError
 
@@ -21,30 +27,53 @@ _BYTE_ORDER_MARKS = (
 )
 _SEPARATORS = ",;\t|"
 _QUOTED = re.compile(r'"([^"]|"")*"')
+_UNDECODED = re.compile("[\ud800-\udfff]")
+_LONGEST_FIELD = 2**31 - 1
+_PIECE = 2**16
 
 
-def _decode(path: Path) -> str:
-    try:
-        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-    except OSError as error:
-        raise FileError(f"cannot read '{path}': {error.strerror}") from None
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidValueError(
-            f"'{path}' is not {encoding.upper()} at line {line}; save it as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise InvalidValueError(f"'{path}' holds NUL bytes, so it is not text; save it as UTF-8")
-    # A lone CR ends lines only in a file that has no other line ends.
-    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+class _Lines:
+    """A file's lines, without their ends. Each iteration starts again from the first."""
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        start = file.read(4)
+        marked = (name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark))
+        encoding, self._path = next(marked, "utf-8"), path
+        # Bad bytes of UTF-8 are let through, to be found in their line.
+        errors = "surrogateescape" if encoding == "utf-8" else "strict"
+        self._text = io.TextIOWrapper(file, encoding, errors, newline="\n")
+        self._text.seek(0)
+        # A lone CR ends lines only in a file that has no other line ends.
+        has_lf = any("\n" in piece for piece in iter(partial(self._text.read, _PIECE), ""))
+        self._end = "\n" if has_lf else "\r"
+        self._text.seek(0)
+        self._text.reconfigure(newline=self._end)
+
+    def __iter__(self) -> Iterator[str]:
+        self._text.seek(0)
+        for number, read in enumerate(iter(self._text.readline, ""), 1):
+            line = read.removeprefix("\ufeff") if number == 1 else read
+            if _UNDECODED.search(line):
+                raise InvalidValueError(
+                    f"'{self._path}' is not UTF-8 at line {number}; save it as UTF-8"
+                )
+            if "\0" in line:
+                raise InvalidValueError(
+                    f"'{self._path}' holds NUL bytes, so it is not text; save it as UTF-8"
+                )
+            if line:
+                yield line.removesuffix("\r\n").removesuffix(self._end)
 
 
-def _lines(text: str) -> list[str]:
-    # Not splitlines(), which also splits at characters that may stand inside a text.
-    return text.removesuffix("\n").split("\n") if text else []
+def _open(path: Path, stack: ExitStack) -> BinaryIO:
+    """A pipe is copied to a file, because some forms are told only by a first reading."""
+    file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+    if str(path) != "-" and file.seekable():
+        return file
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
+    shutil.copyfileobj(file, copy)
+    copy.seek(0)
+    return copy
 
 
 def _matches(names: list[str], column: str) -> list[int]:
@@ -64,9 +93,8 @@ def _choose(names: list[str], column: str | None, where: str) -> int:
     raise InvalidValueError(f"{where} has {problem} column '{column}'; its columns are {listed}")
 
 
-def _find_separator(text: str, usual: str, column: str | None) -> str:
+def _find_separator(header: str, usual: str, column: str | None) -> str:
     """The usual separator, unless the header shows another."""
-    header = text.partition("\n")[0]
     for separator in usual + _SEPARATORS:
         names = next(csv.reader([header], delimiter=separator), [])
         if len(names) > 1 if column is None else _matches(names, column):
@@ -74,26 +102,28 @@ def _find_separator(text: str, usual: str, column: str | None) -> str:
     return usual
 
 
-def _is_unquoted_tsv(text: str) -> bool:
+def _is_unquoted_tsv(lines: _Lines) -> bool:
     """Many TSV files use no quoting. Then each line is a record, and quotation marks are text."""
-    lines = [line.split("\t") for line in _lines(text) if line]
-    fields = [field for line in lines for field in line if field.startswith('"')]
-    return len({len(line) for line in lines}) == 1 and not all(
-        _QUOTED.fullmatch(field) for field in fields
-    )
+    widths = set()
+    has_stray_quote = False
+    for fields in (line.split("\t") for line in lines if line):
+        widths.add(len(fields))
+        has_stray_quote |= any(f.startswith('"') and not _QUOTED.fullmatch(f) for f in fields)
+    return len(widths) == 1 and has_stray_quote
 
 
-def _read_table(text: str, usual_separator: str, column: str | None, path: Path) -> list[str]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    separator = _find_separator(text, usual_separator, column)
-    is_plain = separator == "\t" and _is_unquoted_tsv(text)
+def _read_table(
+    lines: _Lines, usual_separator: str, column: str | None, path: Path
+) -> Iterator[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
+    separator = _find_separator(next(iter(lines), ""), usual_separator, column)
+    is_plain = separator == "\t" and _is_unquoted_tsv(lines)
     rows = csv.reader(
-        io.StringIO(text),
+        (line + "\n" for line in lines),
         delimiter=separator,
         quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
         strict=True,
     )
-    texts = []
     try:
         header = next(rows, [])
         if not header:
@@ -106,18 +136,16 @@ def _read_table(text: str, usual_separator: str, column: str | None, path: Path)
                 continue  # a blank line is not a record, unless a record has only one field
             if row and (len(row) <= index or any(row[len(header) :])):
                 raise csv.Error(f"it has {len(row)} fields, and the header has {len(header)}")
-            texts.append(row[index] if row else "")
+            yield row[index] if row else ""
     except csv.Error as error:
         raise InvalidValueError(
             f"'{path}', line {rows.line_num}: {error}; put a text that holds {separator!r} or a "
             "quotation mark in quotation marks, and double those inside it"
         ) from None
-    return texts
 
 
-def _read_json_lines(text: str, column: str | None, path: Path) -> list[str]:
-    texts = []
-    for number, line in enumerate(_lines(text), 1):
+def _read_json_lines(lines: _Lines, column: str | None, path: Path) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         where = f"'{path}', line {number},"
@@ -129,18 +157,33 @@ def _read_json_lines(text: str, column: str | None, path: Path) -> list[str]:
             record = list(record.values())[_choose(list(record), column, where)]
         if not isinstance(record, str):
             raise InvalidValueError(f"{where} holds {json.dumps(record)[:40]} in place of a text")
-        texts.append(record)
-    return texts
+        yield record
 
 
-def read_texts(path: Path, column: str | None = None) -> list[str]:
-    """The suffix decides: .csv and .tsv have a header, .jsonl has records, the rest are lines."""
-    text = _decode(path)
+def _read(lines: _Lines, column: str | None, path: Path) -> Iterator[str]:
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
-        return _read_json_lines(text, column, path)
+        return _read_json_lines(lines, column, path)
     if suffix == ".json":
         raise InvalidValueError(f"'{path}' is JSON; save it as .jsonl, with one record a line")
     if suffix in (".csv", ".tsv") or column is not None:
-        return _read_table(text, "\t" if suffix == ".tsv" else ",", column, path)
-    return _lines(text)
+        return _read_table(lines, "\t" if suffix == ".tsv" else ",", column, path)
+    return iter(lines)
+
+
+def stream_texts(path: Path, column: str | None = None) -> Iterator[str]:
+    """The suffix decides: .csv and .tsv have a header, .jsonl has records, the rest are lines."""
+    try:
+        with ExitStack() as stack:
+            lines = _Lines(_open(path, stack), path)
+            yield from _read(lines, column, path)
+    except OSError as error:
+        raise FileError(f"cannot read '{path}': {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidValueError(
+            f"'{path}' is not {error.encoding.upper()} throughout; save it as UTF-8"
+        ) from None
+
+
+def read_texts(path: Path, column: str | None = None) -> list[str]:
+    return list(stream_texts(path, column))

@@ -1,6 +1,8 @@
 """From texts to a model's inputs."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,12 @@ from samebits._errors import InvalidValueError, ModelError
 from samebits._model_files import ModelFiles
 from samebits._session import Port
 
+_log = logging.getLogger("samebits")
+
+# Texts are sorted by length within chunks of this many, which bounds the tokens held at once.
+_CHUNK_TEXTS = 4096
+# Enough rows to keep a thread's products efficient, and few enough to stay in its cache.
+_BATCH_TOKENS_PER_THREAD = 512
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # These families number positions from the padding id plus one, so two are never used.
 _OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet"}
@@ -71,6 +79,7 @@ class TextEncoder:
         self._first_position = 2 if config.get("model_type") in _OFFSET_POSITIONS else 0
         self._lowercase = bool(files.config("sentence_bert_config.json").get("do_lower_case"))
         self.max_length = self._choose_length(files, max_length)
+        self._shortest_pair = self._tokenizer.num_special_tokens_to_add(True) + 2
         # What tokenizer.json stores is whatever its last user happened to set.
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -96,14 +105,46 @@ class TextEncoder:
         )
         return _size(min(configured or longest, longest))
 
-    def tokenize(self, text: str) -> Tokens:
-        encoding = self._tokenizer.encode(text.lower() if self._lowercase else text)
+    def tokenize(self, *texts: str) -> Tokens:
+        """One text, or a pair. A pair that is too long loses from its longer text."""
+        if len(texts) == 2 and (self.max_length or _NO_LIMIT) < self._shortest_pair:
+            raise InvalidValueError(
+                f"max_length is {self.max_length}; a pair needs at least {self._shortest_pair}"
+            )
+        encoding = self._tokenizer.encode(*(t.lower() if self._lowercase else t for t in texts))
         return Tokens(encoding.ids, encoding.type_ids, bool(encoding.overflowing))
 
     def prefix_length(self, prompt: str) -> int:
         """How many tokens a prompt takes at the start of a text, special ones included."""
         special = self._tokenizer.encode(prompt).special_tokens_mask
         return len(special) - (special[-1] if special else 0)
+
+    def batches(
+        self, texts: Iterable[Tokens], threads: int
+    ) -> Iterator[tuple[list[int], list[Tokens]]]:
+        """Yields each batch's positions among the texts, and its texts."""
+        numbered = enumerate(texts)
+        while chunk := dict(islice(numbered, _CHUNK_TEXTS)):
+            for rows in self._plan_batches(chunk, _BATCH_TOKENS_PER_THREAD * threads):
+                yield rows, [chunk[row] for row in rows]
+
+    def _plan_batches(self, chunk: dict[int, Tokens], budget: int) -> Iterator[list[int]]:
+        """Longest first, so that memory peaks at the start; bounded by padded tokens."""
+        rows: list[int] = []
+        for row in sorted(chunk, key=lambda row: -len(chunk[row].ids)):
+            if rows:
+                length = len(chunk[rows[0]].ids)
+                room = self.fixed_batch or budget // max(length, 1)
+                must_match = not self.takes_mask and len(chunk[row].ids) != length
+                if len(rows) >= room or must_match:
+                    yield rows
+                    rows = []
+            rows.append(row)
+        yield rows
+
+    def note_truncated(self, count: int, total: int) -> None:
+        if count:
+            _log.warning("%d of %d texts were cut to %d tokens", count, total, self.max_length)
 
     def pad(self, batch: Sequence[Tokens]) -> tuple[dict[str, Array], Array]:
         """The model's inputs, padded on the right, and the mask of real tokens."""
@@ -117,7 +158,7 @@ class TextEncoder:
             if count < length and not self.takes_mask:
                 raise ModelError(
                     f"the model takes {length} tokens and no attention_mask, so padding would "
-                    f"change the vector of a text of {count}; export it with a mask"
+                    f"change the result for a text of {count}; export it with a mask"
                 )
             ids[row, :count] = tokens.ids
             type_ids[row, :count] = tokens.type_ids

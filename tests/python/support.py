@@ -1,5 +1,7 @@
 """What the Python tests share."""
 
+import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +40,29 @@ def run_with_emulated_backends(code):
     return subprocess.run(
         [sys.executable, "-c", prelude + code], stdout=subprocess.PIPE, text=True, check=True
     ).stdout
+
+
+def samebits(*arguments, limit=None, **environment):
+    """Runs the command; `limit` is the largest file that it may write."""
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    return subprocess.run(
+        [sys.executable, "-m", "samebits", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        preexec_fn=limit and limit_file_size,
+    )
+
+
+def export_in_process(folder):
+    """Adds model.onnx to a PyTorch model's folder, without the seconds that a new process takes."""
+    from samebits._export_torch import export_folder
+
+    export_folder(folder, folder)
+    return folder
 
 
 def normal(*shape, seed=0):

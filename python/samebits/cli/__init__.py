@@ -7,7 +7,7 @@ import sys
 import typer
 
 from samebits._errors import Error
-from samebits.cli import _bench, _common, _embed, _info, _inspect, _quantize, _run
+from samebits.cli import _bench, _classify, _common, _embed, _info, _inspect, _quantize, _run
 
 _app = typer.Typer(
     help="Quantize neural networks and run them on CPUs, with the same bits everywhere.",
@@ -19,6 +19,7 @@ _app = typer.Typer(
 for _command in (
     _quantize.quantize,
     _embed.embed,
+    _classify.classify,
     _run.run,
     _bench.bench,
     _inspect.inspect,

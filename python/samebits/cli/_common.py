@@ -1,11 +1,14 @@
 """Options and output that the commands share."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -21,6 +24,9 @@ Threads = Annotated[
 Column = Annotated[
     str | None,
     typer.Option(help="The column of a CSV, TSV or JSON Lines file that holds the texts."),
+]
+MaxLength = Annotated[
+    int | None, typer.Option(help="Overrides the number of tokens at which texts are cut.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -45,6 +51,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     Console().print(table)
+
+
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances the bar, which shows only on a terminal."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        yield partial(progress.advance, progress.add_task(title, total=total))
 
 
 def size_text(count: int) -> str:

@@ -4,14 +4,22 @@ from typing import Annotated, Literal
 
 import numpy as np
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 from samebits._embedder import Embedder
 from samebits._files import check_not_an_input, replacing
 from samebits._model_files import find_model
 from samebits._texts import read_texts
-from samebits.cli._common import Column, Json, Model, Revision, Threads, print_json, say
+from samebits.cli._common import (
+    Column,
+    Json,
+    MaxLength,
+    Model,
+    Revision,
+    Threads,
+    print_json,
+    progress_bar,
+    say,
+)
 
 
 def embed(
@@ -37,9 +45,7 @@ def embed(
     prompt_name: Annotated[
         str | None, typer.Option(help="One of the prompts in the model's config.")
     ] = None,
-    max_length: Annotated[
-        int | None, typer.Option(help="Overrides the number of tokens at which texts are cut.")
-    ] = None,
+    max_length: MaxLength = None,
     threads: Threads = None,
     revision: Revision = None,
     as_json: Json = False,
@@ -49,18 +55,8 @@ def embed(
     files = find_model(model, revision)
     check_not_an_input(output, texts, files.onnx)
     embedder = Embedder(files, pooling=pooling, max_length=max_length, threads=threads)
-    console = Console(stderr=True)
-    with (
-        replacing(output) as file,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
-    ):
-        task = progress.add_task("embedding", total=len(lines))
-        vectors = embedder.encode(
-            lines,
-            prompt=prompt,
-            prompt_name=prompt_name,
-            progress=lambda count: progress.advance(task, count),
-        )
+    with replacing(output) as file, progress_bar("embedding", len(lines)) as advance:
+        vectors = embedder.encode(lines, prompt=prompt, prompt_name=prompt_name, progress=advance)
         np.save(file, vectors)
     digest = hashlib.sha256(vectors.data).hexdigest()[:16]
     count, size = vectors.shape

@@ -1,28 +1,11 @@
 import json
-import os
-import resource
 import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import samebits as sb
-from support import MINILM, SENTENCES, assert_same_bytes, token_feeds
-
-
-def samebits(*arguments, limit=None, **environment):
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-
-    return subprocess.run(
-        [sys.executable, "-m", "samebits", *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env=os.environ | environment,
-        preexec_fn=limit and limit_file_size,
-    )
+from support import MINILM, SENTENCES, assert_same_bytes, samebits, token_feeds
 
 
 def result_of(*arguments):

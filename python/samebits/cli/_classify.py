@@ -1,0 +1,123 @@
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from samebits._classifier import Classifier
+from samebits._errors import FileError, InvalidValueError
+from samebits._images import has_image_suffix, images_in
+from samebits._texts import read_texts
+from samebits.cli._common import (
+    Column,
+    Json,
+    MaxLength,
+    Model,
+    Revision,
+    Threads,
+    print_json,
+    printable,
+    progress_bar,
+)
+
+_log = logging.getLogger("samebits")
+
+_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json")
+
+
+def _texts_in(argument: str, column: str | None) -> list[str]:
+    """Only its spelling makes an argument a file, so a text is one in any working folder."""
+    path = Path(argument)
+    exists = os.path.exists(argument)  # noqa: PTH110 (Path's raises for a long text)
+    has_suffix = path.suffix.lower() in _TEXT_SUFFIXES
+    if argument == "-" or column is not None or (exists and (has_suffix or os.sep in argument)):
+        return read_texts(path, column)
+    if has_image_suffix(path) and exists:
+        raise InvalidValueError(f"'{argument}' is an image, but the model takes texts")
+    if has_suffix and len(argument.split()) == 1:
+        raise FileError(f"there is no file '{argument}'; --text takes it as a text")
+    if exists:
+        _log.warning("taking '%s' as a text; write ./%s for the file", argument, argument)
+    return [argument]
+
+
+def _read_pairs(inputs: list[str], column: str | None, second: str) -> Iterator[tuple[str, str]]:
+    for name in inputs:
+        if column is None or not Path(name).is_file():
+            raise InvalidValueError(
+                f"--pair-column needs --column, and a regular file, which '{name}' must be"
+            )
+        yield from zip(read_texts(Path(name), column), read_texts(Path(name), second), strict=True)
+
+
+def classify(
+    model: Model,
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...",
+            help="Images or folders of them; or texts, or files of texts (- reads stdin).",
+        ),
+    ],
+    query: Annotated[
+        str | None, typer.Option(help="Pairs this with each text, and lists the best match first.")
+    ] = None,
+    column: Column = None,
+    pair_column: Annotated[
+        str | None, typer.Option(help="The column that holds each pair's second text.")
+    ] = None,
+    are_texts: Annotated[
+        bool, typer.Option("--text", help="Takes each INPUT as a text, never as a file.")
+    ] = False,
+    top_k: Annotated[
+        int | None,
+        typer.Option(min=1, help="Labels for each input; by default 1, or all with --json."),
+    ] = None,
+    activation: Annotated[
+        Literal["softmax", "sigmoid", "none"] | None,
+        typer.Option(help="Overrides what turns the model's logits into scores."),
+    ] = None,
+    max_length: MaxLength = None,
+    threads: Threads = None,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Classify texts or images, or rank texts for a query. A line is score, label and input."""
+    if pair_column is not None and (query is not None or are_texts):
+        raise typer.BadParameter("--pair-column goes with neither --query nor --text")
+    classifier = Classifier(
+        model, activation=activation, max_length=max_length, threads=threads, revision=revision
+    )
+    items: list[Any]
+    if classifier.takes_images:
+        if are_texts or (query, column, pair_column) != (None, None, None):
+            raise typer.BadParameter("the model takes images, so options for texts do not apply")
+        items = [str(image) for name in inputs for image in images_in(Path(name))]
+    elif pair_column is not None:
+        items = list(_read_pairs(inputs, column, pair_column))
+    else:
+        items = inputs if are_texts else [t for name in inputs for t in _texts_in(name, column)]
+    with progress_bar("classifying", len(items)) as advance:
+        predictions = classifier.predict(
+            items if query is None else [(query, text) for text in items],
+            top_k=None if query is not None else top_k or (None if as_json else 1),
+            progress=advance,
+        )
+    order = list(range(len(items)))
+    if query is not None:
+        if any(len(labels) > 1 for labels in predictions):
+            raise InvalidValueError(
+                f"--query ranks by a model's one score, and this one gives {len(predictions[0])}; "
+                "classify pairs from a file with --column and --pair-column"
+            )
+        order.sort(key=lambda index: -predictions[index][0]["score"])
+    if as_json:
+        print_json([{"index": i, "input": items[i], "labels": predictions[i]} for i in order])
+        return
+    for index in order:
+        shown = items[index] if isinstance(items[index], tuple) else [items[index]]
+        for found in predictions[index]:
+            label = found["label"] if query is None else f"#{index}"
+            print("\t".join(map(printable, [f"{found['score']:.4f}", label, *shown])))
