@@ -47,6 +47,7 @@ void bind_classification(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_tensors(nb::module_& module);
+void bind_training(nb::module_& module);
 
 }  // namespace samebits
 

@@ -33,6 +33,7 @@ NB_MODULE(_core, module) {
   samebits::bind_machine(module);
   samebits::bind_tensors(module);
   samebits::bind_calibration(module);
+  samebits::bind_training(module);
   samebits::bind_models(module);
   samebits::bind_classification(module);
 }

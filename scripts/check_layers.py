@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = "base simd kernels tensor ops calib graph nodes io passes runtime quantize".split()  # noqa: SIM905
+LAYERS = "base simd kernels tensor ops calib train graph nodes io passes runtime quantize".split()  # noqa: SIM905
 SOURCE = Path(__file__).resolve().parent.parent / "src" / "samebits"
 
 

@@ -17,6 +17,7 @@ from samebits._quantize import (
 )
 from samebits._quantize_model import quantize_model
 from samebits._range_search import choose_qparams_optimized, choose_qparams_rowwise
+from samebits._rules import QtRule, Rule
 from samebits._session import Session
 from samebits._storage import load, save
 from samebits._tables import embedding_bag, pack_rowwise, unpack_rowwise
@@ -31,6 +32,8 @@ __all__ = [
     "ModelError",
     "Observer",
     "QTensor",
+    "QtRule",
+    "Rule",
     "Session",
     "as_quantized_tensor",
     "backends",

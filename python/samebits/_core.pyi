@@ -128,3 +128,55 @@ def quantize_model(
     source: PathLike[str], output: PathLike[str], /
 ) -> tuple[int, int, list[tuple[str, str, list[int], bool, str]]]: ...
 def supported_operators() -> list[str]: ...
+
+class Recipe:
+    def __init__(
+        self,
+        type: str | None,
+        method: str,
+        tile_size: int,
+        channelwise: bool,
+        keeps_mask: bool,
+        range: tuple[float, float] | None,
+    ) -> None: ...
+    def is_symmetric(self) -> bool: ...
+
+class ConvGeometry:
+    def __init__(
+        self,
+        samples: int,
+        axes: Sequence[Sequence[int]],
+        channels: int,
+        outputs: int,
+        groups: int,
+        /,
+    ) -> None: ...
+
+class BackwardPass:
+    def __init__(
+        self,
+        side: int,
+        shape: Sequence[int],
+        mask: Array | None,
+        output_gradient: Array,
+        other_recipe: Recipe,
+        values: Array,
+        scale: Array | None,
+        zero_point: Array | None,
+        recipe: Recipe,
+        key: Sequence[int] | None,
+    ) -> None: ...
+
+_Saved = tuple[Array | None, Array | None, Array | None, Array | None]
+
+def dot_forward(
+    lhs: Array, rhs: Array, group_sizes: Sequence[int], lhs_recipe: Recipe, rhs_recipe: Recipe, /
+) -> tuple[Array, _Saved, _Saved]: ...
+def dot_backward(job: BackwardPass, group_sizes: Sequence[int], /) -> Array: ...
+def conv_forward(
+    lhs: Array, rhs: Array, geometry: ConvGeometry, lhs_recipe: Recipe, rhs_recipe: Recipe, /
+) -> tuple[Array, _Saved, _Saved]: ...
+def conv_backward(job: BackwardPass, geometry: ConvGeometry, /) -> Array: ...
+def batch_range(x: Array, recipe: Recipe, /) -> Array: ...
+def moved_range(ends: Array, batches: int, seen: Array, /) -> Array: ...
+def write_layer_functions(path: PathLike[str], /) -> None: ...

@@ -263,6 +263,14 @@ struct Bags {
   float* output;
 };
 
+// The noise of stochastic rounding. Element i's comes from mix(mix(counter + i) + salt).
+struct NoiseKey {
+  uint32_t counter;
+  uint32_t salt;
+};
+inline constexpr uint32_t kFirstMixer = 0x85EBCA6B;
+inline constexpr uint32_t kSecondMixer = 0xC2B2AE35;
+
 struct Kernels {
   const char* name;
   bool pairs_saturate;
@@ -309,6 +317,14 @@ struct Kernels {
                       const float* highs, float top_code, float* costs);
   GridFit (*fit_grid)(const float* input, int64_t count, const RowGrid& grid);
   void (*sum_bags)(const Bags& job);
+
+  // output = input * factor + noise, which is uniform from -0.5 to 0.5.
+  void (*dither)(const float* input, int64_t count, float factor, NoiseKey key, float* output);
+  // output = fma(float(sum), row_scale * scale, output)
+  void (*add_scaled_sums)(const int32_t* sums, int64_t count, float row_scale, const float* scales,
+                          float* output);
+  void (*transpose_floats)(StridedRows input, int64_t rows, int64_t columns, float* output,
+                           int64_t output_stride);
 
   // Runs the int8 product's inner loop alone, to measure the hardware's limit. Returns the number
   // of operations that it did, two for a multiply-add.

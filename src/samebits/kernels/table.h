@@ -12,6 +12,7 @@
 #include "samebits/kernels/quantize.h"
 #include "samebits/kernels/range_search.h"
 #include "samebits/kernels/rows.h"
+#include "samebits/kernels/training.h"
 
 namespace samebits::SAMEBITS_ISA {
 
@@ -43,6 +44,9 @@ constexpr Kernels make_table(const char* name,
       .range_costs = range_costs,
       .fit_grid = fit_grid,
       .sum_bags = sum_bags,
+      .dither = dither,
+      .add_scaled_sums = add_scaled_sums,
+      .transpose_floats = transpose_floats,
       .int8_peak = int8_peak,
 
   };

@@ -65,6 +65,20 @@ void add_attention(const Context& context, Digest& digest) {
   digest.add(output);
 }
 
+void add_training(const Context& context, const Tensor& x, Digest& digest) {
+  Tensor y(DType::kFloat32, x.shape());
+  context.kernels.dither(x.data<float>(), x.count(), 0.3F, {1, 2}, y.data<float>());
+  digest.add(y);
+  // Any bytes will do as sums.
+  const Tensor sums = Tensor::copy_of(DType::kInt32, x.shape(), x.data());
+  context.kernels.add_scaled_sums(sums.data<int32_t>(), x.count(), 1e-9F, x.data<float>(),
+                                  y.data<float>());
+  digest.add(y);
+  context.kernels.transpose_floats({x.data<float>(), kDepth}, kRows, kDepth, y.data<float>(),
+                                   kRows);
+  digest.add(y);
+}
+
 void add_tables(const Context& context, const Tensor& x, Digest& digest) {
   const Tensor lows = seeded_uniform({kRangeCandidates}, 7, 4);
   Tensor costs(DType::kFloat32, {kRangeCandidates});
@@ -114,6 +128,7 @@ std::string arithmetic_fingerprint(const Context& context) {
   add_functions(context, x, digest);
   add_attention(context, digest);
   add_tables(context, x, digest);
+  add_training(context, x, digest);
   return digest.hex();
 }
 

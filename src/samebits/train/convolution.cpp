@@ -1,0 +1,251 @@
+#include "samebits/train/convolution.h"
+
+#include <cstring>
+
+#include "samebits/base/float_mode.h"
+
+namespace samebits {
+
+namespace {
+
+// Samples are taken a few at a time, so that their patches have about this many elements.
+constexpr int64_t kPatchElements = int64_t{1} << 20;
+
+struct Span {
+  int64_t first;
+  int64_t count;
+};
+
+Shape shape_of(const ConvGeometry& geometry, int64_t first, int64_t WindowAxis::*size,
+               int64_t last) {
+  Shape shape{first};
+  for (int axis = kMaxWindowRank - geometry.rank; axis < kMaxWindowRank; ++axis) {
+    shape.push_back(geometry.window.axes[axis].*size);
+  }
+  shape.push_back(last);
+  return shape;
+}
+
+Shape as_matrix(const Shape& shape) { return {shape[0], shape.count(1, shape.rank())}; }
+
+// The window that leads from each input pixel to the outputs that read it, with its taps reversed.
+Window transposed(Window window) {
+  for (WindowAxis& axis : window.axes) {
+    const int64_t reach = (axis.kernel - 1) * axis.dilation;
+    std::swap(axis.input, axis.output);
+    std::swap(axis.stride, axis.input_dilation);
+    axis.pad_before = reach - axis.pad_before;
+    axis.pad_after = (axis.output - 1) * axis.stride + reach -
+                     (axis.input - 1) * axis.input_dilation - axis.pad_before;
+  }
+  return window;
+}
+
+// A parameter for each of `rows` rows, as [rows, 1]: that of row source_of(row).
+template <typename T, typename SourceOf>
+Tensor gather_parameters(const Tensor& parameters, int64_t rows, SourceOf source_of) {
+  if (!parameters) {
+    return {};
+  }
+  Tensor gathered(parameters.dtype(), {rows, 1});
+  for (int64_t row = 0; row < rows; ++row) {
+    gathered.data<T>()[row] = parameters.data<T>()[source_of(row)];
+  }
+  return gathered;
+}
+
+// A row for each output pixel of these samples: its taps, each with these of the channels.
+Operand gather_patches(const Context& context, const Operand& images, const Window& window,
+                       Span samples, Span channels, int64_t all_channels) {
+  const int64_t pixels = window.output_pixels();
+  const int64_t taps = window.taps();
+  const int64_t rows = samples.count * pixels;
+  const auto sample_of = [&](int64_t row) { return samples.first + row / pixels; };
+  Operand patches{Tensor(images.values.dtype(), {rows, taps * channels.count}), images.format,
+                  gather_parameters<float>(images.scale, rows, sample_of),
+                  gather_parameters<int8_t>(images.zero_point, rows, sample_of)};
+  const int64_t item = size_of(images.values.dtype());
+  const int64_t bytes = channels.count * item;
+  const int64_t base = samples.first * pixels;
+  const std::byte* source = images.values.data() + channels.first * item;
+  const auto gather = [&](const WindowRun& run) {
+    const int8_t* zeros = images.zero_point.data<int8_t>();
+    const int blank = zeros == nullptr ? 0 : static_cast<uint8_t>(zeros[run.first / pixels]);
+    std::byte* to = patches.values.data() + (run.first - base) * taps * bytes;
+    for (int64_t index = 0; index < run.count; ++index) {
+      for (int64_t tap = 0; tap < taps; ++tap, to += bytes) {
+        if (run.taps[tap] < 0) {
+          std::memset(to, blank, bytes);
+        } else {
+          std::memcpy(to, source + (run.taps[tap] + index * run.step) * all_channels * item, bytes);
+        }
+      }
+    }
+  };
+  context.pool.for_ranges(rows, patches.depth(), [&](int64_t begin, int64_t end) {
+    window.for_each_run(base + begin, base + end, gather);
+  });
+  return patches;
+}
+
+// `filters_of(group)` has a row for each of the group's outputs.
+Tensor convolve(const Context& context, const Operand& images, const ConvGeometry& geometry,
+                FunctionRef<Factor(int64_t)> filters_of) {
+  Tensor output(DType::kFloat32, geometry.output_shape());
+  if (output.count() == 0) {
+    return output;
+  }
+  const Window& window = geometry.window;
+  const int64_t channels = geometry.channels / geometry.groups;
+  const int64_t outputs = geometry.outputs / geometry.groups;
+  const int64_t sample_elements = window.output_pixels() * window.taps() * channels;
+  const int64_t step = kPatchElements / std::max<int64_t>(sample_elements, 1) + 1;
+  for_each_group(context, geometry.groups, [&](int64_t group) {
+    for (int64_t sample = 0; sample < window.samples; sample += step) {
+      const Operand patches =
+          gather_patches(context, images, window, {sample, std::min(step, window.samples - sample)},
+                         {group * channels, channels}, geometry.channels);
+      const int64_t corner = sample * window.output_pixels() * geometry.outputs + group * outputs;
+      multiply(context, Factor::of(patches), filters_of(group), 0, output.data<float>() + corner,
+               geometry.outputs);
+    }
+  });
+  return output;
+}
+
+// From [group][output][tap][channel] to a row of channels for each [group][reversed tap][output].
+Operand reverse_filters(const Operand& filters, const ConvGeometry& geometry) {
+  const int64_t taps = geometry.window.taps();
+  const int64_t outputs = geometry.outputs / geometry.groups;
+  const int64_t channels = geometry.channels / geometry.groups;
+  const int64_t rows = geometry.outputs * taps;
+  const auto output_of = [&](int64_t row) {
+    return row / (taps * outputs) * outputs + row % outputs;
+  };
+  Operand reversed{Tensor(filters.values.dtype(), {rows, channels}),
+                   filters.format,
+                   {},
+                   gather_parameters<int8_t>(filters.zero_point, rows, output_of)};
+  const int64_t bytes = channels * size_of(filters.values.dtype());
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t tap = taps - 1 - row / outputs % taps;
+    std::memcpy(reversed.values.data() + row * bytes,
+                filters.values.data() + (output_of(row) * taps + tap) * bytes, bytes);
+  }
+  return reversed;
+}
+
+Tensor image_gradient(const Context& context, const BackwardPass& pass,
+                      const ConvGeometry& geometry) {
+  GradientFactors factors(context, pass, as_matrix(geometry.filter_shape()));
+  const Shape matrix = as_matrix(geometry.output_shape());
+  Tensor gradient = pass.output_gradient.reshaped(matrix);
+  if (const float* scales = factors.folded_scales()) {
+    gradient = Tensor(DType::kFloat32, matrix);
+    scale_columns(context, pass.output_gradient.data<float>(),
+                  matrix[0] * geometry.window.output_pixels(), geometry.outputs, scales,
+                  gradient.data<float>());
+  }
+  factors.set_gradient(gradient, tiles_of(matrix[1], 0));
+  const Operand filters = reverse_filters(factors.other(), geometry);
+  const int64_t depth = filters.rows() / geometry.groups;
+  return convolve(
+      context, factors.gradient(),
+      {transposed(geometry.window), geometry.rank, geometry.outputs, geometry.channels,
+       geometry.groups},
+      [&](int64_t group) { return Factor::transposed(filters).with_depth(group * depth, depth); });
+}
+
+Tensor filter_gradient(const Context& context, const BackwardPass& pass,
+                       const ConvGeometry& geometry) {
+  const Window& window = geometry.window;
+  const int64_t rows = window.samples * window.output_pixels();
+  GradientFactors factors(context, pass, as_matrix(geometry.image_shape()));
+  Tensor gradient =
+      transposed_matrices(context, pass.output_gradient.data<float>(), 1, rows, geometry.outputs);
+  if (const float* scales = factors.folded_scales()) {
+    std::vector<float> repeated;
+    for (int64_t sample = 0; sample < window.samples; ++sample) {
+      repeated.insert(repeated.end(), window.output_pixels(), scales[sample]);
+    }
+    scale_columns(context, gradient.data<float>(), geometry.outputs, rows, repeated.data(),
+                  gradient.data<float>());
+  }
+  factors.set_gradient(gradient, tiles_of(rows, 0));
+  const int64_t channels = geometry.channels / geometry.groups;
+  const int64_t outputs = geometry.outputs / geometry.groups;
+  const int64_t columns = window.taps() * channels;
+  Tensor result(DType::kFloat32, geometry.filter_shape());
+  for_each_group(context, geometry.groups, [&](int64_t group) {
+    const Operand patches = gather_patches(context, factors.other(), window, {0, window.samples},
+                                           {group * channels, channels}, geometry.channels);
+    multiply(context, Factor::of(factors.gradient()).with_rows(group * outputs, outputs),
+             Factor::transposed(patches), 0, result.data<float>() + group * outputs * columns,
+             columns);
+  });
+  return result;
+}
+
+void check_geometry(const ConvGeometry& geometry) {
+  if (geometry.groups < 1 || geometry.channels % geometry.groups != 0 ||
+      geometry.outputs % geometry.groups != 0) {
+    throw ValueError("the ", geometry.groups, " groups do not divide ", geometry.channels,
+                     " channels and ", geometry.outputs, " outputs");
+  }
+  for (const WindowAxis& axis : geometry.window.axes) {
+    if (std::min({axis.kernel, axis.stride, axis.dilation, axis.input_dilation}) < 1) {
+      throw ValueError("a convolution's kernel, strides and dilations must be at least 1");
+    }
+  }
+}
+
+}  // namespace
+
+Shape ConvGeometry::image_shape() const {
+  return shape_of(*this, window.samples, &WindowAxis::input, channels);
+}
+
+Shape ConvGeometry::filter_shape() const {
+  return shape_of(*this, outputs, &WindowAxis::kernel, channels / groups);
+}
+
+Shape ConvGeometry::output_shape() const {
+  return shape_of(*this, window.samples, &WindowAxis::output, outputs);
+}
+
+ForwardPass conv_forward(const Context& context, const Tensor& lhs, const Tensor& rhs,
+                         const ConvGeometry& geometry, const Recipe& lhs_recipe,
+                         const Recipe& rhs_recipe) {
+  const StandardFloatMode mode;
+  check_geometry(geometry);
+  check_floats(lhs, geometry.image_shape(), "lhs");
+  check_floats(rhs, geometry.filter_shape(), "rhs");
+  const Tensor lhs_rows = lhs.reshaped(as_matrix(lhs.shape()));
+  const Tensor rhs_rows = rhs.reshaped(as_matrix(rhs.shape()));
+  const std::vector<Tile> sample = tiles_of(lhs_rows.shape()[1], 0);
+  const std::vector<Tile> filter = tiles_of(rhs_rows.shape()[1], 0);
+  ForwardPass pass{{},
+                   quantize_operand(context, lhs_rows, lhs_recipe, sample),
+                   quantize_operand(context, rhs_rows, rhs_recipe, filter)};
+  Operand images = pass.lhs;
+  Operand filters = pass.rhs;
+  make_alike(context, images, sample, filters, filter);
+  const int64_t outputs = geometry.outputs / geometry.groups;
+  pass.output = convolve(context, images, geometry, [&](int64_t group) {
+    return Factor::of(filters).with_rows(group * outputs, outputs);
+  });
+  return pass;
+}
+
+Tensor conv_backward(const Context& context, const BackwardPass& pass,
+                     const ConvGeometry& geometry) {
+  const StandardFloatMode mode;
+  check_geometry(geometry);
+  check_floats(pass.output_gradient, geometry.output_shape(), "the gradient");
+  Tensor result = pass.side == Side::kLhs ? image_gradient(context, pass, geometry)
+                                          : filter_gradient(context, pass, geometry);
+  clip_gradient(context, pass.mask, result);
+  return result;
+}
+
+}  // namespace samebits

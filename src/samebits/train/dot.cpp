@@ -1,0 +1,175 @@
+#include "samebits/train/dot.h"
+
+#include "samebits/base/float_mode.h"
+
+namespace samebits {
+
+namespace {
+
+struct Groups {
+  Groups(std::span<const int64_t> group_sizes, int64_t rows) : sizes(group_sizes) {
+    for (const int64_t size : sizes) {
+      if (size < 0) {
+        throw ValueError("group_sizes[", starts.size(), "] is ", size, "; it cannot be negative");
+      }
+      if (size > rows - used_rows) {
+        throw ValueError("group_sizes is [", join(sizes), "], which adds up to more than the ",
+                         rows, " rows of lhs");
+      }
+      starts.push_back(used_rows);
+      used_rows += size;
+    }
+  }
+
+  int64_t count() const { return std::ssize(sizes); }
+
+  void clear_unused(Tensor& matrix) const {
+    std::fill(matrix.data<float>() + used_rows * matrix.shape()[1],
+              matrix.data<float>() + matrix.count(), 0.0F);
+  }
+
+  Tensor without_unused(const Tensor& matrix) const {
+    if (used_rows == matrix.shape()[0]) {
+      return matrix;
+    }
+    Tensor copy = matrix.clone();
+    clear_unused(copy);
+    return copy;
+  }
+
+  std::span<const int64_t> sizes;
+  std::vector<int64_t> starts;
+  int64_t used_rows = 0;
+};
+
+// Each group of a's rows times factor_for(group), which has `columns` rows.
+Tensor multiply_groups(const Context& context, const Groups& groups, const Operand& a,
+                       FunctionRef<Factor(int64_t)> factor_for, int64_t columns,
+                       int64_t tile_size) {
+  Tensor output(DType::kFloat32, {a.rows(), columns});
+  for_each_group(context, groups.count(), [&](int64_t group) {
+    multiply(context, Factor::of(a).with_rows(groups.starts[group], groups.sizes[group]),
+             factor_for(group), tile_size, output.data<float>() + groups.starts[group] * columns,
+             columns);
+  });
+  groups.clear_unused(output);
+  return output;
+}
+
+Tensor lhs_gradient(const Context& context, const BackwardPass& pass, const Groups& groups) {
+  const int64_t columns = pass.output_gradient.shape()[1];
+  const int64_t depth = pass.shape[1];
+  GradientFactors factors(context, pass, {groups.count() * columns, depth});
+  Tensor gradient = groups.without_unused(pass.output_gradient);
+  if (const float* scales = factors.folded_scales()) {
+    Tensor folded(DType::kFloat32, gradient.shape());
+    for (int64_t group = 0; group < groups.count(); ++group) {
+      const int64_t first = groups.starts[group] * columns;
+      scale_columns(context, gradient.data<float>() + first, groups.sizes[group], columns,
+                    scales + group * columns, folded.data<float>() + first);
+    }
+    groups.clear_unused(folded);
+    gradient = folded;
+  }
+  const std::vector<Tile> whole = tiles_of(columns, 0);
+  if (factors.needs_requantizing()) {
+    factors.requantize(transposed_matrices(context, factors.other().values.data<float>(),
+                                           groups.count(), columns, depth),
+                       whole);
+  }
+  factors.set_gradient(gradient, whole);
+  const auto weights_of = [&](int64_t group) {
+    return factors.needs_requantizing()
+               ? Factor::of(factors.other()).with_rows(group * depth, depth)
+               : Factor::transposed(factors.other()).with_depth(group * columns, columns);
+  };
+  return multiply_groups(context, groups, factors.gradient(), weights_of, depth, 0);
+}
+
+Tensor rhs_gradient(const Context& context, const BackwardPass& pass, const Groups& groups) {
+  const int64_t rows = pass.output_gradient.shape()[0];
+  const int64_t columns = pass.shape[1];
+  const int64_t depth = pass.shape[2];
+  GradientFactors factors(context, pass, {rows, depth});
+  Tensor gradient =
+      transposed_matrices(context, pass.output_gradient.data<float>(), 1, rows, columns);
+  if (const float* scales = factors.folded_scales()) {
+    scale_columns(context, gradient.data<float>(), columns, rows, scales, gradient.data<float>());
+  }
+  const std::vector<Tile> tiles = tiles_of(groups.sizes, pass.gradient.tile_size);
+  if (factors.needs_requantizing()) {
+    factors.requantize(
+        transposed_matrices(context, factors.other().values.data<float>(), 1, rows, depth), tiles);
+  }
+  factors.set_gradient(gradient, tiles);
+
+  std::vector<int64_t> first_tiles;
+  for (int64_t tile = 0; tile < std::ssize(tiles); ++tile) {
+    if (tiles[tile].number == 0) {
+      first_tiles.push_back(tile);
+    }
+  }
+  const Factor inputs = factors.needs_requantizing() ? Factor::of(factors.other())
+                                                     : Factor::transposed(factors.other());
+  Tensor output(DType::kFloat32, pass.shape);
+  for_each_group(context, groups.count(), [&](int64_t group) {
+    const auto own = [&](const Factor& factor) {
+      return factor.with_depth(groups.starts[group], groups.sizes[group], first_tiles[group]);
+    };
+    multiply(context, own(Factor::of(factors.gradient())), own(inputs), pass.gradient.tile_size,
+             output.data<float>() + group * columns * depth, depth);
+  });
+  return output;
+}
+
+}  // namespace
+
+ForwardPass dot_forward(const Context& context, const Tensor& lhs, const Tensor& rhs,
+                        std::span<const int64_t> group_sizes, const Recipe& lhs_recipe,
+                        const Recipe& rhs_recipe) {
+  const StandardFloatMode mode;
+  if (lhs.rank() != 2 || rhs.rank() != 3 || lhs_recipe.tile_size != rhs_recipe.tile_size) {
+    throw ValueError("lhs has shape ", lhs.shape(), " and rhs ", rhs.shape(),
+                     "; they must be [M, K] and [G, N, K], with one tile size");
+  }
+  const Groups groups(group_sizes, lhs.shape()[0]);
+  const int64_t columns = rhs.shape()[1];
+  const int64_t depth = lhs.shape()[1];
+  check_floats(lhs, lhs.shape(), "lhs");
+  check_floats(rhs, {groups.count(), columns, depth}, "rhs");
+  const std::vector<Tile> tiles = tiles_of(depth, lhs_recipe.tile_size);
+  ForwardPass pass{{},
+                   quantize_operand(context, groups.without_unused(lhs), lhs_recipe, tiles),
+                   quantize_operand(context, rhs.reshaped({groups.count() * columns, depth}),
+                                    rhs_recipe, tiles)};
+  Operand inputs = pass.lhs;
+  Operand weights = pass.rhs;
+  make_alike(context, inputs, tiles, weights, tiles);
+  const auto weights_of = [&](int64_t group) {
+    return Factor::of(weights).with_rows(group * columns, columns);
+  };
+  pass.output = multiply_groups(context, groups, inputs, weights_of, columns, lhs_recipe.tile_size);
+  return pass;
+}
+
+Tensor dot_backward(const Context& context, const BackwardPass& pass,
+                    std::span<const int64_t> group_sizes) {
+  const StandardFloatMode mode;
+  const bool is_lhs = pass.side == Side::kLhs;
+  const Shape& given = pass.output_gradient.shape();
+  if (given.rank() != 2 || pass.shape.rank() != (is_lhs ? 2 : 3) ||
+      (!is_lhs && pass.shape[0] != std::ssize(group_sizes))) {
+    throw ValueError("a gradient of shape ", given, " and ", group_sizes.size(),
+                     " groups do not belong to an operand of shape ", pass.shape);
+  }
+  check_floats(pass.output_gradient,
+               is_lhs ? Shape{pass.shape[0], given[1]} : Shape{given[0], pass.shape[1]},
+               "the gradient");
+  const Groups groups(group_sizes, given[0]);
+  Tensor result =
+      is_lhs ? lhs_gradient(context, pass, groups) : rhs_gradient(context, pass, groups);
+  clip_gradient(context, pass.mask, result);
+  return result;
+}
+
+}  // namespace samebits

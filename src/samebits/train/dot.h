@@ -1,0 +1,18 @@
+// The quantized dot product, in the one form that dense, batched and ragged ones are brought to:
+// lhs [M, K], whose consecutive groups of rows each meet their own matrix of rhs [G, N, K].
+// Rows past the last group count as zeros.
+#pragma once
+#include "samebits/train/pass.h"
+
+namespace samebits {
+
+// The output is [M, N]. The two recipes have the same tile size.
+ForwardPass dot_forward(const Context& context, const Tensor& lhs, const Tensor& rhs,
+                        std::span<const int64_t> group_sizes, const Recipe& lhs_recipe,
+                        const Recipe& rhs_recipe);
+
+// The gradient's tile size cuts each group's rows, and serves for rhs's gradient alone.
+Tensor dot_backward(const Context& context, const BackwardPass& pass,
+                    std::span<const int64_t> group_sizes);
+
+}  // namespace samebits
