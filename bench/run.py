@@ -1,11 +1,8 @@
 """`make bench`: measures samebits beside its peers, and renews docs/performance.md."""
 
 import argparse
-import re
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import products
 import report
@@ -14,15 +11,6 @@ from encoder import EncoderBench
 from samebits import _core
 
 SECTIONS = ("accuracy", "speed", "footprint", "products", "tensors", "tables")
-
-
-def _describe_cpu() -> str:
-    # A virtual machine's brand string often hides the generation.
-    info = Path("/proc/cpuinfo").read_text()
-    numbers = re.findall(r"^(cpu family|model)\s*: (\d+)$", info, re.MULTILINE)[:2]
-    return ", ".join(
-        [_core.cpu_name(), *(f"{name.split()[-1]} {number}" for name, number in numbers)]
-    )
 
 
 def main() -> None:
@@ -37,11 +25,7 @@ def main() -> None:
         )
     wanted = set(arguments.only or SECTIONS)
     thread_counts = sorted({1, _core.num_threads()})
-    result: dict[str, Any] = {
-        "cpu": _describe_cpu(),
-        "backend": _core.default_backend(),
-        "peers": f"ONNX Runtime {version('onnxruntime')}, PyTorch {version('torch')}",
-    }
+    result = report.describe_run()
     if wanted & {"accuracy", "speed", "footprint"}:
         with tempfile.TemporaryDirectory() as work:
             encoder = EncoderBench(arguments.data, Path(work))

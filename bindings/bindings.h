@@ -43,7 +43,7 @@ auto compute(Body body, const std::optional<std::string>& backend = {}) {
 }
 
 void bind_calibration(nb::module_& module);
-void bind_classification(nb::module_& module);
+void bind_tasks(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_tensors(nb::module_& module);

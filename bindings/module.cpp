@@ -35,5 +35,5 @@ NB_MODULE(_core, module) {
   samebits::bind_calibration(module);
   samebits::bind_training(module);
   samebits::bind_models(module);
-  samebits::bind_classification(module);
+  samebits::bind_tasks(module);
 }

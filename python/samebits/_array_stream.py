@@ -81,3 +81,10 @@ def open_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
                 }
             arrays = {name: StoredArray(file, path) for name, file in files.items()}
         yield arrays
+
+
+def read_one_array(path: Path) -> Array:
+    with open_arrays(path) as arrays:
+        if len(arrays) != 1:
+            raise InvalidValueError(f"'{path}' holds {len(arrays)} arrays; it must hold one")
+        return next(iter(arrays.values())).whole()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from samebits._arrays import Array, PathArgument, as_list, as_optional_int, as_t
 from samebits._errors import InvalidValueError, ModelError
 from samebits._model_files import ModelFiles, find_model
 from samebits._pooling import Head, read_head
+from samebits._precision import Precision
 from samebits._session import Session
 from samebits._tokenizer import TextEncoder, Tokens
 
@@ -50,6 +52,10 @@ class Embedder:
         self._prompt_config = files.config("config_sentence_transformers.json")
         outputs = [port.name for port in self._session.get_outputs()]
         self._output = next((name for name in _TOKEN_OUTPUTS if name in outputs), outputs[0])
+        if self._output.endswith("logits"):
+            raise ModelError(
+                f"'{files.onnx}' gives {self._output}, not vectors; use Classifier or Session"
+            )
         if _POOLED_OUTPUT in outputs and (head is None or self._output == _POOLED_OUTPUT):
             self._output = _POOLED_OUTPUT
         elif head is None:
@@ -63,6 +69,7 @@ class Embedder:
                 f"pooling is {pooling!r}, but the model's graph pools by itself"
             )
         self._head = None if self._output == _POOLED_OUTPUT else head
+        self._noted_prompts = False
         #: How many texts of the last call were cut to max_length.
         self.truncated = 0
 
@@ -76,23 +83,31 @@ class Embedder:
         *,
         prompt: str | None = None,
         prompt_name: str | None = None,
+        precision: str = "float32",
+        ranges: Any = None,
         progress: Callable[[int], object] | None = None,
     ) -> Array:
-        """Returns float32 [n, dim], in the order of the texts.
+        """Returns a row for each text, in order: float32 [n, dim] by default.
 
         `prompt` goes before each text; `prompt_name` takes one from the model's configuration.
+        `precision` int8 or uint8 gives a byte for each value, and binary or ubinary a bit. Bytes
+        span `ranges`, two or more float vectors. With none, vectors are normalised and span a fixed
+        range: one taken from the texts would make their bytes depend on each other.
         `progress` is called with the number of texts in each finished batch.
         """
         listed = _check_texts(texts)
+        stored = Precision(precision, ranges)
         vectors = None
         # With no texts, one empty text finds the dimension.
-        for rows, batch in self._encode_batches(listed or [""], prompt, prompt_name):
+        for rows, floats in self._encode_batches(listed or [""], prompt, prompt_name):
+            batch = stored.convert(floats)
             if vectors is None:
-                vectors = np.empty((max(len(listed), 1), batch.shape[1]), np.float32)
+                vectors = np.empty((max(len(listed), 1), batch.shape[1]), batch.dtype)
             vectors[rows] = batch
             if progress is not None and listed:
                 progress(len(rows))
         assert vectors is not None
+        stored.note_clipped()
         return vectors[: len(listed)]
 
     def _encode_batches(
@@ -121,7 +136,15 @@ class Embedder:
             raise InvalidValueError(
                 f"the model has no prompt named {name!r}; it has {', '.join(prompts) or 'none'}"
             )
-        return "" if name is None else str(prompts[name])
+        if name is not None:
+            return str(prompts[name])
+        if (unused := [key for key in prompts if prompts[key]]) and not self._noted_prompts:
+            self._noted_prompts = True
+            _log.warning(
+                "using none of the model's prompts: %s (--prompt-name or prompt_name= takes one)",
+                ", ".join(unused),
+            )
+        return ""
 
     def _embed(self, batch: Sequence[Tokens], unpooled: int) -> Array:
         feeds, mask = self._encoder.pad(batch)

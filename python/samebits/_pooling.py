@@ -23,6 +23,17 @@ _FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_ON_THE_VECTOR = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
+# Any other value of these would change the vector.
+_USUAL_SETTINGS: dict[str, dict[str, Any]] = {
+    "Transformer": {
+        "transformer_task": "feature-extraction",
+        "module_output_name": "token_embeddings",
+        "processing_kwargs": None,
+    },
+    "Dense": {**_ON_THE_VECTOR, "use_residual": False},
+    "Normalize": _ON_THE_VECTOR,
+}
 
 Step = Callable[[Array], Array]
 
@@ -44,12 +55,10 @@ class Head:
 
 def _module_config(files: ModelFiles, folder: str) -> dict[str, Any]:
     if Path(folder).is_absolute() or ".." in Path(folder).parts:
-        raise ModelError(f"modules.json names '{folder}', which is outside the model's folder")
+        raise ModelError(f"it names '{folder}', which is outside the model's folder")
+    if not (files.folder / folder / "config.json").is_file():
+        raise ModelError(f"'{files.folder / folder}' has no config.json")
     config: dict[str, Any] = files.config(f"{folder}/config.json".lstrip("/"))
-    if not config:
-        raise ModelError(
-            f"modules.json names '{folder}', but '{files.folder / folder}' has no config.json"
-        )
     return config
 
 
@@ -88,6 +97,36 @@ def _dense_steps(files: ModelFiles, folder: str) -> list[Step]:
     return [layer, _core.tanh] if activation == "Tanh" else [layer]
 
 
+def _check_settings(config: dict[str, Any], kind: str) -> None:
+    for key, usual in _USUAL_SETTINGS[kind].items():
+        if config.get(key) and config[key] != usual:
+            raise ModelError(f"samebits has no {kind} module whose {key} is {config[key]!r}")
+
+
+def _add_module(head: Head, files: ModelFiles, module: Any, pooling: str | None) -> None:
+    if not isinstance(module, dict):
+        raise ModelError(f"it lists {module!r} in place of a module")
+    name, folder = str(module.get("type")), str(module.get("path", ""))
+    kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else None
+    if kind == "Transformer":
+        _check_settings(files.config("sentence_bert_config.json"), kind)
+    elif kind == "Pooling":
+        if head.steps or head.poolings:
+            raise ModelError("Pooling must follow the Transformer, and come once")
+        config = _module_config(files, folder)
+        head.poolings = [pooling] if pooling else _poolings_of(config)
+        head.includes_prompt = bool(config.get("include_prompt", True))
+    elif kind == "Dense":
+        _check_settings(_module_config(files, folder), kind)
+        head.steps += _dense_steps(files, folder)
+    elif kind == "Normalize":
+        if folder and (files.folder / folder / "config.json").is_file():
+            _check_settings(_module_config(files, folder), kind)
+        head.steps.append(_core.normalize_rows)
+    elif kind != "Dropout":
+        raise ModelError(f"samebits has no module {name}")
+
+
 def check_no_head(files: ModelFiles) -> None:
     """A classifier's scores are its graph's, so nothing may follow that."""
     modules = files.config("modules.json", list)
@@ -106,28 +145,17 @@ def read_head(files: ModelFiles, pooling: str | None) -> Head | None:
     if not modules:
         return None if pooling is None else Head([pooling], steps=[_core.normalize_rows])
     head = Head()
-    unknown = []
+    problems = []
     for module in modules:
-        if not isinstance(module, dict):
-            raise ModelError(f"modules.json lists {module!r} in place of a module")
-        name, folder = str(module.get("type")), str(module.get("path", ""))
-        kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else None
-        if kind == "Pooling" and not head.steps:
-            config = _module_config(files, folder)
-            head.poolings = [pooling] if pooling else _poolings_of(config)
-            head.includes_prompt = bool(config.get("include_prompt", True))
-        elif kind == "Dense":
-            head.steps += _dense_steps(files, folder)
-        elif kind == "Normalize":
-            head.steps.append(_core.normalize_rows)
-        elif kind != "Transformer":
-            unknown.append(name)
-    if unknown:
-        raise ModelError(
-            f"modules.json needs modules that samebits does not have: {', '.join(unknown)}"
-        )
-    if not head.poolings:
-        raise ModelError(
-            "modules.json has no Pooling module, so the model gives no vector for a text"
-        )
+        try:
+            _add_module(head, files, module, pooling)
+        except ModelError as error:
+            problems.append(str(error))
+    if not problems and not head.poolings:
+        problems.append("it has no Pooling module, so the model gives no vector for a text")
+    if problems:
+        raise ModelError(f"cannot follow modules.json: {'; '.join(problems)}")
+    kept = files.config("config_sentence_transformers.json").get("truncate_dim")
+    if isinstance(kept, int) and kept > 0:
+        head.steps.append(lambda vectors: vectors[:, :kept])
     return head

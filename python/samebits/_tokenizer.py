@@ -88,6 +88,10 @@ class TextEncoder:
             self._tokenizer.enable_truncation(
                 self.max_length, direction="left" if side == "left" else "right"
             )
+        else:
+            _log.warning(
+                "the model states no length, so texts are not cut (--max-length cuts them)"
+            )
 
     def _choose_length(self, files: ModelFiles, asked: int | None) -> int | None:
         positions = _size(files.config("config.json").get("max_position_embeddings"))

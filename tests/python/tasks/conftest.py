@@ -24,7 +24,7 @@ def tiny_bert(tmp_path_factory):
         torch.manual_seed(0)
         sizes = {"hidden_size": 16, "intermediate_size": 24, "max_position_embeddings": 40}
         config = transformers.BertConfig(
-            num_hidden_layers=1, num_attention_heads=2, initializer_range=0.5, **sizes, **settings
+            num_hidden_layers=1, num_attention_heads=2, initializer_range=0.5, **sizes | settings
         )
         folder = tmp_path_factory.mktemp("bert")
         kind(config).save_pretrained(folder)

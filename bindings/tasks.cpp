@@ -1,9 +1,10 @@
-// What comes before and after a classifier's graph.
+// What comes before and after a task's graph.
 #include <nanobind/stl/array.h>
 
 #include "bindings.h"
 #include "samebits/ops/image.h"
 #include "samebits/ops/scores.h"
+#include "samebits/ops/search_vectors.h"
 #include "samebits/runtime/session.h"
 
 namespace samebits {
@@ -43,7 +44,17 @@ Tensor score(const Tensor& logits, const std::string& activation, const Session*
 
 }  // namespace
 
-void bind_classification(nb::module_& module) {
+void bind_tasks(nb::module_& module) {
+  module.def("bucket_vectors", [](const Tensor& vectors, const Tensor& ranges, bool is_signed) {
+    const BucketedVectors result = compute([&](const Context& context) {
+      return bucket_vectors(context, vectors, ranges, is_signed);
+    });
+    return std::pair(result.codes, result.clipped);
+  });
+  module.def("binarize_vectors", [](const Tensor& vectors, bool is_signed) {
+    return compute(
+        [&](const Context& context) { return binarize_vectors(context, vectors, is_signed); });
+  });
   module.def("prepare_image", prepare, "pixels"_a, "recipe"_a, "session"_a.none());
   module.def("class_scores", score, "logits"_a, "activation"_a, "session"_a.none());
 }
