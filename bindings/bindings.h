@@ -46,6 +46,7 @@ void bind_calibration(nb::module_& module);
 void bind_tasks(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_models(nb::module_& module);
+void bind_operators(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_training(nb::module_& module);
 

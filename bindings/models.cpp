@@ -1,6 +1,7 @@
 // Session and the quantizer.
 #include "bindings.h"
 #include "samebits/io/lift.h"
+#include "samebits/io/onnx_model.h"
 #include "samebits/quantize/quantize_model.h"
 #include "samebits/runtime/describe.h"
 #include "samebits/runtime/session.h"
@@ -51,6 +52,15 @@ nb::list describe_near_misses(const Session& session) {
   nb::list described;
   for (const NearMiss& miss : session.near_misses()) {
     described.append(nb::make_tuple(miss.pattern, text(miss.node), miss.reason));
+  }
+  return described;
+}
+
+// Each one's name, and its oldest and newest opsets.
+nb::list describe_operators() {
+  nb::list described;
+  for (const std::string& name : supported_operators()) {
+    described.append(nb::make_tuple(name, oldest_opset_of(name), onnx::kNewestOpset));
   }
   return described;
 }
@@ -109,7 +119,7 @@ void bind_models(nb::module_& module) {
       .def_prop_ro("threads",
                    [](const Session& session) { return session.context().pool.threads(); });
   module.def("quantize_model", quantize_file);
-  module.def("supported_operators", supported_operators);
+  module.def("supported_operators", describe_operators);
 }
 
 }  // namespace samebits

@@ -32,6 +32,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   samebits::bind_machine(module);
   samebits::bind_tensors(module);
+  samebits::bind_operators(module);
   samebits::bind_calibration(module);
   samebits::bind_training(module);
   samebits::bind_models(module);

@@ -1,8 +1,7 @@
-// Quantized tensors and the eager operators.
+// Quantized tensors.
 #include "bindings.h"
 #include "samebits/calib/calibrate.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/linear.h"
 #include "samebits/ops/pooling.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/ops/rearrange.h"
@@ -81,31 +80,6 @@ void bind_qtensor(nb::module_& module) {
       "x"_a, "dtype"_a, "axis"_a.none(), "tile_size"_a.none(), "calibration"_a);
 }
 
-void bind_linear(nb::module_& module) {
-  nb::class_<Linear>(module, "Linear")
-      .def_static(
-          "from_float",
-          [](const Tensor& weight, const std::optional<Tensor>& bias) {
-            return compute([&](const Context& context) {
-              return Linear::from_float(context, weight, bias.value_or(Tensor()));
-            });
-          },
-          "weight"_a, "bias"_a.none())
-      .def_static(
-          "from_quantized",
-          [](const QTensor& weight, const std::optional<Tensor>& bias) {
-            return compute([&](const Context& context) {
-              return Linear::from_quantized(context, weight, bias.value_or(Tensor()));
-            });
-          },
-          "weight"_a, "bias"_a.none())
-      .def_prop_ro("in_features", &Linear::depth)
-      .def_prop_ro("out_features", &Linear::columns)
-      .def("__call__", [](const Linear& layer, const Tensor& x) {
-        return compute([&](const Context& context) { return layer(context.pool, x); });
-      });
-}
-
 Tensor tanh_of(const Context& context, const Tensor& x) {
   const Tensor input = as_float32(context, x, "x");
   Tensor output(DType::kFloat32, x.shape());
@@ -120,7 +94,6 @@ Tensor tanh_of(const Context& context, const Tensor& x) {
 
 void bind_tensors(nb::module_& module) {
   bind_qtensor(module);
-  bind_linear(module);
   module.def("to_numpy", [](const Tensor& x) { return x.clone(); });
   module.def("pool_tokens", [](const Tensor& hidden, const Tensor& mask, std::string_view mode) {
     return compute(

@@ -1,8 +1,11 @@
 """Quantize neural networks and run them on CPUs, with the same bits everywhere."""
 
+from samebits import onnx_backend
 from samebits._classifier import Classifier
+from samebits._convolution import conv1d, conv2d, conv_transpose
 from samebits._embedder import Embedder
 from samebits._errors import Error, ModelError
+from samebits._integer_ops import activation, add, avg_pool, concat, max_pool, multiply, resize
 from samebits._linear import Linear, linear
 from samebits._machine import backends, set_num_threads
 from samebits._observer import Observer
@@ -35,20 +38,31 @@ __all__ = [
     "QtRule",
     "Rule",
     "Session",
+    "activation",
+    "add",
     "as_quantized_tensor",
+    "avg_pool",
     "backends",
     "choose_qparams_optimized",
     "choose_qparams_rowwise",
+    "concat",
+    "conv1d",
+    "conv2d",
+    "conv_transpose",
     "dequantize_linear",
     "embedding_bag",
     "fake_quantize",
     "linear",
     "load",
+    "max_pool",
+    "multiply",
+    "onnx_backend",
     "pack_rowwise",
     "quantize",
     "quantize_model",
     "quantize_per_channel",
     "quantize_per_tensor",
+    "resize",
     "save",
     "set_num_threads",
     "unpack_rowwise",

@@ -1,5 +1,6 @@
 #include "samebits/base/scalar_math.h"
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -15,6 +16,87 @@ constexpr int kLogTerms = 11;
 constexpr int kExpTerms = 14;
 constexpr double kExpLimit = 750;
 constexpr double kMaxRepeatedExponent = 64;
+constexpr int kSineTerms = 7;
+
+// Coefficient i is that of x^i.
+template <size_t N>
+double horner(const std::array<double, N>& coefficients, double x) {
+  double sum = 0;
+  for (size_t term = N; term-- > 0;) {
+    sum = sum * x + coefficients[term];
+  }
+  return sum;
+}
+
+// log((1 + s) / (1 - s)), for a quotient between sqrt(1/2) and sqrt(2).
+double twice_atanh(double s) {
+  static constexpr auto kSeries = [] {
+    std::array<double, kLogTerms + 1> series{};
+    for (int term = 0; term <= kLogTerms; ++term) {
+      series[term] = 1.0 / (2 * term + 1);
+    }
+    return series;
+  }();
+  return 2 * s * horner(kSeries, s * s);
+}
+
+// Taylor's coefficients in x^2: of cos(x) from the power 0, and of sin(x) / x from the power 1.
+constexpr std::array<double, kSineTerms> alternating_series(int power) {
+  std::array<double, kSineTerms> series{1};
+  for (int term = 1; term < kSineTerms; ++term) {
+    power += 2;
+    series[term] = -series[term - 1] / (power * (power - 1));
+  }
+  return series;
+}
+
+struct Angle {
+  int quarter_turns;
+  // Between -pi / 4 and pi / 4.
+  double rest;
+};
+
+// Multiplies x >= 0 by 2 / pi in integers. Of that constant it takes the 128 bits that matter at
+// x's exponent: those before them add whole turns.
+Angle reduce_angle(float x) {
+  constexpr int kDigits = std::numeric_limits<float>::digits;
+  constexpr int kWord = 64;
+  constexpr int kFractionBits = 126;
+  // The fraction's first 256 bits, lowest word first, and then the whole part.
+  constexpr std::array<uint64_t, 5> kTwoOverPi{0xFE5163ABDEBBC561, 0xDB6295993C439041,
+                                               0xFC2757D1F534DDC0, 0xA2F9836E4E441529, 0};
+  if (x < std::numbers::pi / 4) {
+    return {0, x};
+  }
+  int exponent = 0;
+  const auto mantissa = static_cast<uint64_t>(std::frexp(x, &exponent) * (1 << kDigits));
+  const int dropped = 4 * kWord - kFractionBits - (exponent - kDigits);
+  const auto word_from = [&](int bit) {
+    const __uint128_t pair =
+        (__uint128_t{kTwoOverPi[bit / kWord + 1]} << kWord) | kTwoOverPi[bit / kWord];
+    return static_cast<uint64_t>(pair >> (bit % kWord));
+  };
+  const __uint128_t turns =
+      ((__uint128_t{word_from(dropped + kWord)} << kWord) | word_from(dropped)) * mantissa;
+  const auto fraction = static_cast<int64_t>(turns >> (kFractionBits - kWord));
+  return {static_cast<int>(turns >> kFractionBits) + (fraction < 0 ? 1 : 0),
+          static_cast<double>(fraction) * (std::numbers::pi / 2 * 0x1p-64)};
+}
+
+// sin(x + quarter_turns pi / 2), for x >= 0.
+double shifted_sine(float x, int quarter_turns) {
+  static constexpr auto kCosine = alternating_series(0);
+  static constexpr auto kSine = alternating_series(1);
+  if (!std::isfinite(x)) {
+    return kNaN;
+  }
+  const Angle angle = reduce_angle(x);
+  const int quadrant = (angle.quarter_turns + quarter_turns) % 4;
+  const double square = angle.rest * angle.rest;
+  const double value =
+      quadrant % 2 == 0 ? angle.rest * horner(kSine, square) : horner(kCosine, square);
+  return quadrant < 2 ? value : -value;
+}
 
 double portable_exp(double x) {
   if (!(std::abs(x) < kExpLimit)) {
@@ -53,14 +135,17 @@ double portable_log(double x) {
     mantissa *= 2;
     --exponent;
   }
-  // log(m) = 2 atanh(s)
-  const double s = (mantissa - 1) / (mantissa + 1);
-  double series = 0;
-  for (int term = kLogTerms; term >= 0; --term) {
-    series = series * (s * s) + 1.0 / (2 * term + 1);
-  }
-  return exponent * std::numbers::ln2 + 2 * s * series;
+  return exponent * std::numbers::ln2 + twice_atanh((mantissa - 1) / (mantissa + 1));
 }
+
+double portable_log1p(double x) {
+  constexpr double kSeriesBelow = 0.25;
+  return std::abs(x) < kSeriesBelow ? twice_atanh(x / (2 + x)) : portable_log(1 + x);
+}
+
+double portable_sin(float x) { return shifted_sine(std::abs(x), std::signbit(x) ? 2 : 0); }
+
+double portable_cos(float x) { return shifted_sine(std::abs(x), 1); }
 
 double portable_pow(double base, double exponent) {
   const bool whole = std::nearbyint(exponent) == exponent;

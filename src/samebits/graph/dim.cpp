@@ -98,6 +98,14 @@ Dim exact_quotient(const Dim& a, const Dim& b) {
   return result;
 }
 
+Dim floor_quotient(const Dim& dim, int64_t offset, int64_t divisor) {
+  if (dim.is_unknown() || (offset == 0 && divisor == 1)) {
+    return dim;
+  }
+  return Dim::of(
+      {concat("((", dim, std::showpos, offset, std::noshowpos, ")/", divisor, ')'), {}, {}});
+}
+
 Dim capped(const Dim& dim, int64_t limit) {
   if (dim.is_constant() || limit == 0) {
     return std::min(dim.factor_, limit);

@@ -36,6 +36,9 @@ class Dim {
   friend Dim operator+(const Dim& a, const Dim& b);
   // Unknown unless b provably divides a.
   friend Dim exact_quotient(const Dim& a, const Dim& b);
+  // (dim + offset) / divisor, rounded down, for a dim that is not a constant. The caller sees to it
+  // that the result is never negative.
+  friend Dim floor_quotient(const Dim& dim, int64_t offset, int64_t divisor);
   friend Dim capped(const Dim& dim, int64_t limit);
   // Throws ValueError if the two can never broadcast.
   friend Dim broadcast(const Dim& a, const Dim& b);

@@ -17,6 +17,10 @@ const Function& dynamic_linear_function(RowScaling scaling);
 // Which of the two that is, if either.
 std::optional<RowScaling> as_dynamic_linear(const Function& function);
 
+// (x [samples, ...]) -> uint8 codes like x, scale [samples], uint8 zero point [samples]
+const Function& quantize_samples_function(RowScaling scaling);
+std::optional<RowScaling> as_quantize_samples(const Function& function);
+
 // (int8 table [rows, size], scale [rows], ids [...]) -> y [..., size]
 const Function& embedding_function();
 

@@ -126,6 +126,8 @@ class Exporter {
     }
     if (is_plain_int8_linear(node)) {
       call_function(onnx::dynamic_linear_function(scaling_of(node)), written);
+    } else if (node.op == "QuantizeSamples") {
+      call_function(onnx::quantize_samples_function(scaling_of(node)), written);
     } else if (node.op == "Embedding") {
       call_function(onnx::embedding_function(), written);
     } else if (operator_of(node).fused) {

@@ -100,6 +100,10 @@ std::set<std::string_view> used_names(const std::vector<onnx::Node>& nodes,
   return used;
 }
 
+std::string full_name(const onnx::Node& node) {
+  return node.domain.empty() ? node.op : node.domain + '.' + node.op;
+}
+
 class Importer {
  public:
   explicit Importer(const onnx::Model& model) : model_(model), builder_(graph_) {
@@ -152,10 +156,10 @@ class Importer {
     for (size_t index = 0; index < bodies.size(); ++index) {
       for (const onnx::Node& node : *bodies[index]) {
         const onnx::Function* function = function_of(node);
-        if (function == nullptr && (!node.domain.empty() || !is_supported_operator(node.op))) {
-          ++missing[node.domain.empty() ? node.op : node.domain + '.' + node.op];
+        if (function == nullptr && !is_supported_operator(full_name(node))) {
+          ++missing[full_name(node)];
         } else if (function != nullptr && seen.insert(function).second &&
-                   !as_dynamic_linear(*function)) {
+                   !as_dynamic_linear(*function) && !as_quantize_samples(*function)) {
           bodies.push_back(&function->nodes);
         }
       }
@@ -165,11 +169,7 @@ class Importer {
       names.push_back(count == 1 ? name : concat(name, " (", count, " nodes)"));
     }
     if (!names.empty()) {
-      const bool is_quantized =
-          missing.contains("MatMulInteger") || missing.contains("DequantizeLinear");
-      throw ValueError(
-          "it needs operators that samebits does not have: ", join(names),
-          is_quantized ? "; it is already quantized, so start from the float model" : "");
+      throw ValueError("it needs operators that samebits does not have: ", join(names));
     }
   }
 
@@ -201,7 +201,7 @@ class Importer {
 
   static SourceNode resolve(const onnx::Node& node, const std::set<std::string_view>& used,
                             const Scope& scope) {
-    SourceNode source{{node.op, scope.name_prefix + node.name, {}, {}, node.attributes},
+    SourceNode source{{full_name(node), scope.name_prefix + node.name, {}, {}, node.attributes},
                       scope.opset,
                       node.outputs.size()};
     for (const std::string& input : node.inputs) {
@@ -271,6 +271,11 @@ class Importer {
       return builder_.emit(
           make_linear_node(node.name, node.inputs[0], {{node.inputs[1], node.inputs[2]}}, *scaling),
           1);
+    }
+    if (const std::optional<RowScaling> scaling = as_quantize_samples(function)) {
+      return builder_.emit(
+          {"QuantizeSamples", "", node.inputs, {}, {{"scaling", static_cast<int64_t>(*scaling)}}},
+          function.outputs.size());
     }
     if (same_definition(function, onnx::embedding_function()) && has_int8_weights(node, 0, 0)) {
       return {builder_.emit("Embedding", node.inputs)};

@@ -6,7 +6,7 @@
 
 namespace samebits::onnx {
 
-inline constexpr int64_t kOldestOpset = 11;
+inline constexpr int64_t kOldestOpset = 1;
 inline constexpr int64_t kNewestOpset = 29;
 inline constexpr int64_t kWrittenOpset = 21;
 inline constexpr int64_t kWrittenIrVersion = 10;

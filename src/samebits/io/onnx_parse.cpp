@@ -189,6 +189,19 @@ class Parser {
     return function;
   }
 
+  void check_is_tensor(std::string_view input) {
+    // TypeProto's other fields.
+    static const std::map<uint64_t, const char*> kinds{
+        {4, "a sequence"}, {5, "a map"}, {8, "a sparse tensor"}, {9, "an optional"}};
+    for_each_field(text_of(input, PortField::kType), [&](const WireField& field) {
+      if (const auto kind = kinds.find(field.number); kind != kinds.end()) {
+        model_.unsupported_tensors.push_back(concat("the input '", text_of(input, PortField::kName),
+                                                    "' is ", kind->second,
+                                                    "; only plain tensors are supported"));
+      }
+    });
+  }
+
   void parse_graph(std::string_view message) {
     for_each_field(message, [&](const WireField& field) {
       switch (field.number) {
@@ -197,6 +210,7 @@ class Parser {
         case GraphField::kInitializer:
           return model_.initializers.push_back(parse_tensor(field.view()));
         case GraphField::kInput:
+          check_is_tensor(field.view());
           return model_.inputs.push_back(parse_port(field.view()));
         case GraphField::kOutput:
           return model_.outputs.push_back(parse_port(field.view()));

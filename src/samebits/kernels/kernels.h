@@ -208,7 +208,8 @@ struct AttentionHead {
   float* context;       // kQueryTile x padded value_size
 };
 
-enum class CodeType : uint8_t { kInt8, kUInt8, kInt16, kUInt16 };
+// int32 can only be dequantized.
+enum class CodeType : uint8_t { kInt8, kUInt8, kInt16, kUInt16, kInt32 };
 
 // The parameters of a run of elements: one pair for all, or one pair each.
 struct Affine {

@@ -114,6 +114,8 @@ inline void dequantize(const void* codes, CodeType type, int64_t count, const Af
       return dequantize_from<int16_t>(codes, count, affine, output);
     case CodeType::kUInt16:
       return dequantize_from<uint16_t>(codes, count, affine, output);
+    case CodeType::kInt32:
+      return dequantize_from<int32_t>(codes, count, affine, output);
   }
 }
 

@@ -7,6 +7,13 @@ int GraphBuilder::rank(ValueId id) const {
   return shape ? static_cast<int>(shape->size()) : -1;
 }
 
+std::optional<float> GraphBuilder::scalar_of(ValueId id) const {
+  const Tensor& constant = graph_.values[id].constant;
+  return constant.count() == 1 && constant.dtype() == DType::kFloat32
+             ? std::optional(*constant.data<float>())
+             : std::nullopt;
+}
+
 ValueId GraphBuilder::constant(Tensor tensor, std::string name) {
   return graph_.add_value(ValueInfo::of_constant(std::move(tensor)), std::move(name));
 }

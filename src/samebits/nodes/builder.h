@@ -11,6 +11,8 @@ class GraphBuilder {
   const Value& operator[](ValueId id) const { return graph_.values[id]; }
   // -1 if it is not known.
   int rank(ValueId id) const;
+  // The value of a float32 constant with one element.
+  std::optional<float> scalar_of(ValueId id) const;
 
   ValueId constant(Tensor tensor, std::string name = "");
   ValueId integers(const Ints& list) { return constant(Tensor::of(list)); }

@@ -24,22 +24,6 @@ ValueError mismatch(const Dims& a, const Dims& b) {
 
 bool differ(const Dim& a, const Dim& b) { return a.is_constant() && b.is_constant() && a != b; }
 
-void matmul_shapes(Inference& node) {
-  const Dims& a = node.shape(0);
-  const Dims& b = node.shape(1);
-  if (a.empty() || b.empty() || differ(a.back(), b[b.size() == 1 ? 0 : b.size() - 2])) {
-    throw mismatch(a, b);
-  }
-  Dims& shape = node.output().shape.emplace(broadcast(slice(a, 0, std::max(node.rank(0) - 2, 0)),
-                                                      slice(b, 0, std::max(node.rank(1) - 2, 0))));
-  if (a.size() > 1) {
-    shape.push_back(a[a.size() - 2]);
-  }
-  if (b.size() > 1) {
-    shape.push_back(b.back());
-  }
-}
-
 void run_matmul(const Call& call) {
   matmul(call.context, call.input(0), call.input(1), call.output());
 }
@@ -101,6 +85,22 @@ void run_linear(const Call& call) {
 }
 
 }  // namespace
+
+void matmul_shapes(Inference& node) {
+  const Dims& a = node.shape(0);
+  const Dims& b = node.shape(1);
+  if (a.empty() || b.empty() || differ(a.back(), b[b.size() == 1 ? 0 : b.size() - 2])) {
+    throw mismatch(a, b);
+  }
+  Dims& shape = node.output().shape.emplace(broadcast(slice(a, 0, std::max(node.rank(0) - 2, 0)),
+                                                      slice(b, 0, std::max(node.rank(1) - 2, 0))));
+  if (a.size() > 1) {
+    shape.push_back(a[a.size() - 2]);
+  }
+  if (b.size() > 1) {
+    shape.push_back(b.back());
+  }
+}
 
 Node make_linear_node(std::string name, ValueId input, const std::vector<LinearLayer>& layers,
                       RowScaling scaling) {

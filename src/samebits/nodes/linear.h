@@ -20,4 +20,8 @@ Node make_linear_node(std::string name, ValueId input, const std::vector<LinearL
 RowScaling scaling_of(const Node& linear);
 std::vector<LinearLayer> layers_of(const Node& linear);
 
+class Inference;
+// The shape rule of numpy.matmul.
+void matmul_shapes(Inference& node);
+
 }  // namespace samebits

@@ -113,8 +113,9 @@ std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo
       inference.input(index);  // throws if it is left out
     }
     const DType dtype = op.dtype(inference);
-    for (ValueInfo& output : inference.outputs) {
-      output.dtype = dtype;
+    for (size_t index = 0; index < inference.outputs.size(); ++index) {
+      const bool differs = index > 0 && index <= op.further_dtypes.size();
+      inference.outputs[index].dtype = differs ? op.further_dtypes[index - 1] : dtype;
     }
     if (std::all_of(inputs.begin(), inputs.end(),
                     [](const ValueInfo* input) { return input == nullptr || input->shape; })) {
@@ -135,6 +136,19 @@ void run_operator(const Operator& op, const Call& call) {
   } catch (const Error& error) {
     throw ValueError("in ", call.node.label(), ", ", error.what());
   }
+}
+
+Prepared prepare(const Context& context, const Graph& graph, const Node& node) {
+  const Operator& op = operator_of(node);
+  if (op.prepare == nullptr) {
+    return {};
+  }
+  std::vector<const Tensor*> inputs;
+  for (const ValueId input : node.inputs) {
+    inputs.push_back(input == kNoValue ? nullptr : &graph.values[input].constant);
+  }
+  const StandardFloatMode mode;
+  return op.prepare({context, node, inputs, {}, nullptr});
 }
 
 std::vector<Tensor> evaluate(const Context& context, const Node& node,

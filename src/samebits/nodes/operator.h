@@ -74,6 +74,10 @@ struct Operator {
   // Made by a pass or from a samebits function; ONNX has no such operator.
   bool fused = false;
   Prepared (*prepare)(const Call& call) = nullptr;
+  // The dtypes of the outputs after the first, where they differ from it.
+  std::vector<DType> further_dtypes = {};
+  // Each element of the output depends only on the inputs' elements that broadcast to it.
+  bool is_elementwise = false;
 };
 
 // Null if there is none.
@@ -87,6 +91,9 @@ std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo
 
 // Calls `run`, and adds the node's name to its errors.
 void run_operator(const Operator& op, const Call& call);
+
+// What the node's operator makes of its constant inputs, if anything.
+Prepared prepare(const Context& context, const Graph& graph, const Node& node);
 
 // Runs a node whose inputs are all constants, into tensors of its own.
 std::vector<Tensor> evaluate(const Context& context, const Node& node,

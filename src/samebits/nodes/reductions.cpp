@@ -21,22 +21,29 @@ std::array<bool, kMaxRank> reduced_axes(const Node& node, std::span<const int64_
 }
 
 DType reduce_dtype(const Inference& node) {
-  node.expect(0, {DType::kFloat32, DType::kInt32, DType::kInt64});
+  node.expect(0, {DType::kFloat32, DType::kFloat64, DType::kInt32, DType::kInt64});
   node.expect(1, {DType::kInt64});
   return node.input(0).dtype;
 }
 
-void reduce_shapes(Inference& node) {
-  const std::optional<Ints> axes = node.has(1) ? node.integers(1) : Ints{};
-  if (!axes) {
-    return;
-  }
-  const auto reduced = reduced_axes(node.node, *axes, node.rank(0));
+DType ordered_dtype(const Inference& node) {
+  with_type(node.input(0).dtype, [](auto) {});  // throws for a dtype that is only stored
+  node.expect(1, {DType::kInt64});
+  return node.input(0).dtype;
+}
+
+void set_reduced_shape(Inference& node, const std::array<bool, kMaxRank>& reduced) {
   Dims& shape = node.output().shape.emplace();
   for (int axis = 0; axis < node.rank(0); ++axis) {
     if (!reduced[axis] || node.node.attributes.integer("keepdims", 1) != 0) {
       shape.push_back(reduced[axis] ? Dim(1) : node.shape(0)[axis]);
     }
+  }
+}
+
+void reduce_shapes(Inference& node) {
+  if (const std::optional<Ints> axes = node.has(1) ? node.integers(1) : Ints{}) {
+    set_reduced_shape(node, reduced_axes(node.node, *axes, node.rank(0)));
   }
 }
 
@@ -71,8 +78,8 @@ T reduce_row(const Kernels& kernels, Reduction reduction, const T* row, int64_t 
   for (const T x : std::span(row, count)) {
     total = reduction == Reduction::kProduct ? total * x : total + x;
   }
-  return static_cast<T>(total) /
-         (reduction == Reduction::kMean ? static_cast<T>(std::max<int64_t>(count, 1)) : 1);
+  const int64_t divisor = std::is_integral_v<T> ? std::max<int64_t>(count, 1) : count;
+  return static_cast<T>(total) / (reduction == Reduction::kMean ? static_cast<T>(divisor) : 1);
 }
 
 template <typename T>
@@ -114,13 +121,56 @@ void run_reduce(const Call& call) {
     return;
   }
   const Tensor rows = reduced_axes_last(call);
-  if (rows.dtype() == DType::kFloat32) {
-    reduce_rows<float>(call, Kind, rows);
-  } else if (rows.dtype() == DType::kInt32) {
-    reduce_rows<int32_t>(call, Kind, rows);
-  } else {
-    reduce_rows<int64_t>(call, Kind, rows);
+  if (rows.dtype() == DType::kBool && rows.count() == 0) {
+    std::fill_n(call.output().data<uint8_t>(), call.output().count(), Kind == Reduction::kMin);
+    return;
   }
+  with_type(rows.dtype(), [&]<typename T>(T) { reduce_rows<T>(call, Kind, rows); });
+}
+
+DType position_dtype(const Inference& node) {
+  ordered_dtype(node);
+  return DType::kInt64;
+}
+
+void position_shapes(Inference& node) {
+  set_reduced_shape(node, mark_axes(Ints{node.node.attributes.integer("axis", 0)}, node.rank(0)));
+}
+
+// NaN beats every number, as in NumPy.
+template <typename Beats, typename T>
+int64_t position_of_best(const T* line, int64_t length, int64_t step, bool prefers_last) {
+  const auto beats = [](T a, T b) { return Beats()(a, b) || (std::isnan(a) && !std::isnan(b)); };
+  int64_t best = 0;
+  for (int64_t i = 1; i < length; ++i) {
+    const T x = line[i * step];
+    if (prefers_last ? !beats(line[best * step], x) : beats(x, line[best * step])) {
+      best = i;
+    }
+  }
+  return best;
+}
+
+template <typename Beats>
+void run_position(const Call& call) {
+  const Tensor& input = call.input(0);
+  const int axis = normalize_axis(call.node.attributes.integer("axis", 0), input.rank());
+  const bool prefers_last = call.node.attributes.integer("select_last_index", 0) != 0;
+  const int64_t length = input.shape()[axis];
+  const int64_t inner = input.shape().count(axis + 1, input.rank());
+  if (length == 0 && call.output().count() > 0) {
+    throw ValueError("axis ", axis, " of ", input.shape(),
+                     " is empty, so no position can be chosen");
+  }
+  with_type(input.dtype(), [&]<typename T>(T) {
+    call.context.pool.for_ranges(call.output().count(), length, [&](int64_t begin, int64_t end) {
+      for (int64_t line = begin; line < end; ++line) {
+        call.output().data<int64_t>()[line] =
+            position_of_best<Beats>(input.data<T>() + line / inner * length * inner + line % inner,
+                                    length, inner, prefers_last);
+      }
+    });
+  });
 }
 
 DType cumsum_dtype(const Inference& node) {
@@ -158,13 +208,18 @@ void run_cumsum(const Call& call) {
 
 std::vector<Operator> reduction_operators() {
   constexpr std::string_view kAttributes = "keepdims noop_with_empty_axes";
+  constexpr std::string_view kPositionAttributes = "axis keepdims select_last_index";
   return {
       {"ReduceSum", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kSum>, kAttributes},
       {"ReduceMean", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kMean>, kAttributes},
-      {"ReduceMax", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kMax>, kAttributes},
-      {"ReduceMin", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kMin>, kAttributes},
+      {"ReduceMax", 1, 2, ordered_dtype, reduce_shapes, run_reduce<Reduction::kMax>, kAttributes},
+      {"ReduceMin", 1, 2, ordered_dtype, reduce_shapes, run_reduce<Reduction::kMin>, kAttributes},
       {"ReduceProd", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kProduct>,
        kAttributes},
+      {"ArgMax", 1, 1, position_dtype, position_shapes, run_position<std::greater<>>,
+       kPositionAttributes},
+      {"ArgMin", 1, 1, position_dtype, position_shapes, run_position<std::less<>>,
+       kPositionAttributes},
       {"CumSum", 2, 2, cumsum_dtype, cumsum_shapes, run_cumsum, "exclusive reverse"},
   };
 }

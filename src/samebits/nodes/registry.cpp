@@ -4,26 +4,57 @@
 namespace samebits {
 
 using Family = std::vector<Operator>;
+Family activation_operators();
 Family arithmetic_operators();
 Family attention_operators();
+Family code_operators();
+Family convolution_operators();
 Family gather_operators();
 Family generator_operators();
 Family layout_operators();
 Family linear_operators();
 Family normalization_operators();
+Family pad_operators();
+Family pool_operators();
+Family quantization_operators();
 Family reduction_operators();
+Family remainder_operators();
+Family resize_operators();
 Family unary_operators();
 Family view_operators();
 
 namespace {
 
+Family elementwise(Family family) {
+  for (Operator& op : family) {
+    op.is_elementwise = true;
+  }
+  return family;
+}
+
 const std::map<std::string_view, Operator>& table() {
   static const auto operators = [] {
     std::map<std::string_view, Operator> by_name;
-    for (const Family& family :
-         {arithmetic_operators(), attention_operators(), gather_operators(), generator_operators(),
-          layout_operators(), linear_operators(), normalization_operators(), reduction_operators(),
-          unary_operators(), view_operators()}) {
+    for (const Family& family : {
+             elementwise(activation_operators()),
+             elementwise(arithmetic_operators()),
+             attention_operators(),
+             code_operators(),
+             convolution_operators(),
+             gather_operators(),
+             generator_operators(),
+             layout_operators(),
+             linear_operators(),
+             normalization_operators(),
+             pad_operators(),
+             pool_operators(),
+             quantization_operators(),
+             reduction_operators(),
+             elementwise(remainder_operators()),
+             resize_operators(),
+             elementwise(unary_operators()),
+             view_operators(),
+         }) {
       for (const Operator& op : family) {
         by_name.emplace(op.name, op);
       }

@@ -17,14 +17,16 @@ struct KernelFunction {
   Unary function;
 };
 
-constexpr std::array<KernelFunction, 8> kKernelFunctions{{{"Relu", Unary::kRelu},
-                                                          {"Gelu", Unary::kGelu},
-                                                          {"Gelu", Unary::kGeluTanh},
-                                                          {"Tanh", Unary::kTanh},
-                                                          {"Sigmoid", Unary::kSigmoid},
-                                                          {"Exp", Unary::kExp},
-                                                          {"Erf", Unary::kErf},
-                                                          {"Sqrt", Unary::kSqrt}}};
+constexpr std::array<KernelFunction, 10> kKernelFunctions{{{"HardSwish", Unary::kHardSwish},
+                                                           {"Silu", Unary::kSilu},
+                                                           {"Relu", Unary::kRelu},
+                                                           {"Gelu", Unary::kGelu},
+                                                           {"Gelu", Unary::kGeluTanh},
+                                                           {"Tanh", Unary::kTanh},
+                                                           {"Sigmoid", Unary::kSigmoid},
+                                                           {"Exp", Unary::kExp},
+                                                           {"Erf", Unary::kErf},
+                                                           {"Sqrt", Unary::kSqrt}}};
 
 void run_kernel(const Call& call) {
   const Unary function = *unary_function_of(call.node);
@@ -154,6 +156,8 @@ std::vector<Operator> unary_operators() {
       {"Exp", 1, 1, float32_only, shape_of_first, run_kernel},
       {"Erf", 1, 1, float32_only, shape_of_first, run_kernel},
       {"Sqrt", 1, 1, float32_only, shape_of_first, run_kernel},
+      {"HardSwish", 1, 1, float32_only, shape_of_first, run_kernel},
+      {"Silu", 1, 1, float32_only, shape_of_first, run_kernel, "", 1, true},
       {"Log", 1, 1, float32_only, shape_of_first, run_float<logarithm>},
       {"Reciprocal", 1, 1, float32_only, shape_of_first, run_float<reciprocal>},
       {"Round", 1, 1, float32_only, shape_of_first, run_float<round_even>},

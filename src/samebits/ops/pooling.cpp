@@ -11,7 +11,7 @@ namespace {
 
 constexpr float kShortestLength = 1e-12F;
 
-struct Pooling {
+struct TokenPooling {
   std::string_view name;
   float (*reduce)(const Kernels& kernels, const std::vector<float>& values);
 };
@@ -28,15 +28,15 @@ float max_of(const Kernels& /*kernels*/, const std::vector<float>& values) {
   return largest;
 }
 
-constexpr std::array<Pooling, 4> kPoolings{{
+constexpr std::array<TokenPooling, 4> kPoolings{{
     {"mean", mean_of},
     {"max", max_of},
     {"cls", [](const Kernels&, const std::vector<float>& values) { return values.front(); }},
     {"last", [](const Kernels&, const std::vector<float>& values) { return values.back(); }},
 }};
 
-const Pooling& pooling_named(std::string_view name) {
-  for (const Pooling& pooling : kPoolings) {
+const TokenPooling& pooling_named(std::string_view name) {
+  for (const TokenPooling& pooling : kPoolings) {
     if (pooling.name == name) {
       return pooling;
     }
@@ -48,7 +48,7 @@ const Pooling& pooling_named(std::string_view name) {
 
 Tensor pool_tokens(const Context& context, const Tensor& hidden, const Tensor& mask,
                    std::string_view mode) {
-  const Pooling& pooling = pooling_named(mode);
+  const TokenPooling& pooling = pooling_named(mode);
   if (hidden.rank() != 3 || mask.shape() != hidden.shape().slice(0, 2)) {
     throw ValueError("pooling needs [batch, tokens, size] and a mask of [batch, tokens]; got ",
                      hidden.shape(), " and ", mask.shape());

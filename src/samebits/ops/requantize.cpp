@@ -11,8 +11,8 @@ namespace samebits {
 
 namespace {
 
-// Any nonzero sum saturates long before this, and 255 times it is still finite.
-constexpr float kLargestMultiplier = 0x1p110F;
+// 255 times this is still finite.
+constexpr float kLargestMultiplier = 0x1p120F;
 // Beside a larger bias, any sum is lost in float32's rounding.
 constexpr double kLargestExactBias = 0x1p62;
 
@@ -37,6 +37,26 @@ CodeGrid CodeGrid::of(const Quantization& quantization, const char* name) {
 float CodeGrid::multiplier(float unit) const {
   const float exact = unit * (1 / scale);
   return std::isnan(exact) ? 0 : std::clamp(exact, -kLargestMultiplier, kLargestMultiplier);
+}
+
+CodeGrid CodeGrid::after(const Bounds& clamp) const {
+  const auto code_of = [&](float bound) {
+    const float code = std::nearbyint(bound * multiplier(1)) + static_cast<float>(zero_point);
+    return std::clamp(convert<int32_t>(code), lowest, highest);
+  };
+  return {scale, zero_point, code_of(clamp.low), code_of(clamp.high)};
+}
+
+void requantize(const Kernels& kernels, const float* sums, int64_t count, float multiplier,
+                const CodeRange& range, uint8_t* codes) {
+  kernels.quantize({sums,
+                    count,
+                    {&multiplier, &range.zero_point, false},
+                    false,
+                    range.lowest,
+                    range.highest,
+                    CodeType::kUInt8,
+                    codes});
 }
 
 void flip_signs(const uint8_t* from, int64_t count, uint8_t* to) {
@@ -103,15 +123,7 @@ void Requantizer::apply(const Kernels& kernels, std::span<const int64_t> sums, i
     }
     scaled.push_back(biased * multipliers_[column++]);
   }
-  const float one = 1;
-  kernels.quantize({scaled.data(),
-                    std::ssize(scaled),
-                    {&one, &range_.zero_point, false},
-                    false,
-                    range_.lowest,
-                    range_.highest,
-                    CodeType::kUInt8,
-                    codes});
+  requantize(kernels, scaled.data(), std::ssize(scaled), 1, range_, codes);
 }
 
 }  // namespace samebits

@@ -25,12 +25,18 @@ struct CodeGrid {
   }
   // M for sums whose unit is `unit`. It is finite, so that a sum of 0 stays 0.
   float multiplier(float unit) const;
+  // The grid that gives, from values before a clamp, the codes that this one gives after it.
+  CodeGrid after(const Bounds& clamp) const;
 
   float scale = 1;
   int32_t zero_point = 0;
   int32_t lowest = 0;
   int32_t highest = UINT8_MAX;
 };
+
+// codes = clamp(rne(sums * multiplier) + zero point)
+void requantize(const Kernels& kernels, const float* sums, int64_t count, float multiplier,
+                const CodeRange& range, uint8_t* codes);
 
 // Turns int8 codes into uint8 ones and back. `to` may be `from`.
 void flip_signs(const uint8_t* from, int64_t count, uint8_t* to);

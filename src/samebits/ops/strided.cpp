@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "samebits/base/checked.h"
+
 namespace samebits {
 
 namespace {
@@ -38,6 +40,28 @@ Walk merge_axes(const Shape& shape, std::initializer_list<Shape> strides) {
     }
   }
   return walk.shape.rank() > 0 ? walk : Walk{{1}, {{{0}, {0}, {0}}}};
+}
+
+// `count` matrices of [rows][columns] become [columns][rows], in strips that stay in the cache.
+template <typename T>
+void transpose_matrices(ThreadPool& pool, const T* input, int64_t count, int64_t rows,
+                        int64_t columns, T* output) {
+  constexpr int64_t kStrip = 64;
+  const int64_t strips = ceil_div(columns, kStrip);
+  pool.for_ranges(count * strips, rows * kStrip, [=](int64_t begin, int64_t end) {
+    for (int64_t strip = begin; strip < end; ++strip) {
+      const int64_t corner = strip / strips * rows * columns;
+      const int64_t first = strip % strips * kStrip;
+      const int64_t width = std::min(kStrip, columns - first);
+      for (int64_t row = 0; row < rows; ++row) {
+        const T* from = input + corner + row * columns + first;
+        T* to = output + corner + first * rows + row;
+        for (int64_t i = 0; i < width; ++i) {
+          std::memcpy(to + i * rows, from + i, sizeof(T));
+        }
+      }
+    }
+  });
 }
 
 void walk_range(const Walk& walk, int64_t begin, int64_t end,
@@ -120,7 +144,18 @@ Shape permuted(const Shape& shape, const Shape& order) {
 }
 
 void transpose(ThreadPool& pool, const Tensor& input, const Shape& order, Tensor& output) {
-  copy_strided(pool, input.data(), permuted(input.shape().strides(), order), output);
+  const Shape strides = permuted(input.shape().strides(), order);
+  const Walk walk = merge_axes(output.shape(), {strides});
+  const int rank = walk.shape.rank();
+  if (output.count() > 0 && (rank == 2 || rank == 3) && walk.strides[0][rank - 2] == 1 &&
+      walk.strides[0][rank - 1] == walk.shape[rank - 2]) {
+    with_storage(output.dtype(), [&]<typename T>(T) {
+      transpose_matrices(pool, input.data<T>(), rank == 3 ? walk.shape[0] : 1, walk.shape[rank - 1],
+                         walk.shape[rank - 2], output.data<T>());
+    });
+    return;
+  }
+  copy_strided(pool, input.data(), strides, output);
 }
 
 }  // namespace samebits

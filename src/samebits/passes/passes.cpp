@@ -6,9 +6,10 @@ namespace samebits {
 
 namespace {
 
-constexpr std::array<RewriteRule, 8> kSimplifications{
-    read_sizes_from_earliest, simplify_reshape, drop_no_op,           merge_transposes,
-    unmerge_transposed_axes,  fuse_layer_norm,  absorb_gain_and_bias, fuse_gelu};
+constexpr std::array<RewriteRule, 10> kSimplifications{
+    read_sizes_from_earliest, simplify_reshape,     drop_no_op,           merge_transposes,
+    unmerge_transposed_axes,  fuse_layer_norm,      absorb_gain_and_bias, fuse_gelu,
+    fold_into_weights,        recognize_global_pool};
 
 std::vector<NearMiss> rewrite(const Context& context, Graph& graph,
                               std::initializer_list<RewriteRule> fusions) {
@@ -21,6 +22,11 @@ std::vector<NearMiss> rewrite(const Context& context, Graph& graph,
   }
 }
 
+template <typename Predicate>
+bool has_node(const Graph& graph, Predicate predicate) {
+  return std::any_of(graph.nodes.begin(), graph.nodes.end(), predicate);
+}
+
 }  // namespace
 
 std::vector<NearMiss> simplify(const Context& context, Graph& graph) {
@@ -29,8 +35,22 @@ std::vector<NearMiss> simplify(const Context& context, Graph& graph) {
 
 std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
   simplify(context, graph);
-  std::vector<NearMiss> near_misses =
-      rewrite(context, graph, {fuse_attention, make_linear, extend_linear});
+  if (has_node(graph,
+               [](const Node& node) { return node.op.starts_with("Conv") || is_pool(node); })) {
+    rewrite(context, graph, {move_channels_last, sink_channels_first});
+  }
+  std::vector<NearMiss> near_misses;
+  if (has_node(graph, is_quantized_operator)) {
+    near_misses = rewrite(context, graph,
+                          {quantize_to_unsigned, move_codes, make_integer_layer, add_integer_bias,
+                           requantize_sums, make_integer_operator});
+    std::erase_if(near_misses, [](const NearMiss& miss) { return miss.pattern != kIntegerLayer; });
+  }
+  for (NearMiss& miss : rewrite(context, graph,
+                                {fold_dequantized_constant, fuse_attention, fuse_silu, make_linear,
+                                 extend_linear, extend_convolution})) {
+    near_misses.push_back(std::move(miss));
+  }
   merge_sibling_linears(graph);
   return near_misses;
 }

@@ -75,6 +75,10 @@ bool Rewriter::fold(const Node& node) {
     become(node.outputs[0], std::move(known));
     return true;
   }
+  // Weights stay codes until the integer rules have seen them.
+  if (node.op == "DequantizeLinear") {
+    return false;
+  }
   const std::vector<const ValueInfo*> inputs = input_infos(node);
   int64_t allowed = 0;
   for (const ValueInfo* input : inputs) {
@@ -168,11 +172,10 @@ bool Rewriter::is_used_once(ValueId value) const {
   return value < std::ssize(uses_) && uses_[value] == 1;
 }
 
-std::optional<float> Rewriter::scalar_of(ValueId value) const {
-  const Tensor& constant = graph_.values[value].constant;
-  return constant.count() == 1 && constant.dtype() == DType::kFloat32
-             ? std::optional(*constant.data<float>())
-             : std::nullopt;
+ValueId Rewriter::compute(std::string op, std::vector<ValueId> inputs, Attributes attributes) {
+  const Node node{std::move(op), "", std::move(inputs), {kNoValue}, std::move(attributes)};
+  return constant(evaluate(context_, node, input_infos(node)).front(),
+                  graph_.values[node.inputs[0]].name);
 }
 
 bool Rewriter::is_vector_for(ValueId value, ValueId x) const {

@@ -31,8 +31,9 @@ class Rewriter : public GraphBuilder {
   // stays valid while the rule runs.
   const Node* producer(ValueId value, std::string_view op = "");
   bool is_used_once(ValueId value) const;
-  // The value of a float32 constant with one element.
-  std::optional<float> scalar_of(ValueId value) const;
+  // Evaluates a node of constants at once, and returns its result as a constant.
+  ValueId compute(std::string op, std::vector<ValueId> inputs, Attributes attributes = {});
+  const Context& context() const { return context_; }
   // Whether `value` is a float32 constant with one element for each index of x's last axis.
   bool is_vector_for(ValueId value, ValueId x) const;
   bool same_shape(ValueId a, ValueId b) const;

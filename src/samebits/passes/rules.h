@@ -1,5 +1,7 @@
 // Every rewrite rule. passes.cpp says which run when.
 #pragma once
+#include "samebits/nodes/kinds.h"
+#include "samebits/nodes/operator.h"
 #include "samebits/passes/rewriter.h"
 
 namespace samebits {
@@ -26,7 +28,32 @@ std::optional<ValueId> fuse_attention(Rewriter& graph, const Node& node);
 // linear.cpp
 std::optional<ValueId> make_linear(Rewriter& graph, const Node& node);
 std::optional<ValueId> extend_linear(Rewriter& graph, const Node& node);
-// Not a rule, because it looks forwards: joins the Linear nodes that read the same input.
+// convolution.cpp
+std::optional<ValueId> fold_into_weights(Rewriter& graph, const Node& node);
+std::optional<ValueId> extend_convolution(Rewriter& graph, const Node& node);
+std::optional<ValueId> fuse_silu(Rewriter& graph, const Node& node);
+std::optional<ValueId> recognize_global_pool(Rewriter& graph, const Node& node);
+
+// channels_last.cpp
+std::optional<ValueId> move_channels_last(Rewriter& graph, const Node& node);
+std::optional<ValueId> sink_channels_first(Rewriter& graph, const Node& node);
+
+// dequantize.cpp
+std::optional<ValueId> quantize_to_unsigned(Rewriter& graph, const Node& node);
+std::optional<ValueId> move_codes(Rewriter& graph, const Node& node);
+std::optional<ValueId> fold_dequantized_constant(Rewriter& graph, const Node& node);
+
+// integer_layers.cpp
+inline constexpr const char* kIntegerLayer = "integer layer";
+std::optional<ValueId> make_integer_layer(Rewriter& graph, const Node& node);
+std::optional<ValueId> add_integer_bias(Rewriter& graph, const Node& node);
+std::optional<ValueId> requantize_sums(Rewriter& graph, const Node& node);
+
+// integer_operators.cpp
+std::optional<ValueId> make_integer_operator(Rewriter& graph, const Node& node);
+
+// linear.cpp. Not a rule, because it looks forwards: joins the Linear nodes that read the same
+// input.
 void merge_sibling_linears(Graph& graph);
 
 }  // namespace samebits

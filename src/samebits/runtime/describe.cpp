@@ -1,9 +1,30 @@
 #include "samebits/runtime/describe.h"
 
+#include "samebits/nodes/convolution.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/unary.h"
 
 namespace samebits {
+
+namespace {
+
+NodeSummary summarize_convolution(const Graph& graph, const Node& node) {
+  NodeSummary summary{name_of(graph.values[node.input(ConvolutionInput::kWeight)].dtype), {}};
+  const auto note = [&](bool present, std::string_view step) {
+    if (present) {
+      summary.fused.emplace_back(step);
+    }
+  };
+  const auto activation = static_cast<Unary>(node.attributes.integer("activation", 0));
+  note(node.input(ConvolutionInput::kBias) != kNoValue, "bias");
+  note(activation != Unary::kIdentity, name_of(activation));
+  note(node.input(ConvolutionInput::kResidual) != kNoValue, "residual");
+  note(node.attributes.contains("low"), "clamp");
+  note(node.attributes.contains("output_grid"), "requantize");
+  return summary;
+}
+
+}  // namespace
 
 NodeSummary summarize(const Graph& graph, const Node& node) {
   const auto dtype = [&](ValueId value) { return name_of(graph.values[value].dtype); };
@@ -12,6 +33,9 @@ NodeSummary summarize(const Graph& graph, const Node& node) {
   }
   if (node.op == "Attention" && node.input(3) != kNoValue) {
     return {dtype(node.outputs[0]), {"mask"}};
+  }
+  if (is_fused_convolution(node)) {
+    return summarize_convolution(graph, node);
   }
   if (node.op != "Linear") {
     return {dtype(node.outputs[0]), {}};

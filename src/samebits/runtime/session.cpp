@@ -15,9 +15,12 @@ constexpr size_t kMostCachedPlans = 64;
 }  // namespace
 
 Session::Session(const std::filesystem::path& path, int64_t threads, const Kernels& kernels)
+    : Session(read_onnx(path).graph, threads, kernels) {}
+
+Session::Session(Graph graph, int64_t threads, const Kernels& kernels)
     : pool_(threads),
       context_{kernels, pool_},
-      graph_(read_onnx(path).graph),
+      graph_(std::move(graph)),
       near_misses_(optimize(context_, graph_)) {
   prepare_weights();
 }
@@ -25,14 +28,7 @@ Session::Session(const std::filesystem::path& path, int64_t threads, const Kerne
 void Session::prepare_weights() {
   std::vector<int> uses = graph_.count_uses();
   for (Node& node : graph_.nodes) {
-    Prepared prepared;
-    if (const Operator& op = operator_of(node); op.prepare != nullptr) {
-      std::vector<const Tensor*> inputs;
-      for (const ValueId input : node.inputs) {
-        inputs.push_back(input == kNoValue ? nullptr : &graph_.values[input].constant);
-      }
-      prepared = op.prepare({context_, node, inputs, {}, nullptr});
-    }
+    Prepared prepared = prepare(context_, graph_, node);
     for (const size_t index : prepared.consumed) {
       if (const ValueId input = node.inputs[index]; input != kNoValue && --uses[input] == 0) {
         graph_.values[input].constant = {};

@@ -69,13 +69,13 @@ def test_an_invalid_graph_is_explained(save, body, message):
     assert message in refusal(save(build(f"(float[2, 3] x) => (float[] y) {{ {body} }}")))
 
 
-def test_every_opset_from_11_to_the_current_one_loads(save):
+def test_every_opset_from_7_to_the_current_one_loads(save):
     expected = peer_run(layer(), FEEDS)[0]
-    for opset in range(11, onnx.defs.onnx_opset_version() + 1):
+    for opset in range(7, onnx.defs.onnx_opset_version() + 1):
         np.testing.assert_allclose(
             sb.Session(save(layer(opset))).run(None, FEEDS)[0], expected, atol=1e-5
         )
-    assert "opset 10" in refusal(save(layer(10)))
+    assert "MatMul in opset 6" in refusal(save(layer(6)))
 
 
 def test_nodes_out_of_order_typed_data_and_weights_listed_as_inputs(save):

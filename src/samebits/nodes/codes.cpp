@@ -1,0 +1,184 @@
+// Operators from codes to codes or to exact sums.
+#include "samebits/nodes/codes.h"
+
+#include "samebits/nodes/linear.h"
+#include "samebits/ops/cast.h"
+#include "samebits/ops/convolution.h"
+#include "samebits/ops/strided.h"
+
+namespace samebits {
+
+namespace {
+
+DType uint8_dtype(const Inference& /*node*/) { return DType::kUInt8; }
+
+DType flipped_dtype(const Inference& node) {
+  return node.input(0).dtype == DType::kInt8 ? DType::kUInt8 : DType::kInt8;
+}
+
+void run_flip(const Call& call) {
+  flip_signs(call.input(0).data<uint8_t>(), call.output().count(), call.output().data<uint8_t>());
+}
+
+void run_lookup(const Call& call) {
+  const auto* table = call.input(1).data<uint8_t>();
+  const auto* codes = call.input(0).data<uint8_t>();
+  auto* output = call.output().data<uint8_t>();
+  call.context.pool.for_ranges(call.output().count(), 1, [=](int64_t begin, int64_t end) {
+    std::transform(codes + begin, codes + end, output + begin,
+                   [=](uint8_t code) { return table[code]; });
+  });
+}
+
+// From sums, or from floats, in units of `unit`.
+void run_requantize(const Call& call) {
+  const CodeGrid grid = grid_of(call.node, "output_grid");
+  const float multiplier = grid.multiplier(call.node.attributes.real("unit", 1));
+  const Tensor floats = cast(call.context.pool, call.input(0), DType::kFloat32);
+  call.context.pool.for_ranges(floats.count(), 1, [&](int64_t begin, int64_t end) {
+    requantize(call.context.kernels, floats.data<float>() + begin, end - begin, multiplier,
+               grid.range(), call.output().data<uint8_t>() + begin);
+  });
+}
+
+void pair_shapes(Inference& node) { node.output().shape = broadcast(node.shape(0), node.shape(1)); }
+
+void run_pairs(const Call& call) {
+  const bool is_product = call.node.op == "QuantizedMul";
+  const CodeGrid a = grid_of(call.node, "a_grid");
+  const CodeGrid b = grid_of(call.node, "b_grid");
+  const CodeGrid result = grid_of(call.node, "output_grid");
+  const float a_multiplier = result.multiplier(is_product ? a.scale * b.scale : a.scale);
+  const float b_multiplier = result.multiplier(b.scale);
+  const auto strides = [&](size_t index) {
+    return broadcast_strides(call.input(index).shape(), call.output().rank());
+  };
+  for_each_strided_run(
+      call.context.pool, call.output().shape(), {strides(0), strides(1)},
+      [&](const StridedRun& run) {
+        call.context.kernels.combine_codes({is_product,
+                                            {call.input(0).data<uint8_t>() + run.offset[0],
+                                             run.step[0], a.range().zero_point, a_multiplier},
+                                            {call.input(1).data<uint8_t>() + run.offset[1],
+                                             run.step[1], b.range().zero_point, b_multiplier},
+                                            run.count,
+                                            result.range(),
+                                            call.output().data<uint8_t>() + run.first});
+      });
+}
+
+// A zero point is one number, a list for the rows or the columns, or such a list for each matrix.
+void matmul_integer_shapes(Inference& node) {
+  matmul_shapes(node);
+  for (const size_t operand : {0, 1}) {
+    const int rank = node.rank(operand);
+    if (node.has(operand + 2) && node.rank(operand + 2) > 1 && rank > 1) {
+      Dims wanted = node.shape(operand);
+      wanted[rank - 1 - operand] = 1;
+      check_one_or_all(node, operand + 2, wanted);
+    } else {
+      check_one_or(node, operand + 2, rank > 1 ? node.shape(operand)[rank - 2 + operand] : 1);
+    }
+  }
+}
+
+// Which of an operand's matrices the output's matrix number `index` uses.
+int64_t matrix_of(const Shape& operand, const Shape& batch, int64_t index) {
+  const Shape strides =
+      broadcast_strides(operand.slice(0, std::max(operand.rank() - 2, 0)), batch.rank());
+  int64_t matrix = 0;
+  for (int axis = batch.rank() - 1; axis >= 0; --axis) {
+    matrix += index % batch[axis] * strides[axis];
+    index /= batch[axis];
+  }
+  return matrix;
+}
+
+// The `count` zero points of one matrix, or its only one.
+Tensor zero_points_of(const Tensor& all, DType dtype, int64_t matrix, int64_t count) {
+  if (!all || all.count() == 1) {
+    return all ? all : Tensor::zeros(dtype, {});
+  }
+  return {dtype, {count}, all.data() + matrix * count % all.count()};
+}
+
+void run_matmul_integer(const Call& call) {
+  if (call.output().count() == 0) {
+    return;
+  }
+  const Tensor& a = call.input(0);
+  const Tensor& b = call.input(1);
+  const Tensor codes = unsigned_codes(a);
+  const int64_t rows = a.rank() > 1 ? a.shape()[a.rank() - 2] : 1;
+  const int64_t depth = a.shape().back();
+  if (call.node.attributes.contains("must_fit") && largest_sum(depth, true) > INT32_MAX) {
+    throw ValueError("it sums ", depth, " products of codes; int32 holds at most ",
+                     INT32_MAX / largest_sum(1, true));
+  }
+  const int64_t columns = b.rank() > 1 ? b.shape().back() : 1;
+  const Shape batch = call.output().shape().slice(0, std::max({a.rank(), b.rank(), 2}) - 2);
+  call.context.pool.run(batch.count(), [&](int64_t index) {
+    const int64_t left = matrix_of(a.shape(), batch, index);
+    const int64_t right = matrix_of(b.shape(), batch, index);
+    const Tensor matrix(b.dtype(), {depth, columns}, b.data() + right * depth * columns);
+    const Int8Weights weights(filters_of(call.context.pool, matrix, 1, true), columns, {},
+                              zero_points_of(call.input(3), b.dtype(), right, columns));
+    const Tensor zero_points = unsigned_codes(zero_points_of(call.input(2), a.dtype(), left, rows));
+    std::vector<RowQuantization> parameters;
+    for (const uint8_t zero_point : std::span(zero_points.data<uint8_t>(), zero_points.count())) {
+      parameters.push_back({1, zero_point});
+    }
+    Convolution(call.context, weights, 1)
+        .run(call.context.pool, Window{rows},
+             {codes.data<uint8_t>() + left * rows * depth, parameters},
+             {call.output().data<int32_t>() + index * rows * columns, columns});
+  });
+}
+
+}  // namespace
+
+Attribute as_attribute(const CodeGrid& grid) {
+  const CodeRange range = grid.range();
+  return std::vector{grid.scale, range.zero_point, range.lowest, range.highest};
+}
+
+CodeGrid grid_of(const Node& node, std::string_view attribute) {
+  const std::vector<float>& numbers = *node.attributes.find_as<std::vector<float>>(attribute);
+  return {numbers[0], static_cast<int32_t>(numbers[1]), static_cast<int32_t>(numbers[2]),
+          static_cast<int32_t>(numbers[3])};
+}
+
+DType integer_product_dtype(const Inference& node) {
+  for (const size_t operand : {0, 1}) {
+    node.expect(operand, {DType::kUInt8, DType::kInt8});
+    node.expect(operand + 2, {node.input(operand).dtype});
+  }
+  return DType::kInt32;
+}
+
+void check_one_or(const Inference& node, size_t index, const Dim& count) {
+  check_one_or_all(node, index, {count});
+}
+
+void check_one_or_all(const Inference& node, size_t index, const Dims& shape) {
+  if (node.has(index) && concrete(node.shape(index)) && concrete(shape) &&
+      product(node.shape(index)) != 1 && node.shape(index) != shape) {
+    throw ValueError("its input ", index, " has shape ", node.shape(index),
+                     "; it must be one number", product(shape) == 1 ? "" : concat(", or ", shape));
+  }
+}
+
+std::vector<Operator> code_operators() {
+  return {
+      {"MatMulInteger", 2, 4, integer_product_dtype, matmul_integer_shapes, run_matmul_integer},
+      // Between int8 and uint8, moving every code by 128.
+      {"FlipSigns", 1, 1, flipped_dtype, shape_of_first, run_flip, "", 1, true},
+      // The second input has an entry for each code.
+      {"Lookup", 2, 2, uint8_dtype, shape_of_first, run_lookup, "", 1, true},
+      {"Requantize", 1, 1, uint8_dtype, shape_of_first, run_requantize, "", 1, true},
+      {"QuantizedAdd", 2, 2, uint8_dtype, pair_shapes, run_pairs, "", 1, true},
+      {"QuantizedMul", 2, 2, uint8_dtype, pair_shapes, run_pairs, "", 1, true},
+  };
+}
+
+}  // namespace samebits

@@ -1,0 +1,43 @@
+// The fused nodes Convolution and IntegerLinear: a layer with constant weights over channels-last
+// floats or uint8 codes. IntegerLinear is the case without a window, with a weight of [in, out].
+//
+// Besides a convolution's own attributes they have these, all optional:
+//   transposed    the weight is laid out, and the window moves, as in ConvTranspose
+//   activation    a Unary, and
+//   low, high     the epilogue's bounds, for a float result
+//   sums          the result is the exact int32 sums
+//   output_grid   the result is codes
+#pragma once
+#include "samebits/graph/graph.h"
+#include "samebits/ops/requantize.h"
+
+namespace samebits {
+
+struct ConvolutionInput {
+  // Codes have a zero point, and a scale unless the result is sums: one, or one for each sample. A
+  // bias is float32, or int32 in units of the two scales' product.
+  enum : uint8_t {
+    kImages,
+    kWeight,
+    kBias,
+    kResidual,
+    kScale,
+    kZeroPoint,
+    kWeightScale,
+    kWeightZeroPoint,
+    kCount
+  };
+};
+
+inline bool is_fused_convolution(const Node& node) {
+  return node.op == "Convolution" || node.op == "IntegerLinear";
+}
+
+// Whether the result is floats, to which nothing has been done after the bias.
+bool has_plain_float_result(const Node& convolution);
+
+// The order of axes that moves the channels from second to last, and the one that moves them back.
+Shape channels_last_order(int rank);
+Shape channels_first_order(int rank);
+
+}  // namespace samebits

@@ -1,0 +1,133 @@
+#include "samebits/runtime/eager.h"
+
+#include "samebits/base/float_mode.h"
+#include "samebits/io/lift.h"
+#include "samebits/io/onnx_model.h"
+#include "samebits/nodes/codes.h"
+#include "samebits/ops/cast.h"
+#include "samebits/ops/int8_matrix.h"
+#include "samebits/ops/quantize.h"
+#include "samebits/passes/passes.h"
+
+namespace samebits {
+
+namespace {
+
+class EagerGraph {
+ public:
+  explicit EagerGraph(const Context& context) : context_(context), builder_(graph_) {}
+
+  GraphBuilder& builder() { return builder_; }
+
+  ValueId input(const Tensor& tensor) {
+    const ValueId value = graph_.add_value(ValueInfo::of_shape(tensor.dtype(), tensor.shape()));
+    graph_.inputs.push_back({"", value, {}});
+    inputs_.push_back(tensor);
+    return value;
+  }
+
+  ValueId codes(const QTensor& x, const char* name) {
+    const CodeGrid grid = CodeGrid::of(x, name);
+    return builder_.emit("DequantizeLinear", {input(unsigned_codes(int_repr(x))),
+                                              builder_.scalar(grid.scale), zero_point(grid)});
+  }
+
+  ValueId weight(const QTensor& weight, int64_t axis) {
+    const Int8Weights int8 = Int8Weights::of(weight, axis);
+    const Tensor zero_points(DType::kInt32, {std::ssize(int8.zero_points)},
+                             int8.zero_points.data());
+    return builder_.emit("DequantizeLinear",
+                         {builder_.constant(int8.codes), builder_.constant(Tensor::of(int8.scales)),
+                          builder_.constant(cast(context_.pool, zero_points, DType::kInt8))},
+                         {{"axis", axis}});
+  }
+
+  ValueId zero_point(const CodeGrid& grid) {
+    return builder_.constant(
+        Tensor::filled(DType::kUInt8, {}, static_cast<uint8_t>(grid.zero_point)));
+  }
+
+  Tensor run(ValueId result) {
+    graph_.outputs.push_back({"", result, {}});
+    optimize(context_, graph_);
+    for (size_t index = 0; index < inputs_.size(); ++index) {
+      graph_.values[graph_.inputs[index].value].constant = inputs_[index];
+    }
+    for (const Node& node : graph_.nodes) {
+      std::vector<const ValueInfo*> infos;
+      for (const ValueId input : node.inputs) {
+        infos.push_back(input == kNoValue ? nullptr : &graph_.values[input]);
+      }
+      const std::vector<Tensor> results =
+          evaluate(context_, node, infos, prepare(context_, graph_, node).state.get());
+      for (size_t index = 0; index < results.size(); ++index) {
+        graph_.values[node.outputs[index]].constant = results[index];
+      }
+    }
+    return graph_.values[graph_.outputs[0].value].constant.clone();
+  }
+
+ private:
+  const Context& context_;
+  Graph graph_;
+  GraphBuilder builder_;
+  std::vector<Tensor> inputs_;
+};
+
+QTensor with_storage(const Quantization& like, Tensor codes) {
+  if (like.type().is_signed()) {
+    flip_signs(codes.data<uint8_t>(), codes.count(), codes.data<uint8_t>());
+  }
+  return {{like.type(), {codes.shape(), {}}, like.scale(), like.zero_point()},
+          codes.reshaped({codes.count()})};
+}
+
+}  // namespace
+
+Operand run_eagerly(const Context& context, const std::string& op,
+                    const std::vector<Operand>& operands, const Attributes& attributes,
+                    const std::optional<Quantization>& output) {
+  const StandardFloatMode mode;
+  const bool is_convolution = op.starts_with("Conv");
+  EagerGraph graph(context);
+  GraphBuilder& builder = graph.builder();
+  SourceNode node{{op, "", {}, {}, attributes}, onnx::kNewestOpset, 1};
+  for (const Operand& operand : operands) {
+    const size_t index = node.inputs.size();
+    if (const auto* quantized = std::get_if<QTensor>(&operand)) {
+      node.inputs.push_back(is_convolution && index == 1
+                                ? graph.weight(*quantized, op == "Conv" ? 0 : 1)
+                                : graph.codes(*quantized, operands.size() == 1 || is_convolution
+                                                              ? "x"
+                                                              : "an operand"));
+    } else if (const auto& tensor = std::get<Tensor>(operand)) {
+      const Tensor plain = is_floating(tensor.dtype()) ? as_float32(context, tensor, "x") : tensor;
+      node.inputs.push_back(index == 0 ? graph.input(plain) : builder.constant(plain));
+    } else {
+      node.inputs.push_back(kNoValue);
+    }
+  }
+  const bool has_float_input = std::holds_alternative<Tensor>(operands.at(0));
+  if (is_convolution && has_float_input && std::holds_alternative<QTensor>(operands.at(1))) {
+    const Node quantize{"QuantizeSamples",
+                        "",
+                        {node.inputs[0]},
+                        {},
+                        {{"scaling", static_cast<int64_t>(RowScaling::kSymmetric)}}};
+    node.inputs[0] =
+        builder.emit("DequantizeLinear", builder.emit(quantize, 3), {{"axis", int64_t{0}}});
+  }
+  const ValueId result = lift(builder, node).front();
+  if (!output) {
+    return graph.run(result);
+  }
+  const CodeGrid grid = CodeGrid::of(*output, "the output");
+  return with_storage(
+      *output, graph.run(has_float_input
+                             ? builder.emit("Requantize", {result},
+                                            {{"unit", 1.0F}, {"output_grid", as_attribute(grid)}})
+                             : builder.emit("QuantizeLinear", {result, builder.scalar(grid.scale),
+                                                               graph.zero_point(grid)})));
+}
+
+}  // namespace samebits
