@@ -23,7 +23,7 @@ Tensor compute_beside(const Session* session, Body body) {
   return body(session->context());
 }
 
-Tensor prepare(const Tensor& pixels, const nb::handle fields, const Session* session) {
+Tensor prepare_image_for(const Tensor& pixels, const nb::handle fields, const Session* session) {
   const ImageRecipe recipe{
       .resize = nb::cast<std::string>(fields.attr("resize")),
       .size = nb::cast<ImageSize>(fields.attr("size")),
@@ -55,7 +55,7 @@ void bind_tasks(nb::module_& module) {
     return compute(
         [&](const Context& context) { return binarize_vectors(context, vectors, is_signed); });
   });
-  module.def("prepare_image", prepare, "pixels"_a, "recipe"_a, "session"_a.none());
+  module.def("prepare_image", prepare_image_for, "pixels"_a, "recipe"_a, "session"_a.none());
   module.def("class_scores", score, "logits"_a, "activation"_a, "session"_a.none());
 }
 

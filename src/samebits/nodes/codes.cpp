@@ -148,6 +148,11 @@ CodeGrid grid_of(const Node& node, std::string_view attribute) {
           static_cast<int32_t>(numbers[3])};
 }
 
+ValueId zero_point_of(GraphBuilder& graph, const CodeGrid& grid, std::string name) {
+  return graph.constant(Tensor::filled(DType::kUInt8, {}, static_cast<uint8_t>(grid.zero_point)),
+                        std::move(name));
+}
+
 DType integer_product_dtype(const Inference& node) {
   for (const size_t operand : {0, 1}) {
     node.expect(operand, {DType::kUInt8, DType::kInt8});

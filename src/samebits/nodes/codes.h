@@ -1,5 +1,6 @@
 // What the operators on codes share.
 #pragma once
+#include "samebits/nodes/builder.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/ops/requantize.h"
 
@@ -8,6 +9,8 @@ namespace samebits {
 // A CodeGrid as an attribute of a fused node, and back.
 Attribute as_attribute(const CodeGrid& grid);
 CodeGrid grid_of(const Node& node, std::string_view attribute);
+// A uint8 constant.
+ValueId zero_point_of(GraphBuilder& graph, const CodeGrid& grid, std::string name = "");
 
 // For two 8-bit operands, followed by their zero points.
 DType integer_product_dtype(const Inference& node);

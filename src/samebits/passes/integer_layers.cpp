@@ -21,8 +21,7 @@ bool take_input_codes(Rewriter& graph, Node& layer) {
   if (const std::optional<Codes> codes = codes_of(graph, inputs[Input::kImages])) {
     inputs[Input::kImages] = codes->value;
     inputs[Input::kScale] = graph.scalar(codes->grid.scale);
-    inputs[Input::kZeroPoint] = graph.constant(
-        Tensor::filled(DType::kUInt8, {}, static_cast<uint8_t>(codes->grid.zero_point)));
+    inputs[Input::kZeroPoint] = zero_point_of(graph, codes->grid);
     return true;
   }
   const Node* dequantize = graph.producer(inputs[Input::kImages], "DequantizeLinear");
@@ -36,13 +35,6 @@ bool take_input_codes(Rewriter& graph, Node& layer) {
   inputs[Input::kScale] = dequantize->input(1);
   inputs[Input::kZeroPoint] = dequantize->input(2);
   return true;
-}
-
-bool has_scale_along(const Rewriter& graph, const Node& dequantize, int axis) {
-  return has_one_scale(graph, dequantize) ||
-         (dequantize.attributes.integer("block_size", 0) == 0 &&
-          normalize_axis(dequantize.attributes.integer("axis", 1),
-                         graph.rank(dequantize.input(0))) == axis);
 }
 
 bool take_weight_codes(Rewriter& graph, Node& layer) {
@@ -105,12 +97,10 @@ std::optional<ValueId> multiply_codes(Rewriter& graph, const Node& node) {
   if (!b) {
     return std::nullopt;
   }
-  const auto zero_point = [&](const Codes& codes) {
-    return graph.constant(
-        Tensor::filled(DType::kUInt8, {}, static_cast<uint8_t>(codes.grid.zero_point)));
-  };
+
   const ValueId sums =
-      graph.emit("MatMulInteger", {a->value, b->value, zero_point(*a), zero_point(*b)},
+      graph.emit("MatMulInteger",
+                 {a->value, b->value, zero_point_of(graph, a->grid), zero_point_of(graph, b->grid)},
                  {{"must_fit", int64_t{1}}});
   return graph.emit("DequantizeLinear", {sums, graph.scalar(a->grid.scale * b->grid.scale)});
 }

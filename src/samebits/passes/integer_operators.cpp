@@ -125,10 +125,9 @@ std::optional<ValueId> average(Rewriter& graph, Node node, const CodeGrid& grid)
   }
   if (node.op == "Resize") {
     // It blends the codes less their zero point, so that equal scales need no multiplication.
-    const Tensor zero_point =
-        Tensor::filled(DType::kUInt8, {}, static_cast<uint8_t>(codes->grid.zero_point));
-    node.inputs[0] =
-        graph.emit("DequantizeLinear", {codes->value, graph.scalar(1), graph.constant(zero_point)});
+
+    node.inputs[0] = graph.emit("DequantizeLinear",
+                                {codes->value, graph.scalar(1), zero_point_of(graph, codes->grid)});
     node.attributes["extrapolation_value"] =
         node.attributes.real("extrapolation_value", 0) / codes->grid.scale;
     return graph.emit("Requantize", graph.emit(node, 1),

@@ -30,6 +30,13 @@ bool has_one_scale(const Rewriter& graph, const Node& node) {
          graph.rank(node.input(1)) >= 0 && product(*graph[node.input(1)].shape) == 1;
 }
 
+bool has_scale_along(const Rewriter& graph, const Node& node, int axis) {
+  const int rank = graph.rank(node.input(0));
+  return has_one_scale(graph, node) ||
+         (rank > 0 && node.attributes.integer("block_size", 0) == 0 &&
+          normalize_axis(node.attributes.integer("axis", 1), rank) == axis);
+}
+
 std::optional<Codes> codes_of(Rewriter& graph, ValueId x) {
   const Node* node = graph.producer(x, "DequantizeLinear");
   const std::optional<CodeGrid> grid =

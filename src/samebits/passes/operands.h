@@ -26,6 +26,8 @@ std::optional<QuantizedResult> quantized_result(Rewriter& graph, const Node& nod
 
 // Whether the node is a QuantizeLinear or a DequantizeLinear with one scale for all elements.
 bool has_one_scale(const Rewriter& graph, const Node& node);
+// The same, or with one for each index of this axis.
+bool has_scale_along(const Rewriter& graph, const Node& node, int axis);
 
 // If the node dequantizes just what a QuantizeSamples gave, that one; else null.
 const Node* quantize_samples_of(Rewriter& graph, const Node& node);

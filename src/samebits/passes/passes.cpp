@@ -37,13 +37,15 @@ std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
   simplify(context, graph);
   if (has_node(graph,
                [](const Node& node) { return node.op.starts_with("Conv") || is_pool(node); })) {
-    rewrite(context, graph, {move_channels_last, sink_channels_first});
+    rewrite(context, graph,
+            {move_channel_scales_to_filters, move_channels_last, sink_channels_first});
   }
   std::vector<NearMiss> near_misses;
   if (has_node(graph, is_quantized_operator)) {
-    near_misses = rewrite(context, graph,
-                          {quantize_to_unsigned, move_codes, make_integer_layer, add_integer_bias,
-                           requantize_sums, make_integer_operator});
+    near_misses =
+        rewrite(context, graph,
+                {quantize_to_unsigned, quantize_before_moving, join_equal_codes, move_codes,
+                 make_integer_layer, add_integer_bias, requantize_sums, make_integer_operator});
     std::erase_if(near_misses, [](const NearMiss& miss) { return miss.pattern != kIntegerLayer; });
   }
   for (NearMiss& miss : rewrite(context, graph,

@@ -40,6 +40,9 @@ std::optional<ValueId> sink_channels_first(Rewriter& graph, const Node& node);
 
 // dequantize.cpp
 std::optional<ValueId> quantize_to_unsigned(Rewriter& graph, const Node& node);
+std::optional<ValueId> quantize_before_moving(Rewriter& graph, const Node& node);
+std::optional<ValueId> join_equal_codes(Rewriter& graph, const Node& node);
+std::optional<ValueId> move_channel_scales_to_filters(Rewriter& graph, const Node& node);
 std::optional<ValueId> move_codes(Rewriter& graph, const Node& node);
 std::optional<ValueId> fold_dequantized_constant(Rewriter& graph, const Node& node);
 

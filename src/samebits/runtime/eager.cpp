@@ -28,8 +28,9 @@ class EagerGraph {
 
   ValueId codes(const QTensor& x, const char* name) {
     const CodeGrid grid = CodeGrid::of(x, name);
-    return builder_.emit("DequantizeLinear", {input(unsigned_codes(int_repr(x))),
-                                              builder_.scalar(grid.scale), zero_point(grid)});
+    return builder_.emit("DequantizeLinear",
+                         {input(unsigned_codes(int_repr(x))), builder_.scalar(grid.scale),
+                          zero_point_of(builder_, grid)});
   }
 
   ValueId weight(const QTensor& weight, int64_t axis) {
@@ -40,11 +41,6 @@ class EagerGraph {
                          {builder_.constant(int8.codes), builder_.constant(Tensor::of(int8.scales)),
                           builder_.constant(cast(context_.pool, zero_points, DType::kInt8))},
                          {{"axis", axis}});
-  }
-
-  ValueId zero_point(const CodeGrid& grid) {
-    return builder_.constant(
-        Tensor::filled(DType::kUInt8, {}, static_cast<uint8_t>(grid.zero_point)));
   }
 
   Tensor run(ValueId result) {
@@ -95,11 +91,11 @@ Operand run_eagerly(const Context& context, const std::string& op,
   for (const Operand& operand : operands) {
     const size_t index = node.inputs.size();
     if (const auto* quantized = std::get_if<QTensor>(&operand)) {
-      node.inputs.push_back(is_convolution && index == 1
-                                ? graph.weight(*quantized, op == "Conv" ? 0 : 1)
-                                : graph.codes(*quantized, operands.size() == 1 || is_convolution
-                                                              ? "x"
-                                                              : "an operand"));
+      node.inputs.push_back(
+          is_convolution && index == 1
+              ? graph.weight(*quantized, op == "Conv" ? 0 : 1)
+              : graph.codes(*quantized,
+                            op == "Add" || op == "Mul" || op == "Concat" ? "an operand" : "x"));
     } else if (const auto& tensor = std::get<Tensor>(operand)) {
       const Tensor plain = is_floating(tensor.dtype()) ? as_float32(context, tensor, "x") : tensor;
       node.inputs.push_back(index == 0 ? graph.input(plain) : builder.constant(plain));
@@ -127,7 +123,7 @@ Operand run_eagerly(const Context& context, const std::string& op,
                              ? builder.emit("Requantize", {result},
                                             {{"unit", 1.0F}, {"output_grid", as_attribute(grid)}})
                              : builder.emit("QuantizeLinear", {result, builder.scalar(grid.scale),
-                                                               graph.zero_point(grid)})));
+                                                               zero_point_of(builder, grid)})));
 }
 
 }  // namespace samebits

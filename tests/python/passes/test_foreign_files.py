@@ -86,7 +86,7 @@ def test_nncf_files_run(network, tmp_path, monkeypatch):
 
     data = nncf.Dataset([{"x": cnn.images(4, seed)} for seed in range(4)])
     onnx.save(nncf.quantize(onnx.load(network), data, subset_size=4), tmp_path / "nncf.onnx")
-    check(tmp_path / "nncf.onnx")
+    check(tmp_path / "nncf.onnx", float_layers=["gate"])  # NNCF leaves the gate's inputs in float
 
 
 @pytest.mark.parametrize(
