@@ -1,6 +1,6 @@
 # Every target installs what it needs: Python packages into .venv, system packages through apt.
 PYTHON ?= python3
-# A folder with stsb-dev.csv, for `make bench`; docs/performance.md says where to get it.
+# A folder with stsb-dev.csv, for `make bench` and `make models`; see docs/performance.md.
 DATA ?= ../shared/data
 
 BIN := .venv/bin
@@ -10,7 +10,7 @@ CPP_FILES = $(shell find src bindings tests -name '*.h' -o -name '*.cpp')
 ARM_ONLY_FILES = $(wildcard src/samebits/kernels/isa_neon*.cpp)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test bench lint format clang-test test-arm test-no-avx build build-tests clean
+.PHONY: demo test bench models lint format clang-test test-arm test-no-avx build build-tests clean
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ test: build-tests .venv/test.stamp
 
 bench: build .venv/test.stamp
 	$(BIN)/python bench/run.py --data "$(DATA)" $(BENCH_FLAGS)
+
+models: build .venv/test.stamp
+	$(BIN)/python bench/models.py --data "$(DATA)" $(BENCH_FLAGS)
 
 lint: build-tests .venv/test.stamp .venv/lint.stamp
 	scripts/need.sh clang-format clang-tidy g++-aarch64-linux-gnu

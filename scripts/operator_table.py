@@ -35,15 +35,31 @@ DTYPES = {
 }
 # Without a shape only the dtype rule runs, but some operators cannot be read without one.
 PROBE_SHAPES = (None, (1, 1, 1, 1), (1, 1), (1,))
+# For the operators whose first inputs must be given, each with a shape of its own.
+PROBE_INPUTS: dict[str, list[tuple[int, ...]]] = {
+    "com.microsoft.Attention": [(1, 1, 3), (3, 3), (3,), (1,)],
+    "com.microsoft.MultiHeadAttention": [(1, 1, 1), (1, 1, 1), (1, 1, 1), (3,), (1,)],
+    ".Loop": [(), ()],
+}
+BRANCH = onnx.parser.parse_graph("g () => (float y) { y = Constant<value_float = 1.0>() }")
+BODY = onnx.parser.parse_graph(
+    "g (int64 i, bool c, float a, float b) => (bool c, float a, float b) {}"
+)
 # For the attributes that a node needs, where 1 will not do.
 PROBE_ATTRIBUTES: dict[str, dict[str, Any]] = {
     "Constant": {"value_float": 1.0},
     "Einsum": {"equation": "ij->i"},
+    "If": {"then_branch": BRANCH, "else_branch": BRANCH},
+    "Loop": {"body": BODY},
     "QLinearSoftmax": {"opset": 13},
 }
 LIMITS = {
     "BatchNormalization": "no `training_mode`",
     "Dropout": "`training_mode` is absent or a constant false",
+    **dict.fromkeys(["GRU", "LSTM", "RNN"], "the activations are Sigmoid, Tanh or Relu"),
+    "Loop": "tensors only; it needs a count or a condition",
+    "com.microsoft.Attention": "no `do_rotary` or shared cache; a mask has up to 3 axes",
+    "com.microsoft.MultiHeadAttention": "query, key and value have 3 axes; no shared cache",
     "Resize": "linear and cubic: float32, and numbers of up to 16 bits",
     "Upsample": "linear: as Resize",
 }
@@ -82,8 +98,10 @@ def probe_model(
     """One node, with its required inputs, and the first of the type variable `tried`."""
     variables = [variable_of(formal) for formal in schema.inputs]
     first = variables.index(tried) if tried else None
+    own_shapes = PROBE_INPUTS.get(f"{schema.domain}.{schema.name}", [])
+    given = {first, *range(len(own_shapes))}
     codes = [
-        dtypes[variables[index]] if formal.option.name != "Optional" or index == first else None
+        dtypes[variables[index]] if formal.option.name != "Optional" or index in given else None
         for index, formal in enumerate(schema.inputs)
     ]
     if schema.name == "QLinearConcat":  # its further inputs come as codes, scale and zero point
@@ -96,14 +114,17 @@ def probe_model(
         for name, attribute in schema.attributes.items()
         if attribute.required
     } | PROBE_ATTRIBUTES.get(schema.name, {})
+
     outputs = [f"y{index}" for index in range(max(schema.min_output, 1))]
     node = helper.make_node(schema.name, names, outputs, domain=schema.domain, **attributes)
     graph = helper.make_graph(
         [node],
         "probe",
         [
-            helper.make_tensor_value_info(name, code, shape)
-            for name, code in zip(names, codes, strict=True)
+            helper.make_tensor_value_info(name, code, own)
+            for name, code, own in zip(
+                names, codes, [*own_shapes, *[shape] * len(codes)], strict=False
+            )
             if code is not None
         ],
         [helper.make_empty_tensor_value_info(name) for name in outputs],

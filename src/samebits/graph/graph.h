@@ -4,6 +4,7 @@
 // labels for people; nothing depends on them, and they need not be unique.
 #pragma once
 #include <deque>
+#include <memory>
 #include <optional>
 
 #include "samebits/graph/attributes.h"
@@ -35,6 +36,8 @@ struct Value : ValueInfo {
   std::string name;
 };
 
+struct Graph;
+
 struct Node {
   ValueId input(size_t index) const { return index < inputs.size() ? inputs[index] : kNoValue; }
   // For messages: the operator and the name.
@@ -45,6 +48,8 @@ struct Node {
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
   Attributes attributes;
+  // The branches of an If, or the body of a Loop; see nodes/control_flow.h.
+  std::vector<std::shared_ptr<const Graph>> bodies = {};
 };
 
 // An axis as a file declares it: a size, a name, or neither.

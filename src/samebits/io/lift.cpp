@@ -2,10 +2,12 @@
 
 #include <set>
 
+#include "samebits/io/lift_optimized.h"
 #include "samebits/io/lift_quantized.h"
 #include "samebits/io/lift_vision.h"
 #include "samebits/nodes/choice.h"
 #include "samebits/nodes/onnx_dtype.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -220,6 +222,19 @@ ValueId lift_softmax(GraphBuilder& graph, const SourceNode& node) {
   return graph.emit("Reshape", {rows, graph.emit("Shape", {x})}, {{"allowzero", int64_t{1}}});
 }
 
+// A file stores tied int8 weights once, and the layers need each as a constant.
+ValueId lift_transpose(GraphBuilder& graph, const SourceNode& node) {
+  const Tensor& codes = graph[node.input(0)].constant;
+  if (!codes || codes.dtype() != DType::kInt8 || codes.rank() != 2 ||
+      node.attributes.contains("perm")) {
+    return graph.emit(with_known_attributes(node), 1).front();
+  }
+  ThreadPool caller(1);
+  Tensor transposed(DType::kInt8, {codes.shape()[1], codes.shape()[0]});
+  transpose(caller, codes, {1, 0}, transposed);
+  return graph.constant(transposed);
+}
+
 struct Lifter {
   size_t required_inputs;
   std::variant<Lift, LiftOfSeveral> lift;
@@ -235,10 +250,12 @@ const std::map<std::string_view, Lifter>& lifters() {
       {"DepthToSpace", {1, lift_blocks}},
       {"Dropout", {1, lift_dropout}},
       {"Einsum", {1, lift_einsum}},
+      {"GRU", {3, lift_recurrent}},
       {"GeGLU", {2, lift_geglu}},
       {"Gemm", {2, lift_gemm}},
       {"HardSigmoid", {1, lift_hard_sigmoid}},
       {"Identity", {1, lift_identity}},
+      {"LSTM", {3, lift_recurrent}},
       {"LayerNormalization", {2, lift_layer_norm}},
       {"LogSoftmax", {1, lift_softmax}},
       {"Max", {1, lift_variadic}},
@@ -248,6 +265,7 @@ const std::map<std::string_view, Lifter>& lifters() {
       {"QLinearConv", {8, lift_qlinear_conv}},
       {"QLinearMatMul", {8, lift_qlinear_matmul}},
       {"RMSNormalization", {2, lift_rms_norm}},
+      {"RNN", {3, lift_recurrent}},
       {"ReduceL1", {1, lift_reduce_l1}},
       {"ReduceL2", {1, lift_reduce_l2}},
       {"ReduceLogSum", {1, lift_reduce_log_sum}},
@@ -258,8 +276,18 @@ const std::map<std::string_view, Lifter>& lifters() {
       {"Sum", {1, lift_variadic}},
       {"SwiGLU", {2, lift_swiglu}},
       {"Swish", {1, lift_swish}},
+      {"Transpose", {1, lift_transpose}},
       {"Upsample", {1, lift_upsample}},
+      {"com.microsoft.Attention", {2, lift_packed_attention}},
+      {"com.microsoft.BiasGelu", {2, lift_biased_gelu}},
       {"com.microsoft.DequantizeLinear", {2, lift_as_standard}},
+      {"com.microsoft.EmbedLayerNormalization", {1, lift_embed_layer_norm}},
+      {"com.microsoft.FastGelu", {1, lift_biased_gelu}},
+      {"com.microsoft.FusedConv", {2, lift_with_activation}},
+      {"com.microsoft.FusedGemm", {2, lift_with_activation}},
+      {"com.microsoft.FusedMatMul", {2, lift_fused_matmul}},
+      {"com.microsoft.Gelu", {1, lift_biased_gelu}},
+      {"com.microsoft.MultiHeadAttention", {3, lift_multi_head_attention}},
       {"com.microsoft.QGemm", {2, lift_qgemm}},
       {"com.microsoft.QLinearAdd", {2, lift_qlinear_binary}},
       {"com.microsoft.QLinearAveragePool", {2, lift_qlinear_unary}},
@@ -269,6 +297,8 @@ const std::map<std::string_view, Lifter>& lifters() {
       {"com.microsoft.QLinearSigmoid", {2, lift_qlinear_unary}},
       {"com.microsoft.QLinearSoftmax", {2, lift_qlinear_unary}},
       {"com.microsoft.QuantizeLinear", {2, lift_as_standard}},
+      {"com.microsoft.QuickGelu", {1, lift_quick_gelu}},
+      {"com.microsoft.SkipLayerNormalization", {3, lift_skip_layer_norm}},
   };
   return table;
 }
@@ -282,6 +312,10 @@ ValueId cast_to(GraphBuilder& graph, ValueId value, DType dtype) {
 
 ValueId integer_scalar(GraphBuilder& graph, int64_t value) {
   return graph.constant(Tensor::filled(DType::kInt64, {}, value));
+}
+
+ValueId add_if_given(GraphBuilder& graph, ValueId x, ValueId term) {
+  return term == kNoValue ? x : graph.emit("Add", {x, term});
 }
 
 ValueId size_of_axis(GraphBuilder& graph, ValueId x, int64_t axis) {

@@ -23,6 +23,7 @@ std::vector<ValueId> lift(GraphBuilder& graph, SourceNode node);
 // What lifts share.
 ValueId cast_to(GraphBuilder& graph, ValueId value, DType dtype);
 ValueId integer_scalar(GraphBuilder& graph, int64_t value);
+ValueId add_if_given(GraphBuilder& graph, ValueId x, ValueId term);
 // A list of one size.
 ValueId size_of_axis(GraphBuilder& graph, ValueId x, int64_t axis);
 ValueId join_lists(GraphBuilder& graph, std::vector<ValueId> lists);
@@ -37,6 +38,7 @@ void upgrade_old_form(GraphBuilder& graph, SourceNode& node);
 std::vector<ValueId> lift_attention(GraphBuilder& graph, const SourceNode& node);
 ValueId lift_einsum(GraphBuilder& graph, const SourceNode& node);
 std::vector<ValueId> lift_layer_norm(GraphBuilder& graph, const SourceNode& node);
+std::vector<ValueId> lift_recurrent(GraphBuilder& graph, const SourceNode& node);
 ValueId lift_rms_norm(GraphBuilder& graph, const SourceNode& node);
 
 }  // namespace samebits

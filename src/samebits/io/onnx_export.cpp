@@ -3,6 +3,8 @@
 
 #include "samebits/io/functions.h"
 #include "samebits/io/onnx.h"
+#include "samebits/io/stored_constants.h"
+#include "samebits/nodes/control_flow.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/onnx_dtype.h"
 #include "samebits/nodes/operator.h"
@@ -44,9 +46,20 @@ std::optional<std::vector<DeclaredDim>> output_shape(const Port& port, const Val
   return shape;
 }
 
+// What a graph shares with its bodies. Names are unique in the whole file, and constants are all
+// the outermost graph's.
+struct File {
+  onnx::Model model;
+  UniqueNames value_names;
+  UniqueNames node_names;
+  StoredConstants constants;
+  std::vector<onnx::Node> transposed_constants;
+};
+
 class Exporter {
  public:
-  explicit Exporter(const Graph& graph) : graph_(graph), names_(graph.values.size()) {}
+  Exporter(const Graph& graph, File& file)
+      : graph_(graph), names_(graph.values.size()), file_(file) {}
 
   onnx::Model export_model() {
     model_.opsets[""] = onnx::kWrittenOpset;
@@ -73,6 +86,8 @@ class Exporter {
         model_.nodes.push_back({"Identity", {name_of(output.value)}, {output.name}});
       }
     }
+    model_.nodes.insert(model_.nodes.begin(), file_.transposed_constants.begin(),
+                        file_.transposed_constants.end());
     return std::move(model_);
   }
 
@@ -83,12 +98,61 @@ class Exporter {
     }
     if (names_[id].empty()) {
       const Value& value = graph_.values[id];
+      const auto stored = value.constant ? file_.constants.find(value.constant) : std::nullopt;
+      if (stored && !stored->is_transposed) {
+        return names_[id] = stored->name;
+      }
       names_[id] = value_names_.claim(value.name.empty() ? "value" : value.name);
-      if (value.constant) {
+      if (stored) {
+        file_.transposed_constants.push_back({"Transpose", {stored->name}, {names_[id]}});
+      } else if (value.constant) {
         model_.initializers.emplace_back(names_[id], value.constant);
+        file_.constants.add(names_[id], value.constant);
       }
     }
     return names_[id];
+  }
+
+  // `captured` are the outer names of the last inputs. Types go without shapes, which may change.
+  std::shared_ptr<const onnx::Model> export_body(size_t own_inputs,
+                                                 std::span<const std::string> captured) {
+    auto body = std::make_shared<onnx::Model>();
+    const auto port = [&](const std::string& name, ValueId value) {
+      return onnx::Port{name, onnx_code(graph_.values[value].dtype), {}};
+    };
+    for (size_t index = 0; index < graph_.inputs.size(); ++index) {
+      const ValueId input = graph_.inputs[index].value;
+      if (index >= own_inputs) {
+        names_[input] = captured[index - own_inputs];
+        continue;
+      }
+      body->inputs.push_back(port(name_of(input), input));
+      if (index < kFirstCarried) {
+        body->inputs.back().shape = output_shape({}, graph_.values[input]);
+      }
+    }
+    std::swap(model_.nodes, body->nodes);
+    for (const Node& node : graph_.nodes) {
+      add_node(node);
+    }
+    for (const Port& output : graph_.outputs) {
+      body->outputs.push_back(port(value_names_.claim("result"), output.value));
+      model_.nodes.push_back({"Identity", {name_of(output.value)}, {body->outputs.back().name}});
+    }
+    std::swap(model_.nodes, body->nodes);
+    return body;
+  }
+
+  void add_bodies(const Node& node, onnx::Node& written) {
+    const size_t own = own_input_count(node);
+    for (size_t index = 0; index < node.bodies.size(); ++index) {
+      const char* branch = index == 0 ? "then_branch" : "else_branch";
+      written.subgraphs[node.op == "If" ? branch : "body"] =
+          Exporter(*node.bodies[index], file_)
+              .export_body(own, std::span(written.inputs).subspan(input_offset(node, index) + own));
+    }
+    written.inputs.resize(input_offset(node, 0) + own);
+    written.attributes.clear();
   }
 
   void call_function(const onnx::Function& function, onnx::Node& node) {
@@ -124,7 +188,9 @@ class Exporter {
     for (const ValueId output : node.outputs) {
       written.outputs.push_back(name_of(output));
     }
-    if (is_plain_int8_linear(node)) {
+    if (!node.bodies.empty()) {
+      add_bodies(node, written);
+    } else if (is_plain_int8_linear(node)) {
       call_function(onnx::dynamic_linear_function(scaling_of(node)), written);
     } else if (node.op == "QuantizeSamples") {
       call_function(onnx::quantize_samples_function(scaling_of(node)), written);
@@ -138,15 +204,17 @@ class Exporter {
 
   const Graph& graph_;
   std::vector<std::string> names_;
-  UniqueNames value_names_;
-  UniqueNames node_names_;
-  onnx::Model model_;
+  File& file_;
+  UniqueNames& value_names_ = file_.value_names;
+  UniqueNames& node_names_ = file_.node_names;
+  onnx::Model& model_ = file_.model;
 };
 
 }  // namespace
 
 int64_t write_onnx(const Graph& graph, const std::filesystem::path& path, int64_t largest_file) {
-  return onnx::serialize_model(Exporter(graph).export_model(), path, largest_file);
+  File file;
+  return onnx::serialize_model(Exporter(graph, file).export_model(), path, largest_file);
 }
 
 }  // namespace samebits

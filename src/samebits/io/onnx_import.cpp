@@ -4,8 +4,10 @@
 #include <unordered_map>
 
 #include "samebits/io/functions.h"
+#include "samebits/io/import_bodies.h"
 #include "samebits/io/lift.h"
 #include "samebits/io/onnx.h"
+#include "samebits/io/widen.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/onnx_dtype.h"
 
@@ -62,7 +64,7 @@ std::vector<const onnx::Node*> in_running_order(const std::vector<onnx::Node>& n
   std::vector<int> waiting(nodes.size());
   std::priority_queue<size_t, std::vector<size_t>, std::greater<>> ready;
   for (size_t index = 0; index < nodes.size(); ++index) {
-    for (const std::string& input : nodes[index].inputs) {
+    for (const std::string& input : names_read_by(nodes[index])) {
       if (const auto producer = producers.find(input); producer != producers.end()) {
         consumers[producer->second].push_back(index);
         ++waiting[index];
@@ -90,11 +92,12 @@ std::vector<const onnx::Node*> in_running_order(const std::vector<onnx::Node>& n
 }
 
 // The names that something reads.
-std::set<std::string_view> used_names(const std::vector<onnx::Node>& nodes,
-                                      const std::vector<std::string>& outputs) {
-  std::set<std::string_view> used(outputs.begin(), outputs.end());
+std::set<std::string> used_names(const std::vector<onnx::Node>& nodes,
+                                 const std::vector<std::string>& outputs) {
+  std::set<std::string> used(outputs.begin(), outputs.end());
   for (const onnx::Node& node : nodes) {
-    used.insert(node.inputs.begin(), node.inputs.end());
+    const std::vector<std::string> read = names_read_by(node);
+    used.insert(read.begin(), read.end());
   }
   used.erase("");
   return used;
@@ -104,49 +107,110 @@ std::string full_name(const onnx::Node& node) {
   return node.domain.empty() ? node.op : node.domain + '.' + node.op;
 }
 
+// What the readers of a model's graph and of its subgraphs share.
+struct Reading {
+  std::map<std::array<std::string, 3>, const onnx::Function*> functions;
+  Widener widener;
+  int64_t nodes_added = 0;
+};
+
 class Importer {
  public:
-  explicit Importer(const onnx::Model& model) : model_(model), builder_(graph_) {
-    for (const onnx::Function& function : model.functions) {
-      functions_[{function.domain, function.name, function.overload}] = &function;
-    }
-  }
+  Importer(const onnx::Model& model, Graph& graph, Reading& reading)
+      : model_(model), graph_(graph), builder_(graph), reading_(reading) {}
 
-  Graph import() {
+  void import() {
+    for (const onnx::Function& function : model_.functions) {
+      reading_.functions[{function.domain, function.name, function.overload}] = &function;
+    }
     Scope scope;
     scope.opset = checked_opset(model_.opsets);
     check_operators();
     if (!model_.unsupported_tensors.empty()) {
       throw ValueError(model_.unsupported_tensors.front());
     }
-    for (const auto& [name, tensor] : model_.initializers) {
-      scope.define(name, builder_.constant(tensor, name));
-    }
+    add_initializers(scope);
     for (const onnx::Port& input : model_.inputs) {
       // A weight that is also listed as an input is still a weight.
       if (!scope.values.contains(input.name) || !builder_[scope.find(input.name)].constant) {
         add_input(input, scope);
       }
     }
-    std::vector<std::string> output_names;
-    for (const onnx::Port& output : model_.outputs) {
-      output_names.push_back(output.name);
-    }
-    if (output_names.empty()) {
+    if (model_.outputs.empty()) {
       throw ValueError("it has no outputs");
     }
-    add_nodes(model_.nodes, output_names, scope);
-    for (const onnx::Port& output : model_.outputs) {
-      graph_.outputs.push_back({output.name, scope.find(output.name), output.shape});
+    const std::vector<ValueId> results = add_graph(scope);
+    builder_.set_node_name("");
+    for (size_t index = 0; index < results.size(); ++index) {
+      const onnx::Port& output = model_.outputs[index];
+      graph_.outputs.push_back(
+          {output.name, reading_.widener.output(builder_, results[index], output.element_type),
+           output.shape});
     }
     graph_.metadata = model_.metadata;
-    return std::move(graph_);
   }
 
  private:
+  void add_initializers(Scope& scope) {
+    for (const auto& [name, tensor] : model_.initializers) {
+      scope.define(name, reading_.widener.source(builder_, builder_.constant(tensor, name)));
+    }
+  }
+
+  // Returns the outputs.
+  std::vector<ValueId> add_graph(Scope& scope) {
+    std::vector<std::string> names;
+    for (const onnx::Port& output : model_.outputs) {
+      names.push_back(output.name);
+    }
+    add_nodes(model_.nodes, names, scope);
+    std::vector<ValueId> results;
+    for (const std::string& name : names) {
+      if (results.emplace_back(scope.find(name)) == kNoValue) {
+        throw ValueError("the output '", name, "' is an input that was left out");
+      }
+    }
+    return results;
+  }
+
+  std::vector<ValueId> add_control_flow(const onnx::Node& written, const SourceNode& node,
+                                        const Scope& scope) {
+    const auto find = [&](const std::string& name) { return scope.find(name); };
+    const auto add_subgraph = [&](const onnx::Model& subgraph, Graph& graph,
+                                  const NamedValues& given) {
+      if (scope.depth == kDeepestFunctionCall) {
+        throw ValueError("its functions and subgraphs are nested more than ", kDeepestFunctionCall,
+                         " deep");
+      }
+      Scope inner{{given.begin(), given.end()},
+                  scope.opset,
+                  scope.arguments,
+                  scope.name_prefix,
+                  scope.depth + 1};
+      Importer importer(subgraph, graph, reading_);
+      importer.add_initializers(inner);
+      return importer.add_graph(inner);
+    };
+    return import_control_flow(graph_, written, node, {find, add_subgraph});
+  }
+
+  std::vector<ValueId> add_node(const onnx::Node& written, SourceNode node, const Scope& scope) {
+    if (const onnx::Function* function = function_of(written)) {
+      return call(*function, node, scope);
+    }
+    if (node.op == "If" || node.op == "Loop") {
+      return add_control_flow(written, node, scope);
+    }
+    reading_.widener.adjust_cast(node);
+    std::vector<ValueId> results = lift(builder_, node);
+    for (ValueId& result : results) {
+      result = reading_.widener.result(builder_, node, result);
+    }
+    return results;
+  }
   const onnx::Function* function_of(const onnx::Node& node) const {
-    const auto found = functions_.find({node.domain, node.op, node.overload});
-    return found == functions_.end() ? nullptr : found->second;
+    const auto found = reading_.functions.find({node.domain, node.op, node.overload});
+    return found == reading_.functions.end() ? nullptr : found->second;
   }
 
   void check_operators() const {
@@ -155,6 +219,9 @@ class Importer {
     std::vector<const std::vector<onnx::Node>*> bodies{&model_.nodes};
     for (size_t index = 0; index < bodies.size(); ++index) {
       for (const onnx::Node& node : *bodies[index]) {
+        for (const auto& [attribute, subgraph] : node.subgraphs) {
+          bodies.push_back(&subgraph->nodes);
+        }
         const onnx::Function* function = function_of(node);
         if (function == nullptr && !is_supported_operator(full_name(node))) {
           ++missing[full_name(node)];
@@ -195,11 +262,11 @@ class Importer {
       }
     }
     const ValueId value = graph_.add_value(info, port.name);
-    scope.define(port.name, value);
+    scope.define(port.name, reading_.widener.source(builder_, value));
     graph_.inputs.push_back({port.name, value, port.shape});
   }
 
-  static SourceNode resolve(const onnx::Node& node, const std::set<std::string_view>& used,
+  static SourceNode resolve(const onnx::Node& node, const std::set<std::string>& used,
                             const Scope& scope) {
     SourceNode source{{full_name(node), scope.name_prefix + node.name, {}, {}, node.attributes},
                       scope.opset,
@@ -225,15 +292,12 @@ class Importer {
 
   void add_nodes(const std::vector<onnx::Node>& nodes, const std::vector<std::string>& outputs,
                  Scope& scope) {
-    const std::set<std::string_view> used = used_names(nodes, outputs);
+    const std::set<std::string> used = used_names(nodes, outputs);
     for (const onnx::Node* node : in_running_order(nodes)) {
-      if (++nodes_added_ > kMostNodes) {
+      if (++reading_.nodes_added > kMostNodes) {
         throw ValueError("it has more than ", kMostNodes, " nodes once its functions are inlined");
       }
-      const SourceNode source = resolve(*node, used, scope);
-      const onnx::Function* function = function_of(*node);
-      const std::vector<ValueId> results =
-          function != nullptr ? call(*function, source, scope) : lift(builder_, source);
+      const std::vector<ValueId> results = add_node(*node, resolve(*node, used, scope), scope);
       for (size_t index = 0; index < std::min(results.size(), node->outputs.size()); ++index) {
         const std::string& name = node->outputs[index];
         if (name.empty()) {
@@ -304,10 +368,9 @@ class Importer {
   }
 
   const onnx::Model& model_;
-  std::map<std::array<std::string, 3>, const onnx::Function*> functions_;
-  Graph graph_;
+  Graph& graph_;
   GraphBuilder builder_;
-  int64_t nodes_added_ = 0;
+  Reading& reading_;
 };
 
 }  // namespace
@@ -315,7 +378,10 @@ class Importer {
 LoadedModel read_onnx(const std::filesystem::path& path) {
   try {
     const onnx::Model model = onnx::parse_model(path);
-    return {Importer(model).import(), model.stored_bytes};
+    LoadedModel loaded{{}, model.stored_bytes};
+    Reading reading;
+    Importer(model, loaded.graph, reading).import();
+    return loaded;
   } catch (const FileError& error) {
     throw ModelError(error.what());
   } catch (const std::runtime_error& error) {

@@ -50,14 +50,25 @@ struct AttributeField {
     kInt = 3,
     kString = 4,
     kTensor = 5,
+    kGraph = 6,
     kFloats = 7,
     kInts = 8,
+    kStrings = 9,
     kType = 20,
     kReference = 21
   };
 };
 struct AttributeType {
-  enum : uint8_t { kFloat = 1, kInt = 2, kString = 3, kTensor = 4, kFloats = 6, kInts = 7 };
+  enum : uint8_t {
+    kFloat = 1,
+    kInt = 2,
+    kString = 3,
+    kTensor = 4,
+    kGraph = 5,
+    kFloats = 6,
+    kInts = 7,
+    kStrings = 8
+  };
 };
 struct TensorField {
   enum : uint8_t {
@@ -107,6 +118,8 @@ struct PairField {
 // Version by domain. The standard domain is "".
 using Opsets = std::map<std::string, int64_t>;
 
+struct Model;
+
 struct Node {
   std::string op;
   std::vector<std::string> inputs;
@@ -117,6 +130,8 @@ struct Node {
   std::string overload = {};
   // In a function: the attributes that are taken from the caller, and under which name.
   std::map<std::string, std::string> references = {};
+  // By attribute. Each has only nodes, initializers, inputs and outputs.
+  std::map<std::string, std::shared_ptr<const Model>> subgraphs = {};
 };
 
 struct Function {

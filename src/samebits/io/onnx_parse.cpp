@@ -8,6 +8,8 @@
 namespace samebits::onnx {
 namespace {
 
+constexpr int kDeepestSubgraph = 16;
+
 // Calls visit(field) for each field of `message` that has this number.
 template <typename Visit>
 void for_fields(std::string_view message, uint64_t number, Visit visit) {
@@ -94,7 +96,7 @@ class Parser {
     bool has_graph = false;
     for_each_field(bytes, [&](const WireField& field) {
       if (field.number == ModelField::kGraph) {
-        parse_graph(field.view());
+        parse_graph(field.view(), model_);
         has_graph = true;
       } else if (field.number == ModelField::kFunction) {
         model_.functions.push_back(parse_function(field.view()));
@@ -121,7 +123,7 @@ class Parser {
     }
   }
 
-  // Subgraphs and the like give nothing: no supported operator reads them.
+  // A kind that no supported operator reads gives nothing. A list of words gives them as one text.
   std::optional<Attribute> parse_attribute_value(std::string_view message) {
     std::optional<Attribute> value;
     switch (integer_of(message, AttributeField::kType)) {
@@ -129,6 +131,8 @@ class Parser {
         return integer_of(message, AttributeField::kInt);
       case AttributeType::kString:
         return text_of(message, AttributeField::kString);
+      case AttributeType::kStrings:
+        return join(texts_of(message, AttributeField::kStrings), " ");
       case AttributeType::kFloats:
         return parse_floats(message);
       case AttributeType::kFloat:
@@ -159,6 +163,17 @@ class Parser {
     }
   }
 
+  std::shared_ptr<const Model> parse_subgraph(std::string_view attribute) {
+    if (++depth_ > kDeepestSubgraph) {
+      throw ValueError("its subgraphs are nested more than ", kDeepestSubgraph, " deep");
+    }
+    auto subgraph = std::make_shared<Model>();
+    for_fields(attribute, AttributeField::kGraph,
+               [&](const WireField& field) { parse_graph(field.view(), *subgraph); });
+    --depth_;
+    return subgraph;
+  }
+
   Node parse_node(std::string_view message) {
     Node node{text_of(message, NodeField::kOpType), texts_of(message, NodeField::kInput),
               texts_of(message, NodeField::kOutput)};
@@ -167,7 +182,10 @@ class Parser {
     node.overload = text_of(message, NodeField::kOverload);
     for_fields(message, NodeField::kAttribute, [&](const WireField& field) {
       const std::string reference = text_of(field.view(), AttributeField::kReference);
-      if (reference.empty()) {
+      if (reference.empty() &&
+          integer_of(field.view(), AttributeField::kType) == AttributeType::kGraph) {
+        node.subgraphs[text_of(field.view(), AttributeField::kName)] = parse_subgraph(field.view());
+      } else if (reference.empty()) {
         parse_attribute(field.view(), node.attributes);
       } else {
         node.references[text_of(field.view(), AttributeField::kName)] = reference;
@@ -202,18 +220,18 @@ class Parser {
     });
   }
 
-  void parse_graph(std::string_view message) {
+  void parse_graph(std::string_view message, Model& graph) {
     for_each_field(message, [&](const WireField& field) {
       switch (field.number) {
         case GraphField::kNode:
-          return model_.nodes.push_back(parse_node(field.view()));
+          return graph.nodes.push_back(parse_node(field.view()));
         case GraphField::kInitializer:
-          return model_.initializers.push_back(parse_tensor(field.view()));
+          return graph.initializers.push_back(parse_tensor(field.view()));
         case GraphField::kInput:
           check_is_tensor(field.view());
-          return model_.inputs.push_back(parse_port(field.view()));
+          return graph.inputs.push_back(parse_port(field.view()));
         case GraphField::kOutput:
-          return model_.outputs.push_back(parse_port(field.view()));
+          return graph.outputs.push_back(parse_port(field.view()));
         case GraphField::kSparseInitializer:
           model_.unsupported_tensors.emplace_back("sparse tensors are not supported");
           return;
@@ -225,6 +243,7 @@ class Parser {
 
   TensorReader tensors_;
   Model model_;
+  int depth_ = 0;
 };
 
 // Files that people often hold when they think that they hold a model.

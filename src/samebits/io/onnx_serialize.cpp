@@ -107,6 +107,8 @@ void add_opsets(WireWriter& message, int number, const Opsets& opsets) {
   }
 }
 
+WireWriter graph_message(const Model& model, ExternalData* external);
+
 void add_nodes(WireWriter& parent, int number, const std::vector<Node>& nodes) {
   for (const Node& node : nodes) {
     WireWriter message;
@@ -115,6 +117,13 @@ void add_nodes(WireWriter& parent, int number, const std::vector<Node>& nodes) {
     message.text(NodeField::kName, node.name).text(NodeField::kOpType, node.op);
     for (const auto& [name, value] : node.attributes) {
       message.message(NodeField::kAttribute, attribute_message(name, value));
+    }
+    for (const auto& [name, subgraph] : node.subgraphs) {
+      message.message(NodeField::kAttribute,
+                      WireWriter()
+                          .text(AttributeField::kName, name)
+                          .message(AttributeField::kGraph, graph_message(*subgraph, nullptr))
+                          .integer(AttributeField::kType, AttributeType::kGraph));
     }
     parent.message(number, message.text(NodeField::kDomain, node.domain));
   }

@@ -117,7 +117,9 @@ std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo
       const bool differs = index > 0 && index <= op.further_dtypes.size();
       inference.outputs[index].dtype = differs ? op.further_dtypes[index - 1] : dtype;
     }
-    if (std::all_of(inputs.begin(), inputs.end(),
+    // The rule of a node with bodies also gives each output's dtype.
+    if (!node.bodies.empty() ||
+        std::all_of(inputs.begin(), inputs.end(),
                     [](const ValueInfo* input) { return input == nullptr || input->shape; })) {
       op.shapes(inference);
     }

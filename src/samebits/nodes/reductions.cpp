@@ -21,7 +21,8 @@ std::array<bool, kMaxRank> reduced_axes(const Node& node, std::span<const int64_
 }
 
 DType reduce_dtype(const Inference& node) {
-  node.expect(0, {DType::kFloat32, DType::kFloat64, DType::kInt32, DType::kInt64});
+  node.expect(0, {DType::kFloat32, DType::kFloat64, DType::kInt32, DType::kInt64, DType::kUInt32,
+                  DType::kUInt64});
   node.expect(1, {DType::kInt64});
   return node.input(0).dtype;
 }

@@ -8,6 +8,7 @@ Family activation_operators();
 Family arithmetic_operators();
 Family attention_operators();
 Family code_operators();
+Family control_flow_operators();
 Family convolution_operators();
 Family gather_operators();
 Family generator_operators();
@@ -40,6 +41,7 @@ const std::map<std::string_view, Operator>& table() {
              elementwise(arithmetic_operators()),
              attention_operators(),
              code_operators(),
+             control_flow_operators(),
              convolution_operators(),
              gather_operators(),
              generator_operators(),

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "samebits/base/half.h"
 #include "samebits/passes/rules.h"
 
 namespace samebits {
@@ -83,10 +84,18 @@ void collect_terms(Rewriter& graph, ValueId value, int depth, std::vector<ValueI
 bool is_gate_of(Rewriter& graph, const Node& gate, ValueId x) {
   constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   constexpr double kCubic = 0.044715;
-  const Polynomial wanted = gate.op == "Erf"
-                                ? Polynomial{{{1, 0}, 1 / std::numbers::sqrt2}}
-                                : Polynomial{{{1, 0}, kSlope}, {{3, 0}, kSlope * kCubic}};
-  return matches(expand(graph, gate.input(0), x, kNoValue, kSearchDepth), wanted);
+  const std::optional<Polynomial> found = expand(graph, gate.input(0), x, kNoValue, kSearchDepth);
+  // A model that was saved in float16 has the constants rounded to that.
+  const auto matches_with = [&](double (*stored)(double)) {
+    if (gate.op == "Erf") {
+      return matches(found, {{{1, 0}, 1 / stored(std::numbers::sqrt2)}}) ||
+             matches(found, {{{1, 0}, stored(1 / std::numbers::sqrt2)}});
+    }
+    return matches(found, {{{1, 0}, stored(kSlope)}, {{3, 0}, stored(kSlope) * stored(kCubic)}});
+  };
+  return matches_with([](double c) { return c; }) || matches_with([](double c) -> double {
+           return float_from_half(half_from_float(static_cast<float>(c)));
+         });
 }
 
 // The node itself is not in the graph yet, so its last step is taken here.

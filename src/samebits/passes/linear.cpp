@@ -1,5 +1,5 @@
 // A product with a constant matrix, with the bias, activation and residual that follow it. The
-// epilogue rounds as the separate nodes would, so these rules change no bit.
+// epilogue rounds as the separate nodes would, so joining them changes no bit.
 #include "samebits/nodes/linear.h"
 
 #include "samebits/nodes/unary.h"
@@ -28,6 +28,36 @@ bool append_step(Rewriter& graph, const Node& node, ValueId result, ValueId othe
 }
 
 }  // namespace
+
+// A gain for each output, such as a layer scale, would keep the residual out of the epilogue.
+std::optional<ValueId> fold_gain_into_matrix(Rewriter& graph, const Node& node) {
+  for (const auto& [result, gain] : either_order(node)) {
+    if (node.op != "Mul" || !graph.is_vector_for(gain, result) || !graph.is_used_once(result)) {
+      continue;
+    }
+    ValueId unbiased = result;
+    ValueId bias = kNoValue;
+    if (const Node* sum = graph.producer(result, "Add")) {
+      std::tie(unbiased, bias) = either_order(*sum)[graph[sum->input(0)].constant ? 1 : 0];
+    }
+    const Node* product = graph.producer(unbiased, "MatMul");
+    if (product == nullptr || !graph.is_used_once(unbiased) ||
+        !graph.is_vector_for(gain, unbiased) ||
+        (bias != kNoValue && !graph.is_vector_for(bias, unbiased))) {
+      continue;
+    }
+    const ValueId matrix = product->input(1);
+    if (graph[matrix].constant && graph.rank(matrix) == 2 && graph.is_used_once(matrix)) {
+      const ValueId row = graph.compute("Reshape", {gain, graph.integers({-1})});
+      graph.set_node_name(product->name);
+      const ValueId scaled =
+          graph.emit("MatMul", {product->input(0), graph.compute("Mul", {matrix, row})});
+      return bias == kNoValue ? scaled
+                              : graph.emit("Add", {scaled, graph.compute("Mul", {bias, row})});
+    }
+  }
+  return std::nullopt;
+}
 
 std::optional<ValueId> make_linear(Rewriter& graph, const Node& node) {
   if (node.op != "MatMul" || !graph[node.input(1)].constant || graph.rank(node.input(1)) != 2) {

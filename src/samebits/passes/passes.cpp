@@ -1,15 +1,16 @@
 #include "samebits/passes/passes.h"
 
+#include "samebits/nodes/control_flow.h"
 #include "samebits/passes/rules.h"
 
 namespace samebits {
 
 namespace {
 
-constexpr std::array<RewriteRule, 10> kSimplifications{
-    read_sizes_from_earliest, simplify_reshape,     drop_no_op,           merge_transposes,
-    unmerge_transposed_axes,  fuse_layer_norm,      absorb_gain_and_bias, fuse_gelu,
-    fold_into_weights,        recognize_global_pool};
+constexpr std::array kSimplifications{
+    read_sizes_from_earliest, simplify_reshape,      drop_no_op,           merge_transposes,
+    unmerge_transposed_axes,  fuse_layer_norm,       absorb_gain_and_bias, fuse_gelu,
+    fold_into_weights,        fold_gain_into_matrix, recognize_global_pool};
 
 std::vector<NearMiss> rewrite(const Context& context, Graph& graph,
                               std::initializer_list<RewriteRule> fusions) {
@@ -22,15 +23,13 @@ std::vector<NearMiss> rewrite(const Context& context, Graph& graph,
   }
 }
 
-template <typename Predicate>
-bool has_node(const Graph& graph, Predicate predicate) {
-  return std::any_of(graph.nodes.begin(), graph.nodes.end(), predicate);
-}
-
 }  // namespace
 
 std::vector<NearMiss> simplify(const Context& context, Graph& graph) {
-  return rewrite(context, graph, {});
+  std::vector<NearMiss> near_misses = rewrite(context, graph, {});
+  settle_captures(graph);
+  change_bodies(graph, [&](Graph& body) { simplify(context, body); });
+  return near_misses;
 }
 
 std::vector<NearMiss> optimize(const Context& context, Graph& graph) {

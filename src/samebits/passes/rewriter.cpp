@@ -50,7 +50,7 @@ void Rewriter::visit(Node node) {
     input = canonical(input);
   }
   infer(node);
-  if (fold(node) || merge_with_twin(node)) {
+  if (node.bodies.empty() && (fold(node) || merge_with_twin(node))) {
     changed_ = true;
     return;
   }

@@ -26,6 +26,7 @@ std::optional<ValueId> fuse_gelu(Rewriter& graph, const Node& node);
 std::optional<ValueId> fuse_attention(Rewriter& graph, const Node& node);
 
 // linear.cpp
+std::optional<ValueId> fold_gain_into_matrix(Rewriter& graph, const Node& node);
 std::optional<ValueId> make_linear(Rewriter& graph, const Node& node);
 std::optional<ValueId> extend_linear(Rewriter& graph, const Node& node);
 // convolution.cpp

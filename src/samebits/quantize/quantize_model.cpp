@@ -4,6 +4,7 @@
 
 #include "samebits/calib/calibrate.h"
 #include "samebits/io/onnx.h"
+#include "samebits/nodes/control_flow.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/unary.h"
 #include "samebits/ops/quantize.h"
@@ -54,6 +55,10 @@ class Quantizer {
         lopsided_.insert(node.outputs[0]);
       }
     }
+    change_bodies(graph_, [&](Graph& body) {
+      const std::vector<LayerReport> inner = Quantizer(context_, body).rewrite();
+      layers_.insert(layers_.end(), inner.begin(), inner.end());
+    });
     graph_.remove_unused();
     return std::move(layers_);
   }
@@ -149,8 +154,7 @@ class Quantizer {
 QuantizeReport quantize_model(const Context& context, const std::filesystem::path& source,
                               const std::filesystem::path& output) {
   auto [graph, input_bytes] = read_onnx(source);
-  if (std::any_of(graph.nodes.begin(), graph.nodes.end(),
-                  [](const Node& node) { return operator_of(node).fused; })) {
+  if (has_node(graph, [](const Node& node) { return operator_of(node).fused; })) {
     throw ModelError("'", source.string(),
                      "' is already quantized; run it as it is, or quantize the float model");
   }

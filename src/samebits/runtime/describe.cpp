@@ -2,6 +2,7 @@
 
 #include "samebits/nodes/convolution.h"
 #include "samebits/nodes/linear.h"
+#include "samebits/nodes/operator.h"
 #include "samebits/nodes/unary.h"
 
 namespace samebits {
@@ -24,9 +25,29 @@ NodeSummary summarize_convolution(const Graph& graph, const Node& node) {
   return summary;
 }
 
+// What runs on fused kernels inside the bodies, by precision.
+NodeSummary summarize_bodies(const Graph& graph, const Node& node) {
+  std::map<std::string, int> counts;
+  for (const auto& body : node.bodies) {
+    for (const Node& inner : body->nodes) {
+      if (operator_of(inner).fused || !inner.bodies.empty()) {
+        ++counts[concat(summarize(*body, inner).precision, ' ', inner.op)];
+      }
+    }
+  }
+  NodeSummary summary{name_of(graph.values[node.outputs[0]].dtype), {}};
+  for (const auto& [kind, count] : counts) {
+    summary.fused.push_back(concat(count, ' ', kind));
+  }
+  return summary;
+}
+
 }  // namespace
 
 NodeSummary summarize(const Graph& graph, const Node& node) {
+  if (!node.bodies.empty()) {
+    return summarize_bodies(graph, node);
+  }
   const auto dtype = [&](ValueId value) { return name_of(graph.values[value].dtype); };
   if (node.op == "Embedding") {
     return {dtype(node.input(0)), {}};

@@ -54,7 +54,7 @@ class Planner {
       const std::optional<Shape> shape = concrete_shape(output);
       return shape && bytes_of(output.dtype, *shape) <= kLargestKnownBytes;
     };
-    if (operator_of(node).prepare == nullptr &&
+    if (operator_of(node).prepare == nullptr && node.bodies.empty() &&
         std::all_of(inputs.begin(), inputs.end(), is_known) &&
         std::all_of(outputs.begin(), outputs.end(), is_small)) {
       return evaluate(context_, node, inputs);

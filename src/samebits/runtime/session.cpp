@@ -5,6 +5,7 @@
 #include "samebits/base/float_mode.h"
 #include "samebits/io/onnx.h"
 #include "samebits/passes/passes.h"
+#include "samebits/runtime/bodies.h"
 
 namespace samebits {
 
@@ -25,10 +26,21 @@ Session::Session(Graph graph, int64_t threads, const Kernels& kernels)
   prepare_weights();
 }
 
+Session::Session(Graph graph, const Context& context)
+    : pool_(1),
+      context_(context),
+      graph_(std::move(graph)),
+      near_misses_(optimize(context_, graph_)) {
+  prepare_weights();
+}
+
 void Session::prepare_weights() {
   std::vector<int> uses = graph_.count_uses();
   for (Node& node : graph_.nodes) {
     Prepared prepared = prepare(context_, graph_, node);
+    if (!node.bodies.empty()) {
+      prepared.state = std::make_shared<Bodies>(context_, node, near_misses_);
+    }
     for (const size_t index : prepared.consumed) {
       if (const ValueId input = node.inputs[index]; input != kNoValue && --uses[input] == 0) {
         graph_.values[input].constant = {};
@@ -166,7 +178,9 @@ std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, c
   }
   for (const Step& step : plan->steps) {
     const Clock::time_point start = node_seconds != nullptr ? Clock::now() : Clock::time_point();
-    if (step.outputs.empty()) {
+    if (const Node& node = graph_.nodes[step.node]; !node.bodies.empty()) {
+      static_cast<const Bodies*>(prepared_[step.node].get())->run(node, step, workspace->values);
+    } else if (step.outputs.empty()) {
       run_deferred(step, *workspace);
     } else {
       run_planned(step, arena, *workspace);

@@ -18,6 +18,8 @@ class Session {
  public:
   Session(const std::filesystem::path& path, int64_t threads, const Kernels& kernels);
   Session(Graph graph, int64_t threads, const Kernels& kernels);
+  // On threads that outlive it.
+  Session(Graph graph, const Context& context);
 
   // No names means every output. If `node_seconds` is given, each node's time is added to it.
   std::vector<Tensor> run(const std::vector<std::string>& output_names, const Feeds& feeds,

@@ -56,9 +56,16 @@ def unlisted_types(graph):
             yield [TensorProto.DataType.Name(value.type.tensor_type.elem_type)]
 
 
+def all_nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g)
+
+
 def unlisted(model, table):
     """For each thing in the model that the table leaves out, the words that name it."""
-    if missing := {full_name(node) for node in model.graph.node} - set(table):
+    if missing := {full_name(node) for node in all_nodes(model.graph)} - set(table):
         yield sorted(missing)
         return
     graph = onnx.shape_inference.infer_shapes(model).graph

@@ -1,102 +1,121 @@
-"""BERT-base's architecture, narrower and shallower, as PyTorch's exporters write it."""
+"""The encoder family, narrow and shallow, as PyTorch's exporters write it."""
 
-from collections import Counter
-
+import numpy as np
 import onnx
 import pytest
 import torch
 import transformers
 
 import samebits as sb
-from support import assert_matches_peer, assert_same_bytes, cosine, peer_run, token_feeds
-
-LAYERS = 2
-NAMES = ["input_ids", "attention_mask", "token_type_ids"]
-
-
-class Wrapped(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids, attention_mask, token_type_ids):
-        output = self.model(
-            input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids
-        )
-        return output.last_hidden_state, output.pooler_output
-
-
-def export(model, path, dynamo, opset, axes="shared"):
-    example = tuple(torch.from_numpy(array) for array in token_feeds([7, 4], 32).values())
-    free = {name: {0: "batch", 1: "tokens"} if axes == "shared" else [0, 1] for name in NAMES}
-    options = {} if axes == "fixed" else {"dynamic_shapes" if dynamo else "dynamic_axes": free}
-    torch.onnx.export(
-        Wrapped(model).eval(),
-        example,
-        path,
-        input_names=NAMES,
-        output_names=["hidden", "pooled"],
-        dynamo=dynamo,
-        opset_version=opset,
-        verbose=False,
-        **options,
-    )
-
-
-def assert_fully_fused(session, layers):
-    nodes = session._core.nodes()
-    steps = Counter((op, *fused, count) for op, _, _, fused, count in nodes)
-    assert steps["Attention", "mask", 1] == layers
-    assert steps["Linear", "bias", 3] == layers
-    assert steps["Linear", "bias", "Gelu", 1] == layers
-    assert steps["Linear", "bias", "residual", 1] == 2 * layers
-    assert steps["LayerNormalization", 1] == 2 * layers + 1
-    assert not {op for op, *_ in nodes} & {
-        "MatMul",
-        "Transpose",
-        "Softmax",
-        "Erf",
-        "Gelu",
-        "ReduceMean",
-    }
-    assert session._core.near_misses() == []
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize(
-    ("dynamo", "opset", "axes"),
-    [
-        (False, 14, "shared"),
-        (False, 17, "unnamed"),
-        (False, 20, "fixed"),
-        (True, 20, "shared"),
-        (True, 23, "shared"),
-    ],
+from exported import LAYERS, assert_fully_fused, export, feeds_for, random_model
+from support import (
+    assert_matches_peer,
+    assert_same_bytes,
+    cosine,
+    normal,
+    operators,
+    peer_run,
+    token_feeds,
 )
-def test_bert_fuses_fully_in_float_and_in_int8(tmp_path, attention, dynamo, opset, axes):
-    torch.manual_seed(0)
-    config = transformers.BertConfig(
-        vocab_size=99,
-        hidden_size=96,
-        num_hidden_layers=LAYERS,
-        intermediate_size=160,
-        attn_implementation=attention,
-    )
-    model = transformers.BertModel(config)
-    for parameter in model.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    source, quantized = tmp_path / "float.onnx", tmp_path / "int8.onnx"
-    export(model, source, dynamo, opset, axes)
-    feeds = token_feeds([7, 3] if axes == "fixed" else [21, 5, 13], seed=1)
-    assert_fully_fused(assert_matches_peer(source, feeds, 1e-4), LAYERS)
 
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+FAMILIES = [
+    "bert",
+    "ner",
+    "cross-encoder",
+    "roberta",
+    "xlm-roberta",
+    "mpnet",
+    "distilbert",
+    "dinov2",
+]
+TRACED = [
+    (family, attention, False, opset, axes)
+    for family in FAMILIES
+    for attention, opset, axes in [
+        ("eager", 12, "shared"),
+        ("eager", 20, "fixed"),
+        ("sdpa", 14, "shared"),
+        ("sdpa", 17, "unnamed"),
+    ]
+    if (family, attention) != ("mpnet", "sdpa")  # which transformers does not have
+]
+# This exporter takes seconds for a model, so the settings are spread over the families.
+CAPTURED = [
+    ("bert", "eager", True, 23, "shared"),
+    ("bert", "sdpa", True, 20, "shared"),
+    ("cross-encoder", "eager", True, 18, "fixed"),
+    ("xlm-roberta", "sdpa", True, 23, "shared"),
+    ("mpnet", "eager", True, 18, "shared"),
+    ("distilbert", "sdpa", True, 23, "fixed"),
+    ("dinov2", "sdpa", True, 18, "shared"),
+]
+
+
+def check_float_and_int8(source, feeds, check_fusion):
+    check_fusion(assert_matches_peer(source, feeds, 1e-4))
+    quantized = source.with_name("int8.onnx")
     sb.quantize_model(source, quantized)
     onnx.checker.check_model(quantized, full_check=True)
-    session = sb.Session(quantized)
-    assert_fully_fused(session, LAYERS)
-    hidden = session.run(None, feeds)[0]
-    assert cosine(hidden, peer_run(quantized, feeds)[0]).min() > 0.999
+    check_fusion(session := sb.Session(quantized))
+    ours = session.run(None, feeds)[0]
+    assert cosine(ours, peer_run(quantized, feeds)[0]).min() > 0.999
+    assert cosine(ours.ravel(), peer_run(source, feeds)[0].ravel()) > 0.995
+    return session
+
+
+@pytest.mark.parametrize(("family", "attention", "dynamo", "opset", "axes"), TRACED + CAPTURED)
+def test_encoders_fuse_fully_in_float_and_in_int8(tmp_path, family, attention, dynamo, opset, axes):
+    model = random_model(family, attention)
+    source = export(model, feeds_for(model, [7, 4]), tmp_path / "float.onnx", dynamo, opset, axes)
+    feeds = feeds_for(model, [7, 3] if axes == "fixed" else [21, 5, 13], seed=1)
+    session = check_float_and_int8(source, feeds, lambda each: assert_fully_fused(each, LAYERS))
     if axes != "fixed":
-        alone = session.run(None, {name: array[1:2, :5] for name, array in feeds.items()})[0]
-        assert_same_bytes(alone[0], hidden[1, :5])
+        alone = session.run(None, {name: array[1:2, :5] for name, array in feeds.items()})[0][0]
+        assert_same_bytes(alone, session.run(None, feeds)[0][1, : len(alone)])
+
+
+def test_left_padding_gives_the_same_bytes_where_the_model_takes_positions(tmp_path):
+    feeds = token_feeds([9, 4]) | {"position_ids": np.tile(np.arange(9), (2, 1))}
+    source = export(random_model("bert"), feeds, tmp_path / "float.onnx", False, 17)
+    sb.quantize_model(source, tmp_path / "int8.onnx")
+    shifted = {name: np.roll(array, 5, axis=1) for name, array in feeds.items()}
+    for session in (sb.Session(source), sb.Session(tmp_path / "int8.onnx")):
+        assert_same_bytes(session.run(None, shifted)[0][1, 5:], session.run(None, feeds)[0][1, :4])
+
+
+def has_attentions(count):
+    def check(session):
+        assert operators(session).count("Attention") == count
+        assert not {"MatMul", "Softmax", "Erf"} & set(operators(session))
+
+    return check
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_whispers_encoder_runs(tmp_path, attention):
+    torch.manual_seed(0)
+    sizes = {"d_model": 48, "encoder_ffn_dim": 64, "num_mel_bins": 8, "max_source_positions": 10}
+    config = transformers.WhisperConfig(
+        encoder_layers=LAYERS, attn_implementation=attention, **sizes
+    )
+    model = transformers.models.whisper.modeling_whisper.WhisperEncoder(config)
+    source = export(model, {"input_features": normal(2, 8, 20)}, tmp_path / "float.onnx", False, 14)
+    check_float_and_int8(source, {"input_features": normal(3, 8, 20)}, has_attentions(LAYERS))
+
+
+def test_t5_runs_and_stores_its_tied_table_once(tmp_path):
+    def feeds(lengths):
+        tokens = token_feeds(lengths)
+        tokens["decoder_input_ids"] = tokens.pop("token_type_ids") + 3
+        return tokens
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 99, "d_model": 48, "d_kv": 12, "d_ff": 64, "num_heads": 4}
+    config = transformers.T5Config(num_layers=1, use_cache=False, **sizes)
+    model = transformers.T5ForConditionalGeneration(config)
+    source = export(model, feeds([7, 4]), tmp_path / "float.onnx", False, 14)
+    check_float_and_int8(source, feeds([21, 5, 13]), has_attentions(3))
+    stored = onnx.load(tmp_path / "int8.onnx").graph.initializer
+    assert sum(sorted(tensor.dims) == [48, 99] for tensor in stored) == 1

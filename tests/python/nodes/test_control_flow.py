@@ -1,0 +1,139 @@
+import numpy as np
+import onnx
+import pytest
+
+import samebits as sb
+from support import (
+    assert_matches_peer,
+    assert_same_bytes,
+    build,
+    cosine,
+    normal,
+    operators,
+    peer_run,
+)
+
+# The weight w reaches both branches from outside, and through a node; v is one branch's own.
+BRANCHES = """(float[n, 64] x, bool flag) => (float[n, 64] y) {
+    t = Transpose(w)
+    r = Relu(x)
+    z = If(flag) <
+        then_branch = one () => (float[] a) { p = MatMul(r, t) a = Tanh(p) },
+        else_branch = two () => (float[] b) { q = MatMul(x, t) b = MatMul(q, v) }
+    >
+    y = Add(z, x)
+}"""
+# Doubles x until its sum passes a limit, with an If inside that reads the outermost graph.
+DOUBLING = """(float[n] x, float limit, int64 count) => (float[n] last, float[k, n] all) {
+    last, all = Loop(count, yes, x) <
+        body = step (int64 i, bool go, float[n] v) => (bool on, float[n] next, float[n] shown) {
+            next = Add(v, v)
+            sum = ReduceSum<keepdims = 0>(next)
+            on = Less(sum, limit)
+            shown = If(on) <
+                then_branch = one () => (float[n] a) { a = Sub(next, x) },
+                else_branch = two () => (float[n] b) { b = Neg(v) }
+            >
+        }
+    >
+}"""
+
+
+def test_weights_in_branches_are_quantized_and_stored_once(save, tmp_path):
+    model = build(BRANCHES, w=normal(64, 64) / 8)
+    (choice,) = (node for node in model.graph.node if node.op_type == "If")
+    own = onnx.numpy_helper.from_array(normal(64, 64, seed=1) / 8, "v")
+    choice.attribute[1].g.initializer.append(own)
+    source, output = save(model), tmp_path / "q.onnx"
+    report = sb.quantize_model(source, output)
+    assert [layer.weights for layer in report.layers] == ["int8"] * 3
+    onnx.checker.check_model(output, full_check=True)
+    stored = [t.data_type for t in onnx.load(output).graph.initializer if t.dims == [64, 64]]
+    assert stored == [onnx.TensorProto.INT8] * 2
+    for flag in (True, False):
+        feeds = {"x": normal(5, 64), "flag": np.array(flag)}
+        expected = assert_matches_peer(source, feeds).run(None, feeds)[0]
+        session = assert_matches_peer(output, feeds)
+        assert cosine(session.run(None, feeds)[0], expected).min() > 0.999
+    assert ["3 int8 Linear"] in [fused for _, _, _, fused, _ in session._core.nodes()]
+    with pytest.raises(sb.ModelError, match="already quantized"):
+        sb.quantize_model(output, tmp_path / "again.onnx")
+
+
+@pytest.mark.parametrize(("limit", "count"), [(100, 50), (100, 2), (0, 9)])
+def test_a_loop_ends_by_its_count_or_its_condition(save, limit, count):
+    feeds = {"x": np.float32([1, 2]), "limit": np.array(limit, "f"), "count": np.array(count)}
+    session = assert_matches_peer(save(build(DOUBLING, yes=np.array(True))), feeds, 0)
+    last, none = session.run(None, feeds | {"count": np.array(0)})
+    assert last.tolist() == [1, 2] and len(none) == 0
+
+
+def test_a_carried_value_may_grow_and_survives_quantizing(save, tmp_path):
+    text = """(float[1, 16] x, int64 count) => (float[k, 16] y) {
+        y = Loop(count, "", x) <
+            body = step (int64 i, bool go, float[m, 16] v) => (bool go, float[j, 16] next) {
+                p = MatMul(v, w)
+                next = Concat<axis = 0>(v, p)
+            }
+        >
+    }"""
+    source, feeds = (
+        save(build(text, w=normal(16, 16) / 4)),
+        {"x": normal(1, 16), "count": np.array(3)},
+    )
+    assert assert_matches_peer(source, feeds).run(None, feeds)[0].shape == (8, 16)
+    sb.quantize_model(source, tmp_path / "q.onnx")
+    onnx.checker.check_model(tmp_path / "q.onnx", full_check=True)
+    assert_same_bytes(
+        sb.Session(tmp_path / "q.onnx").run(None, feeds)[0], peer_run(tmp_path / "q.onnx", feeds)[0]
+    )
+
+
+@pytest.mark.parametrize(("axis", "sizes"), [("n", [1, 3]), (1, [1]), (3, [3])])
+def test_a_branch_need_not_fit_the_shapes_that_it_is_not_taken_for(save, axis, sizes):
+    """PyTorch writes squeeze so."""
+    text = f"""(float[2, {axis}] x) => (float[] y) {{
+        size = Shape<start = 1>(x)
+        is_one = Equal(size, one)
+        z = If(is_one) <
+            then_branch = yes () => (float[] a) {{ a = Squeeze(x, one) }},
+            else_branch = no () => (float[] b) {{ b = Identity(x) }}
+        >
+        y = Neg(z)
+    }}"""
+    session = sb.Session(save(build(text, one=np.array([1]))))
+    assert ("If" in operators(session)) == (axis == "n")
+    for size in sizes:
+        x = normal(2, size)
+        assert_same_bytes(session.run(None, {"x": x})[0], -x.squeeze())
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = If(c) <then_branch = a () => (float[] p) { p = Neg(x) }>", "else_branch must be"),
+        (
+            """y = If(c) <then_branch = a () => (float[] p) { p = Det(x) },
+                          else_branch = b () => (float[] q) { q = Hardmax(x) }>""",
+            "does not have: Det, Hardmax",
+        ),
+        (
+            """y = If(c) <then_branch = a () => (float[] p) { p = Neg(x) },
+                          else_branch = b () => (bool[] q) { q = Not(c) }>""",
+            "float32 in one branch and bool in the other",
+        ),
+        (
+            """y = If(c) <then_branch = a () => (float[] p) { p = Neg(y) },
+                          else_branch = b () => (float[] q) { q = Neg(x) }>""",
+            "cycle",
+        ),
+        (
+            """y = Loop("", "", x) <
+                body = a (int64 i, bool g, float[] v) => (bool g, float[] v) {}>""",
+            "would never end",
+        ),
+    ],
+)
+def test_a_bad_body_is_explained(save, body, message):
+    with pytest.raises(sb.ModelError, match=message):
+        sb.Session(save(build(f"(float[2, 2] x, bool c) => (float[] y) {{ {body} }}")))
