@@ -7,6 +7,7 @@
 #include <new>
 
 #include "samebits/base/checked.h"
+#include "samebits/base/recycling.h"
 
 namespace samebits {
 
@@ -24,9 +25,7 @@ void advise_huge_pages([[maybe_unused]] std::byte* block, [[maybe_unused]] size_
 #endif
 }
 
-}  // namespace
-
-std::shared_ptr<std::byte> allocate(int64_t bytes) {
+std::shared_ptr<std::byte> allocate_fresh(int64_t bytes) {
   const auto size = static_cast<size_t>(std::max(bytes, kAlignment));
   // Aligned by hand: the allocator reuses freed blocks far better for plain requests.
   auto* block = static_cast<std::byte*>(::operator new(size + kAlignment));
@@ -36,6 +35,10 @@ std::shared_ptr<std::byte> allocate(int64_t bytes) {
   }
   return {start, [block](std::byte*) { ::operator delete(block); }};
 }
+
+}  // namespace
+
+std::shared_ptr<std::byte> allocate(int64_t bytes) { return recycled_or(allocate_fresh, bytes); }
 
 std::byte* ReusedBuffer::reserve(int64_t bytes) {
   const bool oversized = capacity_ > kAlwaysKeptBytes && capacity_ / kShrinkFactor > bytes;

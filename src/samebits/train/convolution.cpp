@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "samebits/base/float_mode.h"
+#include "samebits/base/recycling.h"
 
 namespace samebits {
 
@@ -139,14 +140,18 @@ Tensor image_gradient(const Context& context, const BackwardPass& pass,
                       const ConvGeometry& geometry) {
   GradientFactors factors(context, pass, as_matrix(geometry.filter_shape()));
   const Shape matrix = as_matrix(geometry.output_shape());
-  Tensor gradient = pass.output_gradient.reshaped(matrix);
-  if (const float* scales = factors.folded_scales()) {
-    gradient = Tensor(DType::kFloat32, matrix);
-    scale_columns(context, pass.output_gradient.data<float>(),
-                  matrix[0] * geometry.window.output_pixels(), geometry.outputs, scales,
-                  gradient.data<float>());
+  const auto fold = [&](int64_t sample, int64_t /*one*/, float* to) {
+    const float* from = pass.output_gradient.data<float>() + sample * matrix[1];
+    for (int64_t at = 0; at < matrix[1]; at += geometry.outputs) {
+      context.kernels.binary(Binary::kMul, from + at, 1, factors.folded_scales(), 1,
+                             geometry.outputs, to + at);
+    }
+  };
+  if (factors.folded_scales() != nullptr) {
+    factors.set_gradient(RowSource{matrix[0], matrix[1], 1, fold}, tiles_of(matrix[1], 0));
+  } else {
+    factors.set_gradient(pass.output_gradient.reshaped(matrix), tiles_of(matrix[1], 0));
   }
-  factors.set_gradient(gradient, tiles_of(matrix[1], 0));
   const Operand filters = reverse_filters(factors.other(), geometry);
   const int64_t depth = filters.rows() / geometry.groups;
   return convolve(
@@ -161,17 +166,13 @@ Tensor filter_gradient(const Context& context, const BackwardPass& pass,
   const Window& window = geometry.window;
   const int64_t rows = window.samples * window.output_pixels();
   GradientFactors factors(context, pass, as_matrix(geometry.image_shape()));
-  Tensor gradient =
-      transposed_matrices(context, pass.output_gradient.data<float>(), 1, rows, geometry.outputs);
-  if (const float* scales = factors.folded_scales()) {
-    std::vector<float> repeated;
-    for (int64_t sample = 0; sample < window.samples; ++sample) {
-      repeated.insert(repeated.end(), window.output_pixels(), scales[sample]);
-    }
-    scale_columns(context, gradient.data<float>(), geometry.outputs, rows, repeated.data(),
-                  gradient.data<float>());
+  const float* scales = factors.folded_scales();
+  std::vector<float> repeated;
+  for (int64_t sample = 0; scales != nullptr && sample < window.samples; ++sample) {
+    repeated.insert(repeated.end(), window.output_pixels(), scales[sample]);
   }
-  factors.set_gradient(gradient, tiles_of(rows, 0));
+  factors.set_transposed_gradient(rows, geometry.outputs,
+                                  scales != nullptr ? repeated.data() : nullptr, tiles_of(rows, 0));
   const int64_t channels = geometry.channels / geometry.groups;
   const int64_t outputs = geometry.outputs / geometry.groups;
   const int64_t columns = window.taps() * channels;
@@ -217,6 +218,7 @@ ForwardPass conv_forward(const Context& context, const Tensor& lhs, const Tensor
                          const ConvGeometry& geometry, const Recipe& lhs_recipe,
                          const Recipe& rhs_recipe) {
   const StandardFloatMode mode;
+  const RecyclingScope recycling;
   check_geometry(geometry);
   check_floats(lhs, geometry.image_shape(), "lhs");
   check_floats(rhs, geometry.filter_shape(), "rhs");
@@ -240,6 +242,7 @@ ForwardPass conv_forward(const Context& context, const Tensor& lhs, const Tensor
 Tensor conv_backward(const Context& context, const BackwardPass& pass,
                      const ConvGeometry& geometry) {
   const StandardFloatMode mode;
+  const RecyclingScope recycling;
   check_geometry(geometry);
   check_floats(pass.output_gradient, geometry.output_shape(), "the gradient");
   Tensor result = pass.side == Side::kLhs ? image_gradient(context, pass, geometry)

@@ -1,6 +1,7 @@
 #include "samebits/train/dot.h"
 
 #include "samebits/base/float_mode.h"
+#include "samebits/base/recycling.h"
 
 namespace samebits {
 
@@ -22,6 +23,9 @@ struct Groups {
   }
 
   int64_t count() const { return std::ssize(sizes); }
+  int64_t group_of(int64_t row) const {
+    return std::upper_bound(starts.begin(), starts.end(), row) - starts.begin() - 1;
+  }
 
   void clear_unused(Tensor& matrix) const {
     std::fill(matrix.data<float>() + used_rows * matrix.shape()[1],
@@ -60,24 +64,27 @@ Tensor lhs_gradient(const Context& context, const BackwardPass& pass, const Grou
   const int64_t columns = pass.output_gradient.shape()[1];
   const int64_t depth = pass.shape[1];
   GradientFactors factors(context, pass, {groups.count() * columns, depth});
-  Tensor gradient = groups.without_unused(pass.output_gradient);
-  if (const float* scales = factors.folded_scales()) {
-    Tensor folded(DType::kFloat32, gradient.shape());
-    for (int64_t group = 0; group < groups.count(); ++group) {
-      const int64_t first = groups.starts[group] * columns;
-      scale_columns(context, gradient.data<float>() + first, groups.sizes[group], columns,
-                    scales + group * columns, folded.data<float>() + first);
-    }
-    groups.clear_unused(folded);
-    gradient = folded;
-  }
+
   const std::vector<Tile> whole = tiles_of(columns, 0);
   if (factors.needs_requantizing()) {
     factors.requantize(transposed_matrices(context, factors.other().values.data<float>(),
                                            groups.count(), columns, depth),
                        whole);
   }
-  factors.set_gradient(gradient, whole);
+  const auto fold = [&](int64_t row, int64_t /*one*/, float* to) {
+    if (row >= groups.used_rows) {
+      std::fill_n(to, columns, 0.0F);
+      return;
+    }
+    context.kernels.binary(Binary::kMul, pass.output_gradient.data<float>() + row * columns, 1,
+                           factors.folded_scales() + groups.group_of(row) * columns, 1, columns,
+                           to);
+  };
+  if (factors.folded_scales() != nullptr) {
+    factors.set_gradient(RowSource{pass.shape[0], columns, 1, fold}, whole);
+  } else {
+    factors.set_gradient(groups.without_unused(pass.output_gradient), whole);
+  }
   const auto weights_of = [&](int64_t group) {
     return factors.needs_requantizing()
                ? Factor::of(factors.other()).with_rows(group * depth, depth)
@@ -91,17 +98,13 @@ Tensor rhs_gradient(const Context& context, const BackwardPass& pass, const Grou
   const int64_t columns = pass.shape[1];
   const int64_t depth = pass.shape[2];
   GradientFactors factors(context, pass, {rows, depth});
-  Tensor gradient =
-      transposed_matrices(context, pass.output_gradient.data<float>(), 1, rows, columns);
-  if (const float* scales = factors.folded_scales()) {
-    scale_columns(context, gradient.data<float>(), columns, rows, scales, gradient.data<float>());
-  }
+
   const std::vector<Tile> tiles = tiles_of(groups.sizes, pass.gradient.tile_size);
   if (factors.needs_requantizing()) {
     factors.requantize(
         transposed_matrices(context, factors.other().values.data<float>(), 1, rows, depth), tiles);
   }
-  factors.set_gradient(gradient, tiles);
+  factors.set_transposed_gradient(rows, columns, factors.folded_scales(), tiles);
 
   std::vector<int64_t> first_tiles;
   for (int64_t tile = 0; tile < std::ssize(tiles); ++tile) {
@@ -128,6 +131,7 @@ ForwardPass dot_forward(const Context& context, const Tensor& lhs, const Tensor&
                         std::span<const int64_t> group_sizes, const Recipe& lhs_recipe,
                         const Recipe& rhs_recipe) {
   const StandardFloatMode mode;
+  const RecyclingScope recycling;
   if (lhs.rank() != 2 || rhs.rank() != 3 || lhs_recipe.tile_size != rhs_recipe.tile_size) {
     throw ValueError("lhs has shape ", lhs.shape(), " and rhs ", rhs.shape(),
                      "; they must be [M, K] and [G, N, K], with one tile size");
@@ -155,6 +159,7 @@ ForwardPass dot_forward(const Context& context, const Tensor& lhs, const Tensor&
 Tensor dot_backward(const Context& context, const BackwardPass& pass,
                     std::span<const int64_t> group_sizes) {
   const StandardFloatMode mode;
+  const RecyclingScope recycling;
   const bool is_lhs = pass.side == Side::kLhs;
   const Shape& given = pass.output_gradient.shape();
   if (given.rank() != 2 || pass.shape.rank() != (is_lhs ? 2 : 3) ||

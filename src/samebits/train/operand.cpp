@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "samebits/base/checked.h"
+#include "samebits/base/memory.h"
 
 namespace samebits {
 
@@ -38,16 +39,28 @@ void mark_outside(const float* row, const Tile& tile, const ClipRange& range, ui
   }
 }
 
+// Calls body(first row, rows) for each strip.
+void for_each_strip(const Context& context, const RowSource& x,
+                    FunctionRef<void(int64_t, int64_t)> body) {
+  context.pool.for_ranges(
+      ceil_div(x.rows, x.strip), x.strip * x.depth, [&](int64_t begin, int64_t end) {
+        for (int64_t row = begin * x.strip; row < end * x.strip; row += x.strip) {
+          body(row, std::min(x.strip, x.rows - row));
+        }
+      });
+}
+
+bool shares_ranges(const Recipe& recipe) { return !recipe.channelwise && !recipe.static_range; }
+
 class Quantizer {
  public:
-  Quantizer(const Context& context, const Tensor& x, const Recipe& recipe,
+  Quantizer(const Context& context, const Shape& shape, const Recipe& recipe,
             std::span<const Tile> tiles, const std::optional<NoiseKey>& noise)
       : context_(context),
-        x_(x),
         recipe_(recipe),
         tiles_(tiles),
         noise_(noise),
-        result_{Tensor(DType::kInt8, x.shape()), recipe.format} {
+        result_{Tensor(DType::kInt8, shape), recipe.format} {
     const Shape parameters{result_.rows(), std::ssize(tiles)};
     result_.scale = Tensor(DType::kFloat32, parameters);
     result_.zero_point = Tensor(DType::kInt8, parameters);
@@ -57,26 +70,40 @@ class Quantizer {
     }
   }
 
-  Operand run() {
-    if (!recipe_.channelwise && !recipe_.static_range) {
-      choose_shared_ranges();
+  Operand run(const float* x) {
+    if (shares_ranges(recipe_)) {
+      choose_shared_ranges(x);
     }
     context_.pool.for_ranges(result_.rows(), result_.depth(), [&](int64_t begin, int64_t end) {
-      std::vector<float> dithered(noise_ ? result_.depth() : 0);
-      for (int64_t row = begin; row < end; ++row) {
-        for (int64_t tile = 0; tile < std::ssize(tiles_); ++tile) {
-          quantize_tile(row, tile, dithered.data());
-        }
-      }
+      quantize_rows(begin, end - begin, x + begin * result_.depth());
+    });
+    return result_;
+  }
+
+  // The recipe does not share ranges.
+  Operand run(const RowSource& x) {
+    for_each_strip(context_, x, [&](int64_t first, int64_t count) {
+      BlockLayout layout;
+      const auto slot = layout.add<float>(count * x.depth);
+      float* strip = slot.in(thread_scratch(layout.bytes()));
+      x.fill(first, count, strip);
+      quantize_rows(first, count, strip);
     });
     return result_;
   }
 
  private:
-  const float* row_of(int64_t row) const { return x_.data<float>() + row * result_.depth(); }
+  void quantize_rows(int64_t first, int64_t count, const float* x) {
+    std::vector<float> dithered(noise_ ? result_.depth() : 0);
+    for (int64_t row = first; row < first + count; ++row, x += result_.depth()) {
+      for (int64_t tile = 0; tile < std::ssize(tiles_); ++tile) {
+        quantize_tile(row, x, tile, dithered.data());
+      }
+    }
+  }
 
-  Seen observe(int64_t row, const Tile& tile, Needs needs) const {
-    const std::span values(row_of(row) + tile.first, tile.count);
+  Seen observe(const float* row, const Tile& tile, Needs needs) const {
+    const std::span values(row + tile.first, tile.count);
     Seen seen;
     context_.kernels.widen_range(values.data(), tile.count, false, &seen.low, &seen.high);
     if (needs == Needs::kSquares && !std::isnan(seen.low)) {
@@ -92,12 +119,12 @@ class Quantizer {
   }
 
   // A row that is not finite takes no part, so that it spoils no other.
-  void choose_shared_ranges() {
+  void choose_shared_ranges(const float* x) {
     std::vector<Seen> totals;
     for (const Tile& tile : tiles_) {
       totals.resize(std::max(std::ssize(totals), tile.number + 1));
       for (int64_t row = 0; row < result_.rows(); ++row) {
-        const Seen seen = observe(row, tile, recipe_.method.needs());
+        const Seen seen = observe(x + row * result_.depth(), tile, recipe_.method.needs());
         if (!std::isnan(seen.low)) {
           totals[tile.number].merge(seen);
         }
@@ -118,11 +145,10 @@ class Quantizer {
     return shared_.empty() ? choose(seen) : shared_[tile.number];
   }
 
-  void quantize_tile(int64_t row, int64_t index, float* dithered) {
+  void quantize_tile(int64_t row, const float* x, int64_t index, float* dithered) {
     const Tile& tile = tiles_[index];
     const bool has_own_range = shared_.empty() && !recipe_.static_range;
-    const Seen seen =
-        observe(row, tile, has_own_range ? recipe_.method.needs() : Needs::kRangeOnly);
+    const Seen seen = observe(x, tile, has_own_range ? recipe_.method.needs() : Needs::kRangeOnly);
     const ClipRange range = range_for(tile, seen);
     const auto [scale, zero_point] = recipe_.format->parameters_for(range);
     // Zeros alone would have the scale 1, which folded into a gradient would drown the other rows.
@@ -132,7 +158,7 @@ class Quantizer {
         static_cast<int8_t>(zero_point);
 
     const int64_t first = row * result_.depth() + tile.first;
-    const float* values = x_.data<float>() + first;
+    const float* values = x + tile.first;
     float inverse = 1 / scale;
     if (noise_) {
       const NoiseKey key{noise_->counter + static_cast<uint32_t>(first), noise_->salt};
@@ -142,13 +168,12 @@ class Quantizer {
     recipe_.format->encode(context_.kernels, values, tile.count, inverse, zero_point,
                            result_.values.data<int8_t>() + first);
     if (result_.mask && (seen.low < range.low || seen.high > range.high)) {
-      mark_outside(row_of(row), tile, range,
-                   result_.mask.data<uint8_t>() + row * result_.mask.shape()[1]);
+      mark_outside(x, tile, range, result_.mask.data<uint8_t>() + row * result_.mask.shape()[1]);
     }
   }
 
   const Context& context_;
-  const Tensor& x_;
+
   const Recipe& recipe_;
   std::span<const Tile> tiles_;
   std::optional<NoiseKey> noise_;
@@ -175,7 +200,21 @@ std::vector<Tile> tiles_of(std::span<const int64_t> group_sizes, int64_t tile_si
 
 Operand quantize_operand(const Context& context, const Tensor& x, const Recipe& recipe,
                          std::span<const Tile> tiles, const std::optional<NoiseKey>& noise) {
-  return recipe.format == nullptr ? Operand{x} : Quantizer(context, x, recipe, tiles, noise).run();
+  return recipe.format == nullptr
+             ? Operand{x}
+             : Quantizer(context, x.shape(), recipe, tiles, noise).run(x.data<float>());
+}
+
+Operand quantize_operand(const Context& context, const RowSource& x, const Recipe& recipe,
+                         std::span<const Tile> tiles, const std::optional<NoiseKey>& noise) {
+  if (recipe.format != nullptr && !shares_ranges(recipe)) {
+    return Quantizer(context, {x.rows, x.depth}, recipe, tiles, noise).run(x);
+  }
+  Tensor whole(DType::kFloat32, {x.rows, x.depth});
+  for_each_strip(context, x, [&](int64_t first, int64_t count) {
+    x.fill(first, count, whole.data<float>() + first * x.depth);
+  });
+  return quantize_operand(context, whole, recipe, tiles, noise);
 }
 
 Operand dequantize_operand(const Context& context, const Operand& operand,

@@ -1,5 +1,6 @@
 // An operand of a training product, as a matrix whose rows run along the contracted axis.
 #pragma once
+#include "samebits/base/function_ref.h"
 #include "samebits/train/recipe.h"
 
 namespace samebits {
@@ -36,6 +37,18 @@ struct Operand {
 
 // x is float32 [rows, depth]. With `noise`, rounding is stochastic.
 Operand quantize_operand(const Context& context, const Tensor& x, const Recipe& recipe,
+                         std::span<const Tile> tiles, const std::optional<NoiseKey>& noise = {});
+
+// A float32 matrix that is made `strip` rows at a time, so that they are still in the cache when
+// they are quantized. fill(first, count, to) writes them, on any thread.
+struct RowSource {
+  int64_t rows;
+  int64_t depth;
+  int64_t strip;
+  FunctionRef<void(int64_t, int64_t, float*)> fill;
+};
+
+Operand quantize_operand(const Context& context, const RowSource& x, const Recipe& recipe,
                          std::span<const Tile> tiles, const std::optional<NoiseKey>& noise = {});
 
 // An operand in float stays as it is.

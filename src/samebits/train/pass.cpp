@@ -50,6 +50,23 @@ void GradientFactors::set_gradient(const Tensor& gradient, std::span<const Tile>
   make_alike(context_, gradient_, tiles, other_, other_tiles_);
 }
 
+void GradientFactors::set_gradient(const RowSource& gradient, std::span<const Tile> tiles) {
+  gradient_ = quantize_operand(context_, gradient, pass_.gradient, tiles, pass_.noise);
+  make_alike(context_, gradient_, tiles, other_, other_tiles_);
+}
+
+void GradientFactors::set_transposed_gradient(int64_t rows, int64_t columns, const float* scales,
+                                              std::span<const Tile> tiles) {
+  const auto fill = [&](int64_t first, int64_t count, float* to) {
+    context_.kernels.transpose_floats({pass_.output_gradient.data<float>() + first, columns}, rows,
+                                      count, to, rows);
+    for (int64_t index = 0; scales != nullptr && index < count; ++index, to += rows) {
+      context_.kernels.binary(Binary::kMul, to, 1, scales, 1, rows, to);
+    }
+  };
+  set_gradient(RowSource{columns, rows, kStripColumns, fill}, tiles);
+}
+
 void check_floats(const Tensor& x, const Shape& shape, const char* name) {
   if (x.dtype() != DType::kFloat32 || x.shape() != shape) {
     throw ValueError(name, " is ", x.dtype(), x.shape(), "; it must be float32", shape);
@@ -70,16 +87,6 @@ Tensor transposed_matrices(const Context& context, const float* input, int64_t m
     }
   });
   return output;
-}
-
-void scale_columns(const Context& context, const float* from, int64_t rows, int64_t columns,
-                   const float* scales, float* to) {
-  context.pool.for_ranges(rows, columns, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      context.kernels.binary(Binary::kMul, from + row * columns, 1, scales, 1, columns,
-                             to + row * columns);
-    }
-  });
 }
 
 }  // namespace samebits

@@ -46,6 +46,11 @@ class GradientFactors {
   void requantize(const Tensor& columns, std::span<const Tile> tiles);
   // `gradient` is a matrix with the contracted axis last, and has the scales folded in.
   void set_gradient(const Tensor& gradient, std::span<const Tile> tiles);
+  void set_gradient(const RowSource& gradient, std::span<const Tile> tiles);
+  // The same from the output's gradient as [rows, columns], which is transposed. `scales`, unless
+  // null, has one to fold into each of those rows.
+  void set_transposed_gradient(int64_t rows, int64_t columns, const float* scales,
+                               std::span<const Tile> tiles);
 
   const Operand& gradient() const { return gradient_; }
   const Operand& other() const { return other_; }
@@ -66,9 +71,5 @@ void check_floats(const Tensor& x, const Shape& shape, const char* name);
 // Each of `matrices` float matrices [rows][columns], as [matrices * columns, rows].
 Tensor transposed_matrices(const Context& context, const float* input, int64_t matrices,
                            int64_t rows, int64_t columns);
-
-// to[i] = from[i] * scales[i], in each of `rows` rows of `columns`. They may be the same.
-void scale_columns(const Context& context, const float* from, int64_t rows, int64_t columns,
-                   const float* scales, float* to);
 
 }  // namespace samebits
