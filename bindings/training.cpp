@@ -86,6 +86,7 @@ void write_layer_functions(const std::filesystem::path& path) {
   onnx::Model model;
   for (const RowScaling scaling : {RowScaling::kSymmetric, RowScaling::kAffine}) {
     model.functions.push_back(onnx::dynamic_linear_function(scaling));
+    model.functions.push_back(onnx::quantize_samples_function(scaling));
   }
   onnx::serialize_model(model, path, onnx::kLargestFile);
 }

@@ -1,0 +1,1 @@
+"""What samebits.torch and samebits.jax share. Nothing here imports a framework."""

@@ -1,0 +1,125 @@
+"""Gives the layers of a Flax NNX model a quantized product, through the hook that each has."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from samebits._errors import InvalidTypeError
+from samebits._rules import QtRule
+from samebits._training.layers import choose_rules, layer_words
+from samebits._training.product import LHS, operand_recipe
+from samebits.jax._engines import run
+from samebits.jax._functions import conv_general_qt, dot_general_qt
+
+Model = TypeVar("Model", bound=nnx.Module)
+
+
+class QtState(nnx.BatchStat):
+    """A static range, the number of its batches, or the step of stochastic rounding."""
+
+
+class _QtProduct(nnx.Module):
+    def __init__(self, rule: QtRule, words: tuple[int, ...], former: Any) -> None:
+        self.rule, self.key_words = rule, words
+        # Module.train() and eval() set the attribute of this name.
+        self.use_running_average = getattr(former, "use_running_average", False)
+        blanks = {}
+        if rule.act_static_scale:
+            blanks = {"act_range": jnp.zeros(2, jnp.float32), "act_batches": jnp.int32(0)}
+        if rule.bwd_stochastic_rounding:
+            blanks["rounding_step"] = jnp.int32(0)
+        for name, blank in blanks.items():
+            setattr(self, name, getattr(former, name, QtState(blank)))
+
+    def set_view(self, use_running_average: bool | None = None, **others: Any) -> dict[str, Any]:
+        """What nnx.view calls.
+
+        Args:
+          use_running_average: if True, ranges and steps stay as they are.
+        """
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+        return others
+
+    def _advance_range(self, x: Any) -> Any:
+        floats = lax.stop_gradient(x).astype(jnp.float32)
+        seen = run("batch_range", (operand_recipe(self.rule, LHS),), floats)
+        ends, batches = self.act_range, self.act_batches
+        if not self.use_running_average:
+            ends[...] = run("moved_range", (), ends[...], batches[...], seen)
+            batches[...] += jnp.isfinite(seen).all()
+        return jnp.where((batches[...] > 0) | (seen[0] > seen[1]), ends[...], seen)
+
+    def _advance(self, x: Any) -> dict[str, Any]:
+        state = {"act_range": self._advance_range(x)} if self.rule.act_static_scale else {}
+        if self.rule.bwd_stochastic_rounding:
+            if not self.use_running_average:
+                self.rounding_step[...] += 1
+            state["key"] = jnp.array([*self.key_words, 0, self.rounding_step[...]], jnp.int32)
+        return state
+
+    def _finish(self, output: jax.Array, dtype: Any) -> jax.Array:
+        return output if dtype is None else output.astype(dtype)
+
+
+class QtDot(_QtProduct):
+    def __call__(
+        self, lhs: Any, rhs: Any, numbers: Any, preferred_element_type: Any = None, **_: Any
+    ) -> jax.Array:
+        output = dot_general_qt(lhs, rhs, numbers, self.rule, **self._advance(lhs))
+        return self._finish(output, preferred_element_type)
+
+
+class QtConv(_QtProduct):
+    def __call__(
+        self,
+        lhs: Any,
+        rhs: Any,
+        strides: Any,
+        padding: Any,
+        preferred_element_type: Any = None,
+        precision: Any = None,
+        out_sharding: Any = None,
+        **options: Any,
+    ) -> jax.Array:
+        options |= self._advance(lhs)
+        output = conv_general_qt(lhs, rhs, strides, padding, self.rule, **options)
+        return self._finish(output, preferred_element_type)
+
+
+# For each kind of layer: the attribute that holds its product, and the quantized one.
+_HOOKS = {"linear": ("dot_general", QtDot), "conv": ("conv_general_dilated", QtConv)}
+
+
+def _op_name(module: Any) -> str | None:
+    if isinstance(module, nnx.Linear | nnx.LinearGeneral):
+        return None if getattr(module, "dot_general_cls", None) else "linear"
+    return "conv" if isinstance(module, nnx.Conv) else None
+
+
+def quantize_module(model: Model, rules: Any, *, seed: int = 0, quiet: bool = False) -> Model:
+    """Makes the Linear, LinearGeneral and Conv layers that `rules` match train quantized.
+
+    The model is changed in place and returned; its parameters stay the same objects. Unless
+    `quiet`, what each rule matched goes to standard error. `seed` is that of stochastic rounding.
+    """
+    if not isinstance(model, nnx.Module):
+        raise InvalidTypeError(f"model is {type(model).__name__}; it must be a flax.nnx.Module")
+    layers = [
+        (".".join(map(str, path)), op_name, module)
+        for path, module in nnx.iter_modules(model)
+        if (op_name := _op_name(module))
+    ]
+    words = [layer_words(seed, name) for name, _, _ in layers]
+    chosen = choose_rules(rules, [layer[:2] for layer in layers], quiet)
+    for (_, op_name, module), rule, own_words in zip(layers, chosen, words, strict=True):
+        attribute, kind = _HOOKS[op_name]
+        former = getattr(module, attribute)
+        if rule is not None:
+            setattr(module, attribute, nnx.data(kind(rule, own_words, former)))
+        elif isinstance(former, _QtProduct):
+            setattr(module, attribute, nnx.static(getattr(lax, attribute)))
+    return model

@@ -1,0 +1,87 @@
+"""Runs an Engine's method on tensors: by the core on the CPU, else by PyTorch's own operations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from samebits._training.core import CoreEngine
+from samebits._training.device import DeviceEngine
+from samebits._training.operators import check_group_sizes
+from samebits._training.product import Saved
+
+# torch._int_mm wants more rows than this on CUDA, and its other sizes in multiples of 8.
+_FEWEST_ROWS, _MULTIPLE = 16, 8
+# float32 holds any sum of this many products of int8 codes.
+_EXACT_DEPTH = 1024
+
+
+class TorchArrays:
+    np = torch
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        return x.to(getattr(torch, dtype))
+
+    def bitcast(self, x: Any, dtype: str) -> Any:
+        return x.view(getattr(torch, dtype))
+
+    def widen(self, x: Any) -> Any:
+        return x.double() if self._device.type in ("cpu", "cuda") else x
+
+    def arange(self, count: int) -> Any:
+        return torch.arange(count, dtype=torch.int32, device=self._device)
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Any:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self._device)
+
+    def divide(self, a: Any, b: Any) -> Any:
+        a, b = (x if torch.is_tensor(x) else self.zeros((), "float32") + x for x in (a, b))
+        return a / b
+
+    def int8_product(self, a: Any, b: Any) -> Any:
+        _, columns, depth = b.shape
+        if self._device.type not in ("cpu", "cuda") or a.shape[1] <= _FEWEST_ROWS:
+            chunks = zip(a.split(_EXACT_DEPTH, 2), b.split(_EXACT_DEPTH, 2), strict=True)
+            return sum(self.float_product(x.float(), y.float()).int() for x, y in chunks)
+        a = torch.nn.functional.pad(a, (0, -depth % _MULTIPLE)).contiguous()
+        b = torch.nn.functional.pad(
+            b, (0, -depth % _MULTIPLE, 0, -columns % _MULTIPLE)
+        ).contiguous()
+        return torch.stack([torch._int_mm(x, y.T)[:, :columns] for x, y in zip(a, b, strict=True)])
+
+    def float_product(self, a: Any, b: Any) -> Any:
+        with torch.autocast(self._device.type, enabled=False):
+            return a @ b.mT
+
+    def longest_group(self, sizes: Any, rows: int) -> int:
+        listed = sizes.tolist()
+        check_group_sizes(listed, rows)
+        return int(max(listed))
+
+
+def uses_core(device: torch.device) -> bool:
+    return bool(device.type == "cpu")
+
+
+def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Converts an array, or those in a Saved or a tuple."""
+    if isinstance(value, tuple):
+        parts = [part if part is None else _mapped(part, convert) for part in value]
+        return Saved(*parts) if isinstance(value, Saved) else parts
+    return convert(value) if isinstance(value, (torch.Tensor, np.ndarray)) else value
+
+
+def _dense(x: Any) -> Any:
+    """With the strides that the operators' fake results promise, even along axes of size 1."""
+    return x.ravel().reshape(x.shape)
+
+
+def run(device: torch.device, method: str, *arguments: Any) -> Any:
+    if not uses_core(device):
+        return _mapped(getattr(DeviceEngine(TorchArrays(device)), method)(*arguments), _dense)
+    arrays = _mapped(arguments, lambda x: x.contiguous().numpy(force=True))
+    return _mapped(getattr(CoreEngine(), method)(*arrays), lambda x: torch.from_numpy(_dense(x)))
