@@ -10,7 +10,7 @@ CPP_FILES = $(shell find src bindings tests -name '*.h' -o -name '*.cpp')
 ARM_ONLY_FILES = $(wildcard src/samebits/kernels/isa_neon*.cpp)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test bench models lint format clang-test test-arm test-no-avx build build-tests clean
+.PHONY: demo test bench models losses lint format clang-test test-arm test-no-avx build build-tests clean
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,9 @@ bench: build .venv/test.stamp
 
 models: build .venv/test.stamp
 	$(BIN)/python bench/models.py --data "$(DATA)" $(BENCH_FLAGS)
+
+losses: build .venv/test.stamp
+	$(BIN)/python bench/training_losses.py "$(DATA)/shakespeare.txt"
 
 lint: build-tests .venv/test.stamp .venv/lint.stamp
 	scripts/need.sh clang-format clang-tidy g++-aarch64-linux-gnu

@@ -95,6 +95,19 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "peak beside the output, MB": text("beside_mb", ".0f"),
         },
     ),
+    "training": (
+        "A layer's forward and backward pass, all int8, one thread",
+        {
+            "layer": text("layer"),
+            "from": text("framework"),
+            "ms": text("ms", ".1f"),
+            "against PyTorch's float32": ratio("vs_float"),
+            "against Qwix": lambda row: ratio("vs_qwix")(row) if row["vs_qwix"] else "",
+            "share of the limit": lambda row: f"{row['share'][1]:.0%}",
+            "the limit against float32": lambda row: f"{row['limit_vs_float'][1]:.2f}×",
+            "saved activations": lambda row: f"{row['saved']:.1%}" if row["saved"] else "",
+        },
+    ),
 }
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import products
 import report
 import tensors
+import training_speed
 from encoder import EncoderBench
 from samebits import _core
 
-SECTIONS = ("accuracy", "speed", "footprint", "products", "tensors", "tables")
+SECTIONS = ("accuracy", "speed", "footprint", "products", "tensors", "tables", "training")
 
 
 def main() -> None:
@@ -45,6 +46,8 @@ def main() -> None:
         result["tensors"] = tensors.speed(arguments.rounds)
     if "tables" in wanted:
         result |= {"table_errors": tensors.table_errors(), "table_memory": tensors.table_memory()}
+    if "training" in wanted:
+        result["training"] = training_speed.measure(arguments.rounds)
     print(report.render(result))
     if arguments.only is None:
         report.publish(result)

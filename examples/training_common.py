@@ -35,7 +35,8 @@ class Text:
         return np.asarray(self._training[starts + np.arange(length)])
 
     def validation_windows(self, length: int, count: int) -> np.ndarray:
-        starts = np.linspace([0], [len(self._validation) - length], count, dtype=np.int64)
+        last = len(self._validation) - length
+        starts = np.linspace([0], [last], min(count, last + 1), dtype=np.int64)
         return np.asarray(self._validation[starts + np.arange(length)])
 
 
