@@ -70,7 +70,7 @@ Operand gather_patches(const Context& context, const Operand& images, const Wind
   const int64_t base = samples.first * pixels;
   const std::byte* source = images.values.data() + channels.first * item;
   const auto gather = [&](const WindowRun& run) {
-    const int8_t* zeros = images.zero_point.data<int8_t>();
+    const auto* zeros = images.zero_point.data<int8_t>();
     const int blank = zeros == nullptr ? 0 : static_cast<uint8_t>(zeros[run.first / pixels]);
     std::byte* to = patches.values.data() + (run.first - base) * taps * bytes;
     for (int64_t index = 0; index < run.count; ++index) {
