@@ -16,10 +16,11 @@ demo: build
 	$(BIN)/python examples/demo.py
 
 test: build-tests .venv/test.stamp
+	scripts/need.sh chromium
 	$(BUILD)/tests/cpp/samebits_tests --gtest_brief=1
 	$(BIN)/pytest
 
-bench: build .venv/test.stamp
+bench: build .venv/test.stamp .venv/bench.stamp
 	$(BIN)/python bench/run.py --data "$(DATA)" $(BENCH_FLAGS)
 
 models: build .venv/test.stamp

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 
 import peers
 import samebits as sb
+from metrics import cosines
 from samebits import _core
-from samebits._accuracy import cosines
 from samebits._arrays import Array
 from samebits._model_files import find_model
 from timing import alternate, fastest, median, speedup

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -43,12 +44,20 @@ def pack_table(path: Path, columns: int) -> dict[str, float]:
     }
 
 
+def quantize(source: Path, options: dict[str, Any]) -> dict[str, float]:
+    import samebits
+
+    start = time.perf_counter()
+    samebits.quantize_model(source, **options)
+    return {"quantize_s": time.perf_counter() - start, "peak_mb": _peak_mb()}
+
+
 if __name__ == "__main__":
     job, path, detail = sys.argv[1:]
-    print(
-        json.dumps(
-            pack_table(Path(path), int(detail))
-            if job == "pack"
-            else run_model(job, Path(path), Path(detail))
-        )
-    )
+    if job == "pack":
+        result = pack_table(Path(path), int(detail))
+    elif job == "quantize":
+        result = quantize(Path(path), json.loads(detail))
+    else:
+        result = run_model(job, Path(path), Path(detail))
+    print(json.dumps(result))

@@ -15,7 +15,7 @@ import numpy as np
 import peers
 import report
 import samebits as sb
-from samebits._accuracy import cosines
+from metrics import cosines
 from samebits._arrays import Array
 from samebits._model_files import ModelFiles, find_model
 from samebits._samples import read_samples

@@ -8,8 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import peers
 import samebits as sb
-from samebits import _core
-from timing import alternate, median, speedup
+from timing import alternate, at_limit, median, run_peak, speedup
 
 SHAPES = [
     (1, 768, 3072),
@@ -20,7 +19,6 @@ SHAPES = [
     (128, 3072, 768),
     (1024, 1024, 1024),
 ]
-_PEAK_ROUNDS = 4000
 
 
 def _peer_model(weight: sb.QTensor, bias: Any) -> bytes:
@@ -48,20 +46,18 @@ def _measure_shape(rows: int, depth: int, columns: int, rounds: int) -> dict[str
     times = alternate(
         {
             "samebits": partial(sb.Linear(weight, bias), x),
-            "limit": partial(_core.int8_peak, _PEAK_ROUNDS),
+            "limit": run_peak,
             "ort": partial(peers.open_session(model, 1).run, None, {"x": x}),
         },
         rounds,
     )
     operations = 2 * rows * depth * columns
-    at_limit = [
-        seconds * operations / _core.int8_peak(1) / _PEAK_ROUNDS for seconds in times["limit"]
-    ]
+    limit = at_limit(times["limit"], operations)
     return {
         "shape": f"{rows}×{depth}×{columns}",
         "gops": operations / median(times["samebits"]) / 1e9,
-        "limit_gops": operations / median(at_limit) / 1e9,
-        "share": speedup(times["samebits"], at_limit),
+        "limit_gops": operations / median(limit) / 1e9,
+        "share": speedup(times["samebits"], limit),
         "vs_default": speedup(times["samebits"], times["ort"]),
     }
 

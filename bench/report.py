@@ -57,6 +57,53 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "peak memory, MB": text("peak_mb", ".0f"),
         },
     ),
+    "agreement": (
+        "Image classifiers: agreement with float",
+        {
+            "model": text("model"),
+            "activations": text("kind"),
+            "top-1 agreement": text("top1", ".2%"),
+            "signal to noise, dB": text("snr_db", ".1f"),
+        },
+    ),
+    "sentiment": (
+        "DistilBERT on SST-2",
+        {"weights": text("kind"), "accuracy": text("accuracy", ".2%")},
+    ),
+    "convolutions": (
+        "Convolutional networks: one image, one thread",
+        {
+            "model": text("model"),
+            "activations": text("kind"),
+            "ms": text("ms", ".2f"),
+            "against ONNX Runtime's exact int8": ratio("vs_exact"),
+            "against its default int8": ratio("vs_default"),
+            "against our float32": ratio("vs_float"),
+            "share of the limit": lambda row: f"{row['share'][1]:.0%}",
+        },
+    ),
+    "perplexity": (
+        "Language models: size and perplexity",
+        {
+            "model": text("model"),
+            "weights": text("kind"),
+            "MB": text("mb", ".1f"),
+            "perplexity": text("perplexity", ".2f"),
+            "rise": text("rise", "+.1%"),
+            "quantize, s": lambda row: f"{row['quantize_s']:.0f}" if "peak_mb" in row else "",
+            "its peak memory, MB": lambda row: f"{row['peak_mb']:.0f}" if "peak_mb" in row else "",
+        },
+    ),
+    "generation": (
+        "SmolLM2-135M in int4: speed",
+        {
+            "phase": text("phase"),
+            "threads": text("threads"),
+            "tokens/s": text("rate", ".0f"),
+            "against ONNX Runtime": ratio("vs_ort"),
+            "against llama.cpp": ratio("vs_llama"),
+        },
+    ),
     "products": (
         "The int8 product, one thread",
         {
@@ -147,11 +194,12 @@ def publish(
     page: Path = PAGE,
     render: Callable[[Row], str] = render,
 ) -> None:
-    """Replaces this backend's figures, and leaves those of other CPUs."""
+    """Replaces the figures that were measured. The rest stay if the CPU and peers are the same."""
     folder.mkdir(exist_ok=True)
-    (folder / f"{result['backend']}.json").write_text(
-        json.dumps(result, indent=1, ensure_ascii=False) + "\n", "utf-8"
-    )
+    path = folder / f"{result['backend']}.json"
+    old = json.loads(path.read_bytes()) if path.exists() else {}
+    kept = old if all(old.get(key) == result[key] for key in ("cpu", "peers")) else {}
+    path.write_text(json.dumps({**kept, **result}, indent=1, ensure_ascii=False) + "\n", "utf-8")
     tables = "\n".join(render(json.loads(p.read_bytes())) for p in sorted(folder.glob("*.json")))
     between_markers = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
     page.write_text(

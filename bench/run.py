@@ -2,55 +2,70 @@
 
 import argparse
 import tempfile
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import products
 import report
 import tensors
 import training_speed
+from classifiers import ClassifierBench
 from encoder import EncoderBench
 from samebits import _core
 
-SECTIONS = ("accuracy", "speed", "footprint", "products", "tensors", "tables", "training")
+Rows = list[dict[str, Any]]
+_NEEDED = ("stsb-dev.csv", "sst2-dev.csv", "wikitext2-dev.txt", "images")
+
+
+def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows]]:
+    """Nothing is downloaded or quantized before a section needs it."""
+
+    @cache
+    def decoder() -> Any:
+        from decoders import DecoderBench  # only it needs llama.cpp
+
+        return DecoderBench(data, work)
+
+    encoder = cache(lambda: EncoderBench(data, work))
+    classifiers = cache(lambda: ClassifierBench(data, work))
+    thread_counts = sorted({1, _core.num_threads()})
+    return {
+        "accuracy": lambda: encoder().accuracy(),
+        "speed": lambda: [row for n in thread_counts for row in encoder().speed(n, rounds)],
+        "footprint": lambda: encoder().footprint(),
+        "agreement": lambda: classifiers().agreement(),
+        "sentiment": lambda: classifiers().sentiment(),
+        "convolutions": lambda: classifiers().speed(rounds),
+        "perplexity": lambda: decoder().perplexity(),
+        "generation": lambda: [row for n in thread_counts for row in decoder().speed(n, rounds)],
+        "products": lambda: products.measure(rounds),
+        "tensors": lambda: tensors.speed(rounds),
+        "table_errors": tensors.table_errors,
+        "table_memory": tensors.table_memory,
+        "training": lambda: training_speed.measure(rounds),
+    }
 
 
 def main() -> None:
+    names = list(sections(Path(), Path(), 0))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="a folder with stsb-dev.csv")
+    parser.add_argument("--data", type=Path, required=True, help="see docs/performance.md")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, help="print these, and save nothing")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="renew these alone")
+    parser.add_argument("--work", type=Path, help="keeps quantized files, and reuses those it has")
     arguments = parser.parse_args()
-    if not (arguments.data / "stsb-dev.csv").is_file():
-        parser.error(
-            f"'{arguments.data}' has no stsb-dev.csv; docs/performance.md says where to get it"
-        )
-    wanted = set(arguments.only or SECTIONS)
-    thread_counts = sorted({1, _core.num_threads()})
-    result = report.describe_run()
-    if wanted & {"accuracy", "speed", "footprint"}:
-        with tempfile.TemporaryDirectory() as work:
-            encoder = EncoderBench(arguments.data, Path(work))
-            if "accuracy" in wanted:
-                result["accuracy"] = encoder.accuracy()
-            if "speed" in wanted:
-                result["speed"] = [
-                    row
-                    for threads in thread_counts
-                    for row in encoder.speed(threads, arguments.rounds)
-                ]
-            if "footprint" in wanted:
-                result["footprint"] = encoder.footprint()
-    if "products" in wanted:
-        result["products"] = products.measure(arguments.rounds)
-    if "tensors" in wanted:
-        result["tensors"] = tensors.speed(arguments.rounds)
-    if "tables" in wanted:
-        result |= {"table_errors": tensors.table_errors(), "table_memory": tensors.table_memory()}
-    if "training" in wanted:
-        result["training"] = training_speed.measure(arguments.rounds)
-    print(report.render(result))
-    if arguments.only is None:
-        report.publish(result)
+    if missing := [name for name in _NEEDED if not (arguments.data / name).exists()]:
+        parser.error(f"'{arguments.data}' lacks {', '.join(missing)}; see docs/performance.md")
+    with tempfile.TemporaryDirectory() as scratch:
+        work = arguments.work or Path(scratch)
+        work.mkdir(exist_ok=True)
+        measures = sections(arguments.data, work, arguments.rounds)
+        for name in arguments.only:
+            result = report.describe_run() | {name: measures[name]()}
+            print(report.render(result), flush=True)
+            report.publish(result)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from samebits import _core
+
 Times = dict[str, list[float]]
+
+_PEAK_ROUNDS = 4000
 
 _TURN_SECONDS = 0.06
 # A peer's idle threads spin for a while, and would take the next contender's core.
@@ -34,6 +38,16 @@ def alternate(
             if threads > 1:
                 time.sleep(_SETTLE_SECONDS)
     return times
+
+
+def run_peak() -> None:
+    """A contender that does nothing but the int8 product's inner loop."""
+    _core.int8_peak(_PEAK_ROUNDS)
+
+
+def at_limit(peak_seconds: list[float], operations: int) -> list[float]:
+    """How long the operations would take in each round, at the rate of run_peak."""
+    return [seconds * operations / _core.int8_peak(1) / _PEAK_ROUNDS for seconds in peak_seconds]
 
 
 def median(seconds: list[float]) -> float:

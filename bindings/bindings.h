@@ -10,6 +10,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "samebits/graph/graph.h"
 #include "samebits/ops/context.h"
 #include "samebits/tensor/tensor.h"
 
@@ -29,6 +30,9 @@ inline nb::object text(std::string_view bytes) {
   return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
 }
 
+// Each one's name, dtype and declared shape.
+nb::list describe_ports(const Graph& graph, const std::vector<Port>& ports);
+
 // These need the GIL.
 std::shared_ptr<ThreadPool> eager_pool();
 const Kernels& backend_or_default(const std::optional<std::string>& name);
@@ -47,6 +51,8 @@ void bind_tasks(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_operators(nb::module_& module);
+void bind_decoders(nb::module_& module);
+void bind_quantizer(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_training(nb::module_& module);
 

@@ -1,8 +1,7 @@
-// Session and the quantizer.
+// Session.
 #include "bindings.h"
 #include "samebits/io/lift.h"
 #include "samebits/io/onnx_model.h"
-#include "samebits/quantize/quantize_model.h"
 #include "samebits/runtime/describe.h"
 #include "samebits/runtime/session.h"
 
@@ -27,15 +26,6 @@ nb::object declared_shape(const Port& port) {
     }
   }
   return nb::tuple(shape);
-}
-
-nb::list describe_ports(const Graph& graph, const std::vector<Port>& ports) {
-  nb::list described;
-  for (const Port& port : ports) {
-    described.append(nb::make_tuple(text(port.name), name_of(graph.values[port.value].dtype),
-                                    declared_shape(port)));
-  }
-  return described;
 }
 
 nb::list describe_nodes(const Session& session) {
@@ -86,19 +76,16 @@ std::vector<double> time_nodes(Session& session, const Feeds& feeds) {
   return seconds;
 }
 
-nb::tuple quantize_file(const fs::path& source, const fs::path& output) {
-  const QuantizeReport report =
-      compute([&](const Context& context) { return quantize_model(context, source, output); });
-  nb::list layers;
-  for (const LayerReport& layer : report.layers) {
-    layers.append(nb::make_tuple(text(layer.name), layer.op,
-                                 std::vector(layer.shape.begin(), layer.shape.end()),
-                                 layer.scaling == RowScaling::kAffine, layer.float_reason));
-  }
-  return nb::make_tuple(report.input_bytes, report.output_bytes, layers);
-}
-
 }  // namespace
+
+nb::list describe_ports(const Graph& graph, const std::vector<Port>& ports) {
+  nb::list described;
+  for (const Port& port : ports) {
+    described.append(nb::make_tuple(text(port.name), name_of(graph.values[port.value].dtype),
+                                    declared_shape(port)));
+  }
+  return described;
+}
 
 void bind_models(nb::module_& module) {
   nb::class_<Session>(module, "Session")
@@ -118,7 +105,7 @@ void bind_models(nb::module_& module) {
       .def_prop_ro("backend", [](const Session& session) { return session.context().kernels.name; })
       .def_prop_ro("threads",
                    [](const Session& session) { return session.context().pool.threads(); });
-  module.def("quantize_model", quantize_file);
+
   module.def("supported_operators", describe_operators);
 }
 

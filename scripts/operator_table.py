@@ -51,10 +51,12 @@ PROBE_ATTRIBUTES: dict[str, dict[str, Any]] = {
     "Einsum": {"equation": "ij->i"},
     "If": {"then_branch": BRANCH, "else_branch": BRANCH},
     "Loop": {"body": BODY},
+    "MatMulNBits": {"K": 2, "N": 1, "block_size": 2},
     "QLinearSoftmax": {"opset": 13},
 }
 LIMITS = {
     "BatchNormalization": "no `training_mode`",
+    "com.microsoft.MatMulNBits": "4 or 8 bits, no `g_idx`; integer kernels at `accuracy_level` 4",
     "Dropout": "`training_mode` is absent or a constant false",
     **dict.fromkeys(["GRU", "LSTM", "RNN"], "the activations are Sigmoid, Tanh or Relu"),
     "Loop": "tensors only; it needs a count or a condition",

@@ -5,6 +5,7 @@ from samebits._classifier import Classifier
 from samebits._convolution import conv1d, conv2d, conv_transpose
 from samebits._embedder import Embedder
 from samebits._errors import Error, ModelError
+from samebits._generator import Generator
 from samebits._integer_ops import activation, add, avg_pool, concat, max_pool, multiply, resize
 from samebits._linear import Linear, linear
 from samebits._machine import backends, set_num_threads
@@ -18,8 +19,9 @@ from samebits._quantize import (
     quantize_per_channel,
     quantize_per_tensor,
 )
-from samebits._quantize_model import quantize_model
+from samebits._quantizer.quantize import quantize_model
 from samebits._range_search import choose_qparams_optimized, choose_qparams_rowwise
+from samebits._reports.compare import compare
 from samebits._rules import QtRule, Rule
 from samebits._session import Session
 from samebits._storage import load, save
@@ -31,6 +33,7 @@ __all__ = [
     "Classifier",
     "Embedder",
     "Error",
+    "Generator",
     "Linear",
     "ModelError",
     "Observer",
@@ -45,6 +48,7 @@ __all__ = [
     "backends",
     "choose_qparams_optimized",
     "choose_qparams_rowwise",
+    "compare",
     "concat",
     "conv1d",
     "conv2d",

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from samebits._errors import ModelError
@@ -69,8 +69,17 @@ def _run_exporter(source: Path, staged: Path, shown: str) -> None:
         _log.warning("%s", note)
 
 
-def export(source: Path, companions: Iterable[Path], target: Path, shown: str) -> None:
-    """`target` appears whole or not at all, however many processes export at once."""
+def export(
+    source: Path,
+    companions: Iterable[Path],
+    target: Path,
+    shown: str,
+    build: Callable[[Path], None] | None = None,
+) -> None:
+    """`target` appears whole or not at all, however many processes export at once.
+
+    `build` writes the ONNX file at the path that it is given; without it, PyTorch does.
+    """
     _log.warning("exporting '%s' to ONNX; later runs use '%s'", shown, target)
     with staging_folder(target.parent) as scratch:
         staged = scratch / "export"
@@ -78,7 +87,10 @@ def export(source: Path, companions: Iterable[Path], target: Path, shown: str) -
         for name in companions:
             (staged / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, staged / name)
-        _run_exporter(source, staged, shown)
+        if build is None:
+            _run_exporter(source, staged, shown)
+        else:
+            build(staged / "model.onnx")
         for path in filter(Path.is_file, staged.rglob("*")):
             with path.open("rb") as file:
                 os.fsync(file.fileno())

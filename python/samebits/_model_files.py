@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from samebits import _core
 from samebits._arrays import PathArgument, as_path, as_text
+from samebits._decoder_config import is_buildable, settings_of
 from samebits._errors import InvalidValueError, ModelError
 from samebits._export import cached_export, check_exporter, content_key, export
 
@@ -19,6 +21,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COMPANIONS = (
     "config.json",
     "config_sentence_transformers.json",
+    "chat_template.jinja",
+    "generation_config.json",
     "modules.json",
     "preprocessor_config.json",
     "sentence_bert_config.json",
@@ -101,14 +105,23 @@ def _exported(
             raise ModelError(
                 f"'{shown}' has no model.onnx or onnx/model.onnx, and no config.json to export by"
             )
-        check_exporter(shown, is_timm="architecture" in config)
+        decoder = settings_of(config) if is_buildable(config) else None
+        if decoder is None:
+            check_exporter(shown, is_timm="architecture" in config)
         fetch_weights()
         if not weights_in(folder):
             raise ModelError(
                 f"'{shown}' has no model.onnx, onnx/model.onnx or model.safetensors; pickled "
                 "weights, such as pytorch_model.bin, can run code and are never read"
             )
-        export(folder, companions_in(folder), target, shown)
+        weights = weights_in(folder)
+        export(
+            folder,
+            companions_in(folder),
+            target,
+            shown,
+            decoder and (lambda path: _core.build_decoder(decoder, weights, path)),
+        )
     return ModelFiles(target / "model.onnx", target)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from samebits._array_stream import StoredArray, open_arrays
 from samebits._arrays import Array, PathArgument, as_array, as_path, as_text
+from samebits._decoder_inputs import takes_cache, windows_of
 from samebits._errors import FileError, InvalidTypeError, InvalidValueError
 from samebits._model_files import ModelFiles
 from samebits._session import Port
@@ -157,6 +158,9 @@ def _from_feeds(items: Iterable[Any], inputs: Sequence[Port]) -> Iterator[Feeds]
 
 def _from_texts(texts: Iterable[str], files: ModelFiles, inputs: Sequence[Port]) -> Iterator[Feeds]:
     """One at a time where the model allows it, so that nothing is padded."""
+    if takes_cache(inputs):
+        yield from windows_of(texts, files, inputs)
+        return
     encoder = TextEncoder(files, inputs, None)
     size = encoder.fixed_batch or 1
     for batch in batched(map(encoder.tokenize, texts), size):

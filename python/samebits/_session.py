@@ -39,6 +39,17 @@ def _convert(value: Any, name: str, dtype: str | None) -> Array:
     return array
 
 
+def as_feeds(input_feed: Mapping[str, Any], dtypes: Mapping[str, str]) -> dict[str, Array]:
+    if not isinstance(input_feed, Mapping):
+        raise InvalidTypeError(
+            f"input_feed is {type(input_feed).__name__}; it must map input names to arrays"
+        )
+    return {
+        as_text(name, "an input name"): _convert(value, name, dtypes.get(name))
+        for name, value in input_feed.items()
+    }
+
+
 class Session:
     """A float or quantized model, ready to run. Threads may share it.
 
@@ -85,11 +96,4 @@ class Session:
         return self._core.run(names, self._feeds(input_feed))
 
     def _feeds(self, input_feed: Mapping[str, Any]) -> dict[str, Array]:
-        if not isinstance(input_feed, Mapping):
-            raise InvalidTypeError(
-                f"input_feed is {type(input_feed).__name__}; it must map input names to arrays"
-            )
-        return {
-            as_text(name, "an input name"): _convert(value, name, self._input_dtypes.get(name))
-            for name, value in input_feed.items()
-        }
+        return as_feeds(input_feed, self._input_dtypes)

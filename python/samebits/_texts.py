@@ -32,13 +32,16 @@ _LONGEST_FIELD = 2**31 - 1
 _PIECE = 2**16
 
 
+def encoding_of(start: bytes) -> str:
+    """By the byte order mark, which decoding then drops unless it is UTF-8's."""
+    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8")
+
+
 class _Lines:
     """A file's lines, without their ends. Each iteration starts again from the first."""
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
-        start = file.read(4)
-        marked = (name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark))
-        encoding, self._path = next(marked, "utf-8"), path
+        encoding, self._path = encoding_of(file.read(4)), path
         # Bad bytes of UTF-8 are let through, to be found in their line.
         errors = "surrogateescape" if encoding == "utf-8" else "strict"
         self._text = io.TextIOWrapper(file, encoding, errors, newline="\n")

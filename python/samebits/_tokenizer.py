@@ -49,7 +49,7 @@ def _check_inputs(files: ModelFiles, inputs: Sequence[Port]) -> None:
         )
 
 
-def _load(files: ModelFiles) -> Any:
+def load_tokenizer(files: ModelFiles) -> Any:
     from tokenizers import Tokenizer
 
     path = files.folder / "tokenizer.json"
@@ -59,9 +59,13 @@ def _load(files: ModelFiles) -> Any:
             "that does not end in .onnx) to keep the tokenizer with the model"
         )
     try:
-        return Tokenizer.from_file(str(path))
+        tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"cannot read '{path}': {error}") from None
+    # What tokenizer.json stores is whatever its last user happened to set.
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 class TextEncoder:
@@ -69,7 +73,7 @@ class TextEncoder:
 
     def __init__(self, files: ModelFiles, inputs: Sequence[Port], max_length: int | None) -> None:
         _check_inputs(files, inputs)
-        self._tokenizer = _load(files)
+        self._tokenizer = load_tokenizer(files)
         self._names = [port.name for port in inputs]
         self.takes_mask = "attention_mask" in self._names
         self.fixed_batch = _fixed_size(inputs, 0)
@@ -80,9 +84,6 @@ class TextEncoder:
         self._lowercase = bool(files.config("sentence_bert_config.json").get("do_lower_case"))
         self.max_length = self._choose_length(files, max_length)
         self._shortest_pair = self._tokenizer.num_special_tokens_to_add(True) + 2
-        # What tokenizer.json stores is whatever its last user happened to set.
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
         if self.max_length is not None:
             side = files.config("tokenizer_config.json").get("truncation_side")
             self._tokenizer.enable_truncation(

@@ -79,8 +79,10 @@ def build(text, opset=21, **constants):
     return model
 
 
-def peer_run(model, feeds):
+def peer_run(model, feeds, exact=False):
+    """`exact` keeps ONNX Runtime from its int8 kernels that saturate without VNNI."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     options.log_severity_level = 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options).run(None, feeds)

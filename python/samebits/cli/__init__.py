@@ -7,7 +7,18 @@ import sys
 import typer
 
 from samebits._errors import Error
-from samebits.cli import _bench, _classify, _common, _embed, _info, _inspect, _quantize, _run
+from samebits.cli import (
+    _bench,
+    _classify,
+    _common,
+    _compare,
+    _embed,
+    _generate,
+    _info,
+    _inspect,
+    _quantize,
+    _run,
+)
 
 _app = typer.Typer(
     help="Quantize neural networks and run them on CPUs, with the same bits everywhere.",
@@ -18,8 +29,10 @@ _app = typer.Typer(
 )
 for _command in (
     _quantize.quantize,
+    _compare.compare,
     _embed.embed,
     _classify.classify,
+    _generate.generate,
     _run.run,
     _bench.bench,
     _inspect.inspect,

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Annotated, Any
 
@@ -38,6 +38,12 @@ def printable(text: str) -> str:
 
 def say(line: str = "") -> None:
     print(printable(line))
+
+
+def working(label: str) -> AbstractContextManager[object]:
+    """A spinner on a terminal, while the work lasts."""
+    console = Console(stderr=True)
+    return console.status(label) if console.is_terminal else nullcontext()
 
 
 def print_json(result: Any) -> None:

@@ -16,6 +16,18 @@ namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
 
+struct PageLease {
+  void operator()(const void* /*part*/) const {
+    if (first < last) {
+      madvise(const_cast<char*>(file->bytes().data()) + first, last - first, MADV_DONTNEED);
+    }
+  }
+
+  std::shared_ptr<const MappedFile> file;
+  int64_t first;
+  int64_t last;
+};
+
 }  // namespace
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
@@ -48,16 +60,22 @@ MappedFile::~MappedFile() {
   }
 }
 
-std::shared_ptr<const void> MappedFile::lease(std::string_view part) const {
+Tensor MappedFile::tensor(std::string_view part, DType dtype, const Shape& shape) const {
   const int64_t page = sysconf(_SC_PAGESIZE);
   const int64_t start = part.data() - bytes_.data();
   const int64_t first = round_up(start, page);
   const int64_t last = (start + std::ssize(part)) / page * page;
-  return {part.data(), [file = shared_from_this(), first, last](const void*) {
-            if (first < last) {
-              madvise(const_cast<char*>(file->bytes_.data()) + first, last - first, MADV_DONTNEED);
-            }
-          }};
+  const std::shared_ptr<const void> lease(part.data(), PageLease{shared_from_this(), first, last});
+  if (reinterpret_cast<uintptr_t>(part.data()) % size_of(dtype) != 0) {
+    return Tensor::copy_of(dtype, shape, part.data());
+  }
+  return {dtype, shape, part.data(), lease};
+}
+
+void release_pages(const Tensor& tensor) {
+  if (const auto* lease = std::get_deleter<PageLease>(tensor.owner())) {
+    (*lease)(tensor.data());
+  }
 }
 
 AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {

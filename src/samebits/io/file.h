@@ -1,8 +1,11 @@
 // Reading a file without copying it, and writing one without ever leaving half of it.
 #pragma once
+
 #include <filesystem>
 #include <memory>
 #include <string_view>
+
+#include "samebits/tensor/tensor.h"
 
 namespace samebits {
 
@@ -16,13 +19,18 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
 
   std::string_view bytes() const { return bytes_; }
 
-  // Keeps the mapping alive. Dropping it takes the pages of `part` out of the process's memory, so
-  // that a weight and its packed form are never both resident for long.
-  std::shared_ptr<const void> lease(std::string_view part) const;
+  // The tensor that `part` holds, copied only if it is not aligned. It keeps the mapping alive.
+  // Dropping it takes its pages out of the process's memory, so that a weight and its packed form
+  // are never both resident for long.
+  Tensor tensor(std::string_view part, DType dtype, const Shape& shape) const;
 
  private:
   std::string_view bytes_;
 };
+
+// If the tensor lies in a mapped file, takes its pages out of the process's memory until they are
+// read again.
+void release_pages(const Tensor& tensor);
 
 // Writes under a temporary name; commit() puts the file in place. Without that, nothing changes.
 class AtomicFile {

@@ -106,6 +106,38 @@ Function make_quantize_samples(RowScaling scaling) {
   return function;
 }
 
+// Zeros fill the last tile; they widen no range.
+Function make_round_tiles(RowScaling scaling) {
+  Function function{scaling == RowScaling::kAffine ? "RoundAffineTiles" : "RoundTiles",
+                    kFunctionDomain,
+                    {"values", "tile_size"},
+                    {"y"},
+                    {{"", kWrittenOpset}},
+                    {
+                        constant("none", Tensor::of(Ints{0})),
+                        constant("any", Tensor::of(Ints{-1})),
+                        {"Shape", {"values"}, {"size_of_row"}, {{"start", int64_t{-1}}}},
+                        {"Neg", {"size_of_row"}, {"negated_size"}},
+                        {"Mod", {"negated_size", "tile_size"}, {"missing"}},
+                        {"Concat", {"none", "missing"}, {"pads"}, {{"axis", int64_t{0}}}},
+                        {"Pad", {"values", "pads", "", "any"}, {"padded"}},
+                        {"Concat", {"any", "tile_size"}, {"tiles_shape"}, {{"axis", int64_t{0}}}},
+                        {"Reshape", {"padded", "tiles_shape"}, {"x"}},
+                    }};
+  quantize_rows(function, scaling);
+  poison_scales(function);
+  append(function,
+         {
+             cast("codes", "kept_codes", DType::kFloat32),
+             {"Sub", {"kept_codes", "zero_point"}, {"centred"}},
+             {"Mul", {"centred", "row_scale"}, {"tiles"}},
+             {"Shape", {"padded"}, {"padded_shape"}},
+             {"Reshape", {"tiles", "padded_shape"}, {"rows"}, {{"allowzero", int64_t{1}}}},
+             {"Slice", {"rows", "none", "size_of_row", "any"}, {"y"}},
+         });
+  return function;
+}
+
 std::optional<RowScaling> scaling_with_body(const Function& function,
                                             const Function& (*body_for)(RowScaling)) {
   for (const RowScaling scaling : {RowScaling::kSymmetric, RowScaling::kAffine}) {
@@ -171,6 +203,16 @@ const Function& quantize_samples_function(RowScaling scaling) {
 
 std::optional<RowScaling> as_quantize_samples(const Function& function) {
   return scaling_with_body(function, quantize_samples_function);
+}
+
+const Function& round_tiles_function(RowScaling scaling) {
+  static const Function symmetric = make_round_tiles(RowScaling::kSymmetric);
+  static const Function affine = make_round_tiles(RowScaling::kAffine);
+  return scaling == RowScaling::kAffine ? affine : symmetric;
+}
+
+std::optional<RowScaling> as_round_tiles(const Function& function) {
+  return scaling_with_body(function, round_tiles_function);
 }
 
 const Function& embedding_function() {

@@ -21,6 +21,10 @@ std::optional<RowScaling> as_dynamic_linear(const Function& function);
 const Function& quantize_samples_function(RowScaling scaling);
 std::optional<RowScaling> as_quantize_samples(const Function& function);
 
+// (x [..., size], int64 tile size [1]) -> x, quantized tile by tile and dequantized again
+const Function& round_tiles_function(RowScaling scaling);
+std::optional<RowScaling> as_round_tiles(const Function& function);
+
 // (int8 table [rows, size], scale [rows], ids [...]) -> y [..., size]
 const Function& embedding_function();
 

@@ -7,7 +7,6 @@
 #include "samebits/io/lift_vision.h"
 #include "samebits/nodes/choice.h"
 #include "samebits/nodes/onnx_dtype.h"
-#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -222,19 +221,6 @@ ValueId lift_softmax(GraphBuilder& graph, const SourceNode& node) {
   return graph.emit("Reshape", {rows, graph.emit("Shape", {x})}, {{"allowzero", int64_t{1}}});
 }
 
-// A file stores tied int8 weights once, and the layers need each as a constant.
-ValueId lift_transpose(GraphBuilder& graph, const SourceNode& node) {
-  const Tensor& codes = graph[node.input(0)].constant;
-  if (!codes || codes.dtype() != DType::kInt8 || codes.rank() != 2 ||
-      node.attributes.contains("perm")) {
-    return graph.emit(with_known_attributes(node), 1).front();
-  }
-  ThreadPool caller(1);
-  Tensor transposed(DType::kInt8, {codes.shape()[1], codes.shape()[0]});
-  transpose(caller, codes, {1, 0}, transposed);
-  return graph.constant(transposed);
-}
-
 struct Lifter {
   size_t required_inputs;
   std::variant<Lift, LiftOfSeveral> lift;
@@ -276,7 +262,7 @@ const std::map<std::string_view, Lifter>& lifters() {
       {"Sum", {1, lift_variadic}},
       {"SwiGLU", {2, lift_swiglu}},
       {"Swish", {1, lift_swish}},
-      {"Transpose", {1, lift_transpose}},
+
       {"Upsample", {1, lift_upsample}},
       {"com.microsoft.Attention", {2, lift_packed_attention}},
       {"com.microsoft.BiasGelu", {2, lift_biased_gelu}},
@@ -288,6 +274,7 @@ const std::map<std::string_view, Lifter>& lifters() {
       {"com.microsoft.FusedMatMul", {2, lift_fused_matmul}},
       {"com.microsoft.Gelu", {1, lift_biased_gelu}},
       {"com.microsoft.MultiHeadAttention", {3, lift_multi_head_attention}},
+      {"com.microsoft.MatMulNBits", {3, lift_matmul_nbits}},
       {"com.microsoft.QGemm", {2, lift_qgemm}},
       {"com.microsoft.QLinearAdd", {2, lift_qlinear_binary}},
       {"com.microsoft.QLinearAveragePool", {2, lift_qlinear_unary}},

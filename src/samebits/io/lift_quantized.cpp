@@ -1,5 +1,6 @@
 #include "samebits/io/lift_quantized.h"
 
+#include "samebits/base/checked.h"
 #include "samebits/io/onnx_model.h"
 #include "samebits/nodes/convolution.h"
 #include "samebits/nodes/onnx_dtype.h"
@@ -107,6 +108,59 @@ ValueId lift_qlinear_binary(GraphBuilder& graph, const SourceNode& node) {
   const ValueId result = graph.emit(
       float_name(node), {dequantized(graph, node, 0), dequantized(graph, node, kOperandInputs)});
   return quantized(graph, node, result, 2 * kOperandInputs);
+}
+
+ValueId lift_matmul_nbits(GraphBuilder& graph, const SourceNode& node) {
+  enum Input : uint8_t { kX, kCodes, kScales, kZeroPoints, kGroupIndices, kBias };
+  constexpr int64_t kInt8Activations = 4;
+  const int64_t depth = node.attributes.integer("K");
+  const int64_t rows = node.attributes.integer("N");
+  const int64_t block = node.attributes.integer("block_size");
+  const int64_t bits = node.attributes.integer("bits", 4);
+  const ValueId zeros = node.input(kZeroPoints);
+  if ((bits != 4 && bits != 8) || depth < 1 || rows < 1 || block < 2 || block % 2 != 0 ||
+      node.input(kGroupIndices) != kNoValue ||
+      (zeros != kNoValue && graph[zeros].dtype != DType::kUInt8)) {
+    throw ValueError("in ", node.label(),
+                     ", bits must be 4 or 8, block_size even, zero points uint8, and g_idx absent");
+  }
+  const int64_t blocks = ceil_div(depth, block);
+  const auto matrix = [&](ValueId bytes, int64_t columns) {
+    return bits == 4 ? graph.emit("Nibbles", {bytes}, {{"shape", Ints{rows, columns}}})
+                     : graph.emit("Reshape", {bytes, graph.integers({rows, columns})});
+  };
+  ValueId zero_points = kNoValue;
+  if (zeros == kNoValue) {
+    const Tensor middle = Tensor::filled(DType::kUInt8, {1}, static_cast<uint8_t>(1 << (bits - 1)));
+    zero_points =
+        graph.emit("ConstantOfShape", {graph.integers({rows, blocks})}, {{"value", middle}});
+  } else {  // each row's are padded to a whole byte
+    zero_points =
+        graph.emit("Slice", {matrix(zeros, round_up(blocks, 8 / bits)), graph.integers({0}),
+                             graph.integers({blocks}), graph.integers({1})});
+  }
+  const ValueId scales = graph.emit(
+      "Reshape",
+      {cast_to(graph, node.input(kScales), DType::kFloat32), graph.integers({rows, blocks})});
+  const ValueId weight =
+      graph.emit("DequantizeLinear",
+                 {matrix(node.input(kCodes), checked_mul(blocks, block)), scales, zero_points},
+                 {{"block_size", block}});
+  ValueId x = cast_to(graph, node.input(kX), DType::kFloat32);
+  if (depth % block != 0) {
+    x = graph.emit("Pad",
+                   {x, graph.integers({0, block - depth % block}), kNoValue, graph.integers({-1})});
+  }
+  if (node.attributes.integer("accuracy_level", 0) == kInt8Activations) {
+    const int64_t tile_size = bits == 4 && block % kInt4Group == 0 ? kInt4Group : block;
+    x = graph.emit("RoundTiles", {x, graph.integers({tile_size})},
+                   {{"scaling", static_cast<int64_t>(RowScaling::kSymmetric)}});
+  }
+  ValueId y = graph.emit("MatMul", {x, graph.emit("Transpose", {weight})});
+  if (node.input(kBias) != kNoValue) {
+    y = graph.emit("Add", {y, cast_to(graph, node.input(kBias), DType::kFloat32)});
+  }
+  return cast_to(graph, y, graph[node.input(kX)].dtype);
 }
 
 ValueId lift_as_standard(GraphBuilder& graph, const SourceNode& node) {

@@ -13,6 +13,7 @@ ValueId lift_qlinear_concat(GraphBuilder& graph, const SourceNode& node);
 // com.microsoft.QLinearX is X on one input, or on two.
 ValueId lift_qlinear_unary(GraphBuilder& graph, const SourceNode& node);
 ValueId lift_qlinear_binary(GraphBuilder& graph, const SourceNode& node);
+ValueId lift_matmul_nbits(GraphBuilder& graph, const SourceNode& node);
 // com.microsoft.X is the standard X.
 ValueId lift_as_standard(GraphBuilder& graph, const SourceNode& node);
 

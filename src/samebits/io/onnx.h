@@ -17,6 +17,7 @@ LoadedModel read_onnx(const std::filesystem::path& path);
 // Writes opset 21, atomically, and returns the number of bytes. The graph may hold standard
 // operators, Embedding, and Linear nodes of one plain int8 layer.
 int64_t write_onnx(const Graph& graph, const std::filesystem::path& path,
-                   int64_t largest_file = onnx::kLargestFile);
+                   int64_t largest_file = onnx::kLargestFile,
+                   decltype(onnx::Model::load) load = {});
 
 }  // namespace samebits

@@ -53,7 +53,7 @@ struct File {
   UniqueNames value_names;
   UniqueNames node_names;
   StoredConstants constants;
-  std::vector<onnx::Node> transposed_constants;
+  StoredConstants nibbles;
 };
 
 class Exporter {
@@ -86,8 +86,7 @@ class Exporter {
         model_.nodes.push_back({"Identity", {name_of(output.value)}, {output.name}});
       }
     }
-    model_.nodes.insert(model_.nodes.begin(), file_.transposed_constants.begin(),
-                        file_.transposed_constants.end());
+
     return std::move(model_);
   }
 
@@ -98,15 +97,16 @@ class Exporter {
     }
     if (names_[id].empty()) {
       const Value& value = graph_.values[id];
-      const auto stored = value.constant ? file_.constants.find(value.constant) : std::nullopt;
-      if (stored && !stored->is_transposed) {
-        return names_[id] = stored->name;
+      const bool has_data = value.constant.data() != nullptr;
+      const auto stored = has_data ? file_.constants.find(value.constant) : std::nullopt;
+      if (stored) {
+        return names_[id] = *stored;
       }
       names_[id] = value_names_.claim(value.name.empty() ? "value" : value.name);
-      if (stored) {
-        file_.transposed_constants.push_back({"Transpose", {stored->name}, {names_[id]}});
-      } else if (value.constant) {
+      if (value.constant) {
         model_.initializers.emplace_back(names_[id], value.constant);
+      }
+      if (has_data) {
         file_.constants.add(names_[id], value.constant);
       }
     }
@@ -158,7 +158,7 @@ class Exporter {
   void call_function(const onnx::Function& function, onnx::Node& node) {
     node.op = function.name;
     node.domain = function.domain;
-    node.inputs.resize(function.inputs.size());
+    std::erase(node.inputs, "");
     node.attributes.clear();
     model_.opsets[function.domain] = onnx::kFunctionVersion;
     if (std::none_of(model_.functions.begin(), model_.functions.end(),
@@ -172,11 +172,32 @@ class Exporter {
       return false;
     }
     const LinearLayer layer = layers_of(node).front();
-    return layer.scale != kNoValue && layer.bias == kNoValue && layer.residual == kNoValue &&
-           layer.activation == Unary::kIdentity;
+    return layer.scale != kNoValue && layer.block == 0 && input_of(node).shift == kNoValue &&
+           input_of(node).gain == kNoValue && layer.bias == kNoValue &&
+           layer.residual == kNoValue && layer.activation == Unary::kIdentity;
+  }
+
+  // An initializer of 4 bits. Equal bytes are stored once only if their shapes are equal too.
+  void add_nibbles(const Node& node) {
+    const Value& packed = graph_.values[node.input(0)];
+    const Shape shape(*node.attributes.find_as<Ints>("shape"));
+    const auto stored = file_.nibbles.find(packed.constant);
+    std::string& name = names_[node.outputs[0]];
+    if (stored && model_.nibble_shapes.at(*stored) == shape) {
+      name = *stored;
+      return;
+    }
+    name = value_names_.claim(packed.name);
+    model_.initializers.emplace_back(name, packed.constant);
+    model_.nibble_shapes[name] = shape;
+    file_.nibbles.add(name, packed.constant);
   }
 
   void add_node(const Node& node) {
+    if (node.op == "Nibbles") {
+      add_nibbles(node);
+      return;
+    }
     onnx::Node written{node.op,
                        {},
                        {},
@@ -194,6 +215,8 @@ class Exporter {
       call_function(onnx::dynamic_linear_function(scaling_of(node)), written);
     } else if (node.op == "QuantizeSamples") {
       call_function(onnx::quantize_samples_function(scaling_of(node)), written);
+    } else if (node.op == "RoundTiles") {
+      call_function(onnx::round_tiles_function(scaling_of(node)), written);
     } else if (node.op == "Embedding") {
       call_function(onnx::embedding_function(), written);
     } else if (operator_of(node).fused) {
@@ -212,9 +235,12 @@ class Exporter {
 
 }  // namespace
 
-int64_t write_onnx(const Graph& graph, const std::filesystem::path& path, int64_t largest_file) {
+int64_t write_onnx(const Graph& graph, const std::filesystem::path& path, int64_t largest_file,
+                   decltype(onnx::Model::load) load) {
   File file;
-  return onnx::serialize_model(Exporter(graph, file).export_model(), path, largest_file);
+  onnx::Model model = Exporter(graph, file).export_model();
+  model.load = std::move(load);
+  return onnx::serialize_model(model, path, largest_file);
 }
 
 }  // namespace samebits

@@ -130,9 +130,10 @@ class Importer {
       throw ValueError(model_.unsupported_tensors.front());
     }
     add_initializers(scope);
+    
     for (const onnx::Port& input : model_.inputs) {
       // A weight that is also listed as an input is still a weight.
-      if (!scope.values.contains(input.name) || !builder_[scope.find(input.name)].constant) {
+      if (!scope.values.contains(input.name) || !is_initializer(scope.find(input.name))) {
         add_input(input, scope);
       }
     }
@@ -147,13 +148,14 @@ class Importer {
           {output.name, reading_.widener.output(builder_, results[index], output.element_type),
            output.shape});
     }
+    check_nibbles();
     graph_.metadata = model_.metadata;
   }
 
  private:
   void add_initializers(Scope& scope) {
     for (const auto& [name, tensor] : model_.initializers) {
-      scope.define(name, reading_.widener.source(builder_, builder_.constant(tensor, name)));
+      scope.define(name, add_initializer(name, tensor));
     }
   }
 
@@ -189,7 +191,9 @@ class Importer {
                   scope.depth + 1};
       Importer importer(subgraph, graph, reading_);
       importer.add_initializers(inner);
-      return importer.add_graph(inner);
+      std::vector<ValueId> results = importer.add_graph(inner);
+      importer.check_nibbles();
+      return results;
     };
     return import_control_flow(graph_, written, node, {find, add_subgraph});
   }
@@ -226,7 +230,8 @@ class Importer {
         if (function == nullptr && !is_supported_operator(full_name(node))) {
           ++missing[full_name(node)];
         } else if (function != nullptr && seen.insert(function).second &&
-                   !as_dynamic_linear(*function) && !as_quantize_samples(*function)) {
+                   !as_dynamic_linear(*function) && !as_quantize_samples(*function) &&
+                   !as_round_tiles(*function)) {
           bodies.push_back(&function->nodes);
         }
       }
@@ -237,6 +242,40 @@ class Importer {
     }
     if (!names.empty()) {
       throw ValueError("it needs operators that samebits does not have: ", join(names));
+    }
+  }
+
+  ValueId add_initializer(const std::string& name, const Tensor& tensor) {
+    const ValueId stored = builder_.constant(tensor, name);
+    const auto packed = model_.nibble_shapes.find(name);
+    if (packed == model_.nibble_shapes.end()) {
+      return reading_.widener.source(builder_, stored);
+    }
+    const ValueId codes = builder_.emit(
+        "Nibbles", {stored}, {{"shape", Ints(packed->second.begin(), packed->second.end())}});
+    nibbles_[codes] = packed->first;
+    return codes;
+  }
+
+  bool is_initializer(ValueId value) const {
+    return builder_[value].constant || nibbles_.contains(value);
+  }
+
+  // They are widened to bytes, which only some operators cannot tell.
+  void check_nibbles() const {
+    std::vector<int> uses = graph_.count_uses();
+    for (const Node& node : graph_.nodes) {
+      for (const ValueId input : node.inputs) {
+        if (input != kNoValue && (node.op == "DequantizeLinear" || node.op == "Cast" || !node.bodies.empty())) {
+          --uses[input];
+        }
+      }
+    }
+    for (const auto& [codes, name] : nibbles_) {
+      if (uses[codes] > 0) {
+        throw TypeError("the tensor '", name,
+                        "' is INT4 or UINT4, which only DequantizeLinear and Cast may read");
+      }
     }
   }
 
@@ -332,14 +371,18 @@ class Importer {
             "in ", node.label(),
             ", the weight must be a constant int8 matrix with a float32 scale for each column");
       }
-      return builder_.emit(
-          make_linear_node(node.name, node.inputs[0], {{node.inputs[1], node.inputs[2]}}, *scaling),
-          1);
+      return builder_.emit(make_linear_node(node.name, {node.inputs[0], *scaling},
+                                            {{node.inputs[1], node.inputs[2]}}),
+                           1);
     }
     if (const std::optional<RowScaling> scaling = as_quantize_samples(function)) {
       return builder_.emit(
           {"QuantizeSamples", "", node.inputs, {}, {{"scaling", static_cast<int64_t>(*scaling)}}},
           function.outputs.size());
+    }
+    if (const std::optional<RowScaling> scaling = as_round_tiles(function)) {
+      return {
+          builder_.emit("RoundTiles", node.inputs, {{"scaling", static_cast<int64_t>(*scaling)}})};
     }
     if (same_definition(function, onnx::embedding_function()) && has_int8_weights(node, 0, 0)) {
       return {builder_.emit("Embedding", node.inputs)};
@@ -371,6 +414,8 @@ class Importer {
   Graph& graph_;
   GraphBuilder builder_;
   Reading& reading_;
+  std::map<ValueId, std::string> nibbles_;
+  
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // An ONNX file as it is written, with values named by strings, and the numbers of its fields.
 #pragma once
 #include <filesystem>
+#include <functional>
 
 #include "samebits/graph/graph.h"
 
@@ -12,6 +13,8 @@ inline constexpr int64_t kWrittenOpset = 21;
 inline constexpr int64_t kWrittenIrVersion = 10;
 
 // From onnx.proto.
+inline constexpr int64_t kUInt4 = 21;
+inline constexpr int64_t kInt4 = 22;
 struct ModelField {
   enum : uint8_t {
     kIrVersion = 1,
@@ -155,12 +158,17 @@ struct Model {
   Opsets opsets;
   std::vector<Node> nodes;
   std::vector<std::pair<std::string, Tensor>> initializers;
+  // The shapes of the initializers that are INT4 or UINT4. Their tensors hold the packed bytes.
+  std::map<std::string, Shape> nibble_shapes;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   std::vector<Function> functions;
   std::vector<std::pair<std::string, std::string>> metadata;
   // Why tensors could not be read. Missing operators explain more, so they are reported first.
   std::vector<std::string> unsupported_tensors;
+  // If it is set, weights go to a second file, and it gives those initializers that have a shape
+  // but no data, one at a time.
+  std::function<Tensor(const std::string& name)> load;
   // The size of the file and of its external data.
   int64_t stored_bytes = 0;
 };

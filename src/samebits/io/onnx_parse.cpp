@@ -114,9 +114,10 @@ class Parser {
   }
 
  private:
-  std::pair<std::string, Tensor> parse_tensor(std::string_view message) {
+  std::pair<std::string, Tensor> parse_tensor(
+      std::string_view message, std::map<std::string, Shape>* nibble_shapes = nullptr) {
     try {
-      return tensors_.read(message);
+      return tensors_.read(message, nibble_shapes);
     } catch (const TypeError& error) {
       model_.unsupported_tensors.emplace_back(error.what());
       return {};
@@ -226,7 +227,7 @@ class Parser {
         case GraphField::kNode:
           return graph.nodes.push_back(parse_node(field.view()));
         case GraphField::kInitializer:
-          return graph.initializers.push_back(parse_tensor(field.view()));
+          return graph.initializers.push_back(parse_tensor(field.view(), &graph.nibble_shapes));
         case GraphField::kInput:
           check_is_tensor(field.view());
           return graph.inputs.push_back(parse_port(field.view()));

@@ -49,14 +49,21 @@ class ExternalData {
   int64_t size_ = 0;
 };
 
-WireWriter tensor_message(std::string_view name, const Tensor& tensor, ExternalData* external) {
+WireWriter tensor_message(std::string_view name, const Tensor& tensor, ExternalData* external,
+                          const Shape* nibble_shape = nullptr) {
+  const int64_t nibble_type = tensor.dtype() == DType::kInt8 ? kInt4 : kUInt4;
   WireWriter message;
-  for (const int64_t size : tensor.shape()) {
+  for (const int64_t size : nibble_shape != nullptr ? *nibble_shape : tensor.shape()) {
     message.integer(TensorField::kDims, size);
   }
-  message.integer(TensorField::kDataType, onnx_code(tensor.dtype())).text(TensorField::kName, name);
+  message
+      .integer(TensorField::kDataType,
+               nibble_shape != nullptr ? nibble_type : onnx_code(tensor.dtype()))
+      .text(TensorField::kName, name);
   if (external != nullptr && tensor.bytes() >= kSmallestExternalBytes) {
     external->append(tensor, message);
+  } else if (tensor.bytes() < kSmallestExternalBytes) {
+    message.text(TensorField::kRawData, bytes_of(tensor));
   } else {
     message.borrowed(TensorField::kRawData, bytes_of(tensor));
   }
@@ -155,7 +162,11 @@ WireWriter graph_message(const Model& model, ExternalData* external) {
   add_nodes(graph, GraphField::kNode, model.nodes);
   graph.text(GraphField::kName, "main");
   for (const auto& [name, tensor] : model.initializers) {
-    graph.message(GraphField::kInitializer, tensor_message(name, tensor, external));
+    const auto packed = model.nibble_shapes.find(name);
+    const bool is_awaited = model.load && tensor.data() == nullptr;
+    graph.message(GraphField::kInitializer,
+                  tensor_message(name, is_awaited ? model.load(name) : tensor, external,
+                                 packed != model.nibble_shapes.end() ? &packed->second : nullptr));
   }
   for (const Port& input : model.inputs) {
     graph.message(GraphField::kInput, port_message(input));
@@ -197,8 +208,8 @@ int64_t serialize_model(const Model& model, const std::filesystem::path& path,
                         int64_t largest_file) {
   AtomicFile file(path);
   std::optional<ExternalData> external;
-  WireWriter message = model_message(model, nullptr);
-  if (message.size() > largest_file) {
+  WireWriter message = model.load ? WireWriter() : model_message(model, nullptr);
+  if (model.load || message.size() > largest_file) {
     message = model_message(model, &external.emplace(path));
   }
   for (const std::string_view piece : message.pieces()) {

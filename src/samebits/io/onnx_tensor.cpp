@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cstring>
 
+#include "samebits/base/checked.h"
 #include "samebits/io/onnx_model.h"
 #include "samebits/io/wire.h"
 #include "samebits/nodes/onnx_dtype.h"
@@ -89,11 +90,7 @@ void check_size(int64_t have, DType dtype, const Shape& shape) {
 
 Tensor from_file(const MappedFile& file, std::string_view bytes, DType dtype, const Shape& shape) {
   check_size(std::ssize(bytes), dtype, shape);
-  const std::shared_ptr<const void> lease = file.lease(bytes);
-  if (reinterpret_cast<uintptr_t>(bytes.data()) % size_of(dtype) != 0) {
-    return Tensor::copy_of(dtype, shape, bytes.data());
-  }
-  return {dtype, shape, bytes.data(), lease};
+  return file.tensor(bytes, dtype, shape);
 }
 
 // Narrow types, 16-bit floats among them, keep their bits in the low end of an integer each.
@@ -114,11 +111,19 @@ bool is_inside(const fs::path& file, const fs::path& folder) {
 
 }  // namespace
 
-std::pair<std::string, Tensor> TensorReader::read(std::string_view message) {
+std::pair<std::string, Tensor> TensorReader::read(std::string_view message,
+                                                  std::map<std::string, Shape>* nibble_shapes) {
   const Fields fields(message);
   try {
-    const DType dtype = dtype_from_onnx(fields.element_type);
-    const Shape shape(fields.dims);
+    Shape shape(fields.dims);
+    DType dtype = fields.element_type == kInt4 ? DType::kInt8 : DType::kUInt8;
+    if (nibble_shapes != nullptr &&
+        (fields.element_type == kInt4 || fields.element_type == kUInt4)) {
+      (*nibble_shapes)[fields.name] = shape;
+      shape = {ceil_div(shape.count(), 2)};
+    } else {
+      dtype = dtype_from_onnx(fields.element_type);
+    }
     if (fields.is_external) {
       return {fields.name, read_external(fields, dtype, shape)};
     }

@@ -13,7 +13,9 @@ class TensorReader {
       : model_path_(std::move(model_path)), model_file_(std::move(model_file)) {}
 
   // Throws TypeError for a dtype that samebits lacks, and ValueError if the data does not fit.
-  std::pair<std::string, Tensor> read(std::string_view message);
+  // 4-bit tensors are read only with `nibble_shapes`, which gets their shapes.
+  std::pair<std::string, Tensor> read(std::string_view message,
+                                      std::map<std::string, Shape>* nibble_shapes = nullptr);
 
   int64_t external_bytes() const;
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "samebits/base/checked.h"
+#include "samebits/io/file.h"
 #include "samebits/io/json_reader.h"
 
 namespace samebits {
@@ -18,7 +19,7 @@ constexpr std::array<std::string_view, 13> kDTypeNames{
 
 // `unclaimed` is how many of the data's bytes no earlier tensor took: overlaps could multiply it.
 Tensor read_tensor(JsonReader& json, const std::string& name, std::string_view data,
-                   int64_t& unclaimed) {
+                   int64_t& unclaimed, const MappedFile* mapping) {
   std::string dtype_name;
   std::vector<int64_t> sizes;
   std::vector<int64_t> offsets;
@@ -45,12 +46,12 @@ Tensor read_tensor(JsonReader& json, const std::string& name, std::string_view d
                      "' are not where its offsets say; the file is truncated or damaged");
   }
   unclaimed -= bytes;
-  return Tensor::copy_of(dtype, shape, data.data() + offsets[0]);
+  const std::string_view own = data.substr(offsets[0], bytes);
+  return mapping != nullptr ? mapping->tensor(own, dtype, shape)
+                            : Tensor::copy_of(dtype, shape, own.data());
 }
 
-}  // namespace
-
-Safetensors parse_safetensors(std::string_view bytes) {
+Safetensors parse(std::string_view bytes, const MappedFile* mapping) {
   uint64_t header_size = 0;
   if (bytes.size() <= sizeof(header_size) || bytes[sizeof(header_size)] != '{') {
     throw ValueError("it is not a safetensors file");
@@ -67,12 +68,26 @@ Safetensors parse_safetensors(std::string_view bytes) {
   json.object([&](const std::string& name) {
     if (name == kMetadataKey) {
       json.object([&](const std::string& key) { file.metadata[key] = json.text(); });
-    } else if (!file.tensors.emplace(name, read_tensor(json, name, data, unclaimed)).second) {
+    } else if (!file.tensors.emplace(name, read_tensor(json, name, data, unclaimed, mapping))
+                    .second) {
       throw ValueError("it holds the tensor '", name, "' twice");
     }
   });
   json.expect_end();
   return file;
+}
+
+}  // namespace
+
+Safetensors parse_safetensors(std::string_view bytes) { return parse(bytes, nullptr); }
+
+Safetensors map_safetensors(const std::filesystem::path& path) {
+  const auto file = std::make_shared<MappedFile>(path);
+  try {
+    return parse(file->bytes(), file.get());
+  } catch (const Error& error) {
+    throw ValueError("cannot load '", path.string(), "': ", error.what());
+  }
 }
 
 void write_safetensors(const Safetensors& file, FunctionRef<void(std::string_view)> write) {

@@ -1,5 +1,6 @@
 // The safetensors container: the length of a JSON header, the header, then the tensors' bytes.
 #pragma once
+#include <filesystem>
 #include <map>
 #include <string>
 #include <string_view>
@@ -16,6 +17,9 @@ struct Safetensors {
 
 // Copies the tensors out. Throws ValueError if the bytes are not such a file.
 Safetensors parse_safetensors(std::string_view bytes);
+
+// The same for a file, to which the tensors point where they can.
+Safetensors map_safetensors(const std::filesystem::path& path);
 
 void write_safetensors(const Safetensors& file, FunctionRef<void(std::string_view)> write);
 

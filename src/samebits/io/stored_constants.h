@@ -10,13 +10,8 @@ namespace samebits {
 
 class StoredConstants {
  public:
-  struct Match {
-    std::string name;
-    // Only int8 matrices are matched so, as a table is with the layer that is tied to it.
-    bool is_transposed;
-  };
-
-  std::optional<Match> find(const Tensor& tensor) const;
+  // Its name in the file.
+  std::optional<std::string> find(const Tensor& tensor) const;
   void add(const std::string& name, const Tensor& tensor);
 
  private:

@@ -77,14 +77,14 @@ inline float mask_scores(const AttentionHead& head, int64_t query, KeyRange keys
 
 // 0 x NaN is NaN, so a row that came out non-finite is summed again without its hidden keys.
 inline void sum_visible_values(const AttentionHead& head, int64_t query, KeyRange keys,
-                               const float* weights, float* context) {
+                               FloatPanels values, const float* weights, float* context) {
   const float* mask = mask_row(head, query, keys);
   for_each_vector(head.value_size, [&](auto at) {
     F32 total = splat(0.0F);
     for (int64_t key = 0; key < keys.count; ++key) {
       if (!(mask[key] < visible_to(head, query).hidden_below)) {
         total = fma(splat(weights[key]),
-                    at.read(head.value.data + (keys.first + key) * head.value.stride), total);
+                    load(values.data + at.at / kLanes * values.stride + key * kLanes), total);
       }
     }
     store(context + at.at, total);
@@ -131,23 +131,26 @@ inline void attend_tile(const AttentionHead& head, KeyRange packed, int64_t quer
     float* scores = head.scores + i * scores_stride;
     totals[i] = exponentiate(scores, scores_stride, largest[i], scores);
   }
-  multiply_panels(
-      {head.scores, scores_stride}, queries, keys.count,
-      {head.value_panels + skipped * kLanes, packed.count * kLanes, vectors_for(head.value_size)},
-      head.context, context_stride);
+  const FloatPanels values{head.value_panels + skipped * kLanes, packed.count * kLanes,
+                           vectors_for(head.value_size)};
+  multiply_panels({head.scores, scores_stride}, queries, keys.count, values, head.context,
+                  context_stride);
   for (int64_t i = 0; i < queries; ++i) {
     float* context = head.context + i * context_stride;
     if (!write_context(head, query + i, context, totals[i])) {
-      sum_visible_values(head, query + i, keys, head.scores + i * scores_stride, context);
+      sum_visible_values(head, query + i, keys, values, head.scores + i * scores_stride, context);
       write_context(head, query + i, context, totals[i]);
     }
   }
 }
 
 inline void attention(const AttentionHead& head) {
-  const KeyRange packed = keys_visible_to_any(head, 0, head.queries);
-  pack_keys(head, packed);
-  pack_values(head, packed);
+  KeyRange packed{0, head.cached_keys};
+  if (head.cached_keys == 0) {
+    packed = keys_visible_to_any(head, 0, head.queries);
+    pack_keys(head, packed);
+    pack_values(head, packed);
+  }
   for (int64_t query = 0; query < head.queries; query += kQueryTile) {
     attend_tile(head, packed, query, smaller(kQueryTile, head.queries - query));
   }

@@ -76,4 +76,14 @@ inline void binary(Binary function, const float* a, int64_t a_step, const float*
   }
 }
 
+inline void rotate(const float* x, const float* cosines, const float* sines, int64_t half,
+                   float* output) {
+  for_each_vector(half, [=](auto at) {
+    const F32 first = at.read(x);
+    const F32 second = at.read(x + half);
+    at.write(output, first * at.read(cosines) - second * at.read(sines));
+    at.write(output + half, second * at.read(cosines + half) + first * at.read(sines + half));
+  });
+}
+
 }  // namespace samebits::SAMEBITS_ISA

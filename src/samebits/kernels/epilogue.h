@@ -52,8 +52,11 @@ template <typename Position, typename SumOf, typename ScaleOf>
     }
   } else {
     const F32 scales = at.read(finish.scales);
+    const float* earlier = finish.epilogue.earlier_tiles;
     finish_rows(finish.epilogue, rows, at, [=](int64_t row) {
-      return to_float(sum_of(row) + offsets) * (splat(scale_of(row)) * scales);
+      const F32 sum = to_float(sum_of(row) + offsets);
+      const F32 scale = splat(scale_of(row)) * scales;
+      return earlier != nullptr ? fma(sum, scale, at.read(earlier + row * stride)) : sum * scale;
     });
   }
 }

@@ -19,6 +19,10 @@ inline constexpr int64_t kBlockRows = 64;
 inline constexpr int64_t kMaxInt8Depth = 65536;
 // Activation codes are stored with this added, because the instructions want them unsigned.
 inline constexpr int32_t kCodeOffset = 128;
+// The int4 product scales its weights and its activations in groups of this many.
+inline constexpr int64_t kInt4Group = 32;
+// Its weights are stored with this added.
+inline constexpr int32_t kNibbleOffset = 8;
 // Attention handles this many queries at a time.
 inline constexpr int64_t kQueryTile = 12;
 // A computed scale below this becomes 1, so that its inverse is finite.
@@ -53,6 +57,9 @@ struct Epilogue {
   float* output = nullptr;
   int64_t output_stride = 0;
   Bounds bounds = {};
+  // For exact sums, where a row has several tiles: what the tiles before gave, laid out like the
+  // output. The scaled sum is added to it by one fused multiply-add.
+  const float* earlier_tiles = nullptr;
 };
 
 // The uint8 codes that an integer operator may write.
@@ -123,6 +130,27 @@ struct Int8Product {
   const uint8_t* spill_columns;
   const int32_t* code_pairs;  // from Kernels::transpose_code_pairs
   SumFinish finish;
+};
+
+struct GroupParameters {
+  float scale;  // NaN if the group is not finite
+  float negated_sum;
+};
+
+struct Int4Product {
+  const int8_t* codes;                // [rows][groups][32]
+  const GroupParameters* parameters;  // [rows][groups]
+  int64_t rows;
+  int64_t groups;
+  // [panel][group][4][16]. Word j of a column has its weights 4j to 4j + 3 in the bytes' low
+  // halves, and those 16 further on in the high ones.
+  const int32_t* nibbles;
+  // These are [panel][group][16]. One kind of scale is null; null zero points are kNibbleOffset.
+  const uint16_t* half_scales;
+  const float* scales;
+  const uint8_t* zero_points;
+  int64_t columns;
+  Epilogue epilogue;
 };
 
 // A convolution in which each channel has a filter of its own, for at most kBlockRows pixels.
@@ -201,6 +229,8 @@ struct AttentionHead {
   bool nan_rows_are_zero;
   float* output;
   int64_t output_stride;
+  // If it is not 0, the panels hold the keys and values already, and have room for this many.
+  int64_t cached_keys;
   // Working memory. "Padded" means rounded up to whole panels.
   float* key_panels;    // padded keys x key_size
   float* value_panels;  // keys x padded value_size
@@ -284,6 +314,10 @@ struct Kernels {
   // with rows rounded up to 8. The depth is a multiple of 16.
   void (*transpose_code_pairs)(const uint8_t* codes, int64_t stride, int64_t rows, int64_t depth,
                                int32_t* pairs);
+  void (*quantize_groups)(const float* input, int64_t groups, int8_t* codes,
+                          GroupParameters* parameters);
+  void (*int4_product)(const Int4Product& product);
+
   void (*float_depthwise)(const FloatDepthwise& job);
   void (*code_depthwise)(const CodeDepthwise& job);
   void (*max_floats)(const PoolWindow<float>& window);
@@ -299,6 +333,11 @@ struct Kernels {
   void (*softmax)(const float* input, int64_t count, float* output);
   void (*layer_norm)(const float* input, int64_t count, const float* gain, const float* bias,
                      float epsilon, float* output);
+  void (*rms_norm)(const float* input, int64_t count, const float* gain, float epsilon,
+                   float* output);
+  // output = x * cosines + concat(-second half of x, first half of x) * sines
+  void (*rotate)(const float* x, const float* cosines, const float* sines, int64_t half,
+                 float* output);
   float (*sum)(const float* input, int64_t count);
   void (*unary)(Unary function, const float* input, int64_t count, float* output);
   // A step is 1, or 0 to repeat the first element.

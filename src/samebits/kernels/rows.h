@@ -47,4 +47,16 @@ inline void layer_norm(const float* input, int64_t count, const float* gain, con
   });
 }
 
+inline void rms_norm(const float* input, int64_t count, const float* gain, float epsilon,
+                     float* output) {
+  F32 squares = splat(0.0F);
+  for_each_vector(count, [&](auto at) { squares = fma(at.read(input), at.read(input), squares); });
+  const F32 inverse =
+      splat(1 / __builtin_sqrtf(reduce_add(squares) / static_cast<float>(count) + epsilon));
+  for_each_vector(count, [&](auto at) {
+    const F32 scaled = at.read(input) * inverse;
+    at.write(output, gain != nullptr ? scaled * at.read(gain) : scaled);
+  });
+}
+
 }  // namespace samebits::SAMEBITS_ISA

@@ -6,6 +6,7 @@
 #include "samebits/kernels/depthwise.h"
 #include "samebits/kernels/elementwise.h"
 #include "samebits/kernels/float_product.h"
+#include "samebits/kernels/int4_product.h"
 #include "samebits/kernels/int8_product.h"
 #include "samebits/kernels/peak.h"
 #include "samebits/kernels/pools.h"
@@ -25,6 +26,8 @@ constexpr Kernels make_table(const char* name,
       .int8_product = int8_product<Int8Product>,
       .quantize_row = quantize_row,
       .transpose_code_pairs = transpose,
+      .quantize_groups = quantize_groups,
+      .int4_product = int4_product,
       .float_depthwise = float_depthwise,
       .code_depthwise = code_depthwise,
       .max_floats = max_floats,
@@ -35,6 +38,8 @@ constexpr Kernels make_table(const char* name,
       .attention = attention,
       .softmax = softmax,
       .layer_norm = layer_norm,
+      .rms_norm = rms_norm,
+      .rotate = rotate,
       .sum = sum,
       .unary = unary,
       .binary = binary,

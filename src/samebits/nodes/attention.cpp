@@ -1,21 +1,44 @@
-// Attention(query, key, value, optional mask), in the layouts of ops/attention.h.
+// Attention(query, key, value, optional mask) and Rotary(x, cosines, sines), in the layouts of
+// ops/attention.h. CachedAttention also takes the two caches, which it writes to, and their cursor.
 #include "samebits/ops/attention.h"
 
 #include "samebits/nodes/operator.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
 namespace {
 
+enum Input : uint8_t { kKeyCache = 4, kValueCache, kCursor };
+
+DType attention_dtype(const Inference& node) {
+  for (size_t index = 0; index < kCursor; ++index) {
+    node.expect(index, {DType::kFloat32});
+  }
+  return DType::kFloat32;
+}
+
 void attention_shapes(Inference& node) {
   const Dims& query = node.shape(0);
-  const Dims& key = node.shape(1);
-  const Dims& value = node.shape(2);
+  Dims key = node.shape(1);
+  Dims value = node.shape(2);
   if (query.size() != 4 || key.size() != 4 || value.size() != 4 ||
       (node.has(3) && node.rank(3) > 4)) {
     throw ValueError("query, key and value must have 4 axes, and the mask at most 4");
   }
   unify(query[3], key[3]);
+  if (node.has(kKeyCache)) {
+    for (const auto& [fresh, cache] : {std::pair(&key, kKeyCache), std::pair(&value, kValueCache)}) {
+      unify(product({(*fresh)[0], query[0]}), 1);
+      unify((*fresh)[2], node.shape(cache)[1]);
+      unify((*fresh)[3], node.shape(cache)[3]);
+      (*fresh)[1] = (*fresh)[1] + node.shape(cache)[2];
+    }
+  }
+  if (const int64_t group = node.node.attributes.integer("group", 1); group > 1) {
+    key[2] = unify(query[2], key[2] * group);
+    value[2] = unify(query[2], value[2] * group);
+  }
   Dims scores = broadcast(Dims{query[0], query[2]}, Dims{key[0], key[2]});
   scores.insert(scores.end(), {query[1], key[1]});
   if (node.has(3)) {
@@ -28,17 +51,40 @@ void attention_shapes(Inference& node) {
 
 void run_attention(const Call& call) {
   const Attributes& attributes = call.node.attributes;
-  attention(call.context,
-            {call.input(0), call.input(1), call.input(2), call.input(3),
-             attributes.real("scale", 1), attributes.integer("nan_rows_are_zero", 0) != 0},
-            call.output());
+  const AttentionInputs inputs{call.input(0), call.input(1), call.input(2), call.input(3), attributes.real("scale", 1),
+                               attributes.integer("nan_rows_are_zero", 0) != 0, attributes.integer("group", 1)};
+  if (const Tensor& cursor = call.input(kCursor)) {
+    Tensor keys = call.input(kKeyCache);
+    Tensor values = call.input(kValueCache);
+    attention(call.context, inputs, {keys.data<float>(), values.data<float>(), cursor.integer_at(0), cursor.integer_at(1)}, call.output());
+  } else {
+    attention(call.context, inputs, call.output());
+  }
+}
+
+void rotary_shapes(Inference& node) { node.output().shape = broadcast(node.shape(0), node.shape(1)); }
+
+void run_rotary(const Call& call) {
+  const int64_t size = call.output().shape().back();
+  const Shape vectors = call.output().shape().slice(0, 3);
+  const auto strides = [&](size_t index) { return broadcast_strides(call.input(index).shape(), 4).slice(0, 3); };
+  for_each_strided_run(call.context.pool, vectors, {strides(0), strides(1)}, [&](const StridedRun& run) {
+    for (int64_t i = 0; i < run.count; ++i) {
+      const int64_t angle = run.offset[1] + i * run.step[1];
+      call.context.kernels.rotate(call.input(0).data<float>() + run.offset[0] + i * run.step[0], call.input(1).data<float>() + angle,
+                                  call.input(2).data<float>() + angle, size / 2, call.output().data<float>() + (run.first + i) * size);
+    }
+  });
 }
 
 }  // namespace
 
 std::vector<Operator> attention_operators() {
-  return {{"Attention", 3, 4, float32_only, attention_shapes, run_attention,
-           "scale nan_rows_are_zero", 1, true}};
+  return {
+      {"Attention", 3, 4, attention_dtype, attention_shapes, run_attention, "", 1, true},
+      {"CachedAttention", kCursor + 1, kCursor + 1, attention_dtype, attention_shapes, run_attention, "", 1, true},
+      {"Rotary", 3, 3, float32_only, rotary_shapes, run_rotary, "", 1, true},
+  };
 }
 
 }  // namespace samebits

@@ -3,6 +3,7 @@
 
 #include "samebits/nodes/operator.h"
 #include "samebits/ops/strided.h"
+#include "samebits/ops/tiled_weights.h"
 
 namespace samebits {
 
@@ -165,10 +166,34 @@ void run_embedding(const Call& call) {
   });
 }
 
+// TiledEmbedding(codes, scale, ids, zero point), with a table as in TiledWeights.
+DType tiled_embedding_dtype(const Inference& node) {
+  node.expect(2, {DType::kInt64, DType::kInt32});
+  return DType::kFloat32;
+}
+
+void tiled_embedding_shapes(Inference& node) {
+  node.output().shape.emplace(node.shape(2)).emplace_back(node.node.attributes.integer("depth"));
+}
+
+void run_tiled_embedding(const Call& call) {
+  const Attributes& attributes = call.node.attributes;
+  const TiledWeights table{call.input(0), attributes.integer("depth"), attributes.integer("block"),
+                           call.input(1), call.input(3)};
+  call.context.pool.for_ranges(call.input(2).count(), table.depth, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      table.dequantize_row(call.context.kernels, index_at(call.input(2), i, table.rows()),
+                           call.output().data<float>() + i * table.depth);
+    }
+  });
+}
+
 }  // namespace
 
 std::vector<Operator> gather_operators() {
   return {
+      {"TiledEmbedding", 3, 4, tiled_embedding_dtype, tiled_embedding_shapes, run_tiled_embedding,
+       "", 1, true},
       {"Gather", 2, 2, gather_dtype, gather_shapes, run_gather, "axis"},
       {"GatherElements", 2, 2, gather_dtype, gather_elements_shapes, run_gather_elements, "axis"},
       {"GatherND", 2, 2, gather_dtype, gather_nd_shapes, run_gather_nd, "batch_dims"},

@@ -9,13 +9,18 @@ namespace samebits {
 
 namespace {
 
-// A layer's inputs, in order, after the node's first.
-enum Slot : uint8_t { kWeight, kScale, kBias, kResidual, kSlots };
+// The node's first inputs, and then each layer's.
+enum Shared : uint8_t { kInput, kShift, kGain, kShared };
+enum Slot : uint8_t { kWeight, kScale, kZeroPoint, kBias, kResidual, kSlots };
 
-size_t input_of(size_t layer, Slot slot) { return 1 + layer * kSlots + slot; }
+size_t input_of(size_t layer, Slot slot) { return kShared + layer * kSlots + slot; }
+
+int64_t setting_of(const Node& node, const char* name, size_t layer) {
+  return (*node.attributes.find_as<Ints>(name))[layer];
+}
 
 Unary activation_of(const Node& node, size_t layer) {
-  return static_cast<Unary>((*node.attributes.find_as<Ints>("activations"))[layer]);
+  return static_cast<Unary>(setting_of(node, "activations", layer));
 }
 
 ValueError mismatch(const Dims& a, const Dims& b) {
@@ -36,7 +41,9 @@ DType linear_dtype(const Inference& node) {
 void linear_shapes(Inference& node) {
   const Dims& input = node.shape(0);
   for (size_t layer = 0; layer < node.outputs.size(); ++layer) {
-    const Dims& weight = node.shape(input_of(layer, kWeight));
+    const int64_t depth = setting_of(node.node, "depths", layer);
+    const Dims weight = depth > 0 ? Dims{depth, node.shape(input_of(layer, kScale))[0]}
+                                  : node.shape(input_of(layer, kWeight));
     if (input.empty() || differ(input.back(), weight[0])) {
       throw mismatch(input, weight);
     }
@@ -55,8 +62,14 @@ Prepared prepare_linear(const Call& call) {
     const Tensor& weight = call.input(input_of(layer, kWeight));
     const auto* bias = call.input(input_of(layer, kBias)).data<float>();
     const int64_t depth = weight.shape()[0];
-    const int64_t columns = weight.shape()[1];
-    if (weight.dtype() == DType::kInt8) {
+    const int64_t columns = weight.shape().back();
+    if (const int64_t block = setting_of(call.node, "blocks", layer); block > 0) {
+      const TiledWeights tiled{weight, setting_of(call.node, "depths", layer), block,
+                               call.input(input_of(layer, kScale)),
+                               call.input(input_of(layer, kZeroPoint))};
+      layers->emplace_back(call.context, tiled, call.node.attributes.integer("tile_size"),
+                           scaling_of(call.node), bias);
+    } else if (weight.dtype() == DType::kInt8) {
       layers->emplace_back(call.context,
                            WeightView<int8_t>{weight.data<int8_t>(), depth, columns, columns, 1},
                            call.input(input_of(layer, kScale)).data<float>(), bias);
@@ -64,8 +77,8 @@ Prepared prepare_linear(const Call& call) {
       layers->emplace_back(
           call.context, WeightView<float>{weight.data<float>(), depth, columns, columns, 1}, bias);
     }
-    consumed.insert(consumed.end(),
-                    {input_of(layer, kWeight), input_of(layer, kScale), input_of(layer, kBias)});
+    consumed.insert(consumed.end(), {input_of(layer, kWeight), input_of(layer, kScale),
+                                     input_of(layer, kZeroPoint), input_of(layer, kBias)});
   }
   return {layers, consumed};
 }
@@ -80,8 +93,10 @@ void run_linear(const Call& call) {
                        call.outputs[layer]->data<float>()});
   }
   const Tensor& input = call.input(0);
-  Linear::run(call.context.pool, input.data<float>(), input.shape().count(0, input.rank() - 1),
-              scaling_of(call.node), targets);
+  Linear::run(call.context.pool,
+              {input.data<float>(), input.shape().count(0, input.rank() - 1), scaling_of(call.node),
+               call.input(kShift).data<float>(), call.input(kGain).data<float>()},
+              targets);
 }
 
 }  // namespace
@@ -102,16 +117,42 @@ void matmul_shapes(Inference& node) {
   }
 }
 
-Node make_linear_node(std::string name, ValueId input, const std::vector<LinearLayer>& layers,
-                      RowScaling scaling) {
-  Node node{"Linear", std::move(name), {input}, {}, {{"scaling", static_cast<int64_t>(scaling)}}};
+Node make_linear_node(std::string name, const LinearInput& input,
+                      const std::vector<LinearLayer>& layers) {
+  std::vector<ValueId> inputs{input.value, input.shift, input.gain};
   Ints activations;
+  Ints depths;
+  Ints blocks;
   for (const LinearLayer& layer : layers) {
-    node.inputs.insert(node.inputs.end(), {layer.weight, layer.scale, layer.bias, layer.residual});
+    inputs.insert(inputs.end(),
+                  {layer.weight, layer.scale, layer.zero_point, layer.bias, layer.residual});
     activations.push_back(static_cast<int64_t>(layer.activation));
+    depths.push_back(layer.depth);
+    blocks.push_back(layer.block);
   }
-  node.attributes["activations"] = activations;
-  return node;
+  return {"Linear",
+          std::move(name),
+          inputs,
+          {},
+          {{"scaling", static_cast<int64_t>(input.scaling)},
+           {"tile_size", input.tile_size},
+           {"activations", activations},
+           {"depths", depths},
+           {"blocks", blocks}}};
+}
+
+LinearInput input_of(const Node& linear) {
+  return {linear.inputs[kInput], scaling_of(linear), linear.attributes.integer("tile_size"),
+          linear.inputs[kShift], linear.inputs[kGain]};
+}
+
+int weight_bits(const Graph& graph, const LinearLayer& layer) {
+  const Value& weight = graph.values[layer.weight];
+  if (layer.block > 0 &&
+      product(*weight.shape) != graph.values[layer.scale].shape->front() * layer.depth) {
+    return 4;
+  }
+  return static_cast<int>(8 * size_of(weight.dtype));
 }
 
 RowScaling scaling_of(const Node& linear) {
@@ -122,8 +163,9 @@ std::vector<LinearLayer> layers_of(const Node& linear) {
   std::vector<LinearLayer> layers;
   for (size_t layer = 0; layer < linear.outputs.size(); ++layer) {
     const auto at = [&](Slot slot) { return linear.inputs[input_of(layer, slot)]; };
-    layers.push_back(
-        {at(kWeight), at(kScale), at(kBias), at(kResidual), activation_of(linear, layer)});
+    layers.push_back({at(kWeight), at(kScale), at(kZeroPoint), setting_of(linear, "depths", layer),
+                      setting_of(linear, "blocks", layer), at(kBias), at(kResidual),
+                      activation_of(linear, layer)});
   }
   return layers;
 }
@@ -131,8 +173,8 @@ std::vector<LinearLayer> layers_of(const Node& linear) {
 std::vector<Operator> linear_operators() {
   return {
       {"MatMul", 2, 2, float32_only, matmul_shapes, run_matmul},
-      {"Linear", 2, kAnyNumber, linear_dtype, linear_shapes, run_linear, "activations scaling",
-       kAnyNumber, true, prepare_linear},
+      {"Linear", 1, kAnyNumber, linear_dtype, linear_shapes, run_linear, "", kAnyNumber, true,
+       prepare_linear},
   };
 }
 

@@ -8,15 +8,32 @@
 namespace samebits {
 
 struct LinearLayer {
-  ValueId weight;            // [in, out], float32 or int8
-  ValueId scale = kNoValue;  // [out], with int8 weights
+  // Without a block: [in, out], float32, or int8 with a scale of [out]. With one: as in
+  // TiledWeights.
+  ValueId weight;
+  ValueId scale = kNoValue;
+  ValueId zero_point = kNoValue;
+  int64_t depth = 0;
+  int64_t block = 0;
   ValueId bias = kNoValue;
   ValueId residual = kNoValue;
   Unary activation = Unary::kIdentity;
 };
 
-Node make_linear_node(std::string name, ValueId input, const std::vector<LinearLayer>& layers,
-                      RowScaling scaling = RowScaling::kSymmetric);
+// How the input is prepared: (value - shift) * gain, then quantized tile by tile or as a whole row.
+struct LinearInput {
+  ValueId value;
+  RowScaling scaling = RowScaling::kSymmetric;
+  int64_t tile_size = 0;
+  ValueId shift = kNoValue;
+  ValueId gain = kNoValue;
+};
+
+Node make_linear_node(std::string name, const LinearInput& input,
+                      const std::vector<LinearLayer>& layers);
+LinearInput input_of(const Node& linear);
+// 32, 8 or 4.
+int weight_bits(const Graph& graph, const LinearLayer& layer);
 RowScaling scaling_of(const Node& linear);
 std::vector<LinearLayer> layers_of(const Node& linear);
 

@@ -160,10 +160,25 @@ void run_group_norm(const Call& call) {
   });
 }
 
+// Over the last axis, with an optional gain.
+void run_rms_norm(const Call& call) {
+  const int64_t size = call.output().shape().back();
+  const float epsilon = call.node.attributes.real("epsilon", kDefaultEpsilon);
+  call.context.pool.for_ranges(
+      size == 0 ? 0 : call.output().count() / size, size, [&](int64_t begin, int64_t end) {
+        for (int64_t at = begin * size; at < end * size; at += size) {
+          call.context.kernels.rms_norm(call.input(0).data<float>() + at, size,
+                                        call.input(1).data<float>(), epsilon,
+                                        call.output().data<float>() + at);
+        }
+      });
+}
+
 }  // namespace
 
 std::vector<Operator> normalization_operators() {
   return {
+      {"RmsNorm", 1, 2, float32_only, shape_of_first, run_rms_norm, "epsilon", 1, true},
       {"Softmax", 1, 1, float32_only, line_shapes, run_lines<softmax_line>, "axis"},
       {"LogSoftmax", 1, 1, float32_only, line_shapes, run_lines<log_softmax_line>, "axis"},
       {"LpNormalization", 1, 1, lp_norm_dtype, line_shapes, run_lines<lp_norm_line>, "axis p"},

@@ -62,6 +62,13 @@ Pooling pooling_of(const Call& call) {
   } else {
     window = settings_of(call.node, sizes.rank()).window(window.samples, sizes);
   }
+  // With ceil_mode a window may pass the padding. ONNX counts those taps, and PyTorch, whose models
+  // must keep their meaning, does not; but it has no dilated average.
+  if (std::any_of(window.axes.begin(), window.axes.end(), [](const WindowAxis& axis) { return axis.dilation > 1; })) {
+    for (WindowAxis& axis : window.axes) {
+      axis.pad_after += axis.stride;
+    }
+  }
   return {window, first == 1 ? shape.back() : 1,
           call.node.attributes.integer("count_include_pad", 0) != 0};
 }

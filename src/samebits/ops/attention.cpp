@@ -34,7 +34,8 @@ class Mask {
  public:
   Mask(const Context& context, const Tensor& mask, int64_t keys) {
     const Shape rows = mask && mask.rank() > 0 ? mask.shape().slice(0, mask.rank() - 1) : Shape{};
-    const bool whole = mask && mask.rank() > 0 && mask.shape().back() == keys;
+    const bool whole = mask && mask.rank() > 0 && mask.shape().back() >= keys;
+    width_ = whole ? mask.shape().back() : keys;
     row_strides_ = broadcast_strides(rows, kRank - 1);
     BlockLayout layout;
     const auto visible = layout.add<VisibleKeys>(rows.count());
@@ -42,25 +43,28 @@ class Mask {
     thread_local ReusedBuffer buffer;
     std::byte* block = buffer.reserve(layout.bytes());
     visible_ = visible.in(block);
-    values_ = whole ? mask.data<float>() : widened.in(block);
+    values_ = whole ? mask.data<float>() + width_ - keys : widened.in(block);
     context.pool.for_ranges(rows.count(), keys, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         if (!whole) {
           std::fill_n(widened.in(block) + row * keys, keys, mask ? mask.data<float>()[row] : 0.0F);
         }
-        visible_[row] = find_visible_keys(values_ + row * keys, keys);
+        visible_[row] = find_visible_keys(values_ + row * width_, keys);
       }
     });
   }
 
-  void attach(AttentionHead& job, int64_t sample, int64_t head, int64_t query, int64_t keys) const {
+  bool is_shared_by_heads() const { return row_strides_[1] == 0; }
+
+  void attach(AttentionHead& job, int64_t sample, int64_t head, int64_t query) const {
     const int64_t row = sample * row_strides_[0] + head * row_strides_[1] + query * row_strides_[2];
-    job.mask = {values_ + row * keys, row_strides_[2] * keys};
+    job.mask = {values_ + row * width_, row_strides_[2] * width_};
     job.visible = visible_ + row;
   }
 
  private:
   Shape row_strides_;
+  int64_t width_;
   const float* values_;
   VisibleKeys* visible_;
 };
@@ -75,8 +79,8 @@ void attach_scratch(AttentionHead& job, int64_t keys) {
   const int64_t padded_keys = round_up(keys, kPanelColumns);
   const int64_t padded_values = round_up(job.value_size, kPanelColumns);
   BlockLayout layout;
-  const auto key_panels = layout.add<float>(padded_keys * job.key_size);
-  const auto value_panels = layout.add<float>(keys * padded_values);
+  const auto key_panels = layout.add<float>(job.cached_keys > 0 ? 0 : padded_keys * job.key_size);
+  const auto value_panels = layout.add<float>(job.cached_keys > 0 ? 0 : keys * padded_values);
   const auto scores = layout.add<float>(kQueryTile * padded_keys);
   const auto context = layout.add<float>(kQueryTile * padded_values);
   std::byte* scratch = thread_scratch(layout.bytes());
@@ -86,46 +90,102 @@ void attach_scratch(AttentionHead& job, int64_t keys) {
   job.context = context.in(scratch);
 }
 
-}  // namespace
+void append(const AttentionInputs& inputs, const KeyValueCache& cache) {
+  const int64_t key_size = inputs.key.shape()[3];
+  const int64_t value_size = inputs.value.shape()[3];
+  for (int64_t token = 0; token < inputs.key.shape()[1]; ++token) {
+    const int64_t place = cache.length + token;
+    for (int64_t head = 0; head < inputs.key.shape()[2]; ++head) {
+      const float* key = rows_of(inputs.key, 0, token, head).data;
+      float* panel =
+          cache.keys + (head * cache.capacity + place - place % kPanelColumns) * key_size;
+      for (int64_t k = 0; k < key_size; ++k) {
+        panel[k * kPanelColumns + place % kPanelColumns] = key[k];
+      }
+      const float* value = rows_of(inputs.value, 0, token, head).data;
+      float* panels = cache.values + head * cache.capacity * round_up(value_size, kPanelColumns);
+      for (int64_t k = 0; k < value_size; k += kPanelColumns) {
+        std::copy_n(value + k, std::min(kPanelColumns, value_size - k),
+                    panels + k * cache.capacity + place * kPanelColumns);
+      }
+    }
+  }
+}
 
-void attention(const Context& context, const AttentionInputs& inputs, Tensor& output) {
-  const int64_t keys = inputs.value.shape()[1];
+// Without a cache, its capacity is 0.
+void attend(const Context& context, const AttentionInputs& inputs, const KeyValueCache& cache,
+            Tensor& output) {
+  const int64_t keys = cache.length + inputs.value.shape()[1];
   if (keys == 0 || output.count() == 0) {
     std::fill_n(output.data<float>(), output.count(), 0.0F);
     return;
   }
+  const Mask mask(context, inputs.mask, keys);
   const int64_t queries = output.shape()[1];
   const int64_t heads = output.shape()[2];
-  const int64_t all_heads = output.shape()[0] * heads;
-  const int64_t wanted_runs = ceil_div(context.pool.threads(), all_heads);
+  // For a single token, the heads that share keys go through the kernel as its queries.
+  const int64_t together = queries == 1 && mask.is_shared_by_heads() ? inputs.group : 1;
+  const int64_t jobs = output.shape()[0] * heads / together;
+  const int64_t wanted_runs = ceil_div(context.pool.threads(), jobs);
   const int64_t run_length =
       std::max(kFewestQueries, round_up(ceil_div(queries, wanted_runs), kQueryTile));
   const int64_t runs = ceil_div(queries, run_length);
-  const Mask mask(context, inputs.mask, keys);
-
-  const int64_t run_cost = std::min(run_length, queries) * keys * output.shape()[3];
-  context.pool.for_ranges(all_heads * runs, run_cost, [&](int64_t begin, int64_t end) {
+  const int64_t run_cost = std::min(run_length, queries) * together * keys * output.shape()[3];
+  context.pool.for_ranges(jobs * runs, run_cost, [&](int64_t begin, int64_t end) {
     AttentionHead job{};
     job.key_size = inputs.key.shape()[3];
     job.value_size = output.shape()[3];
     job.scale = inputs.scale;
     job.nan_rows_are_zero = inputs.nan_rows_are_zero;
-    job.output_stride = heads * job.value_size;
+    job.output_stride = (together > 1 ? 1 : heads) * job.value_size;
+    job.cached_keys = cache.capacity;
     attach_scratch(job, keys);
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t sample = task / runs / heads;
-      const int64_t head = task / runs % heads;
+      const int64_t sample = task / runs * together / heads;
+      const int64_t head = task / runs * together % heads;
+      const int64_t shared = head / inputs.group;
       const int64_t query = task % runs * run_length;
-      job.queries = std::min(run_length, queries - query);
+      job.queries = std::min(run_length, queries - query) * together;
       job.query = rows_of(inputs.query, sample, query, head);
-      job.key = rows_of(inputs.key, sample, 0, head);
-      job.value = rows_of(inputs.value, sample, 0, head);
+      job.query.stride = together > 1 ? job.key_size : job.query.stride;
+      job.key = rows_of(inputs.key, sample, 0, shared);
+      job.value = rows_of(inputs.value, sample, 0, shared);
+      if (cache.capacity > 0) {
+        job.key_panels = cache.keys + shared * cache.capacity * job.key_size;
+        job.value_panels =
+            cache.values + shared * cache.capacity * round_up(job.value_size, kPanelColumns);
+      }
       job.output =
           output.data<float>() + ((sample * queries + query) * heads + head) * job.value_size;
-      mask.attach(job, sample, head, query, keys);
+      mask.attach(job, sample, head, query);
       context.kernels.attention(job);
     }
   });
+}
+
+}  // namespace
+
+void attention(const Context& context, const AttentionInputs& inputs, Tensor& output) {
+  attend(context, inputs, {}, output);
+}
+
+Tensor grow_cache(const Tensor& cache, bool holds_keys, int64_t heads, int64_t size,
+                  int64_t capacity) {
+  // A head's keys are one run of panels; its values are a run for each panel of their elements.
+  const int64_t runs = holds_keys ? heads : heads * ceil_div(size, kPanelColumns);
+  Tensor grown =
+      Tensor::zeros(DType::kFloat32, {runs, capacity, holds_keys ? size : kPanelColumns});
+  for (int64_t run = 0; cache && run < runs; ++run) {
+    std::copy_n(cache.data() + run * (cache.bytes() / runs), cache.bytes() / runs,
+                grown.data() + run * (grown.bytes() / runs));
+  }
+  return grown;
+}
+
+void attention(const Context& context, const AttentionInputs& inputs, const KeyValueCache& cache,
+               Tensor& output) {
+  append(inputs, cache);
+  attend(context, inputs, cache, output);
 }
 
 }  // namespace samebits

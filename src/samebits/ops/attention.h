@@ -19,9 +19,27 @@ struct AttentionInputs {
   float scale;
   // A row whose weights are NaN, as when its whole mask is -inf, gives zeros.
   bool nan_rows_are_zero;
+  // This many neighbouring heads of the query share one of the key and the value.
+  int64_t group = 1;
 };
 
 // output: [batch, queries, heads, value size]
 void attention(const Context& context, const AttentionInputs& inputs, Tensor& output);
+
+// The keys and values of one sequence, in the layout that the kernel reads.
+struct KeyValueCache {
+  float* keys;
+  float* values;
+  int64_t length;
+  int64_t capacity;
+};
+
+// Room for `capacity` tokens, a multiple of kPanelColumns, with those of a smaller cache if given.
+Tensor grow_cache(const Tensor& cache, bool holds_keys, int64_t heads, int64_t size,
+                  int64_t capacity);
+
+// Appends the inputs' keys and values, and attends to all. The mask's last columns are theirs.
+void attention(const Context& context, const AttentionInputs& inputs, const KeyValueCache& cache,
+               Tensor& output);
 
 }  // namespace samebits

@@ -3,11 +3,15 @@
 #include <iomanip>
 
 #include "samebits/base/float_mode.h"
+#include "samebits/base/mix.h"
 #include "samebits/ops/attention.h"
 #include "samebits/ops/linear.h"
 #include "samebits/ops/pooling.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/ops/table.h"
+#include "samebits/ops/convolution.h"
+#include "samebits/ops/window_pools.h"
+#include "samebits/ops/cast.h"
 
 namespace samebits {
 
@@ -17,13 +21,6 @@ namespace {
 constexpr int64_t kRows = 71;
 constexpr int64_t kDepth = 133;
 constexpr int64_t kColumns = 83;
-
-// The finaliser of SplitMix64.
-uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
-  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
-  return x ^ (x >> 31);
-}
 
 void add_products(const Context& context, const Tensor& x, Digest& digest) {
   const Tensor weight = seeded_uniform({kColumns, kDepth}, 2, 1);
@@ -38,10 +35,54 @@ void add_products(const Context& context, const Tensor& x, Digest& digest) {
   digest.add(Linear::from_float(context, weight, bias)(context.pool, x));
 }
 
+void add_int4_products(const Context& context, const Tensor& x, Digest& digest) {
+  constexpr int64_t kGroups = 3;
+  const Tensor nibbles(DType::kInt8, {kColumns * kGroups * kInt4Group / 2}, x.data());
+  const Tensor scales = seeded_uniform({kColumns, kGroups}, 8, 1);
+  for (const Tensor& scale : {scales, as_float32(context, cast(context.pool, scales, DType::kFloat16), "scale")}) {
+    const Linear layer(context, {nibbles, kGroups * kInt4Group, kInt4Group, scale, {}}, kInt4Group, RowScaling::kSymmetric, nullptr);
+    for (const int64_t rows : {int64_t{1}, kRows}) {
+      digest.add(layer(context.pool, Tensor(DType::kFloat32, {rows, layer.depth()}, x.data())));
+    }
+  }
+}
+
+// A depthwise filter and the pools, on floats and on codes, over one axis of kRows pixels.
+void add_windows(const Context& context, const Tensor& x, Digest& digest) {
+  Window window;
+  window.axes.back() = {.input = kRows, .output = kRows, .kernel = 3, .pad_before = 1, .pad_after = 1};
+  const Tensor filters(DType::kFloat32, {kDepth, 3, 1}, x.data());
+  const Pooling pooling{window, kDepth, false};
+  Tensor floats(DType::kFloat32, x.shape());
+  Convolution(context, filters, kDepth).run(context.pool, window, x.data<float>(), {.output = floats.data<float>(), .output_stride = kDepth});
+  digest.add(floats);
+  max_pool(context, pooling, x, floats);
+  digest.add(floats);
+  average_pool(context, pooling, x.data<float>(), floats.data<float>());
+  digest.add(floats);
+
+  const Tensor given(DType::kUInt8, x.shape(), x.data());
+  const CodeGrid grid{0.03F, 101};
+  const RowQuantization parameters{grid.scale, grid.zero_point};
+  const Convolution depthwise(context, Int8Weights(Tensor(DType::kInt8, filters.shape(), x.data()), kDepth, Tensor::of(0.004F), {}), kDepth);
+  const Requantizer requantizer(grid.scale, depthwise.scales(), {}, grid, depthwise.largest_sum());
+  Tensor codes(DType::kUInt8, x.shape());
+  depthwise.run(context.pool, window, {given.data<uint8_t>(), {&parameters, 1}}, {codes.data<uint8_t>(), kDepth, requantizer});
+  for (const bool is_product : {false, true}) {
+    digest.add(codes);
+    context.kernels.combine_codes({is_product, {given.data<uint8_t>(), 1, 7, 0.007F}, {codes.data<uint8_t>(), 1, 99, 0.9F}, codes.count(), grid.range(), codes.data<uint8_t>()});
+  }
+  digest.add(codes);
+  max_pool(context, pooling, given, codes);
+  digest.add(codes);
+  average_pool(context, pooling, given.data<uint8_t>(), grid, codes.data<uint8_t>(), {0.02F, 90});
+  digest.add(codes);
+}
+
 void add_functions(const Context& context, const Tensor& x, Digest& digest) {
   Tensor y(DType::kFloat32, x.shape());
   for (const Unary function : {Unary::kRelu, Unary::kGelu, Unary::kGeluTanh, Unary::kTanh,
-                               Unary::kSigmoid, Unary::kExp, Unary::kErf}) {
+                               Unary::kSigmoid, Unary::kExp, Unary::kErf, Unary::kHardSwish, Unary::kSilu}) {
     context.kernels.unary(function, x.data<float>(), x.count(), y.data<float>());
     digest.add(y);
   }
@@ -49,6 +90,9 @@ void add_functions(const Context& context, const Tensor& x, Digest& digest) {
   digest.add(y);
   context.kernels.layer_norm(x.data<float>(), x.count(), x.data<float>(), x.data<float>(), 1e-5F,
                              y.data<float>());
+  digest.add(y);
+  context.kernels.rms_norm(x.data<float>(), x.count(), x.data<float>(), 1e-5F, y.data<float>());
+  context.kernels.rotate(x.data<float>(), x.data<float>() + 1, x.data<float>() + 2, kColumns, y.data<float>());
   digest.add(y);
   digest.add(normalize_rows(context, x));
 }
@@ -125,6 +169,8 @@ std::string arithmetic_fingerprint(const Context& context) {
   const Tensor x = seeded_uniform({kRows, kDepth}, 1, 8);
   Digest digest;
   add_products(context, x, digest);
+  add_int4_products(context, x, digest);
+  add_windows(context, x, digest);
   add_functions(context, x, digest);
   add_attention(context, digest);
   add_tables(context, x, digest);

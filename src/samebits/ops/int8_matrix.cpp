@@ -18,6 +18,11 @@ constexpr int64_t kDepthUnit = kQuad * kQuadsPerStep;
 constexpr int64_t kMinTaskProducts = int64_t{1} << 17;
 constexpr int64_t kBlocksThatBalance = 4;
 
+// An odd number of cache lines keeps the rows out of each other's cache sets.
+int64_t row_stride(int64_t depth) {
+  return (ceil_div(depth + CodeBlock::kSlack, kAlignment) | 1) * kAlignment;
+}
+
 }  // namespace
 
 Int8Weights::Int8Weights(const Tensor& given, int64_t channels, const Tensor& scale,
@@ -76,19 +81,17 @@ Int8Matrix::Int8Matrix(const Context& context, const WeightView<int8_t>& weights
   }
 }
 
-// An odd number of cache lines keeps the rows out of each other's cache sets.
-CodeBlock::CodeBlock(const Kernels& kernels, int64_t rows, int64_t depth)
-    : kernels_(kernels),
-      rows_(rows),
-      depth_(depth),
-      stride_((ceil_div(depth + kSlack, kAlignment) | 1) * kAlignment) {
-  BlockLayout layout;
-  const auto codes = layout.add<uint8_t>(rows_ * stride_);
-  const auto pairs =
-      layout.add<int32_t>(kernels_.pairs_saturate ? round_up(rows_, kRowUnit) * stride_ / 2 : 0);
-  std::byte* scratch = thread_scratch(layout.bytes());
-  codes_ = own_codes_ = codes.in(scratch);
-  code_pairs_ = pairs.in(scratch);
+// The codes, and then the same as pairs of int16 where those are needed.
+int64_t CodeBlock::bytes_for(const Kernels& kernels, int64_t rows, int64_t depth) {
+  return checked_mul(rows + (kernels.pairs_saturate ? 2 * round_up(rows, kRowUnit) : 0),
+                     row_stride(depth));
+}
+
+CodeBlock::CodeBlock(const Kernels& kernels, int64_t rows, int64_t depth, std::byte* memory)
+    : kernels_(kernels), rows_(rows), depth_(depth), stride_(row_stride(depth)) {
+  codes_ = own_codes_ = reinterpret_cast<uint8_t*>(
+      memory != nullptr ? memory : thread_scratch(bytes_for(kernels, rows, depth)));
+  code_pairs_ = reinterpret_cast<int32_t*>(own_codes_ + rows_ * stride_);
 }
 
 void CodeBlock::take_rows(const uint8_t* codes, int64_t stride) {

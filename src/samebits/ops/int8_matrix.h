@@ -48,14 +48,15 @@ class Int8Matrix {
 };
 
 // At most kBlockRows rows of codes, prepared once and then multiplied by any columns of any matrix.
-// It lives in the calling thread's scratch memory.
+// It lives in the memory that it is given, or else in the calling thread's scratch.
 class CodeBlock {
  public:
   // How many bytes past a row's end may be overwritten, so that short pieces can be copied whole.
   static constexpr int64_t kSlack = 16;
 
   // The caller fills row() and parameters(), then calls seal().
-  CodeBlock(const Kernels& kernels, int64_t rows, int64_t depth);
+  CodeBlock(const Kernels& kernels, int64_t rows, int64_t depth, std::byte* memory = nullptr);
+  static int64_t bytes_for(const Kernels& kernels, int64_t rows, int64_t depth);
 
   uint8_t* row(int64_t index) { return own_codes_ + index * stride_; }
   int64_t stride() const { return stride_; }

@@ -1,5 +1,6 @@
 #include "samebits/ops/linear.h"
 
+#include "samebits/base/memory.h"
 #include "samebits/ops/quantize.h"
 
 namespace samebits {
@@ -37,7 +38,36 @@ Linear::Linear(const Context& context, const WeightView<float>& weights, const f
 Linear::Linear(const Context& context, const WeightView<int8_t>& weights, const float* scales,
                const float* bias)
     : Linear(context.kernels, weights.depth, weights.columns, bias) {
-  int8_.emplace(context, weights, scales);
+  int8_.emplace_back(context, weights, scales);
+}
+
+Linear::Linear(const Context& context, const TiledWeights& weights, int64_t tile_size,
+               RowScaling scaling, const float* bias)
+    : Linear(context.kernels, weights.depth, weights.rows(), bias) {
+  if (weights.is_nibbles() && tile_size == kInt4Group && depth_ % kInt4Group == 0 &&
+      scaling == RowScaling::kSymmetric) {
+    int4_.emplace(context, weights);
+    return;
+  }
+  Tensor codes = weights.codes;
+  if (weights.is_nibbles() || codes.dtype() != DType::kInt8) {
+    codes = Tensor(DType::kInt8, {columns_, depth_});
+    for (int64_t row = 0; row < columns_; ++row) {
+      weights.read_row(row, codes.data<int8_t>() + row * depth_);
+    }
+  }
+  std::vector<float> scales(columns_);
+  std::vector<int32_t> zero_points(columns_);
+  for (int64_t k = 0; k < depth_; k += tile_size) {
+    for (int64_t row = 0; row < columns_; ++row) {
+      scales[row] = weights.scale_at(row, k);
+      zero_points[row] = weights.zero_point_at(row, k);
+    }
+    int8_.emplace_back(context,
+                       WeightView<int8_t>{codes.data<int8_t>() + k, std::min(tile_size, depth_ - k),
+                                          columns_, 1, depth_},
+                       scales.data(), zero_points.data());
+  }
 }
 
 Linear Linear::from_float(const Context& context, const Tensor& weight, const Tensor& bias) {
@@ -55,9 +85,9 @@ Linear Linear::from_quantized(const Context& context, const QTensor& weight, con
   const int64_t depth = weight.shape()[1];
   const Int8Weights int8 = Int8Weights::of(weight);
   Linear layer(context.kernels, depth, columns, checked_bias(context, bias, columns).data<float>());
-  layer.int8_.emplace(context,
-                      WeightView<int8_t>{int8.codes.data<int8_t>(), depth, columns, 1, depth},
-                      int8.scales.data(), int8.zero_points.data());
+  layer.int8_.emplace_back(context,
+                           WeightView<int8_t>{int8.codes.data<int8_t>(), depth, columns, 1, depth},
+                           int8.scales.data(), int8.zero_points.data());
   return layer;
 }
 
@@ -75,16 +105,16 @@ Tensor Linear::operator()(ThreadPool& pool, const Tensor& x, RowScaling scaling)
   Tensor output(DType::kFloat32, output_shape(x.shape()));
   const Tensor input = as_float32({*kernels_, pool}, x, "x");
   const LinearTarget target{this, Unary::kIdentity, nullptr, output.data<float>()};
-  run(pool, input.data<float>(), x.shape().count(0, x.rank() - 1), scaling, {&target, 1});
+  run(pool, {input.data<float>(), x.shape().count(0, x.rank() - 1), scaling}, {&target, 1});
   return output;
 }
 
 const Int8Matrix& Linear::int8_weights() const {
-  if (!int8_) {
+  if (int8_.size() != 1) {
     throw TypeError(
         "x is a QTensor and the weight is float; quantize the weight, or pass x.dequantize()");
   }
-  return *int8_;
+  return int8_.front();
 }
 
 void Linear::multiply_codes(ThreadPool& pool, const QTensor& x, const ProductOutput& output) const {
@@ -124,8 +154,64 @@ QTensor Linear::operator()(ThreadPool& pool, const QTensor& x, const Quantizatio
   return {result, storage};
 }
 
-void Linear::run(ThreadPool& pool, const float* input, int64_t rows, RowScaling scaling,
-                 std::span<const LinearTarget> targets) {
+void Linear::prepare_rows(const LinearRows& input, const ProductPart& part,
+                          FunctionRef<void(int64_t, const float*)> take) const {
+  thread_local ReusedBuffer buffer;
+  auto* smoothed = reinterpret_cast<float*>(buffer.reserve(bytes_of(DType::kFloat32, {depth_})));
+  for (int64_t row = 0; row < part.rows; ++row) {
+    const float* x = input.x + (part.row + row) * depth_;
+    for (const auto& [function, vector] :
+         {std::pair(Binary::kSub, input.shift), std::pair(Binary::kMul, input.gain)}) {
+      if (vector != nullptr) {
+        kernels_->binary(function, x, 1, vector, 1, depth_, smoothed);
+        x = smoothed;
+      }
+    }
+    take(row, x);
+  }
+}
+
+std::span<CodeBlock> Linear::quantize_tiles(const LinearRows& input,
+                                            const ProductPart& part) const {
+  const int64_t tile_size = int8_.front().depth();
+  const int64_t bytes = CodeBlock::bytes_for(*kernels_, part.rows, tile_size);
+  std::byte* scratch = thread_scratch(bytes * std::ssize(int8_));
+  thread_local std::vector<CodeBlock> tiles;
+  tiles.clear();
+  for (const Int8Matrix& tile : int8_) {
+    tiles.emplace_back(*kernels_, part.rows, tile.depth(), scratch + bytes * std::ssize(tiles));
+  }
+  prepare_rows(input, part, [&](int64_t row, const float* x) {
+    for (size_t tile = 0; tile < tiles.size(); ++tile) {
+      tiles[tile].parameters(row) = kernels_->quantize_row(
+          x + tile * tile_size, int8_[tile].depth(), input.scaling, tiles[tile].row(row));
+    }
+  });
+  for (CodeBlock& tile : tiles) {
+    tile.seal();
+  }
+  return tiles;
+}
+
+void Linear::multiply_tiles(std::span<CodeBlock> tiles, int64_t column, int64_t columns,
+                            const ProductOutput& output) const {
+  // Several tiles go over a strip of the output while it is in the cache.
+  constexpr int64_t kStrip = 128;
+  const int64_t strip = tiles.size() == 1 ? columns : kStrip;
+  for (int64_t done = 0; done < columns; done += strip) {
+    const Epilogue whole = output.from(0, done).floats();
+    for (size_t tile = 0; tile < tiles.size(); ++tile) {
+      Epilogue own = tile + 1 == tiles.size()
+                         ? whole
+                         : Epilogue{.output = whole.output, .output_stride = whole.output_stride};
+      own.earlier_tiles = tile > 0 ? whole.output : nullptr;
+      tiles[tile].multiply(int8_[tile], column + done, std::min(strip, columns - done),
+                           ProductOutput(own));
+    }
+  }
+}
+
+void Linear::run(ThreadPool& pool, const LinearRows& input, std::span<const LinearTarget> targets) {
   int64_t all_columns = 0;
   for (const LinearTarget& target : targets) {
     all_columns += target.layer->columns_;
@@ -133,16 +219,15 @@ void Linear::run(ThreadPool& pool, const float* input, int64_t rows, RowScaling 
   const Linear& first = *targets.front().layer;
   const Kernels& kernels = *first.kernels_;
   const int64_t depth = first.depth_;
-  for_each_product_part(pool, rows, depth, all_columns, [&](const ProductPart& part) {
-    const float* x = input + part.row * depth;
-    std::optional<CodeBlock> block;
-    if (first.int8_) {
-      block.emplace(kernels, part.rows, depth);
-      for (int64_t row = 0; row < part.rows; ++row) {
-        block->parameters(row) =
-            kernels.quantize_row(x + row * depth, depth, scaling, block->row(row));
-      }
-      block->seal();
+  for_each_product_part(pool, input.rows, depth, all_columns, [&](const ProductPart& part) {
+    std::span<CodeBlock> tiles;
+    std::optional<GroupBlock> groups;
+    if (first.int4_) {
+      groups.emplace(kernels, part.rows, depth);
+      first.prepare_rows(input, part,
+                         [&](int64_t row, const float* x) { groups->quantize_row(row, x); });
+    } else if (!first.int8_.empty()) {
+      tiles = first.quantize_tiles(input, part);
     }
     for (const LinearTarget& target : targets) {
       const Linear& layer = *target.layer;
@@ -153,10 +238,12 @@ void Linear::run(ThreadPool& pool, const float* input, int64_t rows, RowScaling 
       const ProductOutput output = ProductOutput({layer.bias(), target.residual, target.activation,
                                                   target.output, layer.columns_})
                                        .from(part.row, column);
-      if (block) {
-        block->multiply(layer.int8_weights(), column, columns, output);
+      if (groups) {
+        layer.int4_.value().multiply(*groups, column, columns, output.floats());
+      } else if (!tiles.empty()) {
+        layer.multiply_tiles(tiles, column, columns, output);
       } else {
-        kernels.float_product({x, depth, part.rows, depth,
+        kernels.float_product({input.x + part.row * depth, depth, part.rows, depth,
                                layer.float_panels_.data<float>() + column * depth, columns,
                                output.floats()});
       }

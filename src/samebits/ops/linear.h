@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "samebits/ops/int4_matrix.h"
 #include "samebits/ops/int8_matrix.h"
 #include "samebits/tensor/qtensor.h"
 
@@ -23,6 +24,15 @@ struct LinearTarget {
   float* output;
 };
 
+// A quantized layer reads (x - shift) * gain. Either may be null.
+struct LinearRows {
+  const float* x;
+  int64_t rows;
+  RowScaling scaling;
+  const float* shift = nullptr;
+  const float* gain = nullptr;
+};
+
 class Linear {
  public:
   // These two take the weight as PyTorch has it, [out, in], and check their arguments.
@@ -32,6 +42,11 @@ class Linear {
   // `bias` may be null. Nothing that is passed is kept.
   Linear(const Context& context, const WeightView<float>& weights, const float* bias);
   Linear(const Context& context, const WeightView<int8_t>& weights, const float* scales,
+         const float* bias);
+
+  // For inputs that are quantized in tiles, each of which lies within one block of the weights. The
+  // tiles' products meet in one ascending chain of fused multiply-adds.
+  Linear(const Context& context, const TiledWeights& weights, int64_t tile_size, RowScaling scaling,
          const float* bias);
 
   int64_t depth() const { return depth_; }
@@ -46,8 +61,7 @@ class Linear {
   QTensor operator()(ThreadPool& pool, const QTensor& x, const Quantization& output) const;
 
   // Runs layers that share an input, a precision and a backend. The input is quantized once.
-  static void run(ThreadPool& pool, const float* input, int64_t rows, RowScaling scaling,
-                  std::span<const LinearTarget> targets);
+  static void run(ThreadPool& pool, const LinearRows& input, std::span<const LinearTarget> targets);
 
  private:
   Linear(const Kernels& kernels, int64_t depth, int64_t columns, const float* bias);
@@ -57,12 +71,21 @@ class Linear {
   const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
   void multiply_codes(ThreadPool& pool, const QTensor& x, const ProductOutput& output) const;
 
+  // Calls take(row, its prepared elements) for each row of a part.
+  void prepare_rows(const LinearRows& input, const ProductPart& part,
+                    FunctionRef<void(int64_t, const float*)> take) const;
+  std::span<CodeBlock> quantize_tiles(const LinearRows& input, const ProductPart& part) const;
+  void multiply_tiles(std::span<CodeBlock> tiles, int64_t column, int64_t columns,
+                      const ProductOutput& output) const;
+
   const Kernels* kernels_;
   int64_t depth_;
   int64_t columns_;
   std::vector<float> bias_;
   Tensor float_panels_;
-  std::optional<Int8Matrix> int8_;
+  // One for each tile.
+  std::vector<Int8Matrix> int8_;
+  std::optional<Int4Matrix> int4_;
 };
 
 }  // namespace samebits

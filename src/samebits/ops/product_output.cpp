@@ -1,6 +1,7 @@
 #include "samebits/ops/product_output.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace samebits {
 
@@ -12,6 +13,7 @@ ProductOutput ProductOutput::from(int64_t row, int64_t column) const {
   const int64_t corner = row * floats_.output_stride + column;
   advance(part.floats_.bias, column);
   advance(part.floats_.residual, corner);
+  advance(part.floats_.earlier_tiles, corner);
   advance(part.floats_.output, corner);
   advance(part.sums_, corner);
   advance(part.codes_, corner);
@@ -41,7 +43,8 @@ void ProductOutput::finish_row(const Kernels& kernels, std::span<const int64_t> 
   const int64_t count = std::ssize(sums);
   float* y = floats_.output;
   for (int64_t i = 0; i < count; ++i) {
-    y[i] = static_cast<float>(sums[i]) * (row_scale * scales[i]);
+    const float earlier = floats_.earlier_tiles != nullptr ? floats_.earlier_tiles[i] : -0.0F;
+    y[i] = std::fma(static_cast<float>(sums[i]), row_scale * scales[i], earlier);
   }
   if (floats_.bias != nullptr) {
     kernels.binary(Binary::kAdd, y, 1, floats_.bias, 1, count, y);

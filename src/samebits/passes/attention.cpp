@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "samebits/passes/rules.h"
+#include "samebits/nodes/layout.h"
 
 namespace samebits {
 
@@ -113,7 +114,48 @@ ValueId guarded_against_nan(Rewriter& graph, ValueId value) {
   return guards ? where->input(2) : kNoValue;
 }
 
+// If an operand of the fused node repeats each head of a tensor: that tensor, and how often.
+std::optional<std::pair<ValueId, int64_t>> repeated_heads(Rewriter& graph, ValueId operand) {
+  const Node* swap = graph.producer(operand, "Transpose");
+  const Node* merge = swap != nullptr && transpose_order(*swap, 4) == Shape{0, 2, 1, 3}
+                          ? graph.producer(swap->input(0), "Reshape")
+                          : nullptr;
+  const Node* expand = merge != nullptr ? graph.producer(merge->input(0), "Expand") : nullptr;
+  const Node* widen = expand != nullptr ? graph.producer(expand->input(0), "Unsqueeze") : nullptr;
+  if (widen == nullptr || graph.rank(widen->input(0)) != 4 || graph.rank(expand->outputs[0]) != 5) {
+    return std::nullopt;
+  }
+  Dims own = *graph[widen->input(0)].shape;
+  const Dim group = (*graph[expand->outputs[0]].shape)[2];
+  if (!group.is_constant() || group.value() < 2 ||
+      graph[expand->outputs[0]].shape != Dims{own[0], own[1], group, own[2], own[3]} ||
+      graph[widen->outputs[0]].shape != Dims{own[0], own[1], 1, own[2], own[3]}) {
+    return std::nullopt;
+  }
+  own[1] = own[1] * group;
+  return graph[merge->outputs[0]].shape == own
+             ? std::optional(std::pair(widen->input(0), group.value()))
+             : std::nullopt;
+}
+
 }  // namespace
+
+std::optional<ValueId> share_heads(Rewriter& graph, const Node& node) {
+  const auto keys = node.op == "Attention" && !node.attributes.contains("group")
+                        ? repeated_heads(graph, node.input(1))
+                        : std::nullopt;
+  const auto values = keys ? repeated_heads(graph, node.input(2)) : std::nullopt;
+  if (!values || keys->second != values->second ||
+      (*graph[node.input(0)].shape)[2] != (*graph[node.input(1)].shape)[2] ||
+      (*graph[node.input(0)].shape)[2] != (*graph[node.input(2)].shape)[2]) {
+    return std::nullopt;
+  }
+  Node shared = node;
+  shared.inputs[1] = graph.emit("Transpose", {keys->first}, {{"perm", Ints{0, 2, 1, 3}}});
+  shared.inputs[2] = graph.emit("Transpose", {values->first}, {{"perm", Ints{0, 2, 1, 3}}});
+  shared.attributes["group"] = keys->second;
+  return graph.emit(shared, 1).front();
+}
 
 std::optional<ValueId> fuse_attention(Rewriter& graph, const Node& node) {
   if (node.op != "MatMul") {

@@ -164,7 +164,7 @@ std::optional<ValueId> move_codes(Rewriter& graph, const Node& node) {
 }
 
 std::optional<ValueId> fold_dequantized_constant(Rewriter& graph, const Node& node) {
-  const bool is_constant = node.op == "DequantizeLinear" &&
+  const bool is_constant = (node.op == "DequantizeLinear" || node.op == "Nibbles") &&
                            std::all_of(node.inputs.begin(), node.inputs.end(), [&](ValueId input) {
                              return input == kNoValue || graph[input].constant;
                            });

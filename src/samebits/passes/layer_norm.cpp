@@ -80,6 +80,28 @@ std::optional<ValueId> fuse_layer_norm(Rewriter& graph, const Node& node) {
   return std::nullopt;
 }
 
+std::optional<ValueId> fuse_rms_norm(Rewriter& graph, const Node& node) {
+  for (const auto& [normalised, gain] : either_order(node)) {
+    const Node* norm = node.op == "Mul" ? graph.producer(normalised, "RmsNorm") : nullptr;
+    if (norm != nullptr && norm->inputs.size() == 1 && graph.is_used_once(normalised) &&
+        graph.is_vector_for(gain, normalised)) {
+      return graph.emit(norm->op, {norm->input(0), gain}, norm->attributes);
+    }
+  }
+  const auto [root, x] = division_by_root(graph, node);
+  const Node* sum = root != nullptr ? graph.producer(root->input(0), "Add") : nullptr;
+  if (sum == nullptr || !graph.same_shape(x, node.outputs[0]) || graph.rank(x) < 1) {
+    return std::nullopt;
+  }
+  for (const auto& [mean_square, offset] : either_order(*sum)) {
+    const std::optional<float> epsilon = graph.scalar_of(offset);
+    if (epsilon && is_square_of(graph, averaged(graph, mean_square), x)) {
+      return graph.emit("RmsNorm", {x}, {{"epsilon", *epsilon}});
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<ValueId> absorb_gain_and_bias(Rewriter& graph, const Node& node) {
   if (node.op != "Mul" && node.op != "Add") {
     return std::nullopt;

@@ -63,7 +63,24 @@ std::optional<ValueId> make_linear(Rewriter& graph, const Node& node) {
   if (node.op != "MatMul" || !graph[node.input(1)].constant || graph.rank(node.input(1)) != 2) {
     return std::nullopt;
   }
-  return graph.emit(make_linear_node(node.name, node.input(0), {{node.input(1)}}), 1).front();
+  return graph.emit(make_linear_node(node.name, {node.input(0)}, {{node.input(1)}}), 1).front();
+}
+
+std::optional<ValueId> absorb_smoothing(Rewriter& graph, const Node& node) {
+  const Node* step = node.op == "Linear" ? graph.producer(node.input(0)) : nullptr;
+  if (step == nullptr || layers_of(node).front().scale == kNoValue ||
+      !graph.is_vector_for(step->input(1) == kNoValue ? step->input(0) : step->input(1),
+                           step->input(0))) {
+    return std::nullopt;
+  }
+  LinearInput input = input_of(node);
+  const bool is_gain = step->op == "Mul" && input.gain == kNoValue;
+  if (input.shift != kNoValue || !(is_gain || step->op == "Sub")) {
+    return std::nullopt;
+  }
+  (is_gain ? input.gain : input.shift) = step->input(1);
+  input.value = step->input(0);
+  return graph.emit(make_linear_node(node.name, input, layers_of(node)), 1).front();
 }
 
 std::optional<ValueId> extend_linear(Rewriter& graph, const Node& node) {
@@ -77,9 +94,7 @@ std::optional<ValueId> extend_linear(Rewriter& graph, const Node& node) {
     }
     LinearLayer layer = layers_of(*linear).front();
     if (append_step(graph, node, result, other, layer)) {
-      return graph
-          .emit(make_linear_node(linear->name, linear->input(0), {layer}, scaling_of(*linear)), 1)
-          .front();
+      return graph.emit(make_linear_node(linear->name, input_of(*linear), {layer}), 1).front();
     }
   }
   return std::nullopt;
@@ -88,7 +103,7 @@ std::optional<ValueId> extend_linear(Rewriter& graph, const Node& node) {
 void merge_sibling_linears(Graph& graph) {
   std::vector<Node> nodes;
   // By input and precision: where the first such node stands.
-  std::map<std::tuple<ValueId, DType, RowScaling>, size_t> eldest;
+  std::map<std::tuple<ValueId, RowScaling, int64_t, ValueId, ValueId, int>, size_t> eldest;
   for (Node& node : graph.nodes) {
     // Without a residual a layer needs only its input, so it can move up to its eldest sibling.
     const std::vector<LinearLayer> own =
@@ -97,8 +112,11 @@ void merge_sibling_linears(Graph& graph) {
       nodes.push_back(std::move(node));
       continue;
     }
-    const auto [place, is_first] = eldest.try_emplace(
-        {node.input(0), graph.values[own[0].weight].dtype, scaling_of(node)}, nodes.size());
+    const LinearInput input = input_of(node);
+    const auto [place, is_first] =
+        eldest.try_emplace({input.value, input.scaling, input.tile_size, input.shift, input.gain,
+                            weight_bits(graph, own[0])},
+                           nodes.size());
     if (is_first) {
       nodes.push_back(std::move(node));
       continue;
@@ -106,8 +124,7 @@ void merge_sibling_linears(Graph& graph) {
     Node& sibling = nodes[place->second];
     std::vector<LinearLayer> layers = layers_of(sibling);
     layers.push_back(own[0]);
-    Node merged =
-        make_linear_node(sibling.name + " + " + node.name, node.input(0), layers, scaling_of(node));
+    Node merged = make_linear_node(sibling.name + " + " + node.name, input, layers);
     merged.outputs = sibling.outputs;
     merged.outputs.push_back(node.outputs[0]);
     sibling = std::move(merged);

@@ -41,15 +41,16 @@ std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
   }
   std::vector<NearMiss> near_misses;
   if (has_node(graph, is_quantized_operator)) {
-    near_misses =
-        rewrite(context, graph,
-                {quantize_to_unsigned, quantize_before_moving, join_equal_codes, move_codes,
-                 make_integer_layer, add_integer_bias, requantize_sums, make_integer_operator});
+    near_misses = rewrite(context, graph,
+                          {make_tiled_linear, make_tiled_embedding, quantize_to_unsigned,
+                           quantize_before_moving, join_equal_codes, move_codes, make_integer_layer,
+                           add_integer_bias, requantize_sums, make_integer_operator});
     std::erase_if(near_misses, [](const NearMiss& miss) { return miss.pattern != kIntegerLayer; });
   }
-  for (NearMiss& miss : rewrite(context, graph,
-                                {fold_dequantized_constant, fuse_attention, fuse_silu, make_linear,
-                                 extend_linear, extend_convolution})) {
+  for (NearMiss& miss :
+       rewrite(context, graph,
+               {fold_dequantized_constant, fuse_attention, share_heads, fuse_rotary, fuse_rms_norm,
+                fuse_silu, make_linear, absorb_smoothing, extend_linear, extend_convolution})) {
     near_misses.push_back(std::move(miss));
   }
   merge_sibling_linears(graph);

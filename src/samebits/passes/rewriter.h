@@ -34,6 +34,7 @@ class Rewriter : public GraphBuilder {
   // Evaluates a node of constants at once, and returns its result as a constant.
   ValueId compute(std::string op, std::vector<ValueId> inputs, Attributes attributes = {});
   const Context& context() const { return context_; }
+  const std::vector<Port>& inputs() const { return graph_.inputs; }
   // Whether `value` is a float32 constant with one element for each index of x's last axis.
   bool is_vector_for(ValueId value, ValueId x) const;
   bool same_shape(ValueId a, ValueId b) const;

@@ -17,6 +17,7 @@ std::optional<ValueId> unmerge_transposed_axes(Rewriter& graph, const Node& node
 
 // layer_norm.cpp
 std::optional<ValueId> fuse_layer_norm(Rewriter& graph, const Node& node);
+std::optional<ValueId> fuse_rms_norm(Rewriter& graph, const Node& node);
 std::optional<ValueId> absorb_gain_and_bias(Rewriter& graph, const Node& node);
 
 // gelu.cpp
@@ -25,8 +26,18 @@ std::optional<ValueId> fuse_gelu(Rewriter& graph, const Node& node);
 // attention.cpp
 std::optional<ValueId> fuse_attention(Rewriter& graph, const Node& node);
 
+std::optional<ValueId> share_heads(Rewriter& graph, const Node& node);
+
+// rotary.cpp
+std::optional<ValueId> fuse_rotary(Rewriter& graph, const Node& node);
+
+// tiled.cpp
+std::optional<ValueId> make_tiled_linear(Rewriter& graph, const Node& node);
+std::optional<ValueId> make_tiled_embedding(Rewriter& graph, const Node& node);
+
 // linear.cpp
 std::optional<ValueId> fold_gain_into_matrix(Rewriter& graph, const Node& node);
+std::optional<ValueId> absorb_smoothing(Rewriter& graph, const Node& node);
 std::optional<ValueId> make_linear(Rewriter& graph, const Node& node);
 std::optional<ValueId> extend_linear(Rewriter& graph, const Node& node);
 // convolution.cpp

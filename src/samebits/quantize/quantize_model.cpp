@@ -1,175 +1,150 @@
 #include "samebits/quantize/quantize_model.h"
 
-#include <set>
+#include <algorithm>
+#include <utility>
 
-#include "samebits/calib/calibrate.h"
+#include "samebits/base/float_mode.h"
+#include "samebits/io/file.h"
 #include "samebits/io/onnx.h"
-#include "samebits/nodes/control_flow.h"
-#include "samebits/nodes/linear.h"
-#include "samebits/nodes/unary.h"
-#include "samebits/ops/quantize.h"
+#include "samebits/nodes/kinds.h"
+#include "samebits/nodes/operator.h"
 #include "samebits/passes/passes.h"
+#include "samebits/quantize/layer_walk.h"
+#include "samebits/nodes/control_flow.h"
 
 namespace samebits {
 
 namespace {
 
-// A row's scale takes four bytes, so shorter rows gain little and are seldom embeddings.
-constexpr int64_t kShortestTableRow = 8;
-// MatMulInteger sums in int32, and the file's form of the layer multiplies uint8 by uint8.
-constexpr int64_t kDeepestLinear = INT32_MAX / (int64_t{UINT8_MAX} * UINT8_MAX);
-// A float weight with this many elements is worth a line in the report.
-constexpr int64_t kLargeWeight = 16384;
-
-// A norm's outliers and an activation's tail lie mostly on one side of 0, so a zero point gains
-// most of a bit there. Other inputs keep the symmetric scale that sb.linear has.
-bool gives_lopsided_rows(const Node& node) {
-  return node.op == "LayerNormalization" || unary_function_of(node);
+std::vector<std::string> cures_of(const Layer& layer, const QuantizedLayer* result) {
+  std::vector<std::string> names;
+  if (result == nullptr || layer.op == "embedding") {
+    return names;
+  }
+  const bool is_smoothed = !result->smoothing.gain.empty() || !result->smoothing.shift.empty();
+  for (const auto& [name, is_applied] : {std::pair("smooth", is_smoothed), std::pair("bias", !result->offsets.empty()), std::pair("gptq", result->has_feedback)}) {
+    if (is_applied) {
+      names.emplace_back(name);
+    }
+  }
+  return names;
 }
-
-// So it is with a table of masks, where a few huge entries hide the rest.
-bool loses_most_values(const Tensor& values, const Tensor& codes) {
-  const auto* floats = values.data<float>();
-  const int64_t kept =
-      codes.count() - std::count(codes.data<int8_t>(), codes.data<int8_t>() + codes.count(), 0);
-  return 2 * kept < values.count() &&
-         2 * kept < values.count() - std::count(floats, floats + values.count(), 0.0F);
-}
-
-class Quantizer {
- public:
-  Quantizer(const Context& context, Graph& graph) : context_(context), graph_(graph) {}
-
-  std::vector<LayerReport> rewrite() {
-    for (Node& node : graph_.nodes) {
-      if (node.op == "MatMul" && is_float_matrix(node.input(1))) {
-        rewrite_linear(node);
-      } else if (node.op == "Gather" && is_float_matrix(node.input(0)) &&
-                 normalize_axis(node.attributes.integer("axis", 0), 2) == 0) {
-        rewrite_embedding(node);
-      } else {
-        report_large_weights(node);
-      }
-      if (gives_lopsided_rows(node) ||
-          (operator_of(node).run == nullptr && lopsided_.contains(node.input(0)))) {
-        lopsided_.insert(node.outputs[0]);
-      }
-    }
-    change_bodies(graph_, [&](Graph& body) {
-      const std::vector<LayerReport> inner = Quantizer(context_, body).rewrite();
-      layers_.insert(layers_.end(), inner.begin(), inner.end());
-    });
-    graph_.remove_unused();
-    return std::move(layers_);
-  }
-
- private:
-  struct Int8Weight {
-    ValueId codes;
-    ValueId scale;
-  };
-
-  bool is_float_matrix(ValueId id) const {
-    const Tensor& tensor = graph_.values[id].constant;
-    return tensor && tensor.dtype() == DType::kFloat32 && tensor.rank() == 2 && tensor.count() > 0;
-  }
-
-  RowScaling scaling_for(const Node& node) const {
-    return lopsided_.contains(node.input(0)) ? RowScaling::kAffine : RowScaling::kSymmetric;
-  }
-
-  void report(const Node& node, std::string op, ValueId weight, std::string float_reason) {
-    const Value& value = graph_.values[weight];
-    layers_.push_back({node.name.empty() ? value.name : node.name, std::move(op),
-                       value.constant.shape(), scaling_for(node), std::move(float_reason)});
-  }
-
-  // A weight that several layers share is stored once.
-  std::optional<Int8Weight> quantize_weight(const Node& node, const char* op, ValueId weight,
-                                            int64_t axis) {
-    if (!done_.contains({weight, axis})) {
-      const Value& value = graph_.values[weight];
-      try {
-        const QTensor q =
-            quantize(context_, value.constant, qtype_named("int8"), {axis, {}}, "absmax");
-        if (axis == 0 && loses_most_values(value.constant, int_repr(q))) {
-          report(node, op, weight,
-                 "most of its values would round to 0 beside their rows' largest");
-          return std::nullopt;
-        }
-        done_[{weight, axis}] = {
-            graph_.add_value(ValueInfo::of_constant(int_repr(q)), value.name + ".int8"),
-            graph_.add_value(ValueInfo::of_constant(q.scale()), value.name + ".scale")};
-      } catch (const ValueError&) {
-        report(node, op, weight, "it holds NaN or infinity");
-        return std::nullopt;
-      }
-    }
-    report(node, op, weight, "");
-    return done_[{weight, axis}];
-  }
-
-  void rewrite_linear(Node& node) {
-    if (graph_.values[node.input(1)].constant.shape()[0] > kDeepestLinear) {
-      report(node, "linear", node.input(1),
-             concat("other runtimes' int32 sums hold at most ", kDeepestLinear, " inputs"));
-    } else if (const auto weight = quantize_weight(node, "linear", node.input(1), 1)) {
-      Node linear = make_linear_node(node.name, node.input(0), {{weight->codes, weight->scale}},
-                                     scaling_for(node));
-      linear.outputs = node.outputs;
-      node = std::move(linear);
-    }
-  }
-
-  void rewrite_embedding(Node& node) {
-    if (graph_.values[node.input(0)].constant.shape()[1] < kShortestTableRow) {
-      report(node, "embedding", node.input(0),
-             concat("its rows have fewer than ", kShortestTableRow, " elements"));
-    } else if (const auto table = quantize_weight(node, "embedding", node.input(0), 0)) {
-      node = {
-          "Embedding", node.name, {table->codes, table->scale, node.input(1)}, node.outputs, {}};
-    }
-  }
-
-  void report_large_weights(const Node& node) {
-    for (const ValueId input : node.inputs) {
-      if (input != kNoValue && graph_.values[input].constant.count() >= kLargeWeight &&
-          is_floating(graph_.values[input].dtype) && reported_.insert(input).second) {
-        report(node, node.op, input,
-               "it is neither the right-hand matrix of a product nor a float32 table of rows");
-      }
-    }
-  }
-
-  const Context& context_;
-  Graph& graph_;
-  std::map<std::pair<ValueId, int64_t>, Int8Weight> done_;
-  std::set<ValueId> reported_;
-  std::set<ValueId> lopsided_;
-  std::vector<LayerReport> layers_;
-};
 
 }  // namespace
 
+Graph& ModelQuantizer::graph(const Context& context) {
+  if (!graph_) {
+    auto [graph, bytes] = read_onnx(source_);
+    if (has_node(graph, [](const Node& node) {
+          return operator_of(node).fused || is_quantized_operator(node);
+        })) {
+      throw ModelError("'", source_.string(),
+                       "' is already quantized; run it as it is, or quantize the float model");
+    }
+    simplify(context, graph);
+    input_bytes_ = bytes;
+    graph_ = std::move(graph);
+  }
+  return *graph_;
+}
+
+ModelQuantizer::ModelQuantizer(const Context& context, std::filesystem::path source)
+    : source_(std::move(source)) {
+  const StandardFloatMode mode;
+  layers_ = find_layers(graph(context));
+  for_each_graph(graph(context), [&](const Graph& floats, size_t number) {
+    for (Layer& layer : layers_) {
+      if (layer.graph == number && layer.refusal.empty()) {
+        const Tensor& weight = floats.values[layer.weight(floats)].constant;
+        layer.refusal = obstacle_in(context, layer, weight);
+        release_pages(weight);
+      }
+    }
+  });
+  std::string reasons;
+  for (const Layer& layer : layers_) {
+    reasons += concat("; '", layer.name, "' stays in float because ", layer.refusal);
+  }
+  if (std::none_of(layers_.begin(), layers_.end(), [](const Layer& layer) { return layer.refusal.empty(); })) {
+    throw ModelError("'", source_.string(),
+                     "' has no linear layer, convolution or embedding table to quantize", reasons);
+  }
+}
+
+void ModelQuantizer::choose(const Context& context, std::vector<LayerChoice> choices) {
+  if (choices.size() != layers_.size()) {
+    throw ValueError("there are ", choices.size(), " choices for ", layers_.size(), " layers");
+  }
+  std::set<size_t> static_nodes;
+  std::map<size_t, ObserverSettings> settings;
+  for (size_t index = 0; index < layers_.size(); ++index) {
+    const LayerChoice& choice = choices[index];
+    check_choice(layers_[index], choice);
+    if (choice.activations == Activations::kStatic) {
+      static_nodes.insert(layers_[index].node);
+      settings.emplace(
+          layers_[index].node,
+          ObserverSettings{
+              &qtype_named(choice.is_signed ? "int8" : "uint8"), {}, choice.activation_method});
+    }
+  }
+  choices_ = std::move(choices);
+  plan_ = plan_static(graph(context), static_nodes);
+  std::map<ValueId, ObserverSettings> wanted;
+  for (const auto& [value, node] : plan_.observed) {
+    wanted.emplace(value, settings.at(node));
+  }
+  ranges_ =
+      wanted.empty() ? nullptr : std::make_unique<RangeCollector>(context, graph(context), wanted);
+}
+
+void ModelQuantizer::observe(const Feeds& feeds) {
+  if (ranges_) {
+    ranges_->observe(feeds);
+  }
+}
+
+QuantizeReport ModelQuantizer::write(const Context& context, const std::filesystem::path& output,
+                                     std::span<const Feeds> samples, const Cures& cures) {
+  const StandardFloatMode mode;
+  if (std::all_of(choices_.begin(), choices_.end(),
+                  [](const LayerChoice& choice) { return choice.weight_bits == 0; })) {
+    throw ValueError("every layer is left in float, so there is nothing to quantize");
+  }
+  Rewrite outermost{{}, {}, {}, std::exchange(plan_, {})};
+  for (const auto& [value, node] : outermost.plan.observed) {
+    outermost.grids[value] = ranges_->grid_of(value);
+  }
+  Graph floats = std::move(graph(context));
+  graph_.reset();
+  ranges_.reset();
+  QuantizeReport report{input_bytes_, 0, {}};
+  for_each_graph(floats, [&](Graph& own, size_t number) {
+    const size_t first = report.cures.size();
+    const auto count = std::count_if(layers_.begin(), layers_.end(), [&](const Layer& layer) { return layer.graph == number; });
+    Rewrite rewrite = number == 0 ? outermost : Rewrite();
+    rewrite.layers = std::span(layers_).subspan(first, count);
+    rewrite.choices = std::span(choices_).subspan(first, count);
+    quantize_each_layer(context, own, number == 0 ? samples : samples.first(0), cures, rewrite);
+    for (size_t index = 0; index < rewrite.layers.size(); ++index) {
+      report.cures.push_back(cures_of(rewrite.layers[index], rewrite.results[index].get()));
+    }
+    rewrite_graph(context, rewrite, own);
+  });
+  choices_.clear();
+  report.output_bytes = write_onnx(floats, output);
+  return report;
+}
+
 QuantizeReport quantize_model(const Context& context, const std::filesystem::path& source,
                               const std::filesystem::path& output) {
-  auto [graph, input_bytes] = read_onnx(source);
-  if (has_node(graph, [](const Node& node) { return operator_of(node).fused; })) {
-    throw ModelError("'", source.string(),
-                     "' is already quantized; run it as it is, or quantize the float model");
+  ModelQuantizer quantizer(context, source);
+  std::vector<LayerChoice> choices;
+  for (const Layer& layer : quantizer.layers()) {
+    choices.push_back(default_choice(layer, 8, Activations::kDynamic));
   }
-  simplify(context, graph);
-  std::vector<LayerReport> layers = Quantizer(context, graph).rewrite();
-  if (std::none_of(layers.begin(), layers.end(),
-                   [](const LayerReport& layer) { return layer.float_reason.empty(); })) {
-    std::string reasons;
-    for (const LayerReport& layer : layers) {
-      reasons += concat("; '", layer.name, "' stays in float because ", layer.float_reason);
-    }
-    throw ModelError("'", source.string(), "' has no linear layer or embedding table to quantize",
-                     reasons);
-  }
-  return {input_bytes, write_onnx(graph, output), std::move(layers)};
+  quantizer.choose(context, std::move(choices));
+  return quantizer.write(context, output);
 }
 
 }  // namespace samebits

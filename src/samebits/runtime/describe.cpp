@@ -4,10 +4,16 @@
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/nodes/unary.h"
+#include "samebits/tensor/qtype.h"
 
 namespace samebits {
 
 namespace {
+
+std::string_view precision_of(const Graph& graph, const LinearLayer& layer) {
+  const int bits = weight_bits(graph, layer);
+  return bits > 8 ? "float32" : qtype_named(concat("int", bits)).name;
+}
 
 NodeSummary summarize_convolution(const Graph& graph, const Node& node) {
   NodeSummary summary{name_of(graph.values[node.input(ConvolutionInput::kWeight)].dtype), {}};
@@ -52,7 +58,12 @@ NodeSummary summarize(const Graph& graph, const Node& node) {
   if (node.op == "Embedding") {
     return {dtype(node.input(0)), {}};
   }
-  if (node.op == "Attention" && node.input(3) != kNoValue) {
+  if (node.op == "TiledEmbedding") {
+    const LinearLayer table{node.input(0), node.input(1), kNoValue,
+                            node.attributes.integer("depth"), 1};
+    return {precision_of(graph, table), {}};
+  }
+  if (node.op.ends_with("Attention") && node.input(3) != kNoValue) {
     return {dtype(node.outputs[0]), {"mask"}};
   }
   if (is_fused_convolution(node)) {
@@ -62,12 +73,13 @@ NodeSummary summarize(const Graph& graph, const Node& node) {
     return {dtype(node.outputs[0]), {}};
   }
   const std::vector<LinearLayer> layers = layers_of(node);
-  NodeSummary summary{dtype(layers[0].weight), {}, layers.size()};
+  NodeSummary summary{precision_of(graph, layers[0]), {}, layers.size()};
   const auto note = [&](bool present, std::string_view step) {
     if (present && std::count(summary.fused.begin(), summary.fused.end(), step) == 0) {
       summary.fused.emplace_back(step);
     }
   };
+  note(input_of(node).shift != kNoValue || input_of(node).gain != kNoValue, "smoothing");
   for (const LinearLayer& layer : layers) {
     note(layer.bias != kNoValue, "bias");
     note(layer.activation != Unary::kIdentity, name_of(layer.activation));

@@ -45,6 +45,9 @@ inline __m128i load_64(const void* from) {
 }
 
 inline F32 load(const float* from) { return {_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)}; }
+inline F32 load_halves(const uint16_t* from) {
+  return {_mm256_cvtph_ps(load_128(from)), _mm256_cvtph_ps(load_128(from + 8))};
+}
 inline I32 load(const int32_t* from) { return {load_256(from), load_256(from + 8)}; }
 inline I32 load(const int16_t* from) {
   return {_mm256_cvtepi16_epi32(load_128(from)), _mm256_cvtepi16_epi32(load_128(from + 8))};

@@ -37,6 +37,7 @@ inline I32 splat_halves(int32_t low, int32_t high) {
 }
 
 inline F32 load(const float* from) { return {_mm512_loadu_ps(from)}; }
+inline F32 load_halves(const uint16_t* from) { return {_mm512_cvtph_ps(load_256(from))}; }
 inline I32 load(const int32_t* from) { return {_mm512_loadu_si512(from)}; }
 inline I32 load(const int16_t* from) { return {_mm512_cvtepi16_epi32(load_256(from))}; }
 inline I32 load(const uint16_t* from) { return {_mm512_cvtepu16_epi32(load_256(from))}; }
@@ -115,6 +116,11 @@ CodeQuad splat_code_quad(const uint8_t* step) {
 inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
   return {_mm512_dpbusd_epi32(sums.all, codes.all, weights.all)};
 }
+
+inline I32 add_nibble_products(I32 sums, const int8_t* codes, I32 weights) {
+  return add_quad_products(sums, weights, splat(load_32(codes)));
+}
+inline I32 nibble_sums(I32 sums) { return sums; }
 
 inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
   const I32 pairs = load(a) | shift_left<16>(load(b));

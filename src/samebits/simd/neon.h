@@ -67,6 +67,18 @@ inline I32 widen(uint16x8_t low, uint16x8_t high) {
 inline F32 load(const float* from) {
   return {vld1q_f32(from), vld1q_f32(from + 4), vld1q_f32(from + 8), vld1q_f32(from + 12)};
 }
+inline F32 load_halves(const uint16_t* from) {
+  const auto four = [=](int64_t at) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from + at)));
+  };
+  return {four(0), four(4), four(8), four(12)};
+}
+// Four bytes, four times over.
+inline int8x16_t splat_quad(const int8_t* from) {
+  int32_t quad = 0;
+  __builtin_memcpy(&quad, from, sizeof(quad));
+  return vreinterpretq_s8_s32(vdupq_n_s32(quad));
+}
 inline I32 load(const int32_t* from) {
   return {vld1q_s32(from), vld1q_s32(from + 4), vld1q_s32(from + 8), vld1q_s32(from + 12)};
 }

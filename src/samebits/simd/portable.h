@@ -55,6 +55,11 @@ inline I32 splat_halves(int32_t low, int32_t high) {
   return each_lane([&](int i) { return i < kLanes / 2 ? low : high; });
 }
 
+// From 16 float16s' bits.
+inline F32 load_halves(const uint16_t* from) {
+  return each_lane([&](int i) { return float_from_half(from[i]); });
+}
+
 inline F32 load(const float* from) {
   return each_lane([&](int i) { return from[i]; });
 }
@@ -235,6 +240,26 @@ inline I32 add_quad_products(I32 sums, const CodeQuad& codes, const WeightQuads&
   }
   return sums;
 }
+
+// Adds, in each lane, the products of four int8 codes with that lane's four bytes, which are from 0
+// to 15. The sums start at 0, take at most eight such steps, and mean something after nibble_sums.
+inline I32 add_nibble_products(I32 sums, const int8_t* codes, const I32& weights) {
+  uint32_t quad = 0;
+  std::memcpy(&quad, codes, sizeof(quad));
+  const auto pairs = reinterpret_cast<UnsignedWords>(UnsignedDoubles{} + quad);
+  const Words even = reinterpret_cast<Words>(pairs << 8) >> 8;
+  const Words odd = reinterpret_cast<Words>(pairs) >> 8;
+  for (int64_t part = 0; part < 4; ++part) {
+    Words bytes;
+    Doubles four;
+    std::memcpy(&bytes, weights.lane + 4 * part, sizeof(bytes));
+    std::memcpy(&four, sums.lane + 4 * part, sizeof(four));
+    four += add_adjacent(even * (bytes & 0xFF) + odd * (bytes >> 8));
+    std::memcpy(sums.lane + 4 * part, &four, sizeof(four));
+  }
+  return sums;
+}
+inline I32 nibble_sums(const I32& sums) { return sums; }
 
 // Adds a[i] * weights[2 * i] + b[i] * weights[2 * i + 1] in lane i. Weights are within +-255.
 inline I32 add_pair_products(const I32& sums, const uint8_t* a, const uint8_t* b,

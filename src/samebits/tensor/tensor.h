@@ -49,6 +49,8 @@ class Tensor {
     return static_cast<T*>(data_);
   }
 
+  const std::shared_ptr<const void>& owner() const { return owner_; }
+
   Tensor clone() const { return copy_of(dtype_, shape_, data_); }
   // Shares the elements. Throws ValueError if their number would change.
   Tensor reshaped(const Shape& shape) const;

@@ -38,6 +38,17 @@ inline __m512 masked_load(__m512 fill, uint16_t mask, const float* from) {
   return _mm512_loadu_ps(lanes);
 }
 
+// Inlined into every unrolled tile, SIMDe's version would take minutes to compile.
+[[gnu::noinline]] inline __m512i byte_products(__m512i sums, __m512i codes, __m512i weights) {
+  return simde_mm512_dpbusd_epi32(sums, codes, weights);
+}
+
+inline __m512 widened_halves(__m256i x) {
+  const __m256 converted[2] = {_mm256_cvtph_ps(_mm256_castsi256_si128(x)),
+                               _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1))};
+  return _mm512_loadu_ps(converted);
+}
+
 inline __m512i rounded_to_int(__m512 x) {
   __m256 halves[2];
   __builtin_memcpy(halves, &x, sizeof(x));
@@ -57,6 +68,10 @@ inline __m512i rounded_to_int(__m512 x) {
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_mask_loadu_ps
+#undef _mm512_dpbusd_epi32
+#define _mm512_dpbusd_epi32 byte_products
+#undef _mm512_cvtph_ps
+#define _mm512_cvtph_ps widened_halves
 #define _mm512_cvtepi8_epi32 convert_lanes<__m512i, int32_t, int8_t>
 #define _mm512_cvtepu8_epi32 convert_lanes<__m512i, int32_t, uint8_t>
 #define _mm512_cvtepi16_epi32 convert_lanes<__m512i, int32_t, int16_t>

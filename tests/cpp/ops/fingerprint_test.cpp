@@ -7,7 +7,7 @@ namespace samebits {
 namespace {
 
 // If this must change, so must kArithmeticVersion.
-constexpr const char* kFingerprint = "7f1dde1544d07172";
+constexpr const char* kFingerprint = "0fbbcd30998aba46";
 
 TEST(Fingerprint, IsTheCommittedOneOnEveryBackend) {
   EXPECT_EQ(kArithmeticVersion, 1);

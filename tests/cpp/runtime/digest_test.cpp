@@ -1,9 +1,13 @@
 // Whole models against committed digests, which every build must match: x86 and Arm, g++ and clang.
 // If the digest of an output must change, so must kArithmeticVersion.
+#include "samebits/io/decoder_builder.h"
 #include "samebits/io/file.h"
 #include "samebits/io/onnx.h"
+#include "samebits/io/safetensors.h"
 #include "samebits/nodes/builder.h"
+#include "samebits/ops/sampling.h"
 #include "samebits/quantize/quantize_model.h"
+#include "samebits/runtime/decoder.h"
 #include "samebits/runtime/session.h"
 #include "support.h"
 
@@ -69,6 +73,136 @@ Graph float_text_model() {
   return graph;
 }
 
+// A stem, a residual block with a depthwise filter and a gate, a transposed convolution, and a
+// head.
+Graph float_image_model() {
+  Graph graph;
+  const ValueId images =
+      graph.add_value(ValueInfo::of_shape(DType::kFloat32, {kSamples, 3, 17, 19}));
+  graph.inputs.push_back({"images", images, std::vector<DeclaredDim>{kSamples, 3, 17, 19}});
+  GraphBuilder builder(graph);
+  uint64_t seed = 0;
+  const auto weight = [&](const Shape& shape) {
+    return builder.constant(seeded_uniform(shape, ++seed, 0.3F));
+  };
+  const Attributes padded{{"pads", Ints{1, 1, 1, 1}}, {"kernel_shape", Ints{3, 3}}};
+  Attributes depthwise = padded;
+  depthwise["group"] = int64_t{21};
+  ValueId x = builder.emit("Conv", {images, weight({21, 3, 3, 3}), weight({21})},
+                           {{"strides", Ints{2, 2}}});
+  x = builder.emit("MaxPool", {builder.emit("Relu", {x})}, padded);
+  ValueId y =
+      builder.emit("HardSwish", {builder.emit("Conv", {x, weight({21, 1, 3, 3})}, depthwise)});
+  const ValueId gate =
+      builder.emit("Conv", {builder.emit("GlobalAveragePool", {y}), weight({21, 21, 1, 1})});
+  y = builder.emit("Add", {x, builder.emit("Mul", {y, builder.emit("Sigmoid", {gate})})});
+  y = builder.emit("ConvTranspose", {builder.emit("Concat", {x, y}, {{"axis", int64_t{1}}}),
+                                     weight({42, 9, 2, 2}), weight({9})});
+  y = builder.emit("Flatten", {builder.emit("AveragePool", {y}, padded)});
+  graph.outputs.push_back({"y", builder.emit("MatMul", {y, weight({810, 10})}), {}});
+  return graph;
+}
+
+// One block of Llama, with two heads that share their keys.
+void write_float_decoder(const fs::path& path) {
+  constexpr int64_t kWidth = 32;
+  Safetensors file;
+  const auto add = [&](const std::string& module, const Shape& shape) {
+    const Tensor weight = seeded_uniform(shape, file.tensors.size(), 0.5F);
+    file.tensors[module + ".weight"] = weight;
+  };
+  add("embed_tokens", {kVocabulary, kWidth});
+  for (const char* norm :
+       {"norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"}) {
+    add(norm, {kWidth});
+  }
+  for (const std::string layer : {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o",
+                                  "mlp.gate", "mlp.up", "mlp.down"}) {
+    add("layers.0." + layer + "_proj",
+        {layer.ends_with('k') || layer.ends_with('v') ? kWidth / 2 : kWidth, kWidth});
+  }
+  const fs::path weights = path.parent_path() / "model.safetensors";
+  AtomicFile stored(weights);
+  write_safetensors(file, [&](std::string_view piece) { stored.write(piece); });
+  stored.commit();
+  write_decoder({.layers = 1,
+                 .heads = 2,
+                 .key_heads = 1,
+                 .head_size = kWidth / 2,
+                 .epsilon = 1e-5F,
+                 .activation = "silu",
+                 .ties_embeddings = true,
+                 .rotary_base = 100},
+                {&weights, 1}, path);
+}
+
+void quantize_on(const Context& context, const fs::path& source, const fs::path& output, int bits,
+                 Activations activations, const Feeds& feeds) {
+  ModelQuantizer quantizer(context, source);
+  std::vector<LayerChoice> choices;
+  for (const Layer& layer : quantizer.layers()) {
+    choices.push_back(default_choice(layer, bits, activations));
+  }
+  quantizer.choose(context, choices);
+  quantizer.observe(feeds);
+  quantizer.write(context, output, {&feeds, 1});
+}
+
+TEST(Digest, OfAQuantizedImageModelAndOfItsOutputsIsTheCommittedOne) {
+  const ScratchFolder folder;
+  const fs::path source = folder.path() / "float.onnx";
+  const fs::path quantized = folder.path() / "int8.onnx";
+  write_onnx(float_image_model(), source);
+  const Feeds feeds{{"images", seeded_uniform({kSamples, 3, 17, 19}, 99, 2)}};
+  on_every_backend([&](const Context& context) {
+    EXPECT_EQ(digest_of_outputs(context, source, feeds), "25ca04d58c4fcf0d");
+    quantize_on(context, source, quantized, 8, Activations::kStatic, feeds);
+    EXPECT_EQ(digest_of_file(quantized), "d49687ff473117e7");
+    EXPECT_EQ(digest_of_outputs(context, quantized, feeds), "2e51440580985dae");
+    EXPECT_EQ(digest_of_outputs(context, SAMEBITS_TEST_DATA "/images-static-v1.onnx", feeds),
+              "2e51440580985dae");
+    quantize_on(context, source, quantized, 8, Activations::kDynamic, feeds);
+    EXPECT_EQ(digest_of_file(quantized), "a9d9929844f749ef");
+    EXPECT_EQ(digest_of_outputs(context, quantized, feeds), "0c4992ccd5e4b217");
+    EXPECT_EQ(digest_of_outputs(context, SAMEBITS_TEST_DATA "/images-dynamic-v1.onnx", feeds),
+              "0c4992ccd5e4b217");
+  });
+}
+
+std::string digest_of_sampled_logits(const Context& context, const fs::path& model) {
+  Decoder decoder(model, 64, context.pool.threads(), context.kernels);
+  Decoder::State state;
+  std::vector<int64_t> tokens{3, 1, 4, 1, 5};
+  Digest digest;
+  for (int64_t step = 0; step < kTokens; ++step) {
+    const Tensor logits = decoder.feed(state, tokens, 1);
+    digest.add(logits);
+    tokens = {sample_token(context.kernels, std::span(logits.data<float>(), logits.count()),
+                           {2, 20, 0.9F, 7}, step)};
+  }
+  return digest.hex();
+}
+
+TEST(Digest, OfACuredInt4DecoderAndOfWhatItSamplesIsTheCommittedOne) {
+  const ScratchFolder folder;
+  const fs::path source = folder.path() / "float.onnx";
+  const fs::path quantized = folder.path() / "int4.onnx";
+  write_float_decoder(source);
+  const Tensor no_past(DType::kFloat32, {kSamples, 1, 0, 16});
+  const Feeds feeds{{"input_ids", token_ids()},
+                    {"position_ids", token_ids()},
+                    {"attention_mask", for_each_token([](int64_t) { return 1; })},
+                    {"past_key_values.0.key", no_past},
+                    {"past_key_values.0.value", no_past}};
+  on_every_backend([&](const Context& context) {
+    quantize_on(context, source, quantized, 4, Activations::kDynamic, feeds);
+    EXPECT_EQ(digest_of_file(quantized), "642139344991cc98");
+    EXPECT_EQ(digest_of_sampled_logits(context, quantized), "1b12f8d42a03d6f5");
+    EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-int4-v1.onnx"),
+              "1b12f8d42a03d6f5");
+  });
+}
+
 TEST(Digest, OfAStoredEncodersOutputsIsTheCommittedOne) {
   const Feeds feeds{{"input_ids", token_ids()},
                     {"attention_mask", for_each_token([](int64_t id) { return id % 5 != 4; })},
@@ -86,7 +220,7 @@ TEST(Digest, OfAQuantizedTextModelAndOfItsOutputsIsTheCommittedOne) {
   write_onnx(float_text_model(), source);
   const Feeds feeds{{"ids", token_ids()}};
   on_every_backend([&](const Context& context) {
-    EXPECT_EQ(quantize_model(context, source, quantized).layers.size(), 3U);
+    EXPECT_EQ(quantize_model(context, source, quantized).cures.size(), 3U);
     EXPECT_EQ(digest_of_file(quantized), "4e5cfacfecd0cab2");
     EXPECT_EQ(digest_of_outputs(context, source, feeds), "7550f23441b0157b");
     EXPECT_EQ(digest_of_outputs(context, quantized, feeds), "bcd68f367932d9bf");

@@ -22,7 +22,7 @@ def saved_operators(path):
     return {node.op_type for node in onnx.load(path).graph.node}
 
 
-def test_optimized_minilm_is_fused_and_quantized_as_the_plain_one(minilm, minilm_int8, tmp_path):
+def test_optimized_minilm_is_fused_and_quantized_as_the_plain_one(minilm, tmp_path):
     source, output = tmp_path / "optimized.onnx", tmp_path / "int8.onnx"
     optimize_model(str(minilm), "bert", opt_level=0).save_model_to_file(str(source))
     assert {"Attention", "SkipLayerNormalization", "BiasGelu"} <= saved_operators(source)
@@ -32,7 +32,10 @@ def test_optimized_minilm_is_fused_and_quantized_as_the_plain_one(minilm, minilm
     onnx.checker.check_model(output, full_check=True)
     assert report.output_bytes < 0.26 * report.input_bytes
     assert_fully_fused(session := sb.Session(output), 6)
-    plain = sb.Session(minilm_int8).run(None, feeds)[0]
+    sb.quantize_model(
+        minilm, tmp_path / "plain.onnx", cures=()
+    )  # as the other, which has no tokenizer
+    plain = sb.Session(tmp_path / "plain.onnx").run(None, feeds)[0]
     assert cosine(session.run(None, feeds)[0].ravel(), plain.ravel()) > 0.995
 
 

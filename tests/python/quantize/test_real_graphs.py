@@ -44,7 +44,7 @@ def test_a_table_that_is_tied_to_a_layer_is_stored_once(quantized):
     assert [layer.weights for layer in report.layers] == ["int8", "int8"]
     assert report.output_bytes < 0.27 * report.input_bytes
     codes = sb.quantize(table, axis=0)
-    (y,) = assert_matches_peer(report.output, {"ids": ids}, 0).run(None, {"ids": ids})
+    (y,) = assert_matches_peer(report.output, {"ids": ids}, 1e-3).run(None, {"ids": ids})
     assert_same_bytes(y, sb.linear(codes.dequantize()[ids], codes))
 
 

@@ -1,0 +1,150 @@
+"""Classifiers: agreement with float, and speed against ONNX Runtime's static int8."""
+
+import csv
+import logging
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import peers
+import samebits as sb
+from samebits._arrays import Array
+from samebits._images import ImageEncoder
+from samebits._model_files import find_model
+from timing import alternate, at_limit, median, run_peak, speedup
+
+NETWORKS = {
+    "ResNet-18": "timm/resnet18.a1_in1k",
+    "ResNet-50": "microsoft/resnet-50",
+    "ViT-base": "google/vit-base-patch16-224",
+}
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_CALIBRATION_STEP = 5
+
+
+class ClassifierBench:
+    def __init__(self, data: Path, work: Path) -> None:
+        self.data, self.work = data, work
+        self.pictures = sorted((data / "images").glob("*.jpg"))
+
+    def _batches(self, model: str, calibrating: bool) -> Iterator[dict[str, Array]]:
+        files = find_model(model)
+        encoder = ImageEncoder(files, sb.Session(files.onnx).get_inputs()[0])
+        for index, path in enumerate(self.pictures):
+            if (index % _CALIBRATION_STEP == 0) == calibrating:
+                yield encoder.stack([encoder.prepare(path, path.name)])
+
+    def _variants(self, name: str, source: Path, model: str) -> dict[str, Path]:
+        """Quantizes in each way, unless that was done."""
+        kinds = ["dynamic"] + ["dynamic, with data"] * (name == "ViT-base")
+        kinds += ["static", "ort"] * (name != "ViT-base")
+        files = {kind: self.work / f"{name} {kind}.onnx" for kind in kinds}
+        for kind, path in files.items():
+            data = self._batches(model, calibrating=True)
+            if path.exists():
+                continue
+            if kind == "ort":
+                peers.quantize_static(source, path, data)
+            else:
+                activations = kind.partition(",")[0]
+                sb.quantize_model(
+                    source, path, "int8", activations, None if kind == "dynamic" else data
+                )
+        return files
+
+    def agreement(self) -> list[dict[str, Any]]:
+        rows = []
+        for name, model in NETWORKS.items():
+            source = find_model(model).onnx
+            sessions: dict[str, Any] = {"float": sb.Session(source)}
+            for kind, path in self._variants(name, source, model).items():
+                if kind == "ort":
+                    sessions["ONNX Runtime, static per channel"] = peers.open_session(
+                        path, 1, exact=True
+                    )
+                else:
+                    sessions[kind] = sb.Session(path)
+            logits = np.array(
+                [
+                    [session.run(None, feeds)[0][0] for session in sessions.values()]
+                    for feeds in self._batches(model, calibrating=False)
+                ]
+            )
+            centred = logits - logits.mean(-1, keepdims=True)
+            for index, kind in list(enumerate(sessions))[1:]:
+                noise = np.square(centred[:, index] - centred[:, 0]).sum()
+                rows.append(
+                    {
+                        "model": name,
+                        "kind": kind,
+                        "top1": float(
+                            (logits[:, index].argmax(1) == logits[:, 0].argmax(1)).mean()
+                        ),
+                        "snr_db": float(10 * np.log10(np.square(centred[:, 0]).sum() / noise)),
+                    }
+                )
+        return rows
+
+    def sentiment(self) -> list[dict[str, Any]]:
+        with (self.data / "sst2-dev.csv").open(encoding="utf-8", newline="") as file:
+            examples = list(csv.DictReader(file))
+        sb.quantize_model(SENTIMENT, self.work / "sst2")
+        rows = []
+        for kind, model in (("float32", SENTIMENT), ("int8", str(self.work / "sst2"))):
+            found = sb.Classifier(model).predict([example["text"] for example in examples])
+            right = [
+                (best["label"] == "POSITIVE") == (example["label"] == "1")
+                for (best, *_), example in zip(found, examples, strict=True)
+            ]
+            rows.append({"kind": kind, "accuracy": float(np.mean(right))})
+        return rows
+
+    def _random_mobilenet(self) -> Path:
+        import timm
+        import torch
+
+        path = self.work / "mobilenet.onnx"
+        torch.manual_seed(0)
+        network, images = timm.create_model("mobilenetv2_100"), torch.randn(4, 3, 224, 224)
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            for _ in range(30):  # so that batch norm's statistics fit the random weights
+                network(images)
+            torch.onnx.export(
+                network.eval(), (images[:1],), path, input_names=["pixel_values"], dynamo=False
+            )
+        return path
+
+    def speed(self, rounds: int) -> list[dict[str, Any]]:
+        logging.getLogger("samebits").setLevel(logging.ERROR)
+        model, rows = NETWORKS["ResNet-50"], []
+        feeds = next(self._batches(model, calibrating=False))
+        sources = {"ResNet-50": find_model(model).onnx, "MobileNet v2": self._random_mobilenet()}
+        for name, source in sources.items():
+            files = self._variants(name, source, model)
+            sessions = {
+                "float": sb.Session(source, 1),
+                "static": sb.Session(files["static"], 1),
+                "dynamic": sb.Session(files["dynamic"], 1),
+                "default": peers.open_session(files["ort"], 1),
+                "exact": peers.open_session(files["ort"], 1, exact=True),
+            }
+            calls = {kind: partial(session.run, None, feeds) for kind, session in sessions.items()}
+            times = alternate(calls | {"limit": run_peak}, rounds)
+            limit = at_limit(times["limit"], peers.count_operations(source))
+            rows += [
+                {
+                    "model": name,
+                    "kind": kind,
+                    "ms": 1e3 * median(times[kind]),
+                    "vs_exact": speedup(times[kind], times["exact"]),
+                    "vs_default": speedup(times[kind], times["default"]),
+                    "vs_float": speedup(times[kind], times["float"]),
+                    "share": speedup(times[kind], limit),
+                }
+                for kind in ("static", "dynamic")
+            ]
+        return rows

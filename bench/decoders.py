@@ -1,0 +1,174 @@
+"""Language models in samebits, ONNX Runtime and llama.cpp: perplexity, size, speed and memory."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from scipy.special import logsumexp
+
+import peers
+import samebits as sb
+from llama_peer import LlamaPeer, write_q4_0
+from samebits import _core
+from samebits._arrays import Array
+from samebits._model_files import find_model
+from samebits._tokenizer import load_tokenizer
+from timing import Times, fastest, median, speedup
+
+MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}
+_WINDOW = 512
+_WINDOWS = 8
+_PROMPT = 128
+_DECODED = 32
+# The weights' type, and whether it gets the calibration text.
+_OURS = {"int8": ("int8", False), "int4, no data": ("int4", False), "int4": ("int4", True)}
+
+
+class Engine(Protocol):
+    def restart(self) -> None: ...
+    def feed(self, tokens: Sequence[int], wanted: int) -> Array: ...
+
+
+class Ours:
+    def __init__(self, model: Path | str, threads: int) -> None:
+        self._core = sb.Generator(model, threads=threads)._core
+
+    def restart(self) -> None:
+        self._state = _core.DecoderState()
+
+    def feed(self, tokens: Sequence[int], wanted: int) -> Array:
+        return self._core.feed(self._state, tokens, wanted)
+
+
+class OnnxRuntime:
+    def __init__(self, path: Path, threads: int) -> None:
+        self._session = peers.open_session(path, threads)
+        self._caches = [port for port in self._session.get_inputs() if "past" in port.name]
+
+    def restart(self) -> None:
+        self._past = [np.zeros((1, p.shape[1], 0, p.shape[3]), np.float32) for p in self._caches]
+
+    def feed(self, tokens: Sequence[int], wanted: int) -> Array:
+        length = self._past[0].shape[2]
+        feeds = {
+            "input_ids": np.array([tokens]),
+            "attention_mask": np.ones((1, length + len(tokens)), np.int64),
+            "position_ids": length + np.arange(len(tokens))[None],
+            "rows": np.arange(len(tokens) - wanted, len(tokens)),
+        }
+        feeds |= {port.name: past for port, past in zip(self._caches, self._past, strict=True)}
+        logits, *self._past = self._session.run(None, feeds)
+        return np.asarray(logits[0])
+
+
+def _perplexity(engine: Engine, ids: list[int]) -> float:
+    losses = []
+    for window in np.reshape(ids[: _WINDOWS * _WINDOW], (-1, _WINDOW)).tolist():
+        engine.restart()
+        logits = engine.feed(window[:-1], _WINDOW - 1)
+        losses.append(logsumexp(logits, 1) - logits[np.arange(_WINDOW - 1), window[1:]])
+    return float(np.exp(np.mean(losses, dtype=np.float64)))
+
+
+def _size_of(path: Path) -> int:
+    files = path.glob("model.onnx*") if path.is_dir() else path.parent.glob(f"{path.name}*")
+    return sum(file.stat().st_size for file in files)
+
+
+class DecoderBench:
+    def __init__(self, data: Path, work: Path) -> None:
+        text = (data / "wikitext2-dev.txt").read_text("utf-8")
+        self.judged, self.work = text[: len(text) // 20], work
+        self.calibration = work / "calibration.txt"
+        self.calibration.write_text(text[-len(text) // 4 :][:40_000], "utf-8")
+
+    def _ours(self, name: str, kind: str) -> tuple[Path, dict[str, float]]:
+        """Quantized in a process of its own, with that one's seconds and peak memory."""
+        folder, (weights, has_data) = self.work / f"{name} {kind}", _OURS[kind]
+        if not (folder / "cost.json").exists():
+            source = find_model(MODELS[name]).folder
+            options = {"weights": weights, "data": str(self.calibration) if has_data else None}
+            script = Path(__file__).with_name("footprint.py")
+            detail = json.dumps({"output": str(folder), **options})
+            cost = subprocess.check_output([sys.executable, script, "quantize", source, detail])
+            (folder / "cost.json").write_bytes(cost)
+        return folder, json.loads((folder / "cost.json").read_bytes())
+
+    def _peer(self, name: str, kind: str) -> Path:
+        path = self.work / f"{name} {kind}.{'gguf' if kind == 'llama.cpp' else 'onnx'}"
+        if not path.exists() and kind == "llama.cpp":
+            files = ["config.json", "model.safetensors"]
+            write_q4_0(Path(snapshot_download(MODELS[name], allow_patterns=files)), path)
+        elif not path.exists():
+            peers.quantize_decoder(find_model(MODELS[name]).onnx, path, kind == "ort")
+        return path
+
+    def _ids(self, name: str) -> list[int]:
+        return list(load_tokenizer(find_model(MODELS[name])).encode(self.judged).ids)
+
+    def perplexity(self) -> list[dict[str, Any]]:
+        rows = []
+        for name, model in MODELS.items():
+            ids, threads = self._ids(name), _core.num_threads()
+            opened: dict[str, tuple[Callable[[Path, int], Engine], Path, dict[str, float]]] = {
+                "float32": (Ours, find_model(model).folder, {}),
+                **{kind: (Ours, *self._ours(name, kind)) for kind in _OURS},
+                "llama.cpp, Q4_0": (LlamaPeer, self._peer(name, "llama.cpp"), {}),
+                "ONNX Runtime, 4 bits": (OnnxRuntime, self._peer(name, "ort"), {}),
+                "the same with a float head": (OnnxRuntime, self._peer(name, "ort body"), {}),
+            }
+            found = {
+                kind: _perplexity(load(path, threads), ids)
+                for kind, (load, path, _) in opened.items()
+            }
+            rows += [
+                {
+                    "model": name,
+                    "kind": kind,
+                    "mb": _size_of(path) / 1e6,
+                    "perplexity": found[kind],
+                    "rise": found[kind] / found["float32"] - 1,
+                    **cost,
+                }
+                for kind, (_, path, cost) in opened.items()
+            ]
+        return rows
+
+    def speed(self, threads: int, rounds: int) -> list[dict[str, Any]]:
+        name = next(iter(MODELS))
+        ids = self._ids(name)
+        engines: dict[str, Engine] = {
+            "ours": Ours(self._ours(name, "int4")[0], threads),
+            "ort": OnnxRuntime(self._peer(name, "ort"), threads),
+            "llama": LlamaPeer(self._peer(name, "llama.cpp"), threads),
+            "llama flash": LlamaPeer(self._peer(name, "llama.cpp"), threads, flash_attention=True),
+        }
+        phases: dict[str, Times] = {
+            phase: {kind: [] for kind in engines} for phase in ("prefill", "decode")
+        }
+        for _ in range(rounds):
+            for kind, engine in engines.items():
+                engine.restart()
+                seconds = []
+                for tokens in [ids[:_PROMPT], *([token] for token in ids[_PROMPT:][:_DECODED])]:
+                    start = time.perf_counter()
+                    engine.feed(tokens, 1)
+                    seconds.append((time.perf_counter() - start) / len(tokens))
+                phases["prefill"][kind].append(seconds[0])
+                phases["decode"][kind].append(median(seconds[1:]))
+        return [
+            {
+                "phase": phase,
+                "threads": threads,
+                "rate": 1 / median(times["ours"]),
+                "vs_ort": speedup(times["ours"], times["ort"]),
+                "vs_llama": speedup(times["ours"], fastest(times, "llama")),
+            }
+            for phase, times in phases.items()
+        ]

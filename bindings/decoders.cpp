@@ -1,0 +1,81 @@
+// Language models: building, running and sampling.
+#include "bindings.h"
+#include "samebits/io/decoder_builder.h"
+#include "samebits/ops/sampling.h"
+#include "samebits/runtime/decoder.h"
+
+namespace samebits {
+
+namespace {
+
+using namespace nb::literals;
+namespace fs = std::filesystem;
+
+void build_decoder(const nb::handle fields, const std::vector<fs::path>& weights,
+                   const fs::path& output) {
+  DecoderSettings settings;
+  const auto read = [&]<typename T>(const char* name, T& member) {
+    member = nb::cast<T>(fields.attr(name));
+  };
+  read("is_gpt2", settings.is_gpt2);
+  read("layers", settings.layers);
+  read("heads", settings.heads);
+  read("key_heads", settings.key_heads);
+  read("head_size", settings.head_size);
+  read("epsilon", settings.epsilon);
+  read("activation", settings.activation);
+  read("ties_embeddings", settings.ties_embeddings);
+  read("scales_scores", settings.scales_scores);
+  read("scales_scores_by_layer", settings.scales_scores_by_layer);
+  read("rotary_base", settings.rotary_base);
+  read("stretch", settings.stretch);
+  read("trained_context", settings.trained_context);
+  read("slow_turns", settings.slow_turns);
+  read("fast_turns", settings.fast_turns);
+  const nb::gil_scoped_release released;
+  write_decoder(settings, weights, output);
+}
+
+void open_decoder(Decoder* self, const fs::path& path, int64_t context,
+                  std::optional<int64_t> threads, const std::optional<std::string>& backend) {
+  const Kernels& kernels = backend_or_default(backend);
+  const int64_t count = threads ? *threads : default_thread_count();
+  const nb::gil_scoped_release released;
+  new (self) Decoder(path, context, count, kernels);
+}
+
+int64_t next_token(Decoder& decoder, Decoder::State& state, const std::vector<int64_t>& tokens,
+                   float temperature, int64_t top_k, float top_p, uint64_t seed) {
+  const Tensor logits = decoder.feed(state, tokens, 1);
+  return sample_token(decoder.session().context().kernels,
+                      std::span(logits.data<float>(), logits.count()),
+                      {temperature, top_k, top_p, seed}, std::ssize(state.tokens));
+}
+
+}  // namespace
+
+void bind_decoders(nb::module_& module) {
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  using Tokens = const std::vector<int64_t>&;
+  module.def("build_decoder", build_decoder);
+  nb::class_<Decoder::State>(module, "DecoderState").def(nb::init<>());
+  nb::class_<Decoder>(module, "Decoder")
+      .def("__init__", open_decoder, "path"_a, "context"_a, "threads"_a.none(), "backend"_a.none())
+      .def_prop_ro("grows_in_place", &Decoder::grows_in_place)
+      .def(
+          "feed",
+          [](Decoder& decoder, Decoder::State& state, Tokens tokens, int64_t wanted) {
+            return decoder.feed(state, tokens, wanted);
+          },
+          Released())
+      .def("next_token", next_token, Released())
+      .def(
+          "log_likelihood",
+          [](Decoder& decoder, Decoder::State& state, Tokens tokens, Tokens following) {
+            return log_likelihood(decoder.session().context(),
+                                  decoder.feed(state, tokens, std::ssize(following)), following);
+          },
+          Released());
+}
+
+}  // namespace samebits

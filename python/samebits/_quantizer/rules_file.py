@@ -1,0 +1,67 @@
+"""rules.toml: a [[rule]] table for each Rule."""
+
+import dataclasses
+import difflib
+import json
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from samebits._errors import Error, FileError, InvalidValueError
+from samebits._rules import Rule
+from samebits._texts import encoding_of
+
+_KEYS = [field.name for field in dataclasses.fields(Rule)]
+
+
+def _refuse_unknown(keys: Iterable[str], known: list[str], where: str) -> None:
+    for key in keys:
+        if key not in known:
+            close = difflib.get_close_matches(key.lower(), known, 1)
+            hint = f"did you mean '{close[0]}'? The" if close else "the"
+            raise InvalidValueError(
+                f"{where} has the unknown key '{key}'; {hint} keys are {', '.join(known)}"
+            )
+
+
+def _rule(table: dict[str, Any], where: str) -> Rule:
+    _refuse_unknown(table, _KEYS, where)
+    try:
+        # TOML has no None.
+        return Rule(
+            **{k: v for k, v in table.items() if not (k.endswith("qtype") and v == "float")}
+        )
+    except Error as error:
+        raise InvalidValueError(f"in {where}, {error}") from None
+
+
+def read_rules(path: Path) -> list[Rule]:
+    try:
+        data = path.read_bytes()
+        text = data.decode(encoding_of(data)).removeprefix("\ufeff")
+        content = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise FileError(f"cannot read '{path}': {error.strerror or error}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidValueError(f"'{path}' is not a TOML file: {error}") from None
+    _refuse_unknown(content, ["rule"], f"'{path}'")
+    tables = content.get("rule")
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise InvalidValueError(f"'{path}' has no rule; each one starts with a line [[rule]]")
+    return [_rule(table, f"rule {number} of '{path}'") for number, table in enumerate(tables, 1)]
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, str) and value.isprintable() and "'" not in value:
+        return f"'{value}'"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def rules_text(rules: Iterable[Rule]) -> str:
+    lines = ["# With the same model, data and cures, these rules give the same bytes."]
+    for rule in rules:
+        options = {"module_path": rule.module_path, "weight_qtype": "float"}
+        options |= rule._changed_options()
+        lines += ["", "[[rule]]", *(f"{key} = {_toml(value)}" for key, value in options.items())]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""Measuring what a quantized model loses, and showing it."""

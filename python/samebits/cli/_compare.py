@@ -1,0 +1,23 @@
+from typing import Annotated
+
+import typer
+
+from samebits._reports import compare as comparing
+from samebits.cli._common import Column, Json, Revision, working
+from samebits.cli._report import Data, Page, check_page, show
+
+
+def compare(
+    source: Annotated[str, typer.Argument(metavar="FLOAT", help="The float model.")],
+    quantized: Annotated[str, typer.Argument(metavar="QUANTIZED", help="What was made of it.")],
+    data: Data = None,
+    column: Column = None,
+    page: Page = None,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a quantized model loses, and in which layers."""
+    check_page(page)
+    with working("comparing"):
+        report = comparing.compare(source, quantized, data, column=column, revision=revision)
+    show(report, page, as_json, every_layer=True)

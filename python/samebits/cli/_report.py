@@ -1,0 +1,101 @@
+"""Shows a report in the terminal, as JSON, or as a page."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from samebits._errors import InvalidValueError
+from samebits._files import check_replaceable, replacing
+from samebits._reports.page import ADVICE
+from samebits._reports.report import Layer, Report
+from samebits.cli._common import print_json, print_table, say, size_text
+
+Page = Annotated[
+    Path | None,
+    typer.Option("--report", help="An .html page to write, with plots and every layer."),
+]
+Data = Annotated[
+    Path | None,
+    typer.Option(help="A folder of images, a file of texts, or an .npz file of inputs."),
+]
+_CHANNELS_SHOWN = 8
+
+
+def check_page(page: Path | None) -> None:
+    """Before the work, and so that a slip cannot overwrite a model or the data."""
+    if page is not None:
+        check_replaceable(page)
+        if page.suffix.lower() not in (".html", ".htm"):
+            raise InvalidValueError(f"--report is '{page}'; its name must end in .html")
+
+
+def _cell(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
+
+
+def _print_layers(layers: Sequence[Layer]) -> None:
+    say()
+    print_table(
+        ["layer", "weights", "SNR dB", "effect", "outlier", "size", "ms"],
+        (
+            [
+                layer.name,
+                layer.weights,
+                _cell(layer.snr_db, ".1f"),
+                _cell(layer.effect, ".1e"),
+                _cell(layer.input_outlier, ".0f"),
+                "" if layer.bytes is None else size_text(layer.bytes),
+                _cell(layer.ms, ".2f"),
+            ]
+            for layer in layers
+        ),
+    )
+
+
+def _print_outputs(report: Report) -> None:
+    for output in report.outputs:
+        top1 = "" if output.top1 is None else f", top-1 agreement {output.top1:.1%}"
+        cosines = f"mean {output.cosine_mean:.5f}, worst {output.cosine_min:.5f}"
+        say(f"output   {output.name}: cosine {cosines}")
+        say(f"         signal to noise {output.snr_db:.1f} dB{top1}")
+        if decibels := output.channel_snr_db:
+            say(f"         worst channel {decibels.index(min(decibels))} at {min(decibels):.1f} dB")
+        if lost := output.lost_channels:
+            more = " and more" * (len(lost) > _CHANNELS_SHOWN)
+            say(f"         lost channels: {', '.join(map(str, lost[:_CHANNELS_SHOWN]))}{more}")
+        say(f"         worst samples: {', '.join(str(s['sample']) for s in output.worst_samples)}")
+
+
+def show(report: Report, page: Path | None, as_json: bool, every_layer: bool) -> None:
+    if page is not None:
+        with replacing(page) as file:
+            file.write(report.to_html().encode(errors="replace"))
+    if as_json:
+        print_json(report.to_dict())
+        return
+    before, after = size_text(report.input_bytes), size_text(report.output_bytes)
+    say(f"size     {before} -> {after} ({report.output_bytes / report.input_bytes:.1%})")
+    for weights in ("int4", "int8"):
+        if counts := Counter(layer.op for layer in report.layers if layer.weights == weights):
+            say(f"{weights:<8} {', '.join(f'{count} {op}' for op, count in counts.items())}")
+    for layer in report.layers:
+        if layer.reason is not None:
+            say(f"float    {layer.name} {layer.shape}: {layer.reason}")
+    if cures := Counter(cure for layer in report.layers for cure in layer.cures):
+        say(f"cures    {', '.join(f'{cure} in {count}' for cure, count in cures.items())}")
+    if search := report.search:
+        say(f"search   raised {search['raised_layers']} layers, and wrote {search['rules']}")
+        cosine, count = search["held_out_cosine"], search["held_out_samples"]
+        say(f"         cosine {cosine:.5f} on {count} samples that it did not use")
+    _print_outputs(report)
+    source = "your data" if report.checked_on == "data" else report.checked_on
+    say(f"verdict  {report.verdict}" + f", on {report.samples} samples of {source}" * bool(source))
+    for line in report.problems + [ADVICE[report.verdict]] * (report.verdict != "good"):
+        say(f"         {line}")
+    if every_layer:
+        _print_layers(sorted(report.layers, key=lambda layer: -(layer.effect or 0)))
+    elif report.blamed:
+        _print_layers(report.blamed)

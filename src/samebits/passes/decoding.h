@@ -1,0 +1,20 @@
+// Rewrites an optimised language model for runtime/decoder.h, which feeds the inputs that these
+// add.
+#pragma once
+#include "samebits/graph/graph.h"
+#include "samebits/ops/context.h"
+
+namespace samebits {
+
+// int64 [2]: how many tokens the caches hold, and how many they have room for.
+inline constexpr const char* kCacheCursor = "samebits.cache_cursor";
+// int64 [rows]: the tokens whose logits are wanted.
+inline constexpr const char* kLogitRows = "samebits.logit_rows";
+
+// Makes attention append to the inputs whose names start with `prefix`, and drops every output but
+// the logits. If anything else reads those inputs' values, it changes nothing and returns false.
+bool cache_in_place(const Context& context, Graph& graph, std::string_view prefix);
+
+void select_logits(Graph& graph);
+
+}  // namespace samebits

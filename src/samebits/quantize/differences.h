@@ -1,0 +1,28 @@
+// How far a quantized result is from the float one. The sums are float64 and in order, since the
+// search for a mix of precisions decides by them.
+#pragma once
+#include <vector>
+
+#include "samebits/tensor/tensor.h"
+
+namespace samebits {
+
+struct Difference {
+  void add(double expected, double actual) {
+    signal += expected * expected;
+    product += expected * actual;
+    noise += (actual - expected) * (actual - expected);
+  }
+  void add(const Tensor& expected, const Tensor& actual);
+  // 1 for equal values, even zeros; 0 if one side is zero or not finite.
+  double cosine() const;
+
+  double signal = 0;
+  double product = 0;
+  double noise = 0;
+};
+
+// For float32 tensors of one shape: a Difference for each index of `axis`.
+std::vector<Difference> differences_along(const Tensor& expected, const Tensor& actual, int axis);
+
+}  // namespace samebits

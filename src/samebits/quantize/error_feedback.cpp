@@ -1,0 +1,149 @@
+#include "samebits/quantize/error_feedback.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "samebits/base/checked.h"
+#include "samebits/ops/packing.h"
+
+namespace samebits {
+
+namespace {
+
+constexpr int64_t kBlock = 32;
+// Each column's energy is raised by this share, and by more where samples are few: that keeps the
+// matrix positive definite, and chance correlations from being believed.
+constexpr float kLeastDamping = 0.01F;
+constexpr float kDampingPerColumn = 0.1F;
+constexpr float kSmallestEnergy = 1e-20F;
+
+// output[rows][kBlock] = input x matrix, which has at most kBlock columns.
+void multiply(const Context& context, StridedRows input, int64_t rows,
+              const WeightView<float>& matrix, float* output) {
+  const Tensor panels = pack_float_panels(context, matrix);
+  context.pool.run(ceil_div(rows, kBlockRows), [&](int64_t block) {
+    const int64_t row = block * kBlockRows;
+    context.kernels.float_product({input.data + row * input.stride,
+                                   input.stride,
+                                   std::min(kBlockRows, rows - row),
+                                   matrix.depth,
+                                   panels.data<float>(),
+                                   matrix.columns,
+                                   {.output = output + row * kBlock, .output_stride = kBlock}});
+  });
+}
+
+}  // namespace
+
+ErrorFeedback::ErrorFeedback(const Context& context, const Tensor& inputs)
+    : size_(inputs.shape()[1]),
+      order_(size_),
+      factor_(Tensor::zeros(DType::kFloat32, {size_, size_})) {
+  const int64_t samples = inputs.shape()[0];
+  const WeightView<float> view{inputs.data<float>(), samples, size_, size_, 1};
+  std::vector<double> energies(size_);
+  for (int64_t sample = 0; sample < samples; ++sample) {
+    for (int64_t column = 0; column < size_; ++column) {
+      energies[column] += static_cast<double>(view.at(sample, column)) * view.at(sample, column);
+    }
+  }
+  std::iota(order_.begin(), order_.end(), 0);
+  std::stable_sort(order_.begin(), order_.end(),
+                   [&](int64_t a, int64_t b) { return energies[a] < energies[b]; });
+  // Only ratios matter, and at this scale no sum can overflow.
+  const auto unit =
+      static_cast<float>(1 / std::sqrt(std::max<double>(energies[order_.back()], kSmallestEnergy)));
+  Tensor series(DType::kFloat32, {size_, samples});
+  for (int64_t first = 0; first < samples; first += kBlock) {
+    for (int64_t k = 0; k < size_; ++k) {
+      for (int64_t sample = first; sample < std::min(first + kBlock, samples); ++sample) {
+        series.data<float>()[k * samples + sample] = view.at(sample, order_[k]) * unit;
+      }
+    }
+  }
+  const float damping = kLeastDamping + kDampingPerColumn * static_cast<float>(size_) /
+                                            static_cast<float>(std::max<int64_t>(samples, 1));
+  for (int64_t first = 0; first < size_; first += kBlock) {
+    factor_block(context, series, first, damping);
+  }
+  // From Cholesky's factor to the one with a unit diagonal; the rows above keep theirs until last.
+  auto* factor = factor_.data<float>();
+  for (int64_t j = size_ - 1; j >= 0; --j) {
+    for (int64_t k = 0; k <= j; ++k) {
+      factor[j * size_ + k] /= factor[k * size_ + k];
+    }
+  }
+}
+
+void ErrorFeedback::factor_block(const Context& context, const Tensor& series, int64_t first,
+                                 float damping) {
+  const int64_t samples = series.shape()[1];
+  const int64_t width = std::min(kBlock, size_ - first);
+  const int64_t rows = size_ - first;
+  const float* rest = series.data<float>() + first * samples;
+  float* done = factor_.data<float>() + first * size_;
+  std::vector<float> moments(rows * kBlock);
+  std::vector<float> explained(rows * kBlock);
+  multiply(context, {rest, samples}, rows, {rest, samples, width, 1, samples}, moments.data());
+  multiply(context, {done, size_}, rows, {done, first, width, 1, size_}, explained.data());
+  for (int64_t row = 0; row < rows; ++row) {
+    float* own = done + row * size_ + first;
+    for (int64_t k = 0; k <= std::min(row, width - 1); ++k) {
+      const float* other = done + k * size_ + first;
+      const float moment = moments[row * kBlock + k];
+      const float left =
+          moment - explained[row * kBlock + k] - std::inner_product(own, own + k, other, 0.0F);
+      own[k] = k < row ? left / other[k]
+                       : std::sqrt(std::max(left, 0.0F) + damping * moment + kSmallestEnergy);
+    }
+  }
+}
+
+// `errors` holds the block's weights on entry.
+void ErrorFeedback::round_block(const WeightGrids& grids, int64_t row, int64_t first,
+                                float* targets, float* errors, int8_t* codes) const {
+  for (int64_t k = std::min(kBlock, size_ - first) - 1; k >= 0; --k) {
+    const int64_t column = order_[first + k];
+    const float scale = grids.scale.data<float>()[grids.index(row, column)];
+    const float zero_point = grids.zero_point.data<int8_t>()[grids.index(row, column)];
+    const float nearest = std::nearbyint((errors[k] + targets[k]) * (1 / scale)) + zero_point;
+    const float code = std::min(static_cast<float>(grids.type->highest),
+                                std::max(static_cast<float>(grids.type->lowest), nearest));
+    codes[column] = static_cast<int8_t>(code);
+    const float error = errors[k] - (code - zero_point) * scale;
+    errors[k] = error;
+    const float* shares = factor_.data<float>() + (first + k) * size_ + first;
+    for (int64_t i = 0; i < k; ++i) {
+      targets[i] += error * shares[i];
+    }
+  }
+}
+
+Tensor ErrorFeedback::codes(const Context& context, const Tensor& rows,
+                            const WeightGrids& grids) const {
+  const int64_t count = rows.shape()[0];
+  Tensor codes(DType::kInt8, rows.shape());
+  std::vector<float> errors(rows.count());
+  for (int64_t row = 0; row < count; ++row) {
+    std::transform(order_.begin(), order_.end(), &errors[row * size_],
+                   [&](int64_t column) { return rows.data<float>()[row * size_ + column]; });
+  }
+  std::vector<float> targets(count * kBlock);
+  for (int64_t first = (size_ - 1) / kBlock * kBlock; first >= 0; first -= kBlock) {
+    if (const int64_t end = first + kBlock; end < size_) {
+      multiply(context, {&errors[end], size_}, count,
+               {factor_.data<float>() + end * size_ + first, size_ - end, kBlock, size_, 1},
+               targets.data());
+    }
+    context.pool.for_ranges(count, kBlock * kBlock, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        round_block(grids, row, first, &targets[row * kBlock], &errors[row * size_ + first],
+                    codes.data<int8_t>() + row * size_);
+      }
+    });
+  }
+  return codes;
+}
+
+}  // namespace samebits

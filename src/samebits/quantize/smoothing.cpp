@@ -1,0 +1,222 @@
+#include "samebits/quantize/smoothing.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+
+#include "samebits/base/checked.h"
+#include "samebits/base/scalar_math.h"
+#include "samebits/ops/packing.h"
+
+namespace samebits {
+
+namespace {
+
+constexpr std::array<double, 4> kStrengths{0, 0.25, 0.5, 0.75};
+// The noise is estimated on this many samples and outputs, evenly spread.
+constexpr int64_t kMostSamples = 512;
+constexpr int64_t kMostOutputs = 256;
+// A step at run time must at least lower the noise's power to this.
+constexpr double kWorthwhile = 0.9;
+// No channel is taken for smaller than this share of the mean: other data may use it more.
+constexpr double kSmallestShare = 0.25;
+
+template <typename Value>
+std::vector<double> floored(int64_t count, Value value_of) {
+  std::vector<double> values(count);
+  double total = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    values[i] = value_of(i);
+    total += values[i];
+  }
+  for (double& value : values) {
+    value = total > 0 ? std::max(value, kSmallestShare * total / static_cast<double>(count)) : 1;
+  }
+  return values;
+}
+
+// The power of a layer's rounding noise, up to a constant factor.
+class NoiseModel {
+ public:
+  NoiseModel(const Tensor& inputs, std::span<const Tensor> weights, const LayerChoice& choice)
+      : choice_(choice),
+        size_(inputs.shape()[1]),
+        tile_(choice.tile_size > 0 ? choice.tile_size : size_),
+        weight_energies_(size_) {
+    const int64_t step = ceil_div(inputs.shape()[0], kMostSamples);
+    samples_ = {inputs.data<float>(), ceil_div(inputs.shape()[0], step), size_, step * size_, 1};
+    for (const Tensor& weight : weights) {
+      const int64_t outputs = weight.shape()[1];
+      for (int64_t output = 0; output < outputs; output += ceil_div(outputs, kMostOutputs)) {
+        for (int64_t k = 0; k < size_; ++k) {
+          const float value = weights_.emplace_back(weight.data<float>()[k * outputs + output]);
+          weight_energies_[k] += static_cast<double>(value) * value;
+        }
+      }
+    }
+  }
+
+  double weight_size(int64_t k) const { return std::sqrt(weight_energies_[k]); }
+
+  double power(const std::vector<float>& shift, const std::vector<float>& gain) const {
+    double total = 0;
+    for (int64_t first = 0; first < size_; first += tile_) {
+      const int64_t end = std::min(first + tile_, size_);
+      double weight_energy = 0;
+      for (int64_t k = first; k < end; ++k) {
+        weight_energy += weight_energies_[k] / gain[k] / gain[k];
+      }
+      const auto [input_steps, input_energy] = input_sums(shift, gain, first, end);
+      total += (choice_.activations == Activations::kFloat ? 0 : input_steps * weight_energy) +
+               weight_steps(gain, first, end) * input_energy;
+    }
+    return total;
+  }
+
+ private:
+  // Over the samples: the squared steps between a tile's codes, and its squared values.
+  std::pair<double, double> input_sums(const std::vector<float>& shift,
+                                       const std::vector<float>& gain, int64_t first,
+                                       int64_t end) const {
+    const bool is_static = choice_.activations == Activations::kStatic;
+    const bool is_affine = is_static || choice_.scaling() == RowScaling::kAffine;
+    double steps = 0;
+    double energy = 0;
+    float low = 0;
+    float high = 0;
+    for (int64_t sample = 0; sample < samples_.depth; ++sample) {
+      low = is_static ? low : 0;
+      high = is_static ? high : 0;
+      for (int64_t k = first; k < end; ++k) {
+        const float x = (samples_.at(sample, k) - shift[k]) * gain[k];
+        low = std::min(low, x);
+        high = std::max(high, x);
+        energy += static_cast<double>(x) * x;
+      }
+      const double step = (is_affine ? high - low : 2 * std::max(high, -low)) / UINT8_MAX;
+      steps = is_static ? step * step * static_cast<double>(sample + 1) : steps + step * step;
+    }
+    return {steps, energy};
+  }
+
+  double weight_steps(const std::vector<float>& gain, int64_t first, int64_t end) const {
+    double steps = 0;
+    for (int64_t row = 0; row < std::ssize(weights_); row += size_) {
+      float largest = 0;
+      for (int64_t k = first; k < end; ++k) {
+        largest = std::max(largest, std::abs(weights_[row + k]) / gain[k]);
+      }
+      const double step = std::ldexp(largest, 1 - choice_.weight_bits);
+      steps += step * step;
+    }
+    return steps;
+  }
+
+  const LayerChoice& choice_;
+  int64_t size_;
+  int64_t tile_;
+  WeightView<float> samples_{};
+  std::vector<float> weights_;
+  std::vector<double> weight_energies_;
+};
+
+// The fourth-power mean, which sees rare peaks without resting on one sample.
+std::vector<double> input_sizes(const Tensor& inputs, const std::vector<float>& shift) {
+  const int64_t size = std::ssize(shift);
+  std::vector<double> sums(size);
+  for (int64_t row = 0; row < inputs.count(); row += size) {
+    for (int64_t k = 0; k < size; ++k) {
+      const double x = inputs.data<float>()[row + k] - shift[k];
+      sums[k] += x * x * (x * x);
+    }
+  }
+  return floored(size, [&](int64_t k) { return std::sqrt(std::sqrt(sums[k])); });
+}
+
+// Their geometric mean is 1, so that the weights keep their size.
+std::vector<float> gains_for(const std::vector<double>& inputs, const std::vector<double>& weights,
+                             double strength) {
+  std::vector<double> logs;
+  double total = 0;
+  for (size_t k = 0; k < inputs.size(); ++k) {
+    total += logs.emplace_back((1 - strength) * portable_log(weights[k]) -
+                               strength * portable_log(inputs[k]));
+  }
+  std::vector<float> gains;
+  gains.reserve(logs.size());
+  for (const double log : logs) {
+    gains.push_back(static_cast<float>(
+        portable_pow(std::numbers::e, log - total / static_cast<double>(logs.size()))));
+  }
+  return gains;
+}
+
+}  // namespace
+
+std::vector<float> column_means(const Tensor& inputs) {
+  const int64_t size = inputs.shape()[1];
+  std::vector<double> sums(size);
+  for (int64_t row = 0; row < inputs.count(); row += size) {
+    std::transform(sums.begin(), sums.end(), inputs.data<float>() + row, sums.begin(),
+                   std::plus<>());
+  }
+  std::vector<float> means(size);
+  std::transform(sums.begin(), sums.end(), means.begin(),
+                 [&](double sum) { return sum / static_cast<double>(inputs.shape()[0]); });
+  return means;
+}
+
+Smoothing choose_smoothing(const Tensor& inputs, std::span<const Tensor> weights,
+                           const LayerChoice& choice) {
+  const int64_t size = inputs.shape()[1];
+  const NoiseModel noise(inputs, weights, choice);
+  const std::vector<double> weight_sizes =
+      floored(size, [&](int64_t k) { return noise.weight_size(k); });
+  const std::vector<float> zeros(size, 0);
+  const std::vector<float> ones(size, 1);
+  Smoothing best;
+  double least = noise.power(zeros, ones);
+  for (const bool shifts : {false, true}) {
+    const std::vector<float> shift = shifts ? column_means(inputs) : zeros;
+    const std::vector<double> sizes = input_sizes(inputs, shift);
+    const auto consider = [&](const std::vector<float>& gain, bool scales) {
+      const double power =
+          noise.power(shift, gain) / (shifts ? kWorthwhile : 1) / (scales ? kWorthwhile : 1);
+      if (power < least) {
+        least = power;
+        best = {shifts ? shift : std::vector<float>(), scales ? gain : std::vector<float>()};
+      }
+    };
+    consider(ones, false);
+    for (const double strength : kStrengths) {
+      consider(gains_for(sizes, weight_sizes, strength), true);
+    }
+  }
+  return best;
+}
+
+void smooth_inputs(const Smoothing& smoothing, Tensor& inputs) {
+  const int64_t size = inputs.shape().back();
+  for (float* row = inputs.data<float>(); row < inputs.data<float>() + inputs.count();
+       row += size) {
+    std::transform(smoothing.shift.begin(), smoothing.shift.end(), row, row,
+                   [](float shift, float x) { return x - shift; });
+    std::transform(smoothing.gain.begin(), smoothing.gain.end(), row, row, std::multiplies<>());
+  }
+}
+
+std::vector<double> smooth_weight(const Smoothing& smoothing, Tensor& rows) {
+  std::vector<double> offsets(rows.shape()[0]);
+  for (int64_t output = 0; output < rows.shape()[0]; ++output) {
+    float* row = rows.data<float>() + output * rows.shape()[1];
+    for (size_t k = 0; k < smoothing.shift.size(); ++k) {
+      offsets[output] += static_cast<double>(row[k]) * smoothing.shift[k];
+    }
+    std::transform(smoothing.gain.begin(), smoothing.gain.end(), row, row,
+                   [](float gain, float w) { return w / gain; });
+  }
+  return offsets;
+}
+
+}  // namespace samebits

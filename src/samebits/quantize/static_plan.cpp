@@ -1,0 +1,141 @@
+#include "samebits/quantize/static_plan.h"
+
+#include <algorithm>
+
+#include "samebits/nodes/kinds.h"
+#include "samebits/nodes/operator.h"
+
+namespace samebits {
+
+namespace {
+
+class StaticPlanner {
+ public:
+  StaticPlanner(Graph& graph, const std::set<size_t>& layers)
+      : graph_(graph), values_(graph), layers_(layers), uses_(graph.count_uses()) {}
+
+  StaticPlan plan() {
+    for (size_t index = 0; index < graph_.nodes.size(); ++index) {
+      offer(index);
+    }
+    for (size_t index = graph_.nodes.size(); index-- > 0;) {
+      demand(index);
+    }
+    for (const Node& node : graph_.nodes) {
+      const auto grid = plan_.grids.find(node.outputs[0]);
+      if (grid != plan_.grids.end() && only_moves_elements(values_, node) &&
+          plan_.grids.contains(node.input(0))) {
+        grid->second = plan_.grids.at(node.input(0));
+        plan_.observed.erase(grid->first);
+      }
+    }
+    return std::move(plan_);
+  }
+
+ private:
+  // The inputs that would be codes, if the node has a form on codes.
+  std::vector<ValueId> operands_of(const Node& node) const {
+    if (node.op == "Concat" || node.op == "Add" || node.op == "Mul") {
+      return node.inputs;
+    }
+    if (node.outputs.size() == 1 &&
+        (is_pool(node) || node.op == "Resize" || only_moves_elements(values_, node))) {
+      return {node.input(0)};
+    }
+    return {};
+  }
+
+  // The one tensor of which an element-wise node is a function, as a table would be.
+  std::optional<ValueId> table_source(const Node& node) const {
+    std::set<ValueId> sources;
+    for (const ValueId input : node.inputs) {
+      if (input != kNoValue && !values_.scalar_of(input)) {
+        sources.insert(sources_.contains(input) ? sources_.at(input) : input);
+      }
+    }
+    return operator_of(node).is_elementwise && sources.size() == 1 ? std::optional(*sources.begin())
+                                                                   : std::nullopt;
+  }
+
+  // Forwards: what could come as codes at no cost.
+  void offer(size_t index) {
+    const Node& node = graph_.nodes[index];
+    const ValueId output = node.outputs[0];
+    if (layers_.contains(index)) {
+      // A transformer's residual stream has outliers that one scale cannot hold.
+      if (node.op != "MatMul") {
+        offered_.insert(output);
+      }
+      return;
+    }
+    if (values_[output].dtype != DType::kFloat32) {
+      return;
+    }
+    const std::optional<ValueId> source = table_source(node);
+    const std::vector<ValueId> operands = source ? std::vector{*source} : operands_of(node);
+    if (!operands.empty() && std::all_of(operands.begin(), operands.end(),
+                                         [&](ValueId x) { return offered_.contains(x); })) {
+      offered_.insert(output);
+      // A clamp that alone reads a result goes into that result's own requantization.
+      if (source && !(clamp_of(values_, node) && uses_[*source] == 1 &&
+                      clamp_of(values_, node)->input == *source)) {
+        sources_[output] = *source;
+      }
+    }
+  }
+
+  void quantize(ValueId value, size_t layer) {
+    plan_.grids[value] = value;
+    plan_.observed[value] = layer;
+    demanded_[value] = layer;
+  }
+
+  // Backwards: what leads to a static layer.
+  void demand(size_t index) {
+    const Node& node = graph_.nodes[index];
+    if (layers_.contains(index) || node.op == "Shape") {
+      plan_.readers.insert(index);
+      if (node.op != "Shape") {
+        quantize(node.input(0), index);
+      }
+      return;
+    }
+    const auto wanted = demanded_.find(node.outputs[0]);
+    if (wanted == demanded_.end() || !offered_.contains(wanted->first)) {
+      return;
+    }
+    const size_t layer = wanted->second;
+    plan_.readers.insert(index);
+    if (!table_source(node)) {
+      for (const ValueId operand : operands_of(node)) {
+        quantize(operand, layer);
+      }
+      return;
+    }
+    for (const ValueId input : node.inputs) {
+      if (const auto source = sources_.find(wanted->first);
+          source != sources_.end() && source->second == input) {
+        quantize(input, layer);
+      } else if (offered_.contains(input)) {
+        demanded_.emplace(input, layer);
+      }
+    }
+  }
+
+  const Graph& graph_;
+  const GraphBuilder values_;
+  const std::set<size_t>& layers_;
+  std::vector<int> uses_;
+  std::set<ValueId> offered_;
+  std::map<ValueId, ValueId> sources_;
+  std::map<ValueId, size_t> demanded_;
+  StaticPlan plan_;
+};
+
+}  // namespace
+
+StaticPlan plan_static(Graph& graph, const std::set<size_t>& static_layers) {
+  return StaticPlanner(graph, static_layers).plan();
+}
+
+}  // namespace samebits

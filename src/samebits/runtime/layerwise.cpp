@@ -1,0 +1,121 @@
+#include "samebits/runtime/layerwise.h"
+
+#include <deque>
+#include <map>
+
+#include "samebits/base/float_mode.h"
+#include "samebits/io/file.h"
+#include "samebits/nodes/operator.h"
+#include "samebits/passes/passes.h"
+#include "samebits/runtime/bodies.h"
+
+namespace samebits {
+
+namespace {
+
+class Walk {
+ public:
+  using Visit = FunctionRef<void(size_t, std::span<const Tensor>)>;
+
+  Walk(const Context& context, Graph& graph, size_t batches, Visit visit)
+      : context_(context),
+        graph_(graph),
+        batches_(batches),
+        visit_(visit),
+        uses_(graph.count_uses()) {
+    for (size_t index = 0; index < graph.outputs.size(); ++index) {
+      ports_.emplace(graph.outputs[index].value, index);
+    }
+  }
+
+  void run(std::span<const Feeds> batches) {
+    for (const Feeds& feeds : batches) {
+      const std::vector<Tensor> inputs = check_feeds(graph_, feeds);
+      for (size_t index = 0; index < inputs.size(); ++index) {
+        live_[graph_.inputs[index].value].push_back(inputs[index]);
+      }
+    }
+    for (const auto& [value, index] : ports_) {
+      if (const Tensor& constant = graph_.values[value].constant;
+          constant || live_.contains(value)) {
+        visit_(index, constant ? std::vector(batches_, constant) : live_[value]);
+      }
+    }
+    for (const Node& node : graph_.nodes) {
+      node.bodies.empty() ? run_node(node) : run_bodies(node);
+      for (const ValueId input : node.inputs) {
+        release(input);
+      }
+      for (const ValueId output : node.outputs) {
+        for (auto [port, end] = ports_.equal_range(output); port != end; ++port) {
+          visit_(port->second, live_[output]);
+          release(output);
+        }
+      }
+    }
+  }
+
+ private:
+  void run_bodies(Node node) {
+    std::vector<NearMiss> ignored;
+    const Bodies bodies(context_, node, ignored);
+    std::vector<Tensor> values(graph_.values.size());
+    for (size_t batch = 0; batch < batches_; ++batch) {
+      for (const ValueId input : node.inputs) {
+        if (input != kNoValue) {
+          values[input] = live_.contains(input) ? live_[input][batch] : graph_.values[input].constant;
+        }
+      }
+      bodies.run(node, {}, values);
+      for (const ValueId output : node.outputs) {
+        live_[output].push_back(values[output]);
+      }
+    }
+  }
+
+  void run_node(const Node& node) {
+    const Prepared prepared = prepare(context_, graph_, node);
+    for (size_t batch = 0; batch < batches_; ++batch) {
+      std::deque<ValueInfo> infos;
+      std::vector<const ValueInfo*> inputs;
+      for (const ValueId input : node.inputs) {
+        if (const auto found = live_.find(input); found != live_.end()) {
+          inputs.push_back(&infos.emplace_back(ValueInfo::of_constant(found->second[batch])));
+        } else {
+          inputs.push_back(input == kNoValue ? nullptr : &graph_.values[input]);
+        }
+      }
+      const std::vector<Tensor> results = evaluate(context_, node, inputs, prepared.state.get());
+      for (size_t index = 0; index < results.size(); ++index) {
+        live_[node.outputs[index]].push_back(results[index]);
+      }
+    }
+  }
+
+  void release(ValueId value) {
+    if (value != kNoValue && --uses_[value] == 0) {
+      live_.erase(value);
+      release_pages(graph_.values[value].constant);
+      graph_.values[value].constant = {};
+    }
+  }
+
+  const Context& context_;
+  Graph& graph_;
+  size_t batches_;
+  Visit visit_;
+  std::vector<int> uses_;
+  std::multimap<ValueId, size_t> ports_;
+  std::map<ValueId, std::vector<Tensor>> live_;
+};
+
+}  // namespace
+
+void run_layerwise(const Context& context, Graph graph, std::span<const Feeds> batches,
+                   FunctionRef<void(size_t, std::span<const Tensor>)> visit) {
+  const StandardFloatMode mode;
+  optimize(context, graph);
+  Walk(context, graph, batches.size(), visit).run(batches);
+}
+
+}  // namespace samebits
