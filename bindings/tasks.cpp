@@ -3,6 +3,7 @@
 
 #include "bindings.h"
 #include "samebits/ops/image.h"
+#include "samebits/ops/pooling.h"
 #include "samebits/ops/scores.h"
 #include "samebits/ops/search_vectors.h"
 #include "samebits/runtime/session.h"
@@ -37,6 +38,12 @@ Tensor prepare_image_for(const Tensor& pixels, const nb::handle fields, const Se
       session, [&](const Context& context) { return prepare_image(context, pixels, recipe); });
 }
 
+Tensor pool(const Tensor& hidden, const Tensor& mask, std::string_view mode,
+            const Session* session) {
+  return compute_beside(
+      session, [&](const Context& context) { return pool_tokens(context, hidden, mask, mode); });
+}
+
 Tensor score(const Tensor& logits, const std::string& activation, const Session* session) {
   return compute_beside(
       session, [&](const Context& context) { return class_scores(context, logits, activation); });
@@ -56,6 +63,7 @@ void bind_tasks(nb::module_& module) {
         [&](const Context& context) { return binarize_vectors(context, vectors, is_signed); });
   });
   module.def("prepare_image", prepare_image_for, "pixels"_a, "recipe"_a, "session"_a.none());
+  module.def("pool_tokens", pool, "hidden"_a, "mask"_a, "mode"_a, "session"_a.none() = nb::none());
   module.def("class_scores", score, "logits"_a, "activation"_a, "session"_a.none());
 }
 

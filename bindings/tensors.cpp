@@ -95,10 +95,7 @@ Tensor tanh_of(const Context& context, const Tensor& x) {
 void bind_tensors(nb::module_& module) {
   bind_qtensor(module);
   module.def("to_numpy", [](const Tensor& x) { return x.clone(); });
-  module.def("pool_tokens", [](const Tensor& hidden, const Tensor& mask, std::string_view mode) {
-    return compute(
-        [&](const Context& context) { return pool_tokens(context, hidden, mask, mode); });
-  });
+
   module.def("normalize_rows", [](const Tensor& x) {
     return compute([&](const Context& context) { return normalize_rows(context, x); });
   });

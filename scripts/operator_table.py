@@ -63,6 +63,7 @@ LIMITS = {
     "com.microsoft.Attention": "no `do_rotary` or shared cache; a mask has up to 3 axes",
     "com.microsoft.MultiHeadAttention": "query, key and value have 3 axes; no shared cache",
     "Resize": "linear and cubic: float32, and numbers of up to 16 bits",
+    **dict.fromkeys(["ScatterElements", "ScatterND"], "`reduction` is not `mean`"),
     "Upsample": "linear: as Resize",
 }
 

@@ -155,5 +155,6 @@ class Embedder:
                 f"gives [batch, tokens, size], or [batch, size] as '{_POOLED_OUTPUT}'"
             )
         if self._head is not None:
-            output = self._head.pool(output, mask * (np.arange(mask.shape[1]) >= unpooled))
+            pooled = mask * (np.arange(mask.shape[1]) >= unpooled)
+            output = self._head.pool(output, pooled, self._session._core)
         return output[: len(batch)]

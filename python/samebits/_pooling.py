@@ -44,9 +44,9 @@ class Head:
     includes_prompt: bool = True
     steps: list[Step] = field(default_factory=list)
 
-    def pool(self, hidden: Array, mask: Array) -> Array:
+    def pool(self, hidden: Array, mask: Array, session: _core.Session) -> Array:
         vectors = np.concatenate(
-            [_core.pool_tokens(hidden, mask, mode) for mode in self.poolings], axis=1
+            [_core.pool_tokens(hidden, mask, mode, session) for mode in self.poolings], axis=1
         )
         for step in self.steps:
             vectors = step(vectors)

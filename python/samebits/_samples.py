@@ -24,8 +24,8 @@ Feeds = Mapping[str, Any]
 _Item = TypeVar("_Item")
 _Source = Array | StoredArray
 
-# Where the model leaves it open. Calibration holds a batch's activations, so it is small.
-_BATCH = 4
+# Where the model's inputs leave it open. Many a graph that claims any batch has 1 in a Reshape.
+_BATCH = 1
 
 
 def batched(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:

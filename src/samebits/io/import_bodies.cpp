@@ -141,8 +141,8 @@ std::vector<ValueId> import_control_flow(Graph& graph, const onnx::Node& written
   const bool is_if = source.op == "If";
   Node node{source.op, source.name, source.inputs, {}, {}};
   node.inputs.resize(is_if ? 1 : std::max(node.inputs.size(), kFirstCarried), kNoValue);
-  if (std::count(node.inputs.begin() + (is_if ? 0 : kFirstCarried), node.inputs.end(), kNoValue) >
-      0) {
+  if (std::count(node.inputs.begin() + (is_if ? 0 : int64_t{kFirstCarried}), node.inputs.end(),
+                 kNoValue) > 0) {
     throw ValueError("in ", node.label(), ", an input is missing");
   }
   BodyImporter importer(graph, outer, node);

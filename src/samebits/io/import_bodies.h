@@ -21,6 +21,6 @@ struct OuterReader {
 };
 
 std::vector<ValueId> import_control_flow(Graph& graph, const onnx::Node& written,
-                                         const SourceNode& node, const OuterReader& outer);
+                                         const SourceNode& source, const OuterReader& outer);
 
 }  // namespace samebits

@@ -242,20 +242,20 @@ std::vector<ValueId> run_direction(GraphBuilder& graph, const SourceNode& node, 
 
 }  // namespace
 
-std::vector<ValueId> lift_recurrent(GraphBuilder& graph, const SourceNode& given) {
+std::vector<ValueId> lift_recurrent(GraphBuilder& graph, const SourceNode& node) {
   const auto direction =
-      choice_of<Direction>(given, "direction", {"forward", "reverse", "bidirectional"});
-  const bool is_batch_first = given.attributes.integer("layout", 0) != 0;
-  SourceNode node = given;
+      choice_of<Direction>(node, "direction", {"forward", "reverse", "bidirectional"});
+  const bool is_batch_first = node.attributes.integer("layout", 0) != 0;
+  SourceNode by_time = node;
   for (const Input input : {kSequence, kHidden, kCell}) {
     if (is_batch_first && node.input(input) != kNoValue) {
-      node.inputs[input] = permuted_to(graph, node.input(input), {1, 0, 2});
+      by_time.inputs[input] = permuted_to(graph, node.input(input), {1, 0, 2});
     }
   }
   std::vector<std::vector<ValueId>> directions{
-      run_direction(graph, node, 0, direction == Direction::kReverse)};
+      run_direction(graph, by_time, 0, direction == Direction::kReverse)};
   if (direction == Direction::kBoth) {
-    directions.push_back(run_direction(graph, node, 1, true));
+    directions.push_back(run_direction(graph, by_time, 1, true));
   }
   const auto joined = [&](size_t index, int64_t axis) {
     std::vector<ValueId> parts;

@@ -1,4 +1,6 @@
 // Operators that look elements up by index. Every index is checked: token ids arrive here.
+#include "samebits/nodes/gather.h"
+
 #include <cstring>
 
 #include "samebits/nodes/operator.h"
@@ -67,73 +69,18 @@ void run_gather(const Call& call) {
   });
 }
 
-void gather_elements_shapes(Inference& node) {
-  const int gathered = normalize_axis(node.node.attributes.integer("axis", 0), node.rank(0));
-  bool fits = node.rank(0) == node.rank(1);
-  for (int axis = 0; fits && axis < node.rank(0); ++axis) {
-    const Dim& have = node.shape(0)[axis];
-    const Dim& wanted = node.shape(1)[axis];
-    fits = axis == gathered || !have.is_constant() || !wanted.is_constant() ||
-           wanted.value() <= have.value();
-  }
-  if (!fits) {
-    throw ValueError("indices of shape ", node.shape(1), " do not fit data of shape ",
-                     node.shape(0));
-  }
-  node.output().shape = node.shape(1);
-}
-
 void run_gather_elements(const Call& call) {
   const Shape& shape = call.input(0).shape();
-  const Tensor& indices = call.input(1);
-  const Shape strides = shape.strides();
-  const int gathered = normalize_axis(call.node.attributes.integer("axis", 0), shape.rank());
-  copy_pieces(call, indices.count(), [&](int64_t i) {
-    int64_t source = index_at(indices, i, shape[gathered]) * strides[gathered];
-    for (int axis = shape.rank() - 1; axis >= 0; --axis) {
-      source += axis == gathered ? 0 : i % indices.shape()[axis] * strides[axis];
-      i /= indices.shape()[axis];
-    }
-    return source;
-  });
-}
-
-void gather_nd_shapes(Inference& node) {
-  const int64_t batch = node.node.attributes.integer("batch_dims", 0);
-  const auto refuse = [&] {
-    return ValueError("indices of shape ", node.shape(1), " do not fit data of shape ",
-                      node.shape(0), " with batch_dims ", batch);
-  };
-  if (batch < 0 || batch >= std::min(node.rank(0), node.rank(1))) {
-    throw refuse();
-  }
-  const Dim& depth = node.shape(1).back();
-  if (!depth.is_constant()) {
-    return;
-  }
-  if (depth.value() < 1 || depth.value() > node.rank(0) - batch) {
-    throw refuse();
-  }
-  Dims& shape = node.output().shape.emplace(slice(node.shape(1), 0, node.rank(1) - 1));
-  for (int64_t axis = 0; axis < batch; ++axis) {
-    shape[axis] = unify(shape[axis], node.shape(0)[axis]);
-  }
-  shape.insert(shape.end(), node.shape(0).begin() + batch + depth.value(), node.shape(0).end());
+  const int axis = normalize_axis(call.node.attributes.integer("axis", 0), shape.rank());
+  copy_pieces(call, call.input(1).count(),
+              [&](int64_t i) { return element_at(shape, call.input(1), axis, i); });
 }
 
 void run_gather_nd(const Call& call) {
-  const Shape& shape = call.input(0).shape();
   const Tensor& indices = call.input(1);
   const auto batch = static_cast<int>(call.node.attributes.integer("batch_dims", 0));
-  const int64_t depth = indices.shape().back();
-  const int64_t per_sample = indices.shape().count(batch, indices.rank() - 1);
-  copy_pieces(call, indices.count() / depth, [&](int64_t i) {
-    int64_t source = i / per_sample;
-    for (int64_t k = 0; k < depth; ++k) {
-      source = source * shape[batch + k] + index_at(indices, i * depth + k, shape[batch + k]);
-    }
-    return source;
-  });
+  copy_pieces(call, indices.count() / indices.shape().back(),
+              [&](int64_t i) { return slice_at(call.input(0).shape(), indices, batch, i); });
 }
 
 // Embedding(int8 table [rows, size], scale [rows], ids): the rows, dequantized.
@@ -189,6 +136,66 @@ void run_tiled_embedding(const Call& call) {
 }
 
 }  // namespace
+
+int64_t element_at(const Shape& shape, const Tensor& indices, int axis, int64_t i) {
+  const int64_t index = index_at(indices, i, shape[axis]);
+  int64_t element = 0;
+  int64_t stride = 1;
+  for (int each = shape.rank() - 1; each >= 0; --each) {
+    element += (each == axis ? index : i % indices.shape()[each]) * stride;
+    i /= indices.shape()[each];
+    stride *= shape[each];
+  }
+  return element;
+}
+
+int64_t slice_at(const Shape& shape, const Tensor& indices, int batch_axes, int64_t i) {
+  const int64_t depth = indices.shape().back();
+  int64_t slice = batch_axes == 0 ? 0 : i / indices.shape().count(batch_axes, indices.rank() - 1);
+  for (int64_t k = 0; k < depth; ++k) {
+    slice = slice * shape[batch_axes + k] + index_at(indices, i * depth + k, shape[batch_axes + k]);
+  }
+  return slice;
+}
+
+void gather_elements_shapes(Inference& node) {
+  const int gathered = normalize_axis(node.node.attributes.integer("axis", 0), node.rank(0));
+  bool fits = node.rank(0) == node.rank(1);
+  for (int axis = 0; fits && axis < node.rank(0); ++axis) {
+    const Dim& have = node.shape(0)[axis];
+    const Dim& wanted = node.shape(1)[axis];
+    fits = axis == gathered || !have.is_constant() || !wanted.is_constant() ||
+           wanted.value() <= have.value();
+  }
+  if (!fits) {
+    throw ValueError("indices of shape ", node.shape(1), " do not fit data of shape ",
+                     node.shape(0));
+  }
+  node.output().shape = node.shape(1);
+}
+
+void gather_nd_shapes(Inference& node) {
+  const int64_t batch = node.node.attributes.integer("batch_dims", 0);
+  const auto refuse = [&] {
+    return ValueError("indices of shape ", node.shape(1), " do not fit data of shape ",
+                      node.shape(0), " with batch_dims ", batch);
+  };
+  if (batch < 0 || batch >= std::min(node.rank(0), node.rank(1))) {
+    throw refuse();
+  }
+  const Dim& depth = node.shape(1).back();
+  if (!depth.is_constant()) {
+    return;
+  }
+  if (depth.value() < 1 || depth.value() > node.rank(0) - batch) {
+    throw refuse();
+  }
+  Dims& shape = node.output().shape.emplace(slice(node.shape(1), 0, node.rank(1) - 1));
+  for (int64_t axis = 0; axis < batch; ++axis) {
+    shape[axis] = unify(shape[axis], node.shape(0)[axis]);
+  }
+  shape.insert(shape.end(), node.shape(0).begin() + batch + depth.value(), node.shape(0).end());
+}
 
 std::vector<Operator> gather_operators() {
   return {

@@ -21,6 +21,7 @@ Family quantization_operators();
 Family reduction_operators();
 Family remainder_operators();
 Family resize_operators();
+Family selection_operators();
 Family tiled_operators();
 Family unary_operators();
 Family view_operators();
@@ -55,6 +56,7 @@ const std::map<std::string_view, Operator>& table() {
              reduction_operators(),
              elementwise(remainder_operators()),
              resize_operators(),
+             selection_operators(),
              tiled_operators(),
              elementwise(unary_operators()),
              view_operators(),

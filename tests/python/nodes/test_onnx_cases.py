@@ -81,6 +81,10 @@ def unlisted(model, table):
             yield [node.op_type, f"opset {opset}"]
         if trains(node) and "training_mode" in SCRIPT["LIMITS"][node.op_type]:
             yield [node.op_type, "training"]
+        if any(item.s == b"mean" for item in node.attribute) and "`mean`" in SCRIPT["LIMITS"].get(
+            node.op_type, ""
+        ):
+            yield [node.op_type, "'mean'"]
         for index, name in enumerate(node.input):
             formal = row.schema.inputs[min(index, len(row.schema.inputs) - 1)]
             code = dtypes.get(name)

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
+from onnxruntime.quantization import quantize_dynamic
 
 import samebits as sb
 from support import assert_matches_peer, assert_same_bytes, build, cosine, normal, peer_run
@@ -80,3 +81,43 @@ def test_constant_nodes_of_over_2_gb_are_saved_as_external_data(tmp_path):
         assert y.tolist() == [0, 5] and cosine(z, feeds["x"] @ WEIGHT).min() > 0.999
     finally:
         data.unlink()  # pytest keeps its last folders
+
+
+@pytest.mark.parametrize("batch", [1, "n"])
+def test_a_reshape_with_the_batch_fixed_at_1_is_fed_one_sample_at_a_time(
+    quantized, tmp_path, batch
+):
+    text = f"""(float[{batch}, 8, 8] x) => (float[1, 48] y) {{
+        row = Reshape(x, shape) y = MatMul(row, w)
+    }}"""
+    x = normal(32, 8, 8)
+    x[-1] *= 4  # which only a range from every sample holds
+    np.savez(tmp_path / "data.npz", x=x)
+    model = build(text, w=WEIGHT, shape=np.array([1, 64]))
+    report = quantized(model, activations="static", data=tmp_path / "data.npz")
+    (y,) = sb.Session(report.output).run(None, {"x": x[-1:]})
+    assert cosine(y, x[-1].ravel() @ WEIGHT) > 0.999
+
+
+@pytest.mark.parametrize("activations", ["dynamic", "static"])
+def test_a_depthwise_convolution_of_opset_11_gets_a_scale_for_each_channel(quantized, activations):
+    text = "(float[n, 16, 9, 9] x) => (float[n, 16, 7, 7] y) { y = Conv<group = 16>(x, w) }"
+    weight = normal(16, 1, 3, 3) * np.logspace(-3, 0, 16, dtype=np.float32)[:, None, None, None]
+    model, feeds = build(text, 11, w=weight), {"x": normal(20, 16, 9, 9)}
+    report = quantized(model, activations=activations, data=[feeds])
+    assert [layer.weights for layer in report.layers] == ["int8"]
+    expected = peer_run(model, feeds)[0].swapaxes(0, 1).reshape(16, -1)
+    for (y,) in (sb.Session(report.output).run(None, feeds), peer_run(report.output, feeds)):
+        assert cosine(y.swapaxes(0, 1).reshape(16, -1), expected).min() > 0.999
+
+
+def test_another_tools_quantized_file_runs_and_is_not_quantized_again(save, tmp_path):
+    text = "(float[n, 64] x) => (float[n, 48] y) { y = MatMul(x, w) }"
+    quantize_dynamic(save(build(text, w=WEIGHT)), tmp_path / "theirs.onnx")
+    x = normal(3, 64)
+    assert (
+        cosine(sb.Session(tmp_path / "theirs.onnx").run(None, {"x": x})[0], x @ WEIGHT).min()
+        > 0.999
+    )
+    with pytest.raises(sb.ModelError, match="already quantized"):
+        sb.quantize_model(tmp_path / "theirs.onnx", tmp_path / "twice.onnx")

@@ -107,7 +107,7 @@ def test_models_that_do_not_correspond_are_refused(pair, save):
         ("(float[n, 64] z) => (float[] logits) { logits = Relu(z) }", "inputs do not correspond"),
         (
             "(float[n, 64] x) => (float[] logits) { logits = Relu(x) }",
-            r"shape \[4, 10\].*\[4, 64\]",
+            r"shape \[1, 10\].*\[1, 64\]",
         ),
     ]:
         with pytest.raises(sb.ModelError, match=message):

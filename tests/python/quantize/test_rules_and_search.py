@@ -68,7 +68,7 @@ def test_the_search_raises_the_weak_layer_and_its_rules_give_the_same_bytes(
     assert precisions(report)["middle"][1] == "float"
     assert precisions(report)["last"][1] != "float"
     assert report.search["held_out_cosine"] >= 0.999
-    assert report.search["held_out_samples"] == 48
+    assert report.search["held_out_samples"] == 50
     (fresh,) = chain_data(seed=5)
     assert cosine(sb.Session(path).run(None, fresh)[0], peer_run(source, fresh)[0]).mean() >= 0.999
     sb.quantize_model(

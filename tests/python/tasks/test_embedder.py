@@ -1,8 +1,8 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +12,8 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 from transformers import BertModel
 
 import samebits as sb
-from support import MINILM, SENTENCES, assert_same_bytes, cosine, export_in_process
+from samebits import _core
+from support import MINILM, SENTENCES, assert_same_bytes, cosine, export_in_process, normal
 
 LONG = ["word " * 200, "several longer words " * 100]
 ODD = [
@@ -100,12 +101,28 @@ def test_a_length_that_nothing_states_is_not_guessed(minilm_int8, tmp_path, capl
     assert sb.Embedder(tmp_path).max_length is None and "states no length" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("mode", "reduce"),
+    [
+        ("mean", np.mean),
+        ("max", np.max),
+        ("cls", partial(np.take, indices=0)),
+        ("last", partial(np.take, indices=-1)),
+    ],
+)
+def test_pooling_selects_tokens_so_nan_in_the_padding_is_lost(mode, reduce):
+    mask = np.array([[1, 1, 1, 0], [0, 0, 1, 1]])
+    hidden = np.where(mask[..., None], normal(2, 4, 5), np.nan)
+    expected = [reduce(rows[real == 1], axis=0) for rows, real in zip(hidden, mask, strict=True)]
+    np.testing.assert_allclose(_core.pool_tokens(hidden, mask, mode), expected, atol=1e-6)
+
+
 MANY_LONG_TEXTS = """
 import os, sys, samebits as sb
 def megabytes(key):
     return next(int(line.split()[1]) for line in open("/proc/self/status") if key in line) >> 10
 threads = len(os.listdir("/proc/self/task"))
-embedder = sb.Embedder(sys.argv[1])
+embedder = sb.Embedder(sys.argv[1], threads=1)
 embedder.encode(["short"])
 start = megabytes("VmRSS")
 embedder.encode(["word " * 600] * 550)
@@ -122,9 +139,7 @@ def test_many_long_texts_take_little_memory_and_no_further_threads(tiny_bert):
     folder = export_in_process(
         tiny_bert(BertModel, max_position_embeddings=512, intermediate_size=128)
     )
-    printed = subprocess.check_output(
-        [sys.executable, "-c", MANY_LONG_TEXTS, folder], env=os.environ | {"SAMEBITS_THREADS": "1"}
-    )
+    printed = subprocess.check_output([sys.executable, "-c", MANY_LONG_TEXTS, folder])
     after, peak, peak_as_one_batch, after_that, new_threads = json.loads(printed)
     assert max(after, peak, after_that) < 50 and peak_as_one_batch > 150
     assert new_threads == 0

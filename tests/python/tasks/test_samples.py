@@ -35,7 +35,7 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("batch", "expected"),
     [
-        ("n", [[0, 1, 2, 3], [4]]),
+        ("n", [[0], [1], [2], [3], [4]]),
         (1, [[0], [1], [2], [3], [4]]),
         (3, [[0, 1, 2], [3, 4, 3]]),
         (5, [[0, 1, 2, 3, 4]]),
@@ -74,7 +74,7 @@ def test_a_large_file_of_arrays_is_never_held_whole(read, tmp_path, write, name)
     write(tmp_path / name, np.ones((400, 10_000), np.float32))
     next(read(tmp_path / name, [Port("x", "float32", None)]))  # so that imports are not counted
     count, peak = peak_bytes(read(tmp_path / name, [Port("x", "float32", ("n", 10_000))]))
-    assert count == 100 and peak < 2e6
+    assert count == 400 and peak < 2e6
 
 
 def test_texts_come_unpadded_and_are_never_held_whole(tmp_path):

@@ -1,0 +1,207 @@
+// Operators that pick places by their values, or write to places by index.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "samebits/nodes/choice.h"
+#include "samebits/nodes/gather.h"
+#include "samebits/nodes/operator.h"
+
+namespace samebits {
+
+namespace {
+
+enum class Reduction : uint8_t { kNone, kAdd, kMul, kMax, kMin };
+
+Reduction reduction_of(const Node& node) {
+  return choice_of<Reduction>(node, "reduction", {"none", "add", "mul", "max", "min"});
+}
+
+DType scatter_dtype(const Inference& node) {
+  const DType dtype = node.input(0).dtype;
+  with_type(dtype, [](auto) {});  // throws for a dtype that is only stored
+  node.expect(1, {DType::kInt64, DType::kInt32});
+  node.expect(2, {dtype});
+  reduction_of(node.node);
+  return dtype;
+}
+
+// The updates have the shape that gathering would give.
+template <void (*Gathered)(Inference&)>
+void scatter_shapes(Inference& node) {
+  Gathered(node);
+  if (const std::optional<Dims>& wanted = node.output().shape) {
+    if (wanted->size() != node.shape(2).size()) {
+      throw ValueError("the updates have shape ", node.shape(2), ", and must have ", *wanted);
+    }
+    for (size_t axis = 0; axis < wanted->size(); ++axis) {
+      unify((*wanted)[axis], node.shape(2)[axis]);
+    }
+  }
+  shape_of_first(node);
+}
+
+template <typename T>
+T reduced(Reduction reduction, T old, T update) {
+  using Wide = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;  // in which integers wrap
+  switch (reduction) {
+    case Reduction::kAdd:
+      return static_cast<T>(static_cast<Wide>(old) + static_cast<Wide>(update));
+    case Reduction::kMul:
+      return static_cast<T>(static_cast<Wide>(old) * static_cast<Wide>(update));
+    case Reduction::kMax:
+      return old > update || std::isnan(old) ? old : update;
+    case Reduction::kMin:
+      return old < update || std::isnan(old) ? old : update;
+    default:
+      return update;
+  }
+}
+
+// On one thread and in order, so that repeated indices give one result.
+void scatter(const Call& call, int64_t pieces, FunctionRef<int64_t(int64_t)> place_of) {
+  const Tensor& updates = call.input(2);
+  Reduction reduction = reduction_of(call.node);
+  if (updates.dtype() == DType::kBool && reduction == Reduction::kAdd) {
+    reduction = Reduction::kMax;
+  }
+  std::copy_n(call.input(0).data(), call.output().bytes(), call.output().data());
+  with_type(updates.dtype(), [&]<typename T>(T) {
+    for (int64_t piece = 0; piece < pieces; ++piece) {
+      const int64_t size = updates.count() / pieces;
+      T* to = call.output().data<T>() + place_of(piece) * size;
+      for (int64_t i = 0; i < size; ++i) {
+        to[i] = reduced(reduction, to[i], updates.data<T>()[piece * size + i]);
+      }
+    }
+  });
+}
+
+void run_scatter_elements(const Call& call) {
+  const Shape& shape = call.output().shape();
+  const int axis = normalize_axis(call.node.attributes.integer("axis", 0), shape.rank());
+  scatter(call, call.input(1).count(),
+          [&](int64_t i) { return element_at(shape, call.input(1), axis, i); });
+}
+
+void run_scatter_nd(const Call& call) {
+  const Tensor& indices = call.input(1);
+  scatter(call, indices.count() / indices.shape().back(),
+          [&](int64_t i) { return slice_at(call.output().shape(), indices, 0, i); });
+}
+
+std::vector<int64_t> nonzero_places(const Tensor& x) {
+  std::vector<int64_t> places;
+  with_type(x.dtype(), [&]<typename T>(T) {
+    for (int64_t i = 0; i < x.count(); ++i) {
+      if (x.data<T>()[i] != 0) {
+        places.push_back(i);
+      }
+    }
+  });
+  return places;
+}
+
+DType nonzero_dtype(const Inference& node) {
+  with_type(node.input(0).dtype, [](auto) {});  // throws for a dtype that is only stored
+  return DType::kInt64;
+}
+
+void nonzero_shapes(Inference& node) {
+  const Tensor& known = node.input(0).constant;
+  node.output().shape =
+      Dims{node.rank(0), known ? Dim(std::ssize(nonzero_places(known))) : Dim::unknown()};
+}
+
+void run_nonzero(const Call& call) {
+  const Shape& shape = call.input(0).shape();
+  const Shape strides = shape.strides();
+  const std::vector<int64_t> places = nonzero_places(call.input(0));
+  auto* to = call.output().data<int64_t>();
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    for (const int64_t place : places) {
+      *to++ = place / strides[axis] % shape[axis];
+    }
+  }
+}
+
+DType top_k_dtype(const Inference& node) {
+  nonzero_dtype(node);
+  node.expect(1, {DType::kInt64});
+  return node.input(0).dtype;
+}
+
+void top_k_shapes(Inference& node) {
+  const int axis = normalize_axis(node.node.attributes.integer("axis", -1), node.rank(0));
+  const Dims count = node.elements(1).value_or(unknown_dims(1));
+  const Dim& size = node.shape(0)[axis];
+  if (count.size() != 1 ||
+      (count[0].is_constant() && size.is_constant() && count[0].value() > size.value())) {
+    throw ValueError("K is ", count, "; it must be one number, of at most ", size);
+  }
+  for (ValueInfo& output : node.outputs) {
+    output.shape.emplace(node.shape(0))[axis] = count[0];
+  }
+}
+
+// Of equal values the earlier comes first. NaN counts as the largest, as in ArgMax.
+template <typename T>
+void top_k(const Call& call) {
+  const Shape& shape = call.input(0).shape();
+  const int axis = normalize_axis(call.node.attributes.integer("axis", -1), shape.rank());
+  const bool largest = call.node.attributes.integer("largest", 1) != 0;
+  const int64_t size = shape[axis];
+  const int64_t kept = call.output().shape()[axis];
+  const int64_t inner = shape.count(axis + 1, shape.rank());
+  const auto is_less = [](T a, T b) { return a < b || (std::isnan(b) && !std::isnan(a)); };
+  call.context.pool.for_ranges(
+      kept == 0 ? 0 : call.output().count() / kept, size, [&](int64_t begin, int64_t end) {
+        std::vector<int64_t> order(size);
+        for (int64_t line = begin; line < end; ++line) {
+          const T* from = call.input(0).data<T>() + line / inner * size * inner + line % inner;
+          std::iota(order.begin(), order.end(), 0);
+          std::partial_sort(
+              order.begin(), order.begin() + kept, order.end(), [&](int64_t a, int64_t b) {
+                const bool rises = is_less(from[a * inner], from[b * inner]);
+                return rises || is_less(from[b * inner], from[a * inner]) ? rises != largest
+                                                                          : a < b;
+              });
+          for (int64_t rank = 0; rank < kept; ++rank) {
+            const int64_t to = (line / inner * kept + rank) * inner + line % inner;
+            call.output().data<T>()[to] = from[order[rank] * inner];
+            if (call.outputs.size() > 1) {
+              call.outputs[1]->data<int64_t>()[to] = order[rank];
+            }
+          }
+        }
+      });
+}
+
+void run_top_k(const Call& call) {
+  with_type(call.output().dtype(), [&]<typename T>(T) { top_k<T>(call); });
+}
+
+}  // namespace
+
+std::vector<Operator> selection_operators() {
+  return {
+      {"ScatterElements", 3, 3, scatter_dtype, scatter_shapes<gather_elements_shapes>,
+       run_scatter_elements, "axis reduction"},
+      {"ScatterND", 3, 3, scatter_dtype, scatter_shapes<gather_nd_shapes>, run_scatter_nd,
+       "reduction"},
+      {"NonZero", 1, 1, nonzero_dtype, nonzero_shapes, run_nonzero},
+      {"TopK",
+       2,
+       2,
+       top_k_dtype,
+       top_k_shapes,
+       run_top_k,
+       "axis largest",
+       2,
+       false,
+       nullptr,
+       {DType::kInt64}},
+  };
+}
+
+}  // namespace samebits
