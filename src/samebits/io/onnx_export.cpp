@@ -134,6 +134,7 @@ class Exporter {
     std::swap(model_.nodes, body->nodes);
     for (const Node& node : graph_.nodes) {
       add_node(node);
+      keep_apart_from_product(node);
     }
     for (const Port& output : graph_.outputs) {
       body->outputs.push_back(port(value_names_.claim("result"), output.value));
@@ -141,6 +142,17 @@ class Exporter {
     }
     std::swap(model_.nodes, body->nodes);
     return body;
+  }
+
+  // ONNX Runtime would fuse a body's dequantized matrix into its product, and then fail because the
+  // codes are the outer graph's. A Flatten that changes nothing stops that.
+  void keep_apart_from_product(const Node& node) {
+    const std::optional<Dims>& shape = graph_.values[node.outputs[0]].shape;
+    if (node.op == "DequantizeLinear" && shape && shape->size() == 2) {
+      std::string& name = names_[node.outputs[0]];
+      model_.nodes.push_back({"Flatten", {name}, {value_names_.claim(name)}});
+      name = model_.nodes.back().outputs[0];
+    }
   }
 
   void add_bodies(const Node& node, onnx::Node& written) {

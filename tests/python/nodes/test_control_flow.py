@@ -60,6 +60,19 @@ def test_weights_in_branches_are_quantized_and_stored_once(save, tmp_path):
         sb.quantize_model(output, tmp_path / "again.onnx")
 
 
+@pytest.mark.parametrize(
+    ("weights", "activations"),
+    [("int8", "static"), ("int8", "float"), ("int4", "dynamic"), ("int4", "float")],
+)
+def test_branches_run_in_onnx_runtime_in_each_precision(save, tmp_path, weights, activations):
+    source = save(build(BRANCHES, w=normal(64, 64) / 8, v=normal(64, 64, seed=1) / 8))
+    data = [{"x": normal(20, 64), "flag": np.array(flag)} for flag in (True, False)]
+    report = sb.quantize_model(source, tmp_path / "q.onnx", weights, activations, data)
+    assert [layer.weights for layer in report.layers] == [weights] * 3
+    for feeds in data:
+        assert_matches_peer(report.output, feeds)
+
+
 @pytest.mark.parametrize(("limit", "count"), [(100, 50), (100, 2), (0, 9)])
 def test_a_loop_ends_by_its_count_or_its_condition(save, limit, count):
     feeds = {"x": np.float32([1, 2]), "limit": np.array(limit, "f"), "count": np.array(count)}
