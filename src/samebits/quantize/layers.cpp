@@ -4,9 +4,9 @@
 #include <cmath>
 #include <set>
 
+#include "samebits/nodes/control_flow.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/nodes/unary.h"
-#include "samebits/nodes/control_flow.h"
 
 namespace samebits {
 
@@ -47,7 +47,8 @@ bool is_transpose_of(const Tensor& matrix, const Tensor& table) {
 
 class LayerFinder {
  public:
-  LayerFinder(const Graph& graph, std::set<std::string>& names) : graph_(graph), uses_(graph.count_uses()), names_(names) {}
+  LayerFinder(const Graph& graph, std::set<std::string>& names)
+      : graph_(graph), uses_(graph.count_uses()), names_(names) {}
 
   std::vector<Layer> find() {
     for (size_t index = 0; index < graph_.nodes.size(); ++index) {
@@ -67,6 +68,7 @@ class LayerFinder {
         lopsided_.insert(node.outputs[0]);
       }
     }
+    spare_small_tables();
     tie_tables();
     return std::move(layers_);
   }
@@ -140,6 +142,21 @@ class LayerFinder {
           is_floating(graph_.values[input].dtype) && reported_.insert(input).second) {
         add(index, node.op, input).refusal =
             "it is not the right-hand matrix of a product, a filter, or a float32 table of rows";
+      }
+    }
+  }
+
+  // Such as a table of token types, whose error would be in every token.
+  void spare_small_tables() {
+    constexpr int64_t kShare = 1000;
+    int64_t total = 0;
+    for (const Layer& layer : layers_) {
+      total += layer.shape.count();
+    }
+    for (Layer& layer : layers_) {
+      if (layer.op == "embedding" && layer.refusal.empty() &&
+          layer.shape.count() < total / kShare) {
+        layer.refusal = "it is under a thousandth of the weights";
       }
     }
   }
@@ -243,7 +260,8 @@ void check_choice(const Layer& layer, const LayerChoice& choice) {
     return;
   }
   require(layer.refusal.empty(), layer.refusal);
-  require(layer.graph == 0 || choice.activations != Activations::kStatic, "it is inside an If or a Loop, where no range is observed");
+  require(layer.graph == 0 || choice.activations != Activations::kStatic,
+          "it is inside an If or a Loop, where no range is observed");
   const bool is_grouped = choice.weight_bits != 8 || choice.tile_size != 0;
   require(choice.weight_bits == 8 || choice.weight_bits == 4, "weights have 8 or 4 bits");
   require(!is_grouped || layer.op != "conv", "a convolution takes int8 weights and no tile_size");

@@ -48,7 +48,8 @@ bool takes_feedback(const LayerJob& job, const Cures& cures) {
 }
 
 // A static range is observed on the model as it is, so it leaves no room for smoothing.
-Smoothing smoothing_for(std::span<const LayerJob> jobs, const Tensor& inputs) {
+Smoothing smoothing_for(const Kernels& kernels, std::span<const LayerJob> jobs,
+                        const Tensor& inputs) {
   std::vector<Tensor> weights;
   for (const LayerJob& job : jobs) {
     if (job.layer.op != "linear" || job.choice.activations == Activations::kStatic) {
@@ -56,7 +57,7 @@ Smoothing smoothing_for(std::span<const LayerJob> jobs, const Tensor& inputs) {
     }
     weights.push_back(job.weight);
   }
-  return choose_smoothing(inputs, weights, jobs.front().choice);
+  return choose_smoothing(kernels, inputs, weights, jobs.front().choice);
 }
 
 }  // namespace
@@ -75,7 +76,7 @@ std::vector<QuantizedLayer> quantize_layers(const Context& context, std::span<co
                                             Tensor inputs, const Cures& cures) {
   const bool has_samples = inputs.count() > 0 && inputs.shape()[0] >= kFewestSamples;
   const Smoothing smoothing =
-      has_samples && cures.smoothing ? smoothing_for(jobs, inputs) : Smoothing();
+      has_samples && cures.smoothing ? smoothing_for(context.kernels, jobs, inputs) : Smoothing();
   std::vector<float> means;
   if (has_samples) {
     smooth_inputs(smoothing, inputs);

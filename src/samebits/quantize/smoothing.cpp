@@ -17,10 +17,12 @@ constexpr std::array<double, 4> kStrengths{0, 0.25, 0.5, 0.75};
 // The noise is estimated on this many samples and outputs, evenly spread.
 constexpr int64_t kMostSamples = 512;
 constexpr int64_t kMostOutputs = 256;
+// Rounding to a step adds its square over this.
+constexpr double kUniform = 12;
 // A step at run time must at least lower the noise's power to this.
 constexpr double kWorthwhile = 0.9;
 // No channel is taken for smaller than this share of the mean: other data may use it more.
-constexpr double kSmallestShare = 0.25;
+constexpr double kSmallestShare = 0.5;
 
 template <typename Value>
 std::vector<double> floored(int64_t count, Value value_of) {
@@ -36,11 +38,13 @@ std::vector<double> floored(int64_t count, Value value_of) {
   return values;
 }
 
-// The power of a layer's rounding noise, up to a constant factor.
+// The power of a dynamic layer's rounding noise.
 class NoiseModel {
  public:
-  NoiseModel(const Tensor& inputs, std::span<const Tensor> weights, const LayerChoice& choice)
-      : choice_(choice),
+  NoiseModel(const Kernels& kernels, const Tensor& inputs, std::span<const Tensor> weights,
+             const LayerChoice& choice)
+      : kernels_(kernels),
+        choice_(choice),
         size_(inputs.shape()[1]),
         tile_(choice.tile_size > 0 ? choice.tile_size : size_),
         weight_energies_(size_) {
@@ -63,56 +67,70 @@ class NoiseModel {
     double total = 0;
     for (int64_t first = 0; first < size_; first += tile_) {
       const int64_t end = std::min(first + tile_, size_);
-      double weight_energy = 0;
-      for (int64_t k = first; k < end; ++k) {
-        weight_energy += weight_energies_[k] / gain[k] / gain[k];
-      }
-      const auto [input_steps, input_energy] = input_sums(shift, gain, first, end);
-      total += (choice_.activations == Activations::kFloat ? 0 : input_steps * weight_energy) +
-               weight_steps(gain, first, end) * input_energy;
+      const auto [input_noise, input_energy] = input_sums(shift, gain, first, end);
+      total += (choice_.activations == Activations::kFloat ? 0 : input_noise) +
+               weight_steps(gain, first, end) * input_energy / kUniform;
     }
     return total;
   }
 
  private:
-  // Over the samples: the squared steps between a tile's codes, and its squared values.
+  // Over the samples: the noise that a tile's rounding sends to the outputs, and its squared
+  // values. It is really rounded, since the near-zeros after an activation lose less than other
+  // values.
   std::pair<double, double> input_sums(const std::vector<float>& shift,
                                        const std::vector<float>& gain, int64_t first,
                                        int64_t end) const {
-    const bool is_static = choice_.activations == Activations::kStatic;
-    const bool is_affine = is_static || choice_.scaling() == RowScaling::kAffine;
-    double steps = 0;
-    double energy = 0;
-    float low = 0;
-    float high = 0;
-    for (int64_t sample = 0; sample < samples_.depth; ++sample) {
-      low = is_static ? low : 0;
-      high = is_static ? high : 0;
-      for (int64_t k = first; k < end; ++k) {
-        const float x = (samples_.at(sample, k) - shift[k]) * gain[k];
-        low = std::min(low, x);
-        high = std::max(high, x);
-        energy += static_cast<double>(x) * x;
-      }
-      const double step = (is_affine ? high - low : 2 * std::max(high, -low)) / UINT8_MAX;
-      steps = is_static ? step * step * static_cast<double>(sample + 1) : steps + step * step;
+    const int64_t count = end - first;
+    std::vector<float> weights(count);
+    for (int64_t k = 0; k < count; ++k) {
+      weights[k] =
+          static_cast<float>(weight_energies_[first + k] / gain[first + k] / gain[first + k]);
     }
-    return {steps, energy};
+    std::vector<float> x(count);
+    std::vector<float> lost(count);
+    std::vector<uint8_t> codes(count);
+    const auto combine = [&](Binary function, const float* a, const float* b,
+                             std::vector<float>& result) {
+      kernels_.binary(function, a, 1, b, 1, count, result.data());
+    };
+    double noise = 0;
+    double energy = 0;
+    for (int64_t sample = 0; sample < samples_.depth; ++sample) {
+      combine(Binary::kSub, samples_.data + sample * samples_.depth_stride + first, &shift[first],
+              x);
+      combine(Binary::kMul, x.data(), &gain[first], x);
+      const RowQuantization grid =
+          kernels_.quantize_row(x.data(), count, choice_.scaling(), codes.data());
+      const auto zero_point = static_cast<float>(grid.zero_point);
+      kernels_.dequantize(codes.data(), CodeType::kUInt8, count, {&grid.scale, &zero_point, false},
+                          lost.data());
+      combine(Binary::kSub, x.data(), lost.data(), lost);
+      combine(Binary::kMul, lost.data(), lost.data(), lost);
+      combine(Binary::kMul, lost.data(), weights.data(), lost);
+      noise += kernels_.sum(lost.data(), count);
+      combine(Binary::kMul, x.data(), x.data(), x);
+      energy += kernels_.sum(x.data(), count);
+    }
+    return {noise, energy};
   }
 
   double weight_steps(const std::vector<float>& gain, int64_t first, int64_t end) const {
     double steps = 0;
+    std::vector<float> scaled(end - first);
     for (int64_t row = 0; row < std::ssize(weights_); row += size_) {
-      float largest = 0;
-      for (int64_t k = first; k < end; ++k) {
-        largest = std::max(largest, std::abs(weights_[row + k]) / gain[k]);
-      }
-      const double step = std::ldexp(largest, 1 - choice_.weight_bits);
+      float low = 0;
+      float high = 0;
+      kernels_.binary(Binary::kDiv, &weights_[row + first], 1, &gain[first], 1, end - first,
+                      scaled.data());
+      kernels_.widen_range(scaled.data(), end - first, false, &low, &high);
+      const double step = std::ldexp(std::max(high, -low), 1 - choice_.weight_bits);
       steps += step * step;
     }
     return steps;
   }
 
+  const Kernels& kernels_;
   const LayerChoice& choice_;
   int64_t size_;
   int64_t tile_;
@@ -167,10 +185,10 @@ std::vector<float> column_means(const Tensor& inputs) {
   return means;
 }
 
-Smoothing choose_smoothing(const Tensor& inputs, std::span<const Tensor> weights,
-                           const LayerChoice& choice) {
+Smoothing choose_smoothing(const Kernels& kernels, const Tensor& inputs,
+                           std::span<const Tensor> weights, const LayerChoice& choice) {
   const int64_t size = inputs.shape()[1];
-  const NoiseModel noise(inputs, weights, choice);
+  const NoiseModel noise(kernels, inputs, weights, choice);
   const std::vector<double> weight_sizes =
       floored(size, [&](int64_t k) { return noise.weight_size(k); });
   const std::vector<float> zeros(size, 0);

@@ -17,8 +17,8 @@ std::vector<float> column_means(const Tensor& inputs);
 
 // For the layers, with weights of [in, out], that read `inputs`. It tries several strengths on a
 // model of the rounding noise, and leaves alone what gains little.
-Smoothing choose_smoothing(const Tensor& inputs, std::span<const Tensor> weights,
-                           const LayerChoice& choice);
+Smoothing choose_smoothing(const Kernels& kernels, const Tensor& inputs,
+                           std::span<const Tensor> weights, const LayerChoice& choice);
 
 void smooth_inputs(const Smoothing& smoothing, Tensor& inputs);
 // `rows` is [out, in]. Returns what the bias must gain.
