@@ -13,8 +13,7 @@ from torch import nn
 
 import samebits as sb
 import samebits.torch
-from samebits import _core
-from timing import alternate, median, speedup
+from timing import alternate, at_limit, median, run_peak, speedup
 
 RULE = sb.QtRule(weight_qtype="int8", act_qtype="int8", bwd_qtype="int8")
 LINEAR_LAYERS = [
@@ -23,7 +22,7 @@ LINEAR_LAYERS = [
     ((2048, 128, 512), "", torch.Tensor.normal_),
 ]
 _MATMUL = (((1,), (0,)), ((), ()))
-_PEAK_ROUNDS = 4000
+
 
 Step = Callable[[], object]
 
@@ -102,13 +101,13 @@ def _measure(
     steps: dict[str, Step] = {
         "torch": _torch_step(quantized, x),
         "float": _torch_step(plain, x),
-        "limit": partial(_core.int8_peak, _PEAK_ROUNDS),
+        "limit": run_peak,
     }
     if isinstance(plain, nn.Linear):
         steps |= _jax_steps(x, plain.weight)
     times = alternate(steps, rounds)
     operations = 3 * 2 * plain(x).numel() * plain.weight[0].numel()
-    at_limit = [s * operations / _core.int8_peak(1) / _PEAK_ROUNDS for s in times["limit"]]
+    limit = at_limit(times["limit"], operations)
     saved = _saved_activation_bytes(quantized, x) / _saved_activation_bytes(plain, x)
     return [
         {
@@ -117,8 +116,8 @@ def _measure(
             "ms": median(times[key]) * 1e3,
             "vs_float": speedup(times[key], times["float"]),
             "vs_qwix": speedup(times[key], times["qwix"]) if "qwix" in times else None,
-            "share": speedup(times[key], at_limit),
-            "limit_vs_float": speedup(at_limit, times["float"]),
+            "share": speedup(times[key], limit),
+            "limit_vs_float": speedup(limit, times["float"]),
             "saved": saved if key == "torch" else None,
         }
         for key, framework in (("torch", "PyTorch"), ("jax", "JAX"))

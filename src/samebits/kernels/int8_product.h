@@ -127,16 +127,22 @@ void finish_int8_panel(const Int8Product& product, int32_t* sums, Position at) {
       [=](int64_t row) { return load(sums + row * kInt8TileWidth); }, scale_of);
 }
 
-// A template so that only a backend whose pairs saturate has to define sum_spills.
+// A template so that only a backend whose pairs saturate has to define its two cures for that.
 template <typename Product>
 void int8_product(const Product& product) {
   alignas(64) int32_t sums[kBlockRows * kInt8TileWidth];
   for (int64_t column = 0; column < product.columns; column += kInt8TileWidth) {
     const int64_t panels = vectors_for(smaller(kInt8TileWidth, product.columns - column));
     if constexpr (kPairsSaturate) {
-      sum_spills(product, column / kPanelColumns, sums);
+      if (product.word_panels != nullptr) {
+        multiply_words(product, column / kPanelColumns, sums);
+      } else {
+        sum_spills(product, column / kPanelColumns, sums);
+      }
     }
-    multiply_int8_panels(product, column, panels, sums);
+    if (product.word_panels == nullptr) {
+      multiply_int8_panels(product, column, panels, sums);
+    }
     for (int64_t panel = 0; panel < panels; ++panel) {
       at_panel(column + panel * kLanes, product.columns,
                [&](auto at) { finish_int8_panel(product, sums + panel * kLanes, at); });

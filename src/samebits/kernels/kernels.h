@@ -129,6 +129,11 @@ struct Int8Product {
   const SpilledPair* spills;
   const uint8_t* spill_columns;
   const int32_t* code_pairs;  // from Kernels::transpose_code_pairs
+  // There, if it is not null, this takes the place of the panels and the spills.
+  const int16_t* word_panels;  // [panel][word_pairs][16][2]
+  int64_t word_pairs;
+  const int16_t* code_words;  // [rows][word_stride], from Kernels::widen_codes
+  int64_t word_stride;
   SumFinish finish;
 };
 
@@ -314,6 +319,9 @@ struct Kernels {
   // with rows rounded up to 8. The depth is a multiple of 16.
   void (*transpose_code_pairs)(const uint8_t* codes, int64_t stride, int64_t rows, int64_t depth,
                                int32_t* pairs);
+  // The same, into int16 [rows][depth].
+  void (*widen_codes)(const uint8_t* codes, int64_t stride, int64_t rows, int64_t depth, int16_t* words);
+
   void (*quantize_groups)(const float* input, int64_t groups, int8_t* codes,
                           GroupParameters* parameters);
   void (*int4_product)(const Int4Product& product);

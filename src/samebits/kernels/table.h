@@ -18,7 +18,7 @@
 namespace samebits::SAMEBITS_ISA {
 
 constexpr Kernels make_table(const char* name,
-                             decltype(Kernels::transpose_code_pairs) transpose = nullptr) {
+                             decltype(Kernels::transpose_code_pairs) transpose = nullptr, decltype(Kernels::widen_codes) widen = nullptr) {
   return {
       .name = name,
       .pairs_saturate = kPairsSaturate,
@@ -26,6 +26,7 @@ constexpr Kernels make_table(const char* name,
       .int8_product = int8_product<Int8Product>,
       .quantize_row = quantize_row,
       .transpose_code_pairs = transpose,
+      .widen_codes = widen,
       .quantize_groups = quantize_groups,
       .int4_product = int4_product,
       .float_depthwise = float_depthwise,

@@ -75,6 +75,7 @@ class CodeBlock {
   void multiply_wide(const Int8Matrix& matrix, int64_t column, int64_t columns,
                      const ProductOutput& output) const;
   int64_t centred_sum(int64_t row) const;
+  void widen_for(const Int8Panels& packed);
 
   const Kernels& kernels_;
   int64_t rows_;
@@ -82,7 +83,11 @@ class CodeBlock {
   int64_t stride_;
   uint8_t* own_codes_;
   const uint8_t* codes_;
+  // Where pairs saturate, a matrix wants the codes as int16 in one of these forms, made on demand.
   int32_t* code_pairs_;
+  int16_t* code_words_;
+  bool has_pairs_ = false;
+  bool has_words_ = false;
   bool one_zero_point_ = false;
   bool has_row_sums_ = false;
   std::array<RowQuantization, kBlockRows> parameters_;

@@ -154,6 +154,40 @@ PanelSpills spill_and_sum(int8_t* panel, int64_t quads, bool pairs_saturate, int
   return spills;
 }
 
+// In cycles for a panel and a full block of rows, as measured on Zen 3.
+bool is_cheaper_in_words(const std::vector<PanelSpills>& spills, int64_t depth) {
+  constexpr int64_t kForAnySpills = 600;
+  constexpr int64_t kForEachSpill = 10;
+  constexpr int64_t kMoreForEachWord = 8;
+  int64_t saved = 0;
+  for (const PanelSpills& panel : spills) {
+    saved += kForAnySpills + kForEachSpill * std::ssize(panel.pairs) - kMoreForEachWord * depth;
+  }
+  return saved > 0;
+}
+
+void widen_panels(const Context& context, const std::vector<PanelSpills>& spills, int64_t depth, Int8Panels& packed) {
+  const int64_t pairs = ceil_div(depth, 2);
+  packed.word_panels = Tensor(DType::kInt16, {std::ssize(spills), pairs, 2 * kPanelColumns});
+  context.pool.for_ranges(std::ssize(spills), depth * kPanelColumns, [&](int64_t begin, int64_t end) {
+    for (int64_t panel = begin; panel < end; ++panel) {
+      const int8_t* bytes = packed.panels.data<int8_t>() + panel * packed.quads * kQuadBytes;
+      int16_t* words = packed.word_panels.data<int16_t>() + panel * pairs * 2 * kPanelColumns;
+      const auto put = [=](int64_t pair, int64_t column, const int8_t* two) { std::copy_n(two, 2, words + 2 * (pair * kPanelColumns + column)); };
+      for (int64_t pair = 0; pair < pairs; ++pair) {
+        for (int64_t column = 0; column < kPanelColumns; ++column) {
+          put(pair, column, bytes + pair / 2 * kQuadBytes + column * kQuad + pair % 2 * 2);
+        }
+      }
+      for (size_t i = 0; i < spills[panel].pairs.size(); ++i) {
+        put(spills[panel].pairs[i].pair, spills[panel].columns[i], spills[panel].pairs[i].weights);
+      }
+    }
+  });
+  packed.panels = {};
+  std::transform(packed.column_sums.begin(), packed.column_sums.end(), packed.column_offsets.begin(), [](int32_t sum) { return -kCodeOffset * sum; });
+}
+
 }  // namespace
 
 void pack_float_panel(const WeightView<float>& weights, int64_t panel, float* to) {
@@ -201,6 +235,10 @@ Int8Panels pack_int8_panels(const Context& context, const WeightView<int8_t>& we
                                     &packed.column_sums[panel * kPanelColumns]);
     }
   });
+  if (context.kernels.pairs_saturate && is_cheaper_in_words(spills, weights.depth)) {
+    widen_panels(context, spills, weights.depth, packed);
+    return packed;
+  }
   packed.spill_starts.push_back(0);
   for (const PanelSpills& panel : spills) {
     packed.spills.insert(packed.spills.end(), panel.pairs.begin(), panel.pairs.end());

@@ -28,6 +28,8 @@ Tensor pack_float_panels(const Context& context, const WeightView<float>& weight
 struct Int8Panels {
   int64_t quads = 0;
   Tensor panels;
+  // If it is present, the panels and the spills are not.
+  Tensor word_panels;
   std::vector<int32_t> column_offsets;
   std::vector<int32_t> column_sums;
   std::vector<int64_t> spill_starts;
