@@ -64,7 +64,7 @@ def _activation(name: Any) -> str:
     return _ACTIVATIONS[name]
 
 
-def _rotary(config: dict[str, Any]) -> dict[str, float]:
+def _rotary(config: dict[str, Any]) -> dict[str, Any]:
     given = config.get("rope_parameters") or config.get("rope_scaling") or {}
     kind = (
         given.get("rope_type", given.get("type", "default")) if isinstance(given, dict) else given

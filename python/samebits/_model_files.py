@@ -120,7 +120,7 @@ def _exported(
             companions_in(folder),
             target,
             shown,
-            decoder and (lambda path: _core.build_decoder(decoder, weights, path)),
+            None if decoder is None else lambda path: _core.build_decoder(decoder, weights, path),
         )
     return ModelFiles(target / "model.onnx", target)
 

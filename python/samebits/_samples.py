@@ -211,7 +211,10 @@ def _from_iterable(data: Any, files: ModelFiles, inputs: Sequence[Port]) -> Iter
 
 
 def read_samples(
-    data: PathArgument | Iterable[Feeds], files: ModelFiles, inputs: list[Port], column: str | None
+    data: PathArgument | Iterable[Feeds] | Iterable[str],
+    files: ModelFiles,
+    inputs: list[Port],
+    column: str | None,
 ) -> Iterator[Feeds]:
     """Yields at least one batch, in a fixed order, and holds one at a time.
 

@@ -72,10 +72,10 @@ class Tally:
         for row, (exact, rounded) in enumerate(pairs):
             if exact.size:
                 self._count_agreement(exact, rounded)
-                floats = [np.ascontiguousarray(x, np.float32) for x in (exact, rounded)]
-                self._add_channels(*floats, _channel_axes(exact, batch))
+                first, second = (np.ascontiguousarray(x, np.float32) for x in (exact, rounded))
+                self._add_channels(first, second, _channel_axes(exact, batch))
                 self._add_sample(
-                    *floats, ids[row] if ids is not None and len(ids) == len(pairs) else None
+                    first, second, ids[row] if ids is not None and len(ids) == len(pairs) else None
                 )
 
     def _count_agreement(self, exact: Array, rounded: Array) -> None:
