@@ -1,7 +1,7 @@
 // The product of int4 weights with int8 activations, both scaled in groups of 32. A group's sum is
 // exact, and the groups meet in one ascending chain of fused multiply-adds.
 #pragma once
-#include "samebits/kernels/int8_product.h"
+#include "samebits/kernels/int8_finish.h"
 #include "samebits/kernels/quantize.h"
 
 namespace samebits::SAMEBITS_ISA {
@@ -96,7 +96,7 @@ struct UnpackedGroups {
 
 // Calls body(Count<quad>) for a group's quads, each beside the one that shares its bytes.
 template <typename Body>
-[[gnu::always_inline]] inline void for_each_quad(Body body) {
+void for_each_quad(Body body) {
   body(Count<0>{});
   body(Count<4>{});
   body(Count<1>{});
@@ -135,26 +135,23 @@ template <int Rows, int Panels, typename Groups>
     I32 tile[Rows][Panels];
     for_each_quad([&]<int Quad>(Count<Quad>) {
       I32 weights[Panels];
-#pragma GCC unroll 4
-      for (int panel = 0; panel < Panels; ++panel) {
-        weights[panel] = source.template weights<Quad>(panel, group);
-      }
-#pragma GCC unroll 32
-      for (int i = 0; i < Rows * Panels; ++i) {
-        I32& sums = tile[i / Panels][i % Panels];
-        const int8_t* codes = job.codes + (i / Panels * job.row_groups + group) * kInt4Group;
+      unrolled<Panels>([&]<int Panel>(Count<Panel>) {
+        weights[Panel] = source.template weights<Quad>(Panel, group);
+      });
+      unrolled<Rows * Panels>([&]<int I>(Count<I>) {
+        I32& sums = tile[I / Panels][I % Panels];
+        const int8_t* codes = job.codes + (I / Panels * job.row_groups + group) * kInt4Group;
         sums = add_nibble_products(Quad == 0 ? splat(0) : sums, codes + Quad * kQuad,
-                                   weights[i % Panels]);
-      }
+                                   weights[I % Panels]);
+      });
     });
-#pragma GCC unroll 32
-    for (int i = 0; i < Rows * Panels; ++i) {
-      const GroupParameters row = job.parameters[i / Panels * job.row_groups + group];
-      const F32 exact = fma(source.zero_points(i % Panels, group), splat(row.negated_sum),
-                            to_float(nibble_sums(tile[i / Panels][i % Panels])));
-      float* sums = job.sums + i / Panels * kInt8TileWidth + i % Panels * kPanelColumns;
-      store(sums, fma(exact, splat(row.scale) * source.scales(i % Panels, group), load(sums)));
-    }
+    unrolled<Rows * Panels>([&]<int I>(Count<I>) {
+      const GroupParameters row = job.parameters[I / Panels * job.row_groups + group];
+      const F32 exact = fma(source.zero_points(I % Panels, group), splat(row.negated_sum),
+                            to_float(nibble_sums(tile[I / Panels][I % Panels])));
+      float* sums = job.sums + I / Panels * kInt8TileWidth + I % Panels * kPanelColumns;
+      store(sums, fma(exact, splat(row.scale) * source.scales(I % Panels, group), load(sums)));
+    });
   }
 }
 

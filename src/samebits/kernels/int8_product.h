@@ -1,11 +1,8 @@
 // The int8 matrix product. Its sums are exact, so their order is free.
 #pragma once
-#include "samebits/kernels/epilogue.h"
+#include "samebits/kernels/int8_finish.h"
 
 namespace samebits::SAMEBITS_ISA {
-
-inline constexpr int64_t kQuadBytes = kQuad * kPanelColumns;
-inline constexpr int64_t kInt8TileWidth = kInt8TilePanels * kPanelColumns;
 
 struct Int8Tile {
   const uint8_t* codes;
@@ -15,7 +12,7 @@ struct Int8Tile {
   // Each tile fetches its share of the next panels, so that their arrival is spread evenly.
   const int8_t* prefetch;
   int64_t prefetch_step;
-  int32_t* sums;  // [rows][kInt8TileWidth]; holds the spilled pairs' sums where there are any
+  int32_t* sums;  // [rows][kInt8TileWidth]
   const int32_t* column_sums;
 };
 
@@ -43,7 +40,7 @@ template <int Rows, int Panels>
   I32 tile[Rows][Panels];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * Panels; ++i) {
-    tile[i / Panels][i % Panels] = kPairsSaturate ? load(job.sums + i * kPanelColumns) : splat(0);
+    tile[i / Panels][i % Panels] = splat(0);
     if constexpr (kMultipliesSignedCodes) {
       // What the products will lack, so that the sums are those of the unsigned codes.
       tile[i / Panels][i % Panels] =
@@ -99,55 +96,32 @@ inline void multiply_int8_panels(const Int8Product& product, int64_t column, int
   }
 }
 
-template <typename Position>
-void finish_int8_panel(const Int8Product& product, int32_t* sums, Position at) {
-  const I32 offsets = load(product.column_offsets + at.at);
-  const I32 column_sums = load(product.column_sums + at.at);
-  const RowQuantization* rows = product.row_parameters;
-  const auto zero_point_term = [=](int64_t row) {
-    return splat(kCodeOffset - rows[row].zero_point) * column_sums;
-  };
-  const auto scale_of = [=](int64_t row) { return rows[row].scale; };
-  if (product.column_zero_points != nullptr) {
-    const I32 zero_points = load(product.column_zero_points + at.at);
-    for (int64_t row = 0; row < product.rows; ++row) {
-      int32_t* at_row = sums + row * kInt8TileWidth;
-      store(at_row, load(at_row) + splat(-product.row_sums[row]) * zero_points);
-    }
-  }
-  if (!product.one_zero_point) {
-    for (int64_t row = 0; row < product.rows; ++row) {
-      int32_t* at_row = sums + row * kInt8TileWidth;
-      store(at_row, load(at_row) + zero_point_term(row));
-    }
-  }
-  finish_sums(
-      product.finish, product.rows, at,
-      product.one_zero_point ? offsets + zero_point_term(0) : offsets,
-      [=](int64_t row) { return load(sums + row * kInt8TileWidth); }, scale_of);
-}
-
-// A template so that only a backend whose pairs saturate has to define its two cures for that.
-template <typename Product>
-void int8_product(const Product& product) {
+inline void int8_product(const Int8Product& product) {
   alignas(64) int32_t sums[kBlockRows * kInt8TileWidth];
   for (int64_t column = 0; column < product.columns; column += kInt8TileWidth) {
     const int64_t panels = vectors_for(smaller(kInt8TileWidth, product.columns - column));
-    if constexpr (kPairsSaturate) {
-      if (product.word_panels != nullptr) {
-        multiply_words(product, column / kPanelColumns, sums);
-      } else {
-        sum_spills(product, column / kPanelColumns, sums);
-      }
-    }
-    if (product.word_panels == nullptr) {
-      multiply_int8_panels(product, column, panels, sums);
-    }
+    multiply_int8_panels(product, column, panels, sums);
     for (int64_t panel = 0; panel < panels; ++panel) {
-      at_panel(column + panel * kLanes, product.columns,
-               [&](auto at) { finish_int8_panel(product, sums + panel * kLanes, at); });
+      at_panel(column + panel * kLanes, product.columns, [&](auto at) {
+        finish_int8_panel(product, sums + panel * kLanes, at, [](int32_t) { return 0; });
+      });
     }
   }
+}
+
+// One tile, on operands that stay in the first-level cache.
+inline int64_t int8_peak(int64_t rounds) {
+  constexpr int64_t kPanelBytes = 16384;
+  constexpr int64_t kDepth = kPanelBytes / kInt8TileWidth;
+  alignas(64) uint8_t codes[kInt8TileRows * kDepth] = {};
+  alignas(64) int8_t panels[kPanelBytes] = {};
+  alignas(64) int32_t sums[kInt8TileRows * kInt8TileWidth] = {};
+  for (int64_t round = 0; round < rounds; ++round) {
+    int8_tile<kInt8TileRows, kInt8TilePanels>(
+        {codes, kDepth, panels, kDepth / kQuad, panels, 0, sums, sums});
+    asm volatile("" : : "r"(sums), "r"(codes), "r"(panels) : "memory");
+  }
+  return rounds * 2 * kInt8TileRows * kInt8TileWidth * kDepth;
 }
 
 }  // namespace samebits::SAMEBITS_ISA

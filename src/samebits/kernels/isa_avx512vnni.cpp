@@ -3,6 +3,7 @@
 // The vector types come after the intrinsics,
 #include "samebits/simd/avx512.h"
 // and the kernels after the vector types.
+#include "samebits/kernels/int8_product.h"
 #include "samebits/kernels/table.h"
 
 namespace samebits::SAMEBITS_ISA {

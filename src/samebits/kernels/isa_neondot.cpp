@@ -1,6 +1,7 @@
 #define SAMEBITS_ISA neondot
 #include "samebits/simd/neondot_products.h"
 // The kernels come after the vector types that they are written on.
+#include "samebits/kernels/int8_product.h"
 #include "samebits/kernels/table.h"
 
 namespace samebits::SAMEBITS_ISA {

@@ -79,12 +79,18 @@ struct FloatProduct {
   Epilogue epilogue;
 };
 
-// Two neighbouring weights of a column that are too large for a saturating multiply-add. Their
-// place in the panel holds zeros.
-struct SpilledPair {
-  int8_t weights[2];
-  uint16_t pair;  // along the depth
+// For AVX2, which sums in 16 bits what it can prove to fit. These bound half the sum of squares of
+// the codes that meet in one sum, in a chunk of two steps and in each step.
+struct ChainLimits {
+  int16_t chunk;
+  int16_t steps[2];
 };
+inline constexpr ChainLimits kWidestChainLimits = {INT16_MAX - 1, {INT16_MAX - 1, INT16_MAX - 1}};
+// Its scratch holds a row's chunk in at most 64 bytes, and this many remainders of 8. The extra
+// bytes are for the 8 x 40 remainders with which one group of rows can pass that.
+inline constexpr int64_t kRemaindersPerRow = 4;
+inline constexpr int64_t kLayoutBytesPerCode = 3;
+inline constexpr int64_t kLayoutExtraBytes = 2560;
 
 // How a dynamic layer spreads a row over the 256 codes: evenly around 0, or from its smallest
 // value to its largest.
@@ -119,21 +125,13 @@ struct Int8Product {
   int64_t quads;
   const int8_t* panels;  // [panel][quad][16][4]
   int64_t columns;
-  // These three are padded to whole panels.
-  const int32_t* column_offsets;      // cancel kCodeOffset in the panels' sums
-  const int32_t* column_sums;         // of the weights, spilled ones included
+  // These two are padded to whole panels.
+  const int32_t* column_sums;
   const int32_t* column_zero_points;  // may be null
   const int32_t* row_sums;            // of code - zero point; read only with column_zero_points
-  // Only where pairs saturate. Panel p owns the spills from spill_starts[p] to spill_starts[p + 1].
-  const int64_t* spill_starts;
-  const SpilledPair* spills;
-  const uint8_t* spill_columns;
-  const int32_t* code_pairs;  // from Kernels::transpose_code_pairs
-  // There, if it is not null, this takes the place of the panels and the spills.
-  const int16_t* word_panels;  // [panel][word_pairs][16][2]
-  int64_t word_pairs;
-  const int16_t* code_words;  // [rows][word_stride], from Kernels::widen_codes
-  int64_t word_stride;
+  // These two are only for a backend with offset_panel.
+  const ChainLimits* chain_limits;
+  void* scratch;
   SumFinish finish;
 };
 
@@ -309,18 +307,13 @@ inline constexpr uint32_t kSecondMixer = 0xC2B2AE35;
 
 struct Kernels {
   const char* name;
-  bool pairs_saturate;
 
   void (*float_product)(const FloatProduct& product);
   void (*int8_product)(const Int8Product& product);
   RowQuantization (*quantize_row)(const float* input, int64_t count, RowScaling scaling,
                                   uint8_t* codes);
-  // Null unless pairs saturate. Turns codes [rows][stride] into pairs of int16, [depth / 2][rows],
-  // with rows rounded up to 8. The depth is a multiple of 16.
-  void (*transpose_code_pairs)(const uint8_t* codes, int64_t stride, int64_t rows, int64_t depth,
-                               int32_t* pairs);
-  // The same, into int16 [rows][depth].
-  void (*widen_codes)(const uint8_t* codes, int64_t stride, int64_t rows, int64_t depth, int16_t* words);
+  // Null, or what a packed panel needs: adds kCodeOffset to it, and lowers each chunk's limits.
+  void (*offset_panel)(int8_t* panel, int64_t quads, ChainLimits* limits);
 
   void (*quantize_groups)(const float* input, int64_t groups, int8_t* codes,
                           GroupParameters* parameters);

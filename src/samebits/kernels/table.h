@@ -1,4 +1,5 @@
-// Lists every kernel. An instruction set's entry file includes its vector types and then this.
+// Lists every kernel. An instruction set's entry file includes its vector types, its int8 product,
+// and then this.
 #pragma once
 #include "samebits/kernels/attention.h"
 #include "samebits/kernels/bags.h"
@@ -7,8 +8,6 @@
 #include "samebits/kernels/elementwise.h"
 #include "samebits/kernels/float_product.h"
 #include "samebits/kernels/int4_product.h"
-#include "samebits/kernels/int8_product.h"
-#include "samebits/kernels/peak.h"
 #include "samebits/kernels/pools.h"
 #include "samebits/kernels/quantize.h"
 #include "samebits/kernels/range_search.h"
@@ -18,15 +17,14 @@
 namespace samebits::SAMEBITS_ISA {
 
 constexpr Kernels make_table(const char* name,
-                             decltype(Kernels::transpose_code_pairs) transpose = nullptr, decltype(Kernels::widen_codes) widen = nullptr) {
+                             decltype(Kernels::offset_panel) offset_panel = nullptr) {
   return {
       .name = name,
-      .pairs_saturate = kPairsSaturate,
+
       .float_product = float_product,
-      .int8_product = int8_product<Int8Product>,
+      .int8_product = int8_product,
       .quantize_row = quantize_row,
-      .transpose_code_pairs = transpose,
-      .widen_codes = widen,
+      .offset_panel = offset_panel,
       .quantize_groups = quantize_groups,
       .int4_product = int4_product,
       .float_depthwise = float_depthwise,

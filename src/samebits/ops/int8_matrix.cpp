@@ -12,7 +12,7 @@ namespace samebits {
 
 namespace {
 
-// Threads get columns in whole tiles of the widest backend, and rows in whole spill vectors.
+// Threads get columns in whole tiles of the widest backend, and rows in whole groups of AVX2's.
 constexpr int64_t kColumnUnit = 64;
 constexpr int64_t kRowUnit = 8;
 constexpr int64_t kDepthUnit = kQuad * kQuadsPerStep;
@@ -82,18 +82,14 @@ Int8Matrix::Int8Matrix(const Context& context, const WeightView<int8_t>& weights
   }
 }
 
-// The codes, and then their two forms in int16 where those are needed.
-int64_t CodeBlock::bytes_for(const Kernels& kernels, int64_t rows, int64_t depth) {
-  return checked_mul(rows + (kernels.pairs_saturate ? 4 * round_up(rows, kRowUnit) : 0),
-                     row_stride(depth));
+int64_t CodeBlock::bytes_for(int64_t rows, int64_t depth) {
+  return checked_mul(rows, row_stride(depth));
 }
 
 CodeBlock::CodeBlock(const Kernels& kernels, int64_t rows, int64_t depth, std::byte* memory)
     : kernels_(kernels), rows_(rows), depth_(depth), stride_(row_stride(depth)) {
   codes_ = own_codes_ = reinterpret_cast<uint8_t*>(
-      memory != nullptr ? memory : thread_scratch(bytes_for(kernels, rows, depth)));
-  code_pairs_ = reinterpret_cast<int32_t*>(own_codes_ + rows_ * stride_);
-  code_words_ = kernels.pairs_saturate ? reinterpret_cast<int16_t*>(code_pairs_) + round_up(rows, kRowUnit) * stride_ : nullptr;
+      memory != nullptr ? memory : thread_scratch(bytes_for(rows, depth)));
 }
 
 void CodeBlock::take_rows(const uint8_t* codes, int64_t stride) {
@@ -115,15 +111,6 @@ void CodeBlock::seal() {
   one_zero_point_ = std::all_of(
       parameters_.begin(), parameters_.begin() + rows_,
       [&](const RowQuantization& other) { return other.zero_point == parameters_[0].zero_point; });
-  }
-
-void CodeBlock::widen_for(const Int8Panels& packed) {
-  const int64_t padded_depth = round_up(depth_, kDepthUnit);
-  if (packed.word_panels && !std::exchange(has_words_, true)) {
-    kernels_.widen_codes(codes_, stride_, rows_, padded_depth, code_words_);
-  } else if (!packed.word_panels && kernels_.pairs_saturate && !std::exchange(has_pairs_, true)) {
-    kernels_.transpose_code_pairs(codes_, stride_, rows_, padded_depth, code_pairs_);
-  }
 }
 
 int64_t CodeBlock::centred_sum(int64_t row) const {
@@ -135,8 +122,9 @@ Int8Product CodeBlock::product(const Int8Matrix& matrix, int64_t chunk, int64_t 
                                int64_t columns, const SumFinish& finish) const {
   const Int8Panels& packed = matrix.chunks_[chunk];
   const int64_t k = chunk * kMaxInt8Depth;
-  const auto* words = packed.word_panels.data<int16_t>();
-  const int64_t pairs = words != nullptr ? packed.word_panels.shape()[1] : 0;
+  thread_local ReusedBuffer layout;
+  const int64_t codes =
+      round_up(rows_, kRowUnit) * std::ssize(packed.chain_limits) * 2 * kDepthUnit;
   return {
       .codes = codes_ + k,
       .code_stride = stride_,
@@ -144,30 +132,19 @@ Int8Product CodeBlock::product(const Int8Matrix& matrix, int64_t chunk, int64_t 
       .one_zero_point = one_zero_point_,
       .rows = rows_,
       .quads = packed.quads,
-      .panels = words != nullptr ? nullptr : packed.panels.data<int8_t>() + column * packed.quads * kQuad,
+      .panels = packed.panels.data<int8_t>() + column * packed.quads * kQuad,
       .columns = columns,
-      .column_offsets = &packed.column_offsets[column],
       .column_sums = &packed.column_sums[column],
       .column_zero_points = nullptr,
       .row_sums = row_sums_.data(),
-      .spill_starts = words != nullptr ? nullptr : &packed.spill_starts[column / kPanelColumns],
-      .spills = packed.spills.data(),
-      .spill_columns = packed.spill_columns.data(),
-      .code_pairs =
-          kernels_.pairs_saturate ? code_pairs_ + k / 2 * round_up(rows_, kRowUnit) : nullptr,
-      .word_panels = words != nullptr ? words + 2 * column * pairs : nullptr,
-      .word_pairs = pairs,
-      .code_words = words != nullptr ? code_words_ + k : nullptr,
-      .word_stride = round_up(depth_, kDepthUnit),
+      .chain_limits = packed.chain_limits.data(),
+      .scratch = layout.reserve(kLayoutBytesPerCode * codes + kLayoutExtraBytes),
       .finish = finish,
   };
 }
 
 void CodeBlock::multiply(const Int8Matrix& matrix, int64_t column, int64_t columns,
                          const ProductOutput& output) {
-  for (const Int8Panels& chunk : matrix.chunks_) {
-    widen_for(chunk);
-  }
   if (matrix.chunks_.size() != 1 || matrix.largest_sum() > INT32_MAX || output.is_wide()) {
     for (int64_t done = 0; done < columns; done += kColumnUnit) {
       multiply_wide(matrix, column + done, std::min(kColumnUnit, columns - done),

@@ -56,7 +56,7 @@ class CodeBlock {
 
   // The caller fills row() and parameters(), then calls seal().
   CodeBlock(const Kernels& kernels, int64_t rows, int64_t depth, std::byte* memory = nullptr);
-  static int64_t bytes_for(const Kernels& kernels, int64_t rows, int64_t depth);
+  static int64_t bytes_for(int64_t rows, int64_t depth);
 
   uint8_t* row(int64_t index) { return own_codes_ + index * stride_; }
   int64_t stride() const { return stride_; }
@@ -75,7 +75,6 @@ class CodeBlock {
   void multiply_wide(const Int8Matrix& matrix, int64_t column, int64_t columns,
                      const ProductOutput& output) const;
   int64_t centred_sum(int64_t row) const;
-  void widen_for(const Int8Panels& packed);
 
   const Kernels& kernels_;
   int64_t rows_;
@@ -83,11 +82,6 @@ class CodeBlock {
   int64_t stride_;
   uint8_t* own_codes_;
   const uint8_t* codes_;
-  // Where pairs saturate, a matrix wants the codes as int16 in one of these forms, made on demand.
-  int32_t* code_pairs_;
-  int16_t* code_words_;
-  bool has_pairs_ = false;
-  bool has_words_ = false;
   bool one_zero_point_ = false;
   bool has_row_sums_ = false;
   std::array<RowQuantization, kBlockRows> parameters_;

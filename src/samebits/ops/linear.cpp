@@ -174,7 +174,7 @@ void Linear::prepare_rows(const LinearRows& input, const ProductPart& part,
 std::span<CodeBlock> Linear::quantize_tiles(const LinearRows& input,
                                             const ProductPart& part) const {
   const int64_t tile_size = int8_.front().depth();
-  const int64_t bytes = CodeBlock::bytes_for(*kernels_, part.rows, tile_size);
+  const int64_t bytes = CodeBlock::bytes_for(part.rows, tile_size);
   std::byte* scratch = thread_scratch(bytes * std::ssize(int8_));
   thread_local std::vector<CodeBlock> tiles;
   tiles.clear();

@@ -1,9 +1,7 @@
 #include "samebits/ops/packing.h"
 
-#include <array>
-#include <bit>
-#include <cstdlib>
 #include <cstring>
+#include <mutex>
 #include <utility>
 
 #include "samebits/base/checked.h"
@@ -14,13 +12,6 @@ namespace samebits {
 namespace {
 
 constexpr int64_t kQuadBytes = kQuad * kPanelColumns;
-// Codes reach 255, and 255 x 128 is the last such product that fits in int16.
-constexpr int kLargestSafePair = 128;
-
-struct PanelSpills {
-  std::vector<SpilledPair> pairs;
-  std::vector<uint8_t> columns;
-};
 
 // Training packs at every step, so this is written on the compiler's generic 16-byte vectors.
 using Bytes = int8_t __attribute__((vector_size(16)));
@@ -95,97 +86,43 @@ void fill_int8_step(const WeightView<int8_t>& weights, int8_t* to) {
   }
 }
 
-// Fills the panels [begin, end), a few at a time so that they share the source's cache lines.
 void fill_int8_panels(const WeightView<int8_t>& weights, int64_t begin, int64_t end, int64_t quads,
                       int8_t* panels) {
-  const int64_t together = weights.column_stride == 1 ? kAlignment / kPanelColumns : 1;
-  for (int64_t first = begin; first < end; first += together) {
-    for (int64_t k = 0; k < weights.depth; k += kStepDepth) {
-      for (int64_t panel = first; panel < std::min(end, first + together); ++panel) {
-        const int64_t column = panel * kPanelColumns;
-        fill_int8_step({weights.data + k * weights.depth_stride + column * weights.column_stride,
-                        weights.depth - k, weights.columns - column, weights.depth_stride,
-                        weights.column_stride},
-                       panels + panel * quads * kQuadBytes + k * kPanelColumns);
-      }
+  for (int64_t k = 0; k < weights.depth; k += kStepDepth) {
+    for (int64_t panel = begin; panel < end; ++panel) {
+      const int64_t column = panel * kPanelColumns;
+      fill_int8_step({weights.data + k * weights.depth_stride + column * weights.column_stride,
+                      weights.depth - k, weights.columns - column, weights.depth_stride,
+                      weights.column_stride},
+                     panels + panel * quads * kQuadBytes + k * kPanelColumns);
     }
   }
 }
 
-// Takes out the pairs that could saturate, if asked to, and sums each column.
-PanelSpills spill_and_sum(int8_t* panel, int64_t quads, bool pairs_saturate, int32_t* offsets,
-                          int32_t* sums) {
+void sum_columns(const int8_t* panel, int64_t quads, int32_t* sums) {
   constexpr int kVectors = kQuadBytes / kVectorBytes;
-  const Words limit = pairs_saturate ? Words{} + kLargestSafePair : Words{} + INT16_MAX;
-  PanelSpills spills;
   Doubles totals[kVectors] = {};
-  std::array<int32_t, kPanelColumns> spilled{};
-  for (int64_t quad = 0; quad < quads; ++quad) {
-    int8_t* weights = panel + quad * kQuadBytes;
-    Words flags{};
-    Words flag = flags + 1;
+  for (int64_t quad = 0; quad < quads; quad += kQuadsPerStep) {
 #pragma GCC unroll 4
     for (int vector = 0; vector < kVectors; ++vector) {
-      const auto pairs = load_vector<UnsignedWords>(weights + vector * kVectorBytes);
-      const Words sum =
-          (reinterpret_cast<Words>(pairs << 8) >> 8) + (reinterpret_cast<Words>(pairs) >> 8);
-      flags |= ((sum > limit) | (sum < -limit)) & flag;
-      flag += flag;
+      Words sum{};
+#pragma GCC unroll 4
+      for (int64_t i = quad; i < quad + kQuadsPerStep; ++i) {
+        const auto pairs =
+            load_vector<UnsignedWords>(panel + i * kQuadBytes + vector * kVectorBytes);
+        sum += (reinterpret_cast<Words>(pairs << 8) >> 8) + (reinterpret_cast<Words>(pairs) >> 8);
+      }
       totals[vector] +=
           (reinterpret_cast<Doubles>(reinterpret_cast<UnsignedDoubles>(sum) << 16) >> 16) +
           (reinterpret_cast<Doubles>(sum) >> 16);
     }
-    // Bit 16 * word + 4 * half + vector stands for that word of that half of that vector.
-    const auto halves = reinterpret_cast<Halves>(flags);
-    for (uint64_t bits = halves[0] | halves[1] << kVectors; bits != 0; bits &= bits - 1) {
-      const int64_t bit = std::countr_zero(bits);
-      const int64_t at = bit % kVectors * kVectorBytes + bit % 16 / kVectors * 8 + bit / 16 * 2;
-      int8_t* two = weights + at;
-      spills.pairs.push_back({{two[0], two[1]}, static_cast<uint16_t>(2 * quad + at % kQuad / 2)});
-      spills.columns.push_back(static_cast<uint8_t>(at / kQuad));
-      spilled[at / kQuad] += two[0] + two[1];
-      std::memset(two, 0, 2);
-    }
   }
   std::memcpy(sums, totals, sizeof(totals));
-  for (int64_t column = 0; column < kPanelColumns; ++column) {
-    offsets[column] = -kCodeOffset * (sums[column] - spilled[column]);
-  }
-  return spills;
 }
 
-// In cycles for a panel and a full block of rows, as measured on Zen 3.
-bool is_cheaper_in_words(const std::vector<PanelSpills>& spills, int64_t depth) {
-  constexpr int64_t kForAnySpills = 600;
-  constexpr int64_t kForEachSpill = 10;
-  constexpr int64_t kMoreForEachWord = 8;
-  int64_t saved = 0;
-  for (const PanelSpills& panel : spills) {
-    saved += kForAnySpills + kForEachSpill * std::ssize(panel.pairs) - kMoreForEachWord * depth;
-  }
-  return saved > 0;
-}
-
-void widen_panels(const Context& context, const std::vector<PanelSpills>& spills, int64_t depth, Int8Panels& packed) {
-  const int64_t pairs = ceil_div(depth, 2);
-  packed.word_panels = Tensor(DType::kInt16, {std::ssize(spills), pairs, 2 * kPanelColumns});
-  context.pool.for_ranges(std::ssize(spills), depth * kPanelColumns, [&](int64_t begin, int64_t end) {
-    for (int64_t panel = begin; panel < end; ++panel) {
-      const int8_t* bytes = packed.panels.data<int8_t>() + panel * packed.quads * kQuadBytes;
-      int16_t* words = packed.word_panels.data<int16_t>() + panel * pairs * 2 * kPanelColumns;
-      const auto put = [=](int64_t pair, int64_t column, const int8_t* two) { std::copy_n(two, 2, words + 2 * (pair * kPanelColumns + column)); };
-      for (int64_t pair = 0; pair < pairs; ++pair) {
-        for (int64_t column = 0; column < kPanelColumns; ++column) {
-          put(pair, column, bytes + pair / 2 * kQuadBytes + column * kQuad + pair % 2 * 2);
-        }
-      }
-      for (size_t i = 0; i < spills[panel].pairs.size(); ++i) {
-        put(spills[panel].pairs[i].pair, spills[panel].columns[i], spills[panel].pairs[i].weights);
-      }
-    }
-  });
-  packed.panels = {};
-  std::transform(packed.column_sums.begin(), packed.column_sums.end(), packed.column_offsets.begin(), [](int32_t sum) { return -kCodeOffset * sum; });
+ChainLimits lowest(const ChainLimits& a, const ChainLimits& b) {
+  return {std::min(a.chunk, b.chunk),
+          {std::min(a.steps[0], b.steps[0]), std::min(a.steps[1], b.steps[1])}};
 }
 
 }  // namespace
@@ -223,29 +160,30 @@ Int8Panels pack_int8_panels(const Context& context, const WeightView<int8_t>& we
   packed.quads = round_up(ceil_div(weights.depth, kQuad), kQuadsPerStep);
   const int64_t panel_size = packed.quads * kQuadBytes;
   packed.panels = Tensor(DType::kInt8, {count, panel_size});
-  packed.column_offsets.resize(count * kPanelColumns);
   packed.column_sums.resize(count * kPanelColumns);
-  std::vector<PanelSpills> spills(count);
+  const auto offset_panel = context.kernels.offset_panel;
+  const int64_t chunks = offset_panel != nullptr ? ceil_div(packed.quads, 2 * kQuadsPerStep) : 0;
+  packed.chain_limits.assign(chunks, kWidestChainLimits);
+  std::mutex mutex;
   context.pool.for_ranges(count, panel_size, [&](int64_t begin, int64_t end) {
-    fill_int8_panels(weights, begin, end, packed.quads, packed.panels.data<int8_t>());
-    for (int64_t panel = begin; panel < end; ++panel) {
-      int8_t* to = packed.panels.data<int8_t>() + panel * panel_size;
-      spills[panel] = spill_and_sum(to, packed.quads, context.kernels.pairs_saturate,
-                                    &packed.column_offsets[panel * kPanelColumns],
-                                    &packed.column_sums[panel * kPanelColumns]);
+    std::vector<ChainLimits> limits(chunks, kWidestChainLimits);
+    // A few panels at a time share the source's cache lines.
+    const int64_t together = weights.column_stride == 1 ? kAlignment / kPanelColumns : 1;
+    for (int64_t first = begin; first < end; first += together) {
+      const int64_t last = std::min(end, first + together);
+      fill_int8_panels(weights, first, last, packed.quads, packed.panels.data<int8_t>());
+      for (int64_t panel = first; panel < last; ++panel) {
+        int8_t* own = packed.panels.data<int8_t>() + panel * panel_size;
+        sum_columns(own, packed.quads, &packed.column_sums[panel * kPanelColumns]);
+        if (offset_panel != nullptr) {
+          offset_panel(own, packed.quads, limits.data());
+        }
+      }
     }
+    const std::lock_guard lock(mutex);
+    std::transform(limits.begin(), limits.end(), packed.chain_limits.begin(),
+                   packed.chain_limits.begin(), lowest);
   });
-  if (context.kernels.pairs_saturate && is_cheaper_in_words(spills, weights.depth)) {
-    widen_panels(context, spills, weights.depth, packed);
-    return packed;
-  }
-  packed.spill_starts.push_back(0);
-  for (const PanelSpills& panel : spills) {
-    packed.spills.insert(packed.spills.end(), panel.pairs.begin(), panel.pairs.end());
-    packed.spill_columns.insert(packed.spill_columns.end(), panel.columns.begin(),
-                                panel.columns.end());
-    packed.spill_starts.push_back(std::ssize(packed.spills));
-  }
   return packed;
 }
 

@@ -28,13 +28,8 @@ Tensor pack_float_panels(const Context& context, const WeightView<float>& weight
 struct Int8Panels {
   int64_t quads = 0;
   Tensor panels;
-  // If it is present, the panels and the spills are not.
-  Tensor word_panels;
-  std::vector<int32_t> column_offsets;
   std::vector<int32_t> column_sums;
-  std::vector<int64_t> spill_starts;
-  std::vector<SpilledPair> spills;
-  std::vector<uint8_t> spill_columns;
+  std::vector<ChainLimits> chain_limits;
 };
 
 Int8Panels pack_int8_panels(const Context& context, const WeightView<int8_t>& weights);

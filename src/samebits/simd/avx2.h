@@ -186,14 +186,8 @@ CodeQuad splat_code_quad(const uint8_t* step) {
   return _mm256_set1_epi32(load_32(step + 4 * Quad));
 }
 
-// Each adds to a lane the products of its four uint8 by int8, or of its two int16 by int16.
-inline __m256i add_byte_products(__m256i sums, __m256i codes, __m256i weights);
+// Adds to a lane the products of its two int16 by int16.
 inline __m256i add_word_products(__m256i sums, __m256i codes, __m256i weights);
-
-inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
-  return {add_byte_products(sums.low, codes, weights.low),
-          add_byte_products(sums.high, codes, weights.high)};
-}
 
 inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
   const __m256i low = _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(load_128(a), load_128(b)));

@@ -5,16 +5,6 @@
 namespace samebits::SAMEBITS_ISA {
 
 inline constexpr int kInt8TileRows = 4;
-// vpmaddubsw clips the sum of two products to int16. Packing keeps such pairs out of the panels.
-inline constexpr bool kPairsSaturate = true;
-
-inline __m256i add_byte_products(__m256i sums, __m256i codes, __m256i weights) {
-  const __m256i products =
-      _mm256_madd_epi16(_mm256_maddubs_epi16(codes, weights), _mm256_set1_epi16(1));
-  // With the intrinsic, g++ regroups an unrolled loop's additions and copies every sum around.
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
-  return sums;
-}
 
 // Eight steps' products with nibbles fit in int16, so they are widened once.
 inline I32 add_nibble_products(I32 sums, const int8_t* codes, I32 weights) {

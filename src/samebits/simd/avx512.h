@@ -12,7 +12,6 @@ inline constexpr int kFloatTileRows = 6;
 inline constexpr int kFloatTilePanels = 4;
 inline constexpr int kInt8TileRows = 6;
 inline constexpr int kInt8TilePanels = 4;
-inline constexpr bool kPairsSaturate = false;
 inline constexpr bool kMultipliesSignedCodes = false;
 inline constexpr int kBagVectors = 8;
 

@@ -6,10 +6,14 @@ namespace samebits::SAMEBITS_ISA {
 
 // Twelve independent sums hide the instruction's latency, and leave three registers for operands.
 inline constexpr int kInt8TileRows = 6;
-inline constexpr bool kPairsSaturate = false;
 
 inline __m256i add_byte_products(__m256i sums, __m256i codes, __m256i weights) {
   return _mm256_dpbusd_avx_epi32(sums, codes, weights);
+}
+
+inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
+  return {add_byte_products(sums.low, codes, weights.low),
+          add_byte_products(sums.high, codes, weights.high)};
 }
 
 inline I32 add_nibble_products(I32 sums, const int8_t* codes, I32 weights) {

@@ -75,6 +75,16 @@ struct Count {
   static constexpr int value = N;
 };
 
+// Calls body(Count<i>) for each i below N. A pragma would unroll too late for g++ to keep an array
+// that i indexes in registers. The caller must be flattened.
+template <int N, typename Body>
+void unrolled(Body body) {
+  if constexpr (N > 0) {
+    unrolled<N - 1>(body);
+    body(Count<N - 1>{});
+  }
+}
+
 // Calls body(Count<n>) for a run-time n from 1 to Max, so that tile loops unroll into registers.
 template <int Max, typename Body>
 void with_count(int64_t n, Body body) {

@@ -13,7 +13,6 @@ inline constexpr int kFloatTileRows = 4;
 inline constexpr int kFloatTilePanels = 1;
 inline constexpr int kInt8TileRows = 4;
 inline constexpr int kInt8TilePanels = 1;
-inline constexpr bool kPairsSaturate = false;
 inline constexpr int kBagVectors = 4;
 
 template <typename Register>

@@ -18,7 +18,6 @@ inline constexpr int kFloatTileRows = 2;
 inline constexpr int kFloatTilePanels = 1;
 inline constexpr int kInt8TileRows = 2;
 inline constexpr int kInt8TilePanels = 1;
-inline constexpr bool kPairsSaturate = false;
 // Whether add_quad_products takes each code for 128 less than it is.
 inline constexpr bool kMultipliesSignedCodes = false;
 // The vectors of an embedding bag's sum that they hold.

@@ -85,6 +85,7 @@ inline __m512i rounded_to_int(__m512 x) {
 
 #include "samebits/simd/avx512.h"
 // The kernels come after the vector types that they are written on.
+#include "samebits/kernels/int8_product.h"
 #include "samebits/kernels/table.h"
 
 namespace samebits::SAMEBITS_ISA {

@@ -14,6 +14,7 @@
 
 #include "samebits/simd/avxvnni_products.h"
 // The kernels come after the vector types that they are written on.
+#include "samebits/kernels/int8_product.h"
 #include "samebits/kernels/table.h"
 
 namespace samebits::SAMEBITS_ISA {
