@@ -5,17 +5,20 @@ import logging
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import openvino_peer
 import peers
 import samebits as sb
+from race import Files, race_on
 from samebits._arrays import Array
 from samebits._images import ImageEncoder
 from samebits._model_files import find_model
-from timing import alternate, at_limit, median, run_peak, speedup
+from timing import alternate, median, speedup
 
 NETWORKS = {
     "ResNet-18": "timm/resnet18.a1_in1k",
@@ -24,6 +27,8 @@ NETWORKS = {
 }
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _CALIBRATION_STEP = 5
+# OpenVINO's image models are only timed, so a few images calibrate them.
+_OPENVINO_IMAGES = 4
 
 
 class ClassifierBench:
@@ -108,6 +113,8 @@ class ClassifierBench:
         import torch
 
         path = self.work / "mobilenet.onnx"
+        if path.exists():
+            return path
         torch.manual_seed(0)
         network, images = timm.create_model("mobilenetv2_100"), torch.randn(4, 3, 224, 224)
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -118,33 +125,51 @@ class ClassifierBench:
             )
         return path
 
-    def speed(self, rounds: int) -> list[dict[str, Any]]:
+    def _timed(self, name: str) -> tuple[Path, dict[str, Path], dict[str, Array]]:
+        """A network's float file, its quantized ones, and an image."""
         logging.getLogger("samebits").setLevel(logging.ERROR)
-        model, rows = NETWORKS["ResNet-50"], []
-        feeds = next(self._batches(model, calibrating=False))
-        sources = {"ResNet-50": find_model(model).onnx, "MobileNet v2": self._random_mobilenet()}
-        for name, source in sources.items():
-            files = self._variants(name, source, model)
-            sessions = {
-                "float": sb.Session(source, 1),
-                "static": sb.Session(files["static"], 1),
-                "dynamic": sb.Session(files["dynamic"], 1),
-                "default": peers.open_session(files["ort"], 1),
-                "exact": peers.open_session(files["ort"], 1, exact=True),
-            }
-            calls = {kind: partial(session.run, None, feeds) for kind, session in sessions.items()}
-            times = alternate(calls | {"limit": run_peak}, rounds)
-            limit = at_limit(times["limit"], peers.count_operations(source))
-            rows += [
+        model = NETWORKS.get(name, NETWORKS["ResNet-50"])
+        source = find_model(model).onnx if name in NETWORKS else self._random_mobilenet()
+        return (
+            source,
+            self._variants(name, source, model),
+            next(self._batches(model, calibrating=False)),
+        )
+
+    def speed(self, threads: int, rounds: int) -> list[dict[str, Any]]:
+        rows = []
+        for name in ("ViT-base", "ResNet-50", "MobileNet v2"):
+            source, made, feeds = self._timed(name)
+            is_transformer = "static" not in made
+            if is_transformer:
+                theirs = list(
+                    peers.quantize(source, self.work / name, peers.TIMED_VARIANTS, "vit").values()
+                )
+            else:
+                theirs = [made["ort"]]
+            images = islice(
+                self._batches(NETWORKS.get(name, NETWORKS["ResNet-50"]), calibrating=True),
+                _OPENVINO_IMAGES,
+            )
+            openvino = openvino_peer.quantize(
+                source, self.work / f"{name} openvino.xml", images, is_transformer
+            )
+            files = Files(source, made.get("static", made["dynamic"]), theirs, openvino)
+            rows.append(race_on(name, files, feeds, threads, rounds))
+        return rows
+
+    def against_float(self, rounds: int) -> list[dict[str, Any]]:
+        rows = []
+        for name in ("ResNet-50", "MobileNet v2"):
+            source, made, feeds = self._timed(name)
+            paths = {"float": source, "static": made["static"], "dynamic": made["dynamic"]}
+            times = alternate(
                 {
-                    "model": name,
-                    "kind": kind,
-                    "ms": 1e3 * median(times[kind]),
-                    "vs_exact": speedup(times[kind], times["exact"]),
-                    "vs_default": speedup(times[kind], times["default"]),
-                    "vs_float": speedup(times[kind], times["float"]),
-                    "share": speedup(times[kind], limit),
-                }
-                for kind in ("static", "dynamic")
-            ]
+                    kind: partial(sb.Session(path, 1).run, None, feeds)
+                    for kind, path in paths.items()
+                },
+                rounds,
+            )
+            ratios = {kind: speedup(times[kind], times["float"]) for kind in ("static", "dynamic")}
+            rows.append({"model": name, "ms": 1e3 * median(times["float"]), **ratios})
         return rows

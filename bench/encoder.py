@@ -1,10 +1,9 @@
-"""MiniLM in samebits and in ONNX Runtime: size, accuracy, speed and memory of the same files."""
+"""Text encoders in samebits and its peers: size, accuracy, speed and memory of the same files."""
 
 import csv
 import json
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,17 +13,21 @@ import numpy as np
 from scipy.stats import spearmanr
 from tokenizers import Tokenizer
 
+import openvino_peer
 import peers
 import samebits as sb
 from metrics import cosines
+from race import Files, int8_peers, race, race_on
 from samebits import _core
 from samebits._arrays import Array
 from samebits._model_files import find_model
-from timing import alternate, fastest, median, speedup
+from timing import median
 
-MODEL = "Xenova/all-MiniLM-L6-v2"
-SHAPES = [(1, 16), (1, 128), (8, 128)]
+MODELS = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "BERT-base": "dslim/bert-base-NER"}
+_SHAPES = {"MiniLM": [(1, 16), (1, 128), (8, 128)], "BERT-base": [(1, 128), (8, 128)]}
 _BATCH = 32
+# The speed on sentences is that of every so-manyth batch, so that a round stays short.
+_BATCH_STEP = 12
 
 
 class EncoderBench:
@@ -34,65 +37,82 @@ class EncoderBench:
         self.sentences = [row[name] for name in ("sentence1", "sentence2") for row in rows]
         self.scores = [float(row["score"]) for row in rows]
         self.work = work
-        files = find_model(MODEL)
-        self.float_file = files.onnx
-        self.tokenizer = Tokenizer.from_file(str(files.folder / "tokenizer.json"))
-        self.tokenizer.no_truncation()
-        self.tokenizer.enable_padding()
-        self.our_file = work / "samebits.onnx"
-        start = time.perf_counter()
-        sb.quantize_model(self.float_file, self.our_file)
-        self.our_seconds = time.perf_counter() - start
-        self.peer_files, self.peer_seconds = peers.quantize(self.float_file, work)
+        self.tokenizers = {
+            name: Tokenizer.from_file(str(find_model(model).folder / "tokenizer.json"))
+            for name, model in MODELS.items()
+        }
+        for tokenizer in self.tokenizers.values():
+            tokenizer.no_truncation()
+            tokenizer.enable_padding()
+
+    def _files(self, name: str) -> Files:
+        source, folder = find_model(MODELS[name]).onnx, self.work / name
+        theirs = peers.quantize(source, folder, peers.TIMED_VARIANTS)
+        if not (folder / "samebits").exists():
+            sb.quantize_model(MODELS[name], folder / "samebits")
+        samples = (self._padded(name, [text]) for text in self.sentences[-_BATCH:])
+        return Files(
+            source,
+            find_model(folder / "samebits").onnx,
+            list(theirs.values()),
+            openvino_peer.quantize(source, folder / "openvino.xml", samples, is_transformer=True),
+        )
 
     @staticmethod
     def _feeds(ids: Array, mask: Array) -> dict[str, Array]:
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
-    def _unpadded(self, batch: int, tokens: int) -> dict[str, Array]:
-        ids = self.tokenizer.encode(" ".join(self.sentences[:400])).ids[: batch * tokens]
+    def _unpadded(self, name: str, batch: int, tokens: int) -> dict[str, Array]:
+        ids = self.tokenizers[name].encode(" ".join(self.sentences[:400])).ids[: batch * tokens]
         return self._feeds(np.array(ids).reshape(batch, tokens), np.ones((batch, tokens), np.int64))
 
-    def _embed(self, session: Any) -> Array:
-        order = np.argsort([len(sentence) for sentence in self.sentences], kind="stable")
+    def _padded(self, name: str, texts: list[str]) -> dict[str, Array]:
+        encoded = self.tokenizers[name].encode_batch(texts)
+        return self._feeds(
+            np.array([item.ids for item in encoded]),
+            np.array([item.attention_mask for item in encoded]),
+        )
+
+    def _embed(self, session: Any, texts: list[str]) -> Array:
+        order = np.argsort([len(text) for text in texts], kind="stable")
         parts = []
         for start in range(0, len(order), _BATCH):
-            encoded = self.tokenizer.encode_batch(
-                [self.sentences[i] for i in order[start : start + _BATCH]]
-            )
-            mask = np.array([item.attention_mask for item in encoded])
-            hidden = session.run(None, self._feeds(np.array([item.ids for item in encoded]), mask))[
-                0
-            ]
-            parts.append(_core.pool_tokens(hidden, mask, "mean"))
+            feeds = self._padded("MiniLM", [texts[i] for i in order[start : start + _BATCH]])
+            hidden = session.run(None, feeds)[0]
+            parts.append(_core.pool_tokens(hidden, feeds["attention_mask"], "mean"))
         return np.concatenate(parts)[np.argsort(order)]
 
     def accuracy(self) -> list[dict[str, Any]]:
-        threads = _core.num_threads()
+        threads, files = _core.num_threads(), self._files("MiniLM")
+        theirs = peers.quantize(files.source, self.work / "MiniLM")
         peer = partial(peers.open_session, threads=threads)
         contenders: dict[str, tuple[Path, Callable[[Path], Any]]] = {
-            "ONNX Runtime, float32": (self.float_file, peer),
-            "samebits, float32": (self.float_file, sb.Session),
-            "samebits, int8": (self.our_file, sb.Session),
-            "the same file in ONNX Runtime": (self.our_file, peer),
-            "quantize_dynamic": (self.peer_files["plain"], peer),
-            "quantize_dynamic, exact mode": (self.peer_files["plain"], partial(peer, exact=True)),
+            "ONNX Runtime, float32": (files.source, peer),
+            "samebits, float32": (files.source, partial(sb.Session, skip_padding=True)),
+            "samebits, int8": (files.ours, partial(sb.Session, skip_padding=True)),
+            "the same file in ONNX Runtime": (files.ours, peer),
+            "quantize_dynamic": (theirs["plain"], peer),
+            "quantize_dynamic, exact mode": (theirs["plain"], partial(peer, exact=True)),
             "quantize_dynamic per channel, exact mode": (
-                self.peer_files["per-channel"],
+                theirs["per-channel"],
                 partial(peer, exact=True),
+            ),
+            "OpenVINO with NNCF": (
+                files.openvino.with_suffix(".bin"),
+                lambda _: openvino_peer.OpenVinoSession(files.openvino, threads),
             ),
         }
         rows: list[dict[str, Any]] = []
         reference = None
         for name, (path, open_session) in contenders.items():
-            vectors = self._embed(open_session(path))
+            vectors = self._embed(open_session(path), self.sentences)
             reference = vectors if reference is None else reference
             to_float = cosines(vectors, reference)
             similarity = cosines(*np.split(vectors, 2))
             rows.append(
                 {
                     "name": name,
-                    "size": path.stat().st_size / self.float_file.stat().st_size,
+                    "size": path.stat().st_size / files.source.stat().st_size,
                     "cosine_mean": float(to_float.mean()),
                     "cosine_min": float(to_float.min()),
                     "spearman": float(spearmanr(similarity, self.scores).statistic),
@@ -101,62 +121,64 @@ class EncoderBench:
         return rows
 
     def speed(self, threads: int, rounds: int) -> list[dict[str, Any]]:
-        sessions = {
-            "ours int8": sb.Session(self.our_file, threads),
-            "ours float": sb.Session(self.float_file, threads),
-            "float": peers.open_session(self.float_file, threads),
-        }
-        for variant in ("plain", "optimized"):
-            sessions[f"default {variant}"] = peers.open_session(self.peer_files[variant], threads)
-            sessions[f"exact {variant}"] = peers.open_session(
-                self.peer_files[variant], threads, exact=True
-            )
-        rows = []
-        for batch, tokens in SHAPES:
-            feeds = self._unpadded(batch, tokens)
-            times = alternate(
-                {name: partial(session.run, None, feeds) for name, session in sessions.items()},
-                rounds,
+        rows = [
+            race_on(
+                f"{name} {batch}×{tokens}",
+                self._files(name),
+                self._unpadded(name, batch, tokens),
                 threads,
+                rounds,
             )
-            rows.append(
-                {
-                    "shape": f"{batch}×{tokens}",
-                    "threads": threads,
-                    "ms": 1e3 * median(times["ours int8"]),
-                    "vs_default": speedup(times["ours int8"], fastest(times, "default")),
-                    "vs_exact": speedup(times["ours int8"], fastest(times, "exact")),
-                    "float_ms": 1e3 * median(times["ours float"]),
-                    "vs_float": speedup(times["ours float"], times["float"]),
-                }
-            )
-        return rows
+            for name, shapes in _SHAPES.items()
+            for batch, tokens in shapes
+        ]
+        return rows + self._speed_on_sentences(threads, rounds)
+
+    def _speed_on_sentences(self, threads: int, rounds: int) -> list[dict[str, Any]]:
+        starts = range(0, len(self.sentences) - _BATCH, _BATCH * _BATCH_STEP)
+        groups = [self.sentences[start : start + _BATCH] for start in starts]
+        texts = [text for group in groups for text in group]
+        batches = [self._padded("MiniLM", group) for group in groups]
+        files = self._files("MiniLM")
+        theirs = int8_peers(files, threads)
+
+        def run_batches(session: Any) -> None:
+            for feeds in batches:
+                session.run(None, feeds)
+
+        sessions = {"ours": sb.Session(files.ours, threads, skip_padding=True), **theirs}
+        padded = {name: partial(run_batches, session) for name, session in sessions.items()}
+        embedder = sb.Embedder(files.ours.parent, pooling="mean", threads=threads)
+        encoding = {name: partial(self._embed, session, texts) for name, session in theirs.items()}
+        return [
+            race("MiniLM, padded batches", padded, threads, rounds)[0],
+            race(
+                "MiniLM, texts to vectors",
+                {"ours": partial(embedder.encode, texts), **encoding},
+                threads,
+                rounds,
+            )[0],
+        ]
 
     def footprint(self) -> list[dict[str, Any]]:
-        inputs = self.work / "inputs.npz"
-        np.savez(inputs, allow_pickle=False, **self._unpadded(*SHAPES[-1]))
+        return [self._footprint(name) for name in MODELS]
 
-        def probe(engine: str, model: Path) -> dict[str, float]:
-            command = [
-                sys.executable,
-                str(Path(__file__).with_name("footprint.py")),
-                engine,
-                str(model),
-                str(inputs),
+    def _footprint(self, name: str) -> dict[str, Any]:
+        files, inputs = self._files(name), self.work / "inputs.npz"
+        np.savez(inputs, allow_pickle=False, **self._unpadded(name, *_SHAPES[name][-1]))
+        script = str(Path(__file__).with_name("footprint.py"))
+        models = [("samebits", files.ours), *(("ort", path) for path in files.onnx_runtime)]
+        runs = [
+            [
+                json.loads(subprocess.check_output([sys.executable, script, engine, path, inputs]))
+                for engine, path in models
             ]
-            runs = [json.loads(subprocess.check_output(command)) for _ in range(3)]
-            return {key: median([run[key] for run in runs]) for key in runs[0]}
-
-        theirs = [probe("ort", self.peer_files[variant]) for variant in ("plain", "optimized")]
-        return [
-            {
-                "name": "samebits",
-                "quantize_s": self.our_seconds,
-                **probe("samebits", self.our_file),
-            },
-            {
-                "name": "ONNX Runtime",
-                "quantize_s": self.peer_seconds,
-                **{key: min(run[key] for run in theirs) for key in theirs[0]},
-            },
+            for _ in range(3)
         ]
+        row: dict[str, Any] = {"model": name}
+        for key in ("first_ms", "peak_mb"):
+            ours, *theirs = (
+                median([run[index][key] for run in runs]) for index in range(len(models))
+            )
+            row |= {key: ours, f"{key}_share": ours / min(theirs)}
+        return row

@@ -3,10 +3,13 @@
 import json
 import sys
 import time
+import timeit
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+_FIRST_TOKENS = 16
 
 
 def _peak_mb() -> float:
@@ -19,17 +22,26 @@ def run_model(engine: str, model: Path, inputs: Path) -> dict[str, float]:
     if engine == "samebits":
         import samebits
 
-        start = time.perf_counter()
+        before_mb, start = _peak_mb(), time.perf_counter()
         session = samebits.Session(model, threads=1)
     else:
-        import peers
+        import onnxruntime
 
-        start = time.perf_counter()
-        session = peers.open_session(model, threads=1)
+        before_mb, start = _peak_mb(), time.perf_counter()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        session = onnxruntime.InferenceSession(model, options)
     load_seconds = time.perf_counter() - start
-    for _ in range(3):
-        session.run(None, feeds)
-    return {"load_ms": 1e3 * load_seconds, "peak_mb": _peak_mb()}
+    session.run(None, {name: array[:1, :_FIRST_TOKENS] for name, array in feeds.items()})
+    first_seconds = time.perf_counter() - start
+    runs = timeit.repeat(lambda: session.run(None, feeds), number=1, repeat=3)
+    return {
+        "load_ms": 1e3 * load_seconds,
+        "first_ms": 1e3 * first_seconds,
+        "run_ms": 1e3 * min(runs),
+        "peak_mb": _peak_mb(),
+        "own_mb": _peak_mb() - before_mb,
+    }
 
 
 def pack_table(path: Path, columns: int) -> dict[str, float]:

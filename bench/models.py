@@ -99,7 +99,7 @@ def measure(name: str, data: Path, work: Path, rounds: int) -> dict[str, Any]:
     samples, timed = _inputs(files, ours, data)
     reference = _outputs(peers.open_session(files.onnx, 1), samples)
     in_float = _outputs(sb.Session(files.onnx, 1), samples)
-    theirs, _ = peers.quantize(files.onnx, work)
+    theirs = peers.quantize(files.onnx, work)
     sessions = {"ours": ours} | {
         f"{mode} {variant}": peers.open_session(theirs[variant], 1, exact=mode == "exact")
         for variant in ("plain", "optimized")

@@ -1,8 +1,6 @@
 """ONNX Runtime, at its best documented settings."""
 
 import logging
-import math
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +9,9 @@ from typing import Any
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+
+_VARIANTS = ("plain", "optimized", "per-channel")
+TIMED_VARIANTS = _VARIANTS[:2]
 
 
 def open_session(model: Path | bytes, threads: int, exact: bool = False) -> Any:
@@ -23,22 +24,29 @@ def open_session(model: Path | bytes, threads: int, exact: bool = False) -> Any:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def quantize(source: Path, folder: Path) -> tuple[dict[str, Path], float]:
-    """quantize_dynamic's models by variant, and the seconds that the plain one took."""
+def quantize(
+    source: Path, folder: Path, variants: Iterable[str] = _VARIANTS, family: str = "bert"
+) -> dict[str, Path]:
+    """quantize_dynamic's models by variant. Those that the folder has are reused."""
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
     logging.disable(logging.WARNING)
-    files = {name: folder / f"ort-{name}.onnx" for name in ("plain", "optimized", "per-channel")}
-    start = time.perf_counter()
-    quantize_dynamic(source, files["plain"])
-    seconds = time.perf_counter() - start
-    quantize_dynamic(source, files["per-channel"], per_channel=True)
-    fused = folder / "ort-float-optimized.onnx"
-    optimize_model(str(source), "bert", opt_level=0).save_model_to_file(str(fused))
-    quantize_dynamic(fused, files["optimized"], extra_options={"DefaultTensorType": 1})
+    folder.mkdir(exist_ok=True)
+    files = {variant: folder / f"ort-{variant}.onnx" for variant in variants}
+    for variant, path in files.items():
+        if path.exists():
+            continue
+        if variant == "optimized":
+            optimize_model(str(source), family, opt_level=0).save_model_to_file(
+                str(fused := path.with_suffix(".float"))
+            )
+            quantize_dynamic(fused, path, extra_options={"DefaultTensorType": 1})
+            fused.unlink()
+        else:
+            quantize_dynamic(source, path, per_channel=variant == "per-channel")
     logging.disable(logging.NOTSET)
-    return files, seconds
+    return files
 
 
 def quantize_static(source: Path, output: Path, batches: Iterable[dict[str, Any]]) -> None:
@@ -77,15 +85,3 @@ def quantize_decoder(source: Path, output: Path, includes_head: bool) -> None:
     quantizer.process()
     logging.disable(logging.NOTSET)
     onnx.save(quantizer.model.model, output)
-
-
-def count_operations(source: Path) -> int:
-    """In a model's convolutions on one sample, two for each product."""
-    graph = onnx.shape_inference.infer_shapes(onnx.load(source)).graph
-    weights = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
-    pixels = {
-        value.name: math.prod(axis.dim_value for axis in value.type.tensor_type.shape.dim[2:])
-        for value in graph.value_info
-    }
-    layers = (node for node in graph.node if node.op_type == "Conv")
-    return sum(2 * weights[node.input[1]] * pixels[node.output[0]] for node in layers)

@@ -21,21 +21,28 @@ def text(key: str, form: str = "") -> Callable[[Row], str]:
     return lambda row: format(row[key], form)
 
 
+def times(key: str) -> Callable[[Row], str]:
+    return lambda row: f"{row[key]:.1f}×"
+
+
 def ratio(key: str) -> Callable[[Row], str]:
     return lambda row: "{1:.2f}× ({0:.2f}–{2:.2f})".format(*row[key])
 
 
 _TABLES: dict[str, tuple[str, Columns]] = {
     "speed": (
-        "MiniLM: speed against ONNX Runtime",
+        "Speed in int8",
         {
-            "batch×tokens": text("shape"),
+            "work": text("work"),
             "threads": text("threads"),
-            "int8, ms": text("ms", ".2f"),
-            "against its exact int8": ratio("vs_exact"),
-            "against its default int8": ratio("vs_default"),
-            "float32, ms": text("float_ms", ".2f"),
-            "against its float32": ratio("vs_float"),
+            "ms": text("ms", ".1f"),
+            "against ONNX Runtime, exact": ratio("vs_exact"),
+            "against its default": ratio("vs_default"),
+            "against OpenVINO": ratio("vs_openvino"),
+            "share of the limit": lambda row: f"{row['share'][1]:.0%}" if "share" in row else "",
+            "float32 against ONNX Runtime's": lambda row: (
+                ratio("vs_float")(row) if "vs_float" in row else ""
+            ),
         },
     ),
     "accuracy": (
@@ -49,12 +56,23 @@ _TABLES: dict[str, tuple[str, Columns]] = {
         },
     ),
     "footprint": (
-        "MiniLM: quantizing, loading and memory",
+        "Loading and memory",
         {
-            "engine": text("name"),
-            "quantize, s": text("quantize_s", ".2f"),
-            "load, ms": text("load_ms", ".0f"),
+            "model": text("model"),
+            "load to first result, ms": text("first_ms", ".0f"),
+            "of ONNX Runtime's time": text("first_ms_share", ".0%"),
             "peak memory, MB": text("peak_mb", ".0f"),
+            "of its memory": text("peak_mb_share", ".0%"),
+        },
+    ),
+    "growth": (
+        "Growth at ten times the usual size",
+        {
+            "ten times the": text("grown"),
+            "arithmetic": times("operations"),
+            "run time": times("run_ms"),
+            "load time": times("load_ms"),
+            "memory": times("own_mb"),
         },
     ),
     "agreement": (
@@ -71,15 +89,12 @@ _TABLES: dict[str, tuple[str, Columns]] = {
         {"weights": text("kind"), "accuracy": text("accuracy", ".2%")},
     ),
     "convolutions": (
-        "Convolutional networks: one image, one thread",
+        "Convolutional networks against our own float32, one thread",
         {
             "model": text("model"),
-            "activations": text("kind"),
-            "ms": text("ms", ".2f"),
-            "against ONNX Runtime's exact int8": ratio("vs_exact"),
-            "against its default int8": ratio("vs_default"),
-            "against our float32": ratio("vs_float"),
-            "share of the limit": lambda row: f"{row['share'][1]:.0%}",
+            "float32, ms": text("ms", ".1f"),
+            "static activations": ratio("static"),
+            "dynamic activations": ratio("dynamic"),
         },
     ),
     "perplexity": (
@@ -112,6 +127,8 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "limit": text("limit_gops", ".0f"),
             "share of the limit": lambda row: "{1:.0%} ({0:.0%}–{2:.0%})".format(*row["share"]),
             "against ONNX Runtime's default": ratio("vs_default"),
+            "against fbgemm": ratio("vs_fbgemm"),
+            "against oneDNN": ratio("vs_onednn"),
         },
     ),
     "tensors": (

@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import chart
+import growth
 import products
 import report
 import tensors
@@ -33,11 +35,17 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
     thread_counts = sorted({1, _core.num_threads()})
     return {
         "accuracy": lambda: encoder().accuracy(),
-        "speed": lambda: [row for n in thread_counts for row in encoder().speed(n, rounds)],
+        "speed": lambda: [
+            row
+            for n in thread_counts
+            for bench in (encoder(), classifiers())
+            for row in bench.speed(n, rounds)
+        ],
         "footprint": lambda: encoder().footprint(),
+        "growth": lambda: growth.measure(work),
         "agreement": lambda: classifiers().agreement(),
         "sentiment": lambda: classifiers().sentiment(),
-        "convolutions": lambda: classifiers().speed(rounds),
+        "convolutions": lambda: classifiers().against_float(rounds),
         "perplexity": lambda: decoder().perplexity(),
         "generation": lambda: [row for n in thread_counts for row in decoder().speed(n, rounds)],
         "products": lambda: products.measure(rounds),
@@ -66,6 +74,8 @@ def main() -> None:
             result = report.describe_run() | {name: measures[name]()}
             print(report.render(result), flush=True)
             report.publish(result)
+            if name == "speed":
+                chart.draw(result, report.PAGE.with_name("speed.svg"))
 
 
 if __name__ == "__main__":

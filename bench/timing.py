@@ -9,7 +9,7 @@ from samebits import _core
 
 Times = dict[str, list[float]]
 
-_PEAK_ROUNDS = 4000
+_PEAK_ROUNDS = 1000
 
 _TURN_SECONDS = 0.06
 # A peer's idle threads spin for a while, and would take the next contender's core.
@@ -45,9 +45,15 @@ def run_peak() -> None:
     _core.int8_peak(_PEAK_ROUNDS)
 
 
-def at_limit(peak_seconds: list[float], operations: int) -> list[float]:
-    """How long the operations would take in each round, at the rate of run_peak."""
-    return [seconds * operations / _core.int8_peak(1) / _PEAK_ROUNDS for seconds in peak_seconds]
+def run_float_peak() -> None:
+    _core.float_peak(_PEAK_ROUNDS)
+
+
+def at_limit(
+    peak_seconds: list[float], operations: float, peak: Callable[[int], int] = _core.int8_peak
+) -> list[float]:
+    """How long the operations would take in each round, at the rate of run_peak or its kin."""
+    return [seconds * operations / peak(1) / _PEAK_ROUNDS for seconds in peak_seconds]
 
 
 def median(seconds: list[float]) -> float:

@@ -21,6 +21,26 @@ std::vector<std::string> backend_names() {
   return names;
 }
 
+// The float product's limit, as Kernels::int8_peak gives the other's.
+int64_t float_peak(int64_t rounds) {
+  constexpr int64_t kRows = 24;
+  constexpr int64_t kDepth = 256;
+  constexpr int64_t kColumns = 64;
+  const Tensor zeros = Tensor::zeros(DType::kFloat32, {kDepth, kColumns});
+  Tensor output(DType::kFloat32, {kRows, kColumns});
+  const Kernels& kernels = default_backend();
+  for (int64_t round = 0; round < rounds; ++round) {
+    kernels.float_product({zeros.data<float>(),
+                           0,
+                           kRows,
+                           kDepth,
+                           zeros.data<float>(),
+                           kColumns,
+                           {.output = output.data<float>(), .output_stride = kColumns}});
+  }
+  return rounds * 2 * kRows * kDepth * kColumns;
+}
+
 }  // namespace
 
 std::shared_ptr<ThreadPool> eager_pool() {
@@ -45,6 +65,7 @@ void bind_machine(nb::module_& module) {
              [](int64_t threads) { pool_slot() = std::make_shared<ThreadPool>(threads); });
   module.def("fingerprint",
              [](const std::string& backend) { return compute(arithmetic_fingerprint, backend); });
+  module.def("float_peak", float_peak);
   module.def("int8_peak", [](int64_t rounds) { return default_backend().int8_peak(rounds); });
 }
 

@@ -64,16 +64,28 @@ void open_session(Session* self, const fs::path& path, std::optional<int64_t> th
 }
 
 std::vector<Tensor> run_session(Session& session, const std::vector<std::string>& names,
-                                const Feeds& feeds) {
+                                const Feeds& feeds, bool skip_padding) {
   const nb::gil_scoped_release released;
-  return session.run(names, feeds);
+  return session.run(names, feeds, {.skip_padding = skip_padding});
 }
 
 std::vector<double> time_nodes(Session& session, const Feeds& feeds) {
   std::vector<double> seconds(session.graph().nodes.size());
   const nb::gil_scoped_release released;
-  session.run({}, feeds, &seconds);
+  session.run({}, feeds, {.node_seconds = &seconds});
   return seconds;
+}
+
+nb::list describe_work(const Session& session, const Feeds& feeds) {
+  std::vector<Shape> shapes;
+  for (const Tensor& input : check_feeds(session.graph(), feeds)) {
+    shapes.push_back(input.shape());
+  }
+  nb::list described;
+  for (const NodeWork& work : count_work(session.context(), session.graph(), shapes)) {
+    described.append(nb::make_tuple(work.operations, work.bytes));
+  }
+  return described;
 }
 
 }  // namespace
@@ -91,6 +103,8 @@ void bind_models(nb::module_& module) {
   nb::class_<Session>(module, "Session")
       .def("__init__", open_session, "path"_a, "threads"_a.none(), "backend"_a.none())
       .def("run", run_session)
+      .def("work", describe_work)
+      .def_prop_ro("has_padding_mask", &Session::has_padding_mask)
       .def("time_nodes", time_nodes)
       .def("inputs",
            [](const Session& session) {

@@ -148,7 +148,8 @@ class Embedder:
 
     def _embed(self, batch: Sequence[Tokens], unpooled: int) -> Array:
         feeds, mask = self._encoder.pad(batch)
-        (output,) = self._session.run([self._output], feeds)
+        # Pooling reads no padded position, so none is computed.
+        (output,) = self._session._core.run([self._output], self._session._feeds(feeds), True)
         if output.ndim != (2 if self._head is None else 3):
             raise ModelError(
                 f"the output '{self._output}' has shape {list(output.shape)}; an embedding model "

@@ -54,7 +54,8 @@ class Session:
     """A float or quantized model, ready to run. Threads may share it.
 
     `path` is an ONNX file, a folder that holds one, or a Hugging Face name. `threads` defaults to
-    SAMEBITS_THREADS, or else the CPUs that the process may use.
+    SAMEBITS_THREADS, or else the CPUs that the process may use. With `skip_padding`, an output with
+    a token axis holds zeros where `attention_mask` is 0, and those tokens cost nothing.
     """
 
     def __init__(
@@ -64,13 +65,22 @@ class Session:
         *,
         backend: str | None = None,
         revision: str | None = None,
+        skip_padding: bool = False,
     ) -> None:
+        if not isinstance(skip_padding, bool):
+            raise InvalidTypeError(f"skip_padding is {skip_padding!r}; it must be True or False")
+        self._skip_padding = skip_padding
         self._core = _core.Session(
             find_model(path, revision).onnx,
             as_optional_int(threads, "threads"),
             None if backend is None else as_text(backend, "backend"),
         )
         self._input_dtypes = {port.name: port.dtype for port in self.get_inputs()}
+        if skip_padding and not self._core.has_padding_mask:
+            raise InvalidValueError(
+                "skip_padding needs an input attention_mask of [batch, tokens] in the model; "
+                f"its inputs are {', '.join(self._input_dtypes)}"
+            )
 
     @property
     def backend(self) -> str:
@@ -93,7 +103,7 @@ class Session:
                 f"output_names is {output_names!r}; it must be a list of names, or None"
             )
         names = [as_text(name, "an output name") for name in output_names or ()]
-        return self._core.run(names, self._feeds(input_feed))
+        return self._core.run(names, self._feeds(input_feed), self._skip_padding)
 
     def _feeds(self, input_feed: Mapping[str, Any]) -> dict[str, Array]:
         return as_feeds(input_feed, self._input_dtypes)

@@ -1,5 +1,6 @@
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +17,9 @@ from samebits.cli._inspect import operator_label
 
 _WARM_UP_RUNS = 2
 _FEWEST_RUNS = 5
+_MOST_PROFILES = 100
+_PEAK_ROUNDS = 200
+_COPIED_BYTES = 1 << 17
 
 
 def _made_up_input(port: Port, batch: int, tokens: int) -> Array:
@@ -43,18 +47,50 @@ def _time_runs(session: Session, feeds: dict[str, Array], seconds: float) -> lis
     return times[_WARM_UP_RUNS:]
 
 
+def _rate(work: Callable[[], float]) -> float:
+    start = time.perf_counter()
+    return work() / (time.perf_counter() - start)
+
+
+def _limits() -> tuple[float, float, float]:
+    """One core's int8 and float32 operations a second, and the bytes that it moves in cache."""
+    source, target = np.ones((2, _COPIED_BYTES), np.uint8)
+
+    def copy() -> float:
+        for _ in range(_PEAK_ROUNDS):
+            np.copyto(target, source)
+        return 2 * _PEAK_ROUNDS * _COPIED_BYTES
+
+    return (
+        _rate(lambda: _core.int8_peak(_PEAK_ROUNDS)),
+        _rate(lambda: _core.float_peak(_PEAK_ROUNDS)),
+        _rate(copy),
+    )
+
+
 def _profile(session: Session, feeds: dict[str, Array], runs: int) -> list[dict[str, Any]]:
     checked = session._feeds(feeds)
-    medians = np.median([session._core.time_nodes(checked) for _ in range(runs)], axis=0)
-    totals: dict[str, float] = defaultdict(float)
-    for (op, _, precision, fused, layers), seconds in zip(
-        session._core.nodes(), medians, strict=True
+    # The limits are measured between the runs, so that a busy machine slows both alike.
+    rounds = [
+        (session._core.time_nodes(checked), _limits()) for _ in range(min(runs, _MOST_PROFILES))
+    ]
+    medians, limits = (np.median(column, axis=0) for column in zip(*rounds, strict=True))
+    integer_rate, float_rate, byte_rate = limits * session.threads
+    totals: dict[str, Array] = defaultdict(lambda: np.zeros(2))
+    for (op, _, precision, fused, layers), (operations, moved), seconds in zip(
+        session._core.nodes(), session._core.work(checked), medians, strict=True
     ):
-        totals[f"{operator_label(op, fused, layers)}, {precision}"] += 1e3 * seconds
+        rate = float_rate if precision == "float32" else integer_rate
+        at_limit = max(operations / rate, moved / byte_rate)
+        totals[f"{operator_label(op, fused, layers)}, {precision}"] += (seconds, at_limit)
     return [
-        {"operator": name, "ms": ms}
-        for name, ms in sorted(totals.items(), key=lambda item: -item[1])
-        if ms
+        {
+            "operator": name,
+            "ms": 1e3 * seconds,
+            "of_limit": at_limit / seconds if at_limit else None,
+        }
+        for name, (seconds, at_limit) in sorted(totals.items(), key=lambda item: -item[1][0])
+        if seconds
     ]
 
 
@@ -67,7 +103,8 @@ def bench(
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2.0,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Also time each kind of operator.")
+        bool,
+        typer.Option("--profile", help="Also time each kind of operator, against the CPU's limit."),
     ] = False,
     threads: Threads = None,
     revision: Revision = None,
@@ -95,9 +132,14 @@ def bench(
         total = sum(row["ms"] for row in operators)
         say()
         print_table(
-            ["operator", "ms", "share"],
+            ["operator", "ms", "of the time", "of the limit"],
             (
-                [row["operator"], f"{row['ms']:.3f}", f"{row['ms'] / total:.1%}"]
+                [
+                    row["operator"],
+                    f"{row['ms']:.3f}",
+                    f"{row['ms'] / total:.1%}",
+                    f"{row['of_limit']:.0%}" if row["of_limit"] else "",
+                ]
                 for row in operators
             ),
         )

@@ -1,8 +1,8 @@
 // Attention(query, key, value, optional mask) and Rotary(x, cosines, sines), in the layouts of
 // ops/attention.h. CachedAttention also takes the two caches, which it writes to, and their cursor.
-#include "samebits/ops/attention.h"
+#include "samebits/nodes/attention.h"
 
-#include "samebits/nodes/operator.h"
+#include "samebits/ops/attention.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {
@@ -28,7 +28,8 @@ void attention_shapes(Inference& node) {
   }
   unify(query[3], key[3]);
   if (node.has(kKeyCache)) {
-    for (const auto& [fresh, cache] : {std::pair(&key, kKeyCache), std::pair(&value, kValueCache)}) {
+    for (const auto& [fresh, cache] :
+         {std::pair(&key, kKeyCache), std::pair(&value, kValueCache)}) {
       unify(product({(*fresh)[0], query[0]}), 1);
       unify((*fresh)[2], node.shape(cache)[1]);
       unify((*fresh)[3], node.shape(cache)[3]);
@@ -49,40 +50,65 @@ void attention_shapes(Inference& node) {
   node.output().shape = Dims{batch[0], scores[2], batch[1], value[3]};
 }
 
-void run_attention(const Call& call) {
+AttentionInputs inputs_of(const Call& call) {
   const Attributes& attributes = call.node.attributes;
-  const AttentionInputs inputs{call.input(0), call.input(1), call.input(2), call.input(3), attributes.real("scale", 1),
-                               attributes.integer("nan_rows_are_zero", 0) != 0, attributes.integer("group", 1)};
+  return {call.input(0),
+          call.input(1),
+          call.input(2),
+          call.input(3),
+          attributes.real("scale", 1),
+          attributes.integer("nan_rows_are_zero", 0) != 0,
+          attributes.integer("group", 1)};
+}
+
+void run_attention(const Call& call) {
+  const AttentionInputs inputs = inputs_of(call);
   if (const Tensor& cursor = call.input(kCursor)) {
     Tensor keys = call.input(kKeyCache);
     Tensor values = call.input(kValueCache);
-    attention(call.context, inputs, {keys.data<float>(), values.data<float>(), cursor.integer_at(0), cursor.integer_at(1)}, call.output());
+    attention(
+        call.context, inputs,
+        {keys.data<float>(), values.data<float>(), cursor.integer_at(0), cursor.integer_at(1)},
+        call.output());
   } else {
     attention(call.context, inputs, call.output());
   }
 }
 
-void rotary_shapes(Inference& node) { node.output().shape = broadcast(node.shape(0), node.shape(1)); }
+void rotary_shapes(Inference& node) {
+  node.output().shape = broadcast(node.shape(0), node.shape(1));
+}
 
 void run_rotary(const Call& call) {
   const int64_t size = call.output().shape().back();
   const Shape vectors = call.output().shape().slice(0, 3);
-  const auto strides = [&](size_t index) { return broadcast_strides(call.input(index).shape(), 4).slice(0, 3); };
-  for_each_strided_run(call.context.pool, vectors, {strides(0), strides(1)}, [&](const StridedRun& run) {
-    for (int64_t i = 0; i < run.count; ++i) {
-      const int64_t angle = run.offset[1] + i * run.step[1];
-      call.context.kernels.rotate(call.input(0).data<float>() + run.offset[0] + i * run.step[0], call.input(1).data<float>() + angle,
-                                  call.input(2).data<float>() + angle, size / 2, call.output().data<float>() + (run.first + i) * size);
-    }
-  });
+  const auto strides = [&](size_t index) {
+    return broadcast_strides(call.input(index).shape(), 4).slice(0, 3);
+  };
+  for_each_strided_run(
+      call.context.pool, vectors, {strides(0), strides(1)}, [&](const StridedRun& run) {
+        for (int64_t i = 0; i < run.count; ++i) {
+          const int64_t angle = run.offset[1] + i * run.step[1];
+          call.context.kernels.rotate(call.input(0).data<float>() + run.offset[0] + i * run.step[0],
+                                      call.input(1).data<float>() + angle,
+                                      call.input(2).data<float>() + angle, size / 2,
+                                      call.output().data<float>() + (run.first + i) * size);
+        }
+      });
 }
 
 }  // namespace
 
+bool run_packed_attention(const Call& call, std::span<const int64_t> lengths,
+                          int64_t padded_length) {
+  return packed_attention(call.context, inputs_of(call), lengths, padded_length, call.output());
+}
+
 std::vector<Operator> attention_operators() {
   return {
       {"Attention", 3, 4, attention_dtype, attention_shapes, run_attention, "", 1, true},
-      {"CachedAttention", kCursor + 1, kCursor + 1, attention_dtype, attention_shapes, run_attention, "", 1, true},
+      {"CachedAttention", kCursor + 1, kCursor + 1, attention_dtype, attention_shapes,
+       run_attention, "", 1, true},
       {"Rotary", 3, 3, float32_only, rotary_shapes, run_rotary, "", 1, true},
   };
 }

@@ -32,7 +32,7 @@ VisibleKeys find_visible_keys(const float* mask, int64_t keys) {
 // The mask with a whole row for every key, and what each row lets through. Heads share this work.
 class Mask {
  public:
-  Mask(const Context& context, const Tensor& mask, int64_t keys) {
+  Mask(const Context& context, const Tensor& mask, int64_t keys) : keys_(keys) {
     const Shape rows = mask && mask.rank() > 0 ? mask.shape().slice(0, mask.rank() - 1) : Shape{};
     const bool whole = mask && mask.rank() > 0 && mask.shape().back() >= keys;
     width_ = whole ? mask.shape().back() : keys;
@@ -54,15 +54,33 @@ class Mask {
     });
   }
 
+  int64_t keys() const { return keys_; }
   bool is_shared_by_heads() const { return row_strides_[1] == 0; }
 
+  // Whether a sample's first `length` queries see no key after them.
+  bool ends_at(int64_t sample, int64_t heads, int64_t length) const {
+    for (int64_t head = 0; head < (is_shared_by_heads() ? 1 : heads); ++head) {
+      for (int64_t query = 0; query < length; ++query) {
+        if (visible_[row_of(sample, head, query)].end > length) {
+          return false;
+        }
+      }
+    }
+    return true;
+  }
+
   void attach(AttentionHead& job, int64_t sample, int64_t head, int64_t query) const {
-    const int64_t row = sample * row_strides_[0] + head * row_strides_[1] + query * row_strides_[2];
+    const int64_t row = row_of(sample, head, query);
     job.mask = {values_ + row * width_, row_strides_[2] * width_};
     job.visible = visible_ + row;
   }
 
  private:
+  int64_t row_of(int64_t sample, int64_t head, int64_t query) const {
+    return sample * row_strides_[0] + head * row_strides_[1] + query * row_strides_[2];
+  }
+
+  int64_t keys_;
   Shape row_strides_;
   int64_t width_;
   const float* values_;
@@ -112,20 +130,22 @@ void append(const AttentionInputs& inputs, const KeyValueCache& cache) {
   }
 }
 
-// Without a cache, its capacity is 0.
+// Where a sample's queries and keys are, and how many queries it has.
+struct Sample {
+  int64_t index;
+  int64_t first_token;
+  int64_t queries;
+};
+
+// Without a cache, its capacity is 0. The output is [batch, queries, heads, size] either way.
 void attend(const Context& context, const AttentionInputs& inputs, const KeyValueCache& cache,
-            Tensor& output) {
-  const int64_t keys = cache.length + inputs.value.shape()[1];
-  if (keys == 0 || output.count() == 0) {
-    std::fill_n(output.data<float>(), output.count(), 0.0F);
-    return;
-  }
-  const Mask mask(context, inputs.mask, keys);
-  const int64_t queries = output.shape()[1];
+            const Mask& mask, std::span<const Sample> samples, Tensor& output) {
+  const int64_t keys = mask.keys();
+  const int64_t queries = std::ranges::max(samples, {}, &Sample::queries).queries;
   const int64_t heads = output.shape()[2];
   // For a single token, the heads that share keys go through the kernel as its queries.
   const int64_t together = queries == 1 && mask.is_shared_by_heads() ? inputs.group : 1;
-  const int64_t jobs = output.shape()[0] * heads / together;
+  const int64_t jobs = std::ssize(samples) * heads / together;
   const int64_t wanted_runs = ceil_div(context.pool.threads(), jobs);
   const int64_t run_length =
       std::max(kFewestQueries, round_up(ceil_div(queries, wanted_runs), kQueryTile));
@@ -142,28 +162,65 @@ void attend(const Context& context, const AttentionInputs& inputs, const KeyValu
     attach_scratch(job, keys);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t sample = task / runs * together / heads;
+      const auto [index, first, own_queries] = samples[sample];
       const int64_t head = task / runs * together % heads;
       const int64_t shared = head / inputs.group;
       const int64_t query = task % runs * run_length;
-      job.queries = std::min(run_length, queries - query) * together;
-      job.query = rows_of(inputs.query, sample, query, head);
+      if (query >= own_queries) {
+        continue;
+      }
+      job.queries = std::min(run_length, own_queries - query) * together;
+      job.query = rows_of(inputs.query, index, first + query, head);
       job.query.stride = together > 1 ? job.key_size : job.query.stride;
-      job.key = rows_of(inputs.key, sample, 0, shared);
-      job.value = rows_of(inputs.value, sample, 0, shared);
+      job.key = rows_of(inputs.key, index, first, shared);
+      job.value = rows_of(inputs.value, index, first, shared);
       if (cache.capacity > 0) {
         job.key_panels = cache.keys + shared * cache.capacity * job.key_size;
         job.value_panels =
             cache.values + shared * cache.capacity * round_up(job.value_size, kPanelColumns);
       }
-      job.output =
-          output.data<float>() + ((sample * queries + query) * heads + head) * job.value_size;
+      job.output = output.data<float>() +
+                   ((index * output.shape()[1] + first + query) * heads + head) * job.value_size;
       mask.attach(job, sample, head, query);
       context.kernels.attention(job);
     }
   });
 }
 
+void attend(const Context& context, const AttentionInputs& inputs, const KeyValueCache& cache,
+            Tensor& output) {
+  const int64_t keys = cache.length + inputs.value.shape()[1];
+  if (keys == 0 || output.count() == 0) {
+    std::fill_n(output.data<float>(), output.count(), 0.0F);
+    return;
+  }
+  thread_local std::vector<Sample> samples;
+  samples.clear();
+  for (int64_t index = 0; index < output.shape()[0]; ++index) {
+    samples.push_back({index, 0, output.shape()[1]});
+  }
+  attend(context, inputs, cache, Mask(context, inputs.mask, keys), samples, output);
+}
+
 }  // namespace
+
+bool packed_attention(const Context& context, const AttentionInputs& inputs,
+                      std::span<const int64_t> lengths, int64_t padded_length, Tensor& output) {
+  const Mask mask(context, inputs.mask, padded_length);
+  std::vector<Sample> samples;
+  int64_t first = 0;
+  for (const int64_t length : lengths) {
+    if (!mask.ends_at(std::ssize(samples), output.shape()[2], length)) {
+      return false;
+    }
+    samples.push_back({0, first, length});
+    first += length;
+  }
+  if (output.count() > 0) {
+    attend(context, inputs, {}, mask, samples, output);
+  }
+  return true;
+}
 
 void attention(const Context& context, const AttentionInputs& inputs, Tensor& output) {
   attend(context, inputs, {}, output);

@@ -26,6 +26,12 @@ struct AttentionInputs {
 // output: [batch, queries, heads, value size]
 void attention(const Context& context, const AttentionInputs& inputs, Tensor& output);
 
+// Self-attention within samples whose tokens follow each other, as
+// [1, tokens, heads, size]. The mask is that of the padded batch. Returns false, with nothing done,
+// if it lets a real token see a padded one.
+bool packed_attention(const Context& context, const AttentionInputs& inputs,
+                      std::span<const int64_t> lengths, int64_t padded_length, Tensor& output);
+
 // The keys and values of one sequence, in the layout that the kernel reads.
 struct KeyValueCache {
   float* keys;

@@ -48,7 +48,64 @@ NodeSummary summarize_bodies(const Graph& graph, const Node& node) {
   return summary;
 }
 
+using Shapes = std::unordered_map<ValueId, Shape>;
+
+// How many multiply-adds make one element of the output.
+double depth_of(const Node& node, const Shapes& shapes) {
+  const auto input = [&](size_t index) { return shapes.at(node.inputs[index]); };
+  if (node.op == "Linear" || node.op == "MatMul") {
+    return static_cast<double>(input(0).back());
+  }
+  const Shape& output = shapes.at(node.outputs[0]);
+  if (is_fused_convolution(node)) {
+    return static_cast<double>(input(ConvolutionInput::kWeight).count()) /
+           static_cast<double>(output.back());
+  }
+  if (node.op == "Attention") {
+    return static_cast<double>(input(1)[1] * (input(1)[3] + output[3])) /
+           static_cast<double>(output[3]);
+  }
+  return 0;
+}
+
+NodeWork work_of(const Graph& graph, const Node& node, const Shapes& shapes) {
+  const auto bytes = [&](ValueId value) {
+    return static_cast<double>(bytes_of(graph.values[value].dtype, shapes.at(value)));
+  };
+  NodeWork work;
+  for (const ValueId output : node.outputs) {
+    if (const int64_t count = shapes.at(output).count(); count > 0) {
+      work.operations += 2 * static_cast<double>(count) * depth_of(node, shapes);
+      work.bytes += bytes(output);
+    }
+  }
+  // An operator that selects reads no more than it writes.
+  const double written = work.bytes;
+  const bool selects =
+      node.op.ends_with("Embedding") || node.op.starts_with("Gather") || node.op == "Slice";
+  for (const ValueId input : node.inputs) {
+    if (input != kNoValue && !graph.values[input].constant) {
+      work.bytes += selects ? std::min(written, bytes(input)) : bytes(input);
+    }
+  }
+  return work;
+}
+
 }  // namespace
+
+std::vector<NodeWork> count_work(const Context& context, const Graph& graph,
+                                 std::span<const Shape> inputs) {
+  const Plan plan = make_plan(context, graph, inputs);
+  const Shapes shapes = planned_shapes(graph, plan, inputs);
+  std::vector<NodeWork> work(graph.nodes.size());
+  for (const Step& step : plan.steps) {
+    const Node& node = graph.nodes[step.node];
+    if (!step.outputs.empty() && node.bodies.empty() && step.op->run != nullptr) {
+      work[step.node] = work_of(graph, node, shapes);
+    }
+  }
+  return work;
+}
 
 NodeSummary summarize(const Graph& graph, const Node& node) {
   if (!node.bodies.empty()) {

@@ -1,6 +1,6 @@
 // What a node of an optimised graph does, for people.
 #pragma once
-#include "samebits/graph/graph.h"
+#include "samebits/runtime/plan.h"
 
 namespace samebits {
 
@@ -14,5 +14,17 @@ struct NodeSummary {
 };
 
 NodeSummary summarize(const Graph& graph, const Node& node);
+
+// What a node must do in one run.
+struct NodeWork {
+  // Two for each multiply-add of a product.
+  double operations = 0;
+  // Read and written, weights apart.
+  double bytes = 0;
+};
+
+// For each node of the graph. Nodes with bodies, and those whose shapes depend on values, get 0.
+std::vector<NodeWork> count_work(const Context& context, const Graph& graph,
+                                 std::span<const Shape> inputs);
 
 }  // namespace samebits

@@ -153,4 +153,27 @@ Plan make_plan(const Context& context, const Graph& graph, std::span<const Shape
   return Planner(context, graph).make(shapes);
 }
 
+std::unordered_map<ValueId, Shape> planned_shapes(const Graph& graph, const Plan& plan,
+                                                  std::span<const Shape> inputs) {
+  std::unordered_map<ValueId, Shape> shapes;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    shapes[graph.inputs[index].value] = inputs[index];
+  }
+  for (const auto& [value, tensor] : plan.known) {
+    shapes[value] = tensor.shape();
+  }
+  for (const Step& step : plan.steps) {
+    const Node& node = graph.nodes[step.node];
+    for (const ValueId input : node.inputs) {
+      if (input != kNoValue && !shapes.contains(input)) {
+        shapes[input] = concrete_shape(graph.values[input]).value_or(Shape());
+      }
+    }
+    for (size_t index = 0; index < step.outputs.size(); ++index) {
+      shapes[node.outputs[index]] = step.outputs[index].shape;
+    }
+  }
+  return shapes;
+}
+
 }  // namespace samebits

@@ -1,6 +1,8 @@
 // How a graph runs for one set of input shapes: shape arithmetic is already done, and every other
 // tensor has its place in one arena. A plan never changes, so threads share it.
 #pragma once
+#include <unordered_map>
+
 #include "samebits/nodes/operator.h"
 
 namespace samebits {
@@ -27,5 +29,9 @@ struct Plan {
 
 // `shapes` follows graph.inputs. Throws ValueError if they do not fit the graph.
 Plan make_plan(const Context& context, const Graph& graph, std::span<const Shape> shapes);
+
+// The shape of each value that a step with placed outputs reads or writes.
+std::unordered_map<ValueId, Shape> planned_shapes(const Graph& graph, const Plan& plan,
+                                                  std::span<const Shape> inputs);
 
 }  // namespace samebits

@@ -78,29 +78,33 @@ std::vector<ValueId> Session::find_outputs(const std::vector<std::string>& names
   return values;
 }
 
-std::shared_ptr<const Plan> Session::plan_for(const std::vector<Tensor>& inputs) {
+std::shared_ptr<const Session::CachedPlan> Session::plan_for(const std::vector<Tensor>& inputs) {
   std::vector<Shape> shapes;
   for (const Tensor& input : inputs) {
     shapes.push_back(input.shape());
   }
   {
     const std::lock_guard lock(mutex_);
-    const auto cached = std::find_if(plans_.begin(), plans_.end(), [&](const CachedPlan& entry) {
-      return entry.shapes == shapes;
-    });
+    const auto cached = std::find_if(plans_.begin(), plans_.end(),
+                                     [&](const auto& entry) { return entry->shapes == shapes; });
     if (cached != plans_.end()) {
       plans_.splice(plans_.begin(), plans_, cached);
-      return cached->plan;
+      return *cached;
     }
   }
-  std::shared_ptr<const Plan> plan;
+  const auto plan = std::make_shared<CachedPlan>();
+  plan->shapes = shapes;
   try {
-    plan = std::make_shared<const Plan>(make_plan(context_, graph_, shapes));
+    plan->plan = make_plan(context_, graph_, shapes);
+    if (const std::optional<size_t> mask = find_padding_mask(graph_);
+        mask && shapes[*mask].count() > 0) {
+      plan->padding.emplace(graph_, plan->plan, shapes, *mask);
+    }
   } catch (const ValueError& error) {
     throw ValueError("inputs of shape ", join(shapes), " do not fit the model: ", error.what());
   }
   const std::lock_guard lock(mutex_);
-  plans_.push_front({std::move(shapes), plan});
+  plans_.push_front(plan);
   if (plans_.size() > kMostCachedPlans) {
     plans_.pop_back();
   }
@@ -159,40 +163,70 @@ void Session::run_deferred(const Step& step, Workspace& workspace) const {
   }
 }
 
-std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, const Feeds& feeds,
-                                 std::vector<double>* node_seconds) {
+bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packed,
+                        std::vector<double>* node_seconds) const {
   using Clock = std::chrono::steady_clock;
-  const StandardFloatMode mode;
-  const std::vector<ValueId> wanted = find_outputs(output_names);
-  const std::vector<Tensor> inputs = check_feeds(graph_, feeds);
-  const std::shared_ptr<const Plan> plan = plan_for(inputs);
-
-  std::unique_ptr<Workspace> workspace = take_workspace();
-  std::byte* arena = workspace->arena.reserve(plan->arena_bytes);
-  for (size_t index = 0; index < inputs.size(); ++index) {
-    workspace->values[graph_.inputs[index].value] =
-        Tensor(inputs[index].dtype(), inputs[index].shape(), inputs[index].data());
-  }
-  for (const auto& [id, tensor] : plan->known) {
-    workspace->values[id] = tensor;
-  }
-  for (const Step& step : plan->steps) {
+  using Outcome = PackedRun::Outcome;
+  std::byte* arena = workspace.arena.reserve(plan.arena_bytes);
+  for (size_t index = 0; index < plan.steps.size(); ++index) {
+    const Step& step = plan.steps[index];
+    const Node& node = graph_.nodes[step.node];
+    const void* prepared = prepared_[step.node].get();
     const Clock::time_point start = node_seconds != nullptr ? Clock::now() : Clock::time_point();
-    if (const Node& node = graph_.nodes[step.node]; !node.bodies.empty()) {
-      static_cast<const Bodies*>(prepared_[step.node].get())->run(node, step, workspace->values);
-    } else if (step.outputs.empty()) {
-      run_deferred(step, *workspace);
-    } else {
-      run_planned(step, arena, *workspace);
+    const Outcome outcome = packed != nullptr ? packed->run(context_, index, step, prepared, arena)
+                                              : Outcome::kRunAsUsual;
+    if (outcome == Outcome::kPaddingIsVisible) {
+      return false;
+    }
+    if (outcome == Outcome::kRunAsUsual) {
+      if (!node.bodies.empty()) {
+        static_cast<const Bodies*>(prepared)->run(node, step, workspace.values);
+      } else if (step.outputs.empty()) {
+        run_deferred(step, workspace);
+      } else {
+        run_planned(step, arena, workspace);
+      }
     }
     if (node_seconds != nullptr) {
       node_seconds->resize(graph_.nodes.size());
       (*node_seconds)[step.node] += std::chrono::duration<double>(Clock::now() - start).count();
     }
   }
+  return true;
+}
+
+std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, const Feeds& feeds,
+                                 const RunOptions& options) {
+  const StandardFloatMode mode;
+  const std::vector<ValueId> wanted = find_outputs(output_names);
+  const std::vector<Tensor> inputs = check_feeds(graph_, feeds);
+  const std::shared_ptr<const CachedPlan> cached = plan_for(inputs);
+  const auto& [shapes, plan, padding] = *cached;
+
+  std::unique_ptr<Workspace> workspace = take_workspace();
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    workspace->values[graph_.inputs[index].value] =
+        Tensor(inputs[index].dtype(), inputs[index].shape(), inputs[index].data());
+  }
+  for (const auto& [id, tensor] : plan.known) {
+    workspace->values[id] = tensor;
+  }
+  std::optional<PackedRun> packed;
+  if (padding && padding->allows(wanted, options.skip_padding)) {
+    packed.emplace(*padding, workspace->values);
+  }
+  if (!packed || !packed->has_padding() ||
+      !run_steps(plan, *workspace, &*packed, options.node_seconds)) {
+    packed.reset();
+    run_steps(plan, *workspace, nullptr, options.node_seconds);
+  }
   std::vector<Tensor> results;
   for (const ValueId output : wanted) {
-    results.push_back(workspace->values[output].clone());
+    const Tensor unpacked = packed ? packed->unpack(output) : Tensor();
+    results.push_back(unpacked ? unpacked : workspace->values[output].clone());
+    if (padding && options.skip_padding) {
+      padding->zero_padding(output, workspace->values, results.back());
+    }
   }
   const std::lock_guard lock(mutex_);
   idle_workspaces_.push_back(std::move(workspace));

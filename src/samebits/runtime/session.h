@@ -10,9 +10,16 @@
 #include "samebits/base/memory.h"
 #include "samebits/passes/rewriter.h"
 #include "samebits/runtime/feeds.h"
-#include "samebits/runtime/plan.h"
+#include "samebits/runtime/padding.h"
 
 namespace samebits {
+
+struct RunOptions {
+  // Outputs with a token axis get zeros where attention_mask is 0, which need not be computed.
+  bool skip_padding = false;
+  // If it is given, each node's time is added to it.
+  std::vector<double>* node_seconds = nullptr;
+};
 
 class Session {
  public:
@@ -21,9 +28,11 @@ class Session {
   // On threads that outlive it.
   Session(Graph graph, const Context& context);
 
-  // No names means every output. If `node_seconds` is given, each node's time is added to it.
+  // No names means every output.
   std::vector<Tensor> run(const std::vector<std::string>& output_names, const Feeds& feeds,
-                          std::vector<double>* node_seconds = nullptr);
+                          const RunOptions& options = {});
+  // Whether the model has the input that skip_padding needs.
+  bool has_padding_mask() const { return find_padding_mask(graph_).has_value(); }
 
   // The optimised graph. Weights that were packed have shapes but no data.
   const Graph& graph() const { return graph_; }
@@ -41,13 +50,17 @@ class Session {
 
   struct CachedPlan {
     std::vector<Shape> shapes;
-    std::shared_ptr<const Plan> plan;
+    Plan plan;
+    std::optional<PaddingPlan> padding;
   };
 
   void prepare_weights();
   std::vector<ValueId> find_outputs(const std::vector<std::string>& names) const;
-  std::shared_ptr<const Plan> plan_for(const std::vector<Tensor>& inputs);
+  std::shared_ptr<const CachedPlan> plan_for(const std::vector<Tensor>& inputs);
   std::unique_ptr<Workspace> take_workspace();
+  // Returns false if a packed run finds that padding is visible after all.
+  bool run_steps(const Plan& plan, Workspace& workspace, PackedRun* packed,
+                 std::vector<double>* node_seconds) const;
   void run_planned(const Step& step, std::byte* arena, Workspace& workspace) const;
   void run_deferred(const Step& step, Workspace& workspace) const;
 
@@ -58,7 +71,7 @@ class Session {
   std::vector<std::shared_ptr<const void>> prepared_;
 
   std::mutex mutex_;
-  std::list<CachedPlan> plans_;  // most recently used first
+  std::list<std::shared_ptr<const CachedPlan>> plans_;  // most recently used first
   std::vector<std::unique_ptr<Workspace>> idle_workspaces_;
 };
 

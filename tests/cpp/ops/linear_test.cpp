@@ -83,6 +83,36 @@ TEST(Linear, Int8DoesNotSaturateWhenEveryProductIsExtreme) {
   }
 }
 
+// Equal elements meet the bound that lets AVX2 sum in 16 bits, so these cross it from both sides.
+TEST(Linear, Int8IsExactWhereShortSumsJustFitIn16Bits) {
+  for (const int w : {-128, -127, -64, -33, 16, 32, 45, 64, 127}) {
+    Tensor x(DType::kFloat32, {255, 80});
+    for (int64_t i = 0; i < x.count(); ++i) {
+      const int64_t code = i / 80 - 127;
+      x.data<float>()[i] =
+          i % 80 == 79 ? 127.5F : static_cast<float>(i % 80 < 48 ? code : code % 7);
+    }
+    expect_exact(x, Tensor::filled(DType::kFloat32, {2, 80}, static_cast<float>(w) / 128));
+  }
+}
+
+// The higher the power, the fewer large codes, as in real activations.
+TEST(Linear, Int8IsExactOnCodesOfAnySparseness) {
+  const auto raised = [](Tensor tensor, int power, bool keeps_sign) {
+    for (float& value : std::span(tensor.data<float>(), tensor.count())) {
+      const auto size = static_cast<float>(std::pow(std::abs(value), power));
+      value = keeps_sign ? std::copysign(size, value) : size;
+    }
+    return tensor;
+  };
+  for (const int power : {2, 4, 9, 30}) {
+    for (const bool keeps_sign : {true, false}) {
+      expect_exact(raised(seeded_uniform({67, 208}, power, 1), power, keeps_sign),
+                   raised(seeded_uniform({19, 208}, 2, 1), 1 + power % 3, keeps_sign));
+    }
+  }
+}
+
 TEST(Linear, Int8SumsBeyondInt32) {
   expect_exact(Tensor::filled(DType::kFloat32, {2, 140001}, -1.0F),
                Tensor::filled(DType::kFloat32, {3, 140001}, -1.0F));

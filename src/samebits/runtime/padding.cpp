@@ -1,0 +1,321 @@
+#include "samebits/runtime/padding.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "samebits/nodes/attention.h"
+#include "samebits/nodes/linear.h"
+
+namespace samebits {
+
+namespace {
+
+bool is_real(const Tensor& mask, int64_t index) {
+  return mask.dtype() == DType::kFloat32 ? mask.data<float>()[index] != 0
+                                         : mask.integer_at(index) != 0;
+}
+
+bool is_zero_index(const Tensor& index) {
+  return index && index.count() == 1 && index.integer_at(0) == 0;
+}
+
+// Each sample's tokens up to its last real one. A sample with none keeps them all.
+std::vector<int64_t> real_lengths(const Tensor& mask) {
+  const int64_t width = mask.shape()[1];
+  std::vector<int64_t> lengths;
+  for (int64_t sample = 0; sample < mask.shape()[0]; ++sample) {
+    int64_t length = width;
+    while (length > 0 && !is_real(mask, sample * width + length - 1)) {
+      --length;
+    }
+    lengths.push_back(length > 0 ? length : width);
+  }
+  return lengths;
+}
+
+}  // namespace
+
+std::optional<size_t> find_padding_mask(const Graph& graph) {
+  for (size_t index = 0; index < graph.inputs.size(); ++index) {
+    const Value& value = graph.values[graph.inputs[index].value];
+    if (graph.inputs[index].name == "attention_mask" && value.shape && value.shape->size() == 2 &&
+        (value.dtype == DType::kFloat32 || !is_floating(value.dtype))) {
+      return index;
+    }
+  }
+  return std::nullopt;
+}
+
+PaddingPlan::PaddingPlan(const Graph& graph, const Plan& plan, std::span<const Shape> inputs,
+                         size_t mask)
+    : graph_(graph),
+      mask_(graph.inputs[mask].value),
+      batch_(inputs[mask]),
+      shapes_(planned_shapes(graph, plan, inputs)),
+      states_(graph.values.size()) {
+  for (const Step& step : plan.steps) {
+    const Node& node = graph.nodes[step.node];
+    packed_inputs_.push_back(step.outputs.empty() ? std::vector<ValueId>() : token_inputs(node));
+    const State state = state_after(node, packed_inputs_.back());
+    for (const ValueId output : node.outputs) {
+      states_[output] = state;
+    }
+    if (!is_packed(node.outputs[0])) {
+      packed_inputs_.back().clear();
+    }
+  }
+}
+
+bool PaddingPlan::is_packed(ValueId value) const {
+  return value != kNoValue &&
+         (states_[value] == State::kPacked || states_[value] == State::kMasked);
+}
+
+int PaddingPlan::token_axes(ValueId value) const {
+  const Shape& shape = shapes_.at(value);
+  for (int axes = 1; axes <= shape.rank(); ++axes) {
+    if (shape.count(0, axes) == batch_.count()) {
+      return axes;
+    }
+  }
+  return 0;
+}
+
+std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
+  const int axes = node.inputs.empty() || node.input(0) == kNoValue ? 0 : token_axes(node.input(0));
+  const auto rank_of = [&](ValueId value) {
+    return value == kNoValue ? 0 : shapes_.at(value).rank();
+  };
+  const int within_token = rank_of(node.input(0)) - axes;
+  std::vector<ValueId> tokens;
+  if (node.op == "Attention") {
+    tokens = {node.inputs[0], node.inputs[1], node.inputs[2]};
+    const auto is_of_batch = [&](ValueId value) { return shapes_.at(value).slice(0, 2) == batch_; };
+    return std::all_of(tokens.begin(), tokens.end(), is_of_batch) && is_of_batch(node.outputs[0])
+               ? tokens
+               : std::vector<ValueId>();
+  }
+  if (node.op == "Linear" && within_token > 0) {
+    tokens = {node.inputs[0]};
+    for (const LinearLayer& layer : layers_of(node)) {
+      if (layer.residual != kNoValue) {
+        tokens.push_back(layer.residual);
+      }
+    }
+  } else if (node.op == "LayerNormalization" || node.op == "RmsNorm") {
+    const int axis = normalize_axis(node.attributes.integer("axis", -1), rank_of(node.input(0)));
+    if (axis >= axes && std::max(rank_of(node.input(1)), rank_of(node.input(2))) <= within_token) {
+      tokens = {node.inputs[0]};
+    }
+  } else if (operator_of(node).run == nullptr) {
+    tokens = {node.inputs[0]};
+  } else if (operator_of(node).is_elementwise) {
+    tokens = elementwise_token_inputs(node);
+  }
+  const auto has_tokens = [&](ValueId value) { return token_axes(value) > 0; };
+  const bool fits = !tokens.empty() && std::all_of(tokens.begin(), tokens.end(), has_tokens) &&
+                    std::all_of(node.outputs.begin(), node.outputs.end(), has_tokens);
+  return fits ? tokens : std::vector<ValueId>();
+}
+
+// Each input must have all of the output's token axes, or be the same for every token.
+std::vector<ValueId> PaddingPlan::elementwise_token_inputs(const Node& node) const {
+  const Shape& output = shapes_.at(node.outputs[0]);
+  const int axes = token_axes(node.outputs[0]);
+  std::vector<ValueId> tokens;
+  for (const ValueId input : node.inputs) {
+    if (input == kNoValue) {
+      continue;
+    }
+    const Shape& shape = shapes_.at(input);
+    const int own_axes = std::max(axes - (output.rank() - shape.rank()), 0);
+    if (own_axes == axes && shape.slice(0, axes) == output.slice(0, axes)) {
+      tokens.push_back(input);
+    } else if (shape.count(0, own_axes) != 1) {
+      return {};
+    }
+  }
+  return tokens;
+}
+
+// The two ways in which a graph pools: it takes the first token, or sums masked ones.
+bool PaddingPlan::ignores_padding(const Node& node) const {
+  if (node.op == "Gather" && is_packed(node.inputs[0]) && !is_packed(node.inputs[1])) {
+    const Shape& shape = shapes_.at(node.inputs[0]);
+    return shape.rank() > 1 && shape.slice(0, 2) == batch_ &&
+           normalize_axis(node.attributes.integer("axis", 0), shape.rank()) == 1 &&
+           is_zero_index(graph_.values[node.inputs[1]].constant);
+  }
+  return node.op == "ReduceSum" && states_[node.inputs[0]] == State::kMasked &&
+         !is_packed(node.input(1));
+}
+
+PaddingPlan::State PaddingPlan::state_after(const Node& node,
+                                            const std::vector<ValueId>& tokens) const {
+  bool takes_packed = false;
+  for (size_t index = 0; index < node.inputs.size(); ++index) {
+    const ValueId input = node.inputs[index];
+    if (input == kNoValue || states_[input] == State::kWhole) {
+      continue;
+    }
+    takes_packed = true;
+    const bool as_tokens = std::count(tokens.begin(), tokens.end(), input) > 0 &&
+                           (node.op != "Attention" || index < 3);
+    if (states_[input] == State::kSeesPadding || !(as_tokens || ignores_padding(node))) {
+      return State::kSeesPadding;
+    }
+  }
+  // Packing starts at the dear operators, which leaves the mask's own arithmetic whole.
+  if (tokens.empty() || !(takes_packed || node.op == "Linear" || node.op == "Attention")) {
+    return State::kWhole;
+  }
+  const bool may_mask = node.op == "Mul" && tokens.size() == 2 &&
+                        is_packed(tokens[0]) != is_packed(tokens[1]) &&
+                        graph_.values[tokens[0]].dtype == DType::kFloat32;
+  return may_mask ? State::kMasked : State::kPacked;
+}
+
+bool PaddingPlan::allows(std::span<const ValueId> outputs, bool may_zero) const {
+  return std::none_of(outputs.begin(), outputs.end(), [&](ValueId output) {
+    return states_[output] == State::kSeesPadding ||
+           (is_packed(output) && !(may_zero && has_token_axis(output)));
+  });
+}
+
+// A size alone could be a coincidence, as with 384 tokens and vectors of 384.
+bool PaddingPlan::has_token_axis(ValueId output) const {
+  const std::optional<Dims>& dims = graph_.values[output].shape;
+  const Dims& mask = *graph_.values[mask_].shape;
+  if (!dims || dims->size() < 2) {
+    return false;
+  }
+  if (!mask[1].is_constant() && (*dims)[1] == mask[1]) {
+    return true;
+  }
+  return is_packed(output) && batch_[1] > 1 && shapes_.at(output).slice(0, 2) == batch_ &&
+         (mask[1].is_constant() || !(*dims)[1].is_constant());
+}
+
+void PaddingPlan::zero_padding(ValueId output, std::span<const Tensor> values,
+                               Tensor& result) const {
+  const Tensor& mask = values[mask_];
+  if (!has_token_axis(output) || result.shape().slice(0, 2) != batch_ || result.count() == 0) {
+    return;
+  }
+  const int64_t bytes = result.bytes() / mask.count();
+  for (int64_t token = 0; token < mask.count(); ++token) {
+    if (!is_real(mask, token)) {
+      std::memset(result.data() + token * bytes, 0, bytes);
+    }
+  }
+}
+
+PackedRun::PackedRun(const PaddingPlan& plan, std::vector<Tensor>& values)
+    : plan_(plan),
+      lengths_(real_lengths(values[plan.mask_])),
+      tokens_(std::reduce(lengths_.begin(), lengths_.end())),
+      values_(values) {}
+
+Shape PackedRun::packed_shape(ValueId value) const {
+  Shape shape = plan_.shapes_.at(value);
+  const int axes = plan_.token_axes(value);
+  for (int axis = 0; axis < axes; ++axis) {
+    shape[axis] = axis + 1 < axes ? 1 : tokens_;
+  }
+  return shape;
+}
+
+const Tensor& PackedRun::packed(ValueId value) {
+  Tensor& tensor = packed_[value];
+  if (!tensor) {
+    const Tensor& whole = values_[value];
+    tensor = Tensor(whole.dtype(), packed_shape(value));
+    const int64_t bytes = whole.bytes() / plan_.batch_.count();
+    const std::byte* from = whole.data();
+    std::byte* to = tensor.data();
+    for (const int64_t length : lengths_) {
+      to = std::copy_n(from, length * bytes, to);
+      from += plan_.batch_[1] * bytes;
+    }
+  }
+  return tensor;
+}
+
+Tensor PackedRun::unpack(ValueId value) const {
+  if (!plan_.is_packed(value)) {
+    return {};
+  }
+  const Tensor& tensor = packed_.at(value);
+  Tensor whole(tensor.dtype(), plan_.shapes_.at(value));
+  const int64_t bytes = tensor.bytes() / tokens_;
+  const std::byte* from = tensor.data();
+  std::byte* to = whole.data();
+  for (const int64_t length : lengths_) {
+    to = std::fill_n(std::copy_n(from, length * bytes, to), (plan_.batch_[1] - length) * bytes,
+                     std::byte{0});
+    from += length * bytes;
+  }
+  return whole;
+}
+
+bool PackedRun::is_zero_at_padding(const Tensor& tensor) const {
+  const int64_t size = tensor.count() / plan_.batch_.count();
+  const auto* sample = tensor.data<float>();
+  for (const int64_t length : lengths_) {
+    const float* end = sample + plan_.batch_[1] * size;
+    if (std::any_of(sample + length * size, end, [](float x) { return x != 0; })) {
+      return false;
+    }
+    sample = end;
+  }
+  return true;
+}
+
+PackedRun::Outcome PackedRun::run(const Context& context, size_t index, const Step& step,
+                                  const void* prepared, std::byte* arena) {
+  using State = PaddingPlan::State;
+  const Node& node = plan_.graph_.nodes[step.node];
+  const std::vector<ValueId>& tokens = plan_.packed_inputs_[index];
+  if (plan_.states_[node.outputs[0]] == State::kSeesPadding) {
+    return Outcome::kDone;
+  }
+  if (tokens.empty()) {
+    const ValueId first = node.input(0);
+    if (plan_.is_packed(first)) {
+      if (node.op == "ReduceSum" && !zeroed_.contains(first)) {
+        return Outcome::kPaddingIsVisible;
+      }
+      values_[first] = unpack(first);
+    }
+    return Outcome::kRunAsUsual;
+  }
+  if (step.op->run == nullptr) {
+    packed_[node.outputs[0]] = packed(node.inputs[0]).reshaped(packed_shape(node.outputs[0]));
+    return Outcome::kDone;
+  }
+  if (plan_.states_[node.outputs[0]] == State::kMasked &&
+      is_zero_at_padding(values_[tokens[plan_.is_packed(tokens[0]) ? 1 : 0]])) {
+    zeroed_.insert(node.outputs[0]);
+  }
+  std::vector<const Tensor*> inputs;
+  for (const ValueId input : node.inputs) {
+    const bool is_mask = node.op == "Attention" && inputs.size() == 3;
+    const bool as_tokens = !is_mask && std::count(tokens.begin(), tokens.end(), input) > 0;
+    inputs.push_back(input == kNoValue ? nullptr : as_tokens ? &packed(input) : &values_[input]);
+  }
+  std::vector<Tensor*> outputs;
+  for (const Placement& place : step.outputs) {
+    const ValueId output = node.outputs[outputs.size()];
+    outputs.push_back(
+        &(packed_[output] = Tensor(place.dtype, packed_shape(output), arena + place.offset)));
+  }
+  const Call call{context, node, inputs, outputs, prepared};
+  if (node.op == "Attention") {
+    return run_packed_attention(call, lengths_, plan_.batch_[1]) ? Outcome::kDone
+                                                                 : Outcome::kPaddingIsVisible;
+  }
+  run_operator(*step.op, call);
+  return Outcome::kDone;
+}
+
+}  // namespace samebits

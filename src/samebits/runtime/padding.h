@@ -1,0 +1,88 @@
+// Runs an encoder on the real tokens of a padded batch alone.
+//
+// Linear layers, norms and elementwise operators treat each token by itself, and attention does not
+// read the keys that its mask hides. Such steps keep their tensors packed, with no padded rows. The
+// real tokens get the same bytes either way.
+#pragma once
+#include <unordered_map>
+#include <unordered_set>
+
+#include "samebits/runtime/plan.h"
+
+namespace samebits {
+
+// The position among the graph's inputs of the mask that says what is padding.
+std::optional<size_t> find_padding_mask(const Graph& graph);
+
+// What can be packed in one plan.
+class PaddingPlan {
+ public:
+  PaddingPlan(const Graph& graph, const Plan& plan, std::span<const Shape> inputs, size_t mask);
+
+  // Whether these outputs come out the same from a packed run, apart from their own padded
+  // positions if those may be zeroed.
+  bool allows(std::span<const ValueId> outputs, bool may_zero) const;
+  // Sets an output's masked positions to zero, if it has a token axis.
+  void zero_padding(ValueId output, std::span<const Tensor> values, Tensor& result) const;
+
+ private:
+  friend class PackedRun;
+
+  enum class State : uint8_t {
+    kWhole,
+    kPacked,
+    // Packed, and a product with a factor that may be zero at padded positions.
+    kMasked,
+    // It depends on padded positions, so a packed run does not compute it.
+    kSeesPadding
+  };
+
+  // How many leading axes of a value run over the tokens; 0 if none do.
+  int token_axes(ValueId value) const;
+  // The inputs that have a row for each token, or nothing if the node mixes tokens.
+  std::vector<ValueId> token_inputs(const Node& node) const;
+  std::vector<ValueId> elementwise_token_inputs(const Node& node) const;
+  bool ignores_padding(const Node& node) const;
+  State state_after(const Node& node, const std::vector<ValueId>& tokens) const;
+  bool is_packed(ValueId value) const;
+  bool has_token_axis(ValueId output) const;
+
+  const Graph& graph_;
+  ValueId mask_;
+  Shape batch_;  // [samples, tokens]
+  std::unordered_map<ValueId, Shape> shapes_;
+  std::vector<State> states_;
+  // For each step, what it takes packed. Empty if it runs as usual.
+  std::vector<std::vector<ValueId>> packed_inputs_;
+};
+
+// The packed tensors of one run. `values` holds the others.
+class PackedRun {
+ public:
+  enum class Outcome : uint8_t { kDone, kRunAsUsual, kPaddingIsVisible };
+
+  PackedRun(const PaddingPlan& plan, std::vector<Tensor>& values);
+
+  bool has_padding() const { return tokens_ < plan_.batch_.count(); }
+
+  // Runs a step packed, or else makes its inputs whole.
+  Outcome run(const Context& context, size_t index, const Step& step, const void* prepared,
+              std::byte* arena);
+  // A new tensor, with zeros at padded positions. Empty if the value is not packed.
+  Tensor unpack(ValueId value) const;
+
+ private:
+  Shape packed_shape(ValueId value) const;
+  const Tensor& packed(ValueId value);
+  bool is_zero_at_padding(const Tensor& tensor) const;
+
+  const PaddingPlan& plan_;
+  std::vector<int64_t> lengths_;
+  int64_t tokens_;
+  std::vector<Tensor>& values_;
+  std::unordered_map<ValueId, Tensor> packed_;
+  // The products that would have been zero at padded positions.
+  std::unordered_set<ValueId> zeroed_;
+};
+
+}  // namespace samebits
