@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import gguf
 import numpy as np
+import onnx
 from huggingface_hub import snapshot_download
 from scipy.special import logsumexp
 
@@ -27,7 +29,19 @@ _WINDOWS = 8
 _PROMPT = 128
 _DECODED = 32
 # The weights' type, and whether it gets the calibration text.
-_OURS = {"int8": ("int8", False), "int4, no data": ("int4", False), "int4": ("int4", True)}
+_OURS = {
+    "int8": ("int8", False),
+    "int4, no data": ("int4", False),
+    "int4": ("int4", True),
+    "int4, no data, the table too": ("int4", False),
+}
+_ALL_IN_INT4 = """[[rule]]
+module_path = '.*'
+weight_qtype = 'int4'
+act_qtype = 'int8'
+tile_size = 32
+weight_calibration_method = 'mse'
+"""
 
 
 class Engine(Protocol):
@@ -76,9 +90,11 @@ def _perplexity(engine: Engine, ids: list[int]) -> float:
     return float(np.exp(np.mean(losses, dtype=np.float64)))
 
 
-def _size_of(path: Path) -> int:
-    files = path.glob("model.onnx*") if path.is_dir() else path.parent.glob(f"{path.name}*")
-    return sum(file.stat().st_size for file in files)
+def _weight_bytes(path: Path) -> int:
+    if path.suffix == ".gguf":
+        return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
+    tensors = onnx.load(path / "model.onnx" if path.is_dir() else path).graph.initializer
+    return sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in tensors)
 
 
 class DecoderBench:
@@ -89,11 +105,14 @@ class DecoderBench:
         self.calibration.write_text(text[-len(text) // 4 :][:40_000], "utf-8")
 
     def _ours(self, name: str, kind: str) -> tuple[Path, dict[str, float]]:
-        """Quantized in a process of its own, with that one's seconds and peak memory."""
+        """Quantized in a process of its own, with that one's peak memory."""
         folder, (weights, has_data) = self.work / f"{name} {kind}", _OURS[kind]
         if not (folder / "cost.json").exists():
             source = find_model(MODELS[name]).folder
             options = {"weights": weights, "data": str(self.calibration) if has_data else None}
+            if kind.endswith("table too"):
+                (rules := self.work / "rules.toml").write_text(_ALL_IN_INT4)
+                options["rules"] = str(rules)
             script = Path(__file__).with_name("footprint.py")
             detail = json.dumps({"output": str(folder), **options})
             cost = subprocess.check_output([sys.executable, script, "quantize", source, detail])
@@ -131,7 +150,7 @@ class DecoderBench:
                 {
                     "model": name,
                     "kind": kind,
-                    "mb": _size_of(path) / 1e6,
+                    "mb": _weight_bytes(path) / 1e6,
                     "perplexity": found[kind],
                     "rise": found[kind] / found["float32"] - 1,
                     **cost,

@@ -59,9 +59,8 @@ def pack_table(path: Path, columns: int) -> dict[str, float]:
 def quantize(source: Path, options: dict[str, Any]) -> dict[str, float]:
     import samebits
 
-    start = time.perf_counter()
     samebits.quantize_model(source, **options)
-    return {"quantize_s": time.perf_counter() - start, "peak_mb": _peak_mb()}
+    return {"peak_mb": _peak_mb()}
 
 
 if __name__ == "__main__":

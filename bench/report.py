@@ -105,8 +105,9 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "MB": text("mb", ".1f"),
             "perplexity": text("perplexity", ".2f"),
             "rise": text("rise", "+.1%"),
-            "quantize, s": lambda row: f"{row['quantize_s']:.0f}" if "peak_mb" in row else "",
-            "its peak memory, MB": lambda row: f"{row['peak_mb']:.0f}" if "peak_mb" in row else "",
+            "peak memory to quantize, MB": lambda row: (
+                f"{row['peak_mb']:.0f}" if "peak_mb" in row else ""
+            ),
         },
     ),
     "generation": (

@@ -12,12 +12,17 @@ Times = dict[str, list[float]]
 _PEAK_ROUNDS = 1000
 
 _TURN_SECONDS = 0.06
+# A call of this many seconds refills the caches many times by itself.
+_NEEDS_NO_WARM_UP = 0.15
 # A peer's idle threads spin for a while, and would take the next contender's core.
 _SETTLE_SECONDS = 0.06
 
 
 def _turn(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
     call()
+    if (first := time.perf_counter() - start) > _NEEDS_NO_WARM_UP:
+        return first
     seconds: list[float] = []
     end = time.perf_counter() + _TURN_SECONDS
     while not seconds or time.perf_counter() < end:
@@ -32,6 +37,8 @@ def alternate(
 ) -> Times:
     """Each contender's seconds per call, for each round."""
     times: Times = {name: [] for name in contenders}
+    for call in contenders.values():
+        call()
     for _ in range(rounds):
         for name, call in contenders.items():
             times[name].append(_turn(call))
