@@ -20,8 +20,8 @@ def special_tokens(files: ModelFiles) -> dict[str, str]:
 
 
 def find_template(files: ModelFiles) -> str | None:
-    if (path := files.folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8", "replace")
+    if (files.folder / "chat_template.jinja").is_file():
+        return files.text("chat_template.jinja")
     template = files.config("tokenizer_config.json").get("chat_template")
     if isinstance(template, list):
         named = (entry for entry in template if isinstance(entry, dict))

@@ -13,6 +13,7 @@ from samebits._images import ImageEncoder, takes_images
 from samebits._labels import read_activation, read_labels
 from samebits._model_files import ModelFiles, find_model
 from samebits._pooling import check_no_head
+from samebits._reloading import Reloading
 from samebits._samples import batched
 from samebits._session import Session
 from samebits._tokenizer import TextEncoder
@@ -50,7 +51,7 @@ def _choose_output(session: Session, files: ModelFiles) -> str:
     return names[0]
 
 
-class Classifier:
+class Classifier(Reloading):
     """Classifies texts, pairs of texts or images, with the same bytes for an input in any batch.
 
     `model` is a folder, an ONNX file with its configuration beside it, or a Hugging Face name.
@@ -68,6 +69,9 @@ class Classifier:
         revision: str | None = None,
     ) -> None:
         self._files = files = find_model(model, revision)
+        self._remember(
+            files, activation=activation, max_length=max_length, threads=threads, backend=backend
+        )
         self._activation = read_activation(files, activation)
         self._session = Session(files.onnx, threads, backend=backend)
         self._output = _choose_output(self._session, files)

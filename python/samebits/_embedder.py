@@ -12,6 +12,7 @@ from samebits._errors import InvalidValueError, ModelError
 from samebits._model_files import ModelFiles, find_model
 from samebits._pooling import Head, read_head
 from samebits._precision import Precision
+from samebits._reloading import Reloading
 from samebits._session import Session
 from samebits._tokenizer import TextEncoder, Tokens
 
@@ -26,7 +27,7 @@ def _check_texts(texts: Iterable[str]) -> list[str]:
     return [as_text(text, f"texts[{index}]") for index, text in enumerate(listed)]
 
 
-class Embedder:
+class Embedder(Reloading):
     """Embeds texts as sentence-transformers does, with the same bytes for a text in any batch.
 
     `model` is a folder, an ONNX file with its tokenizer.json beside it, or a Hugging Face name.
@@ -44,6 +45,9 @@ class Embedder:
         revision: str | None = None,
     ) -> None:
         files = find_model(model, revision)
+        self._remember(
+            files, pooling=pooling, max_length=max_length, threads=threads, backend=backend
+        )
         head = read_head(files, pooling)
         self._session = Session(files.onnx, threads, backend=backend)
         self._encoder = TextEncoder(
@@ -97,9 +101,21 @@ class Embedder:
         """
         listed = _check_texts(texts)
         stored = Precision(precision, ranges)
+        vectors = self._encode(listed, self._choose_prompt(prompt, prompt_name), stored, progress)
+        self._encoder.note_truncated(self.truncated, len(listed))
+        stored.note_clipped(vectors.size)
+        return vectors
+
+    def _encode(
+        self,
+        listed: Sequence[str],
+        prefix: str,
+        stored: Precision,
+        progress: Callable[[int], object] | None = None,
+    ) -> Array:
         vectors = None
         # With no texts, one empty text finds the dimension.
-        for rows, floats in self._encode_batches(listed or [""], prompt, prompt_name):
+        for rows, floats in self._encode_batches(listed or [""], prefix):
             batch = stored.convert(floats)
             if vectors is None:
                 vectors = np.empty((max(len(listed), 1), batch.shape[1]), batch.dtype)
@@ -107,14 +123,12 @@ class Embedder:
             if progress is not None and listed:
                 progress(len(rows))
         assert vectors is not None
-        stored.note_clipped()
         return vectors[: len(listed)]
 
     def _encode_batches(
-        self, texts: Sequence[str], prompt: str | None, prompt_name: str | None
+        self, texts: Sequence[str], prefix: str
     ) -> Iterator[tuple[list[int], Array]]:
         """Yields each batch's positions among the texts, and its vectors."""
-        prefix = self._choose_prompt(prompt, prompt_name)
         hides_prompt = prefix and self._head is not None and not self._head.includes_prompt
         unpooled = self._encoder.prefix_length(prefix) if hides_prompt else 0
         truncated = 0
@@ -123,7 +137,6 @@ class Embedder:
             truncated += sum(tokens.was_truncated for tokens in batch)
             yield rows, self._embed(batch, unpooled)
         self.truncated = truncated
-        self._encoder.note_truncated(truncated, len(texts))
 
     def _choose_prompt(self, prompt: str | None, name: str | None) -> str:
         if prompt is not None:

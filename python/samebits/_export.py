@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from samebits._errors import ModelError
-from samebits._files import staging_folder
+from samebits._files import staging_folder, sync
 
 _log = logging.getLogger("samebits")
 
@@ -93,7 +93,7 @@ def export(
             build(staged / "model.onnx")
         for path in filter(Path.is_file, staged.rglob("*")):
             with path.open("rb") as file:
-                os.fsync(file.fileno())
+                sync(file)
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists() and not (target / "model.onnx").is_file():
             target.rename(scratch / "emptied")  # by a cleaner of old files, perhaps

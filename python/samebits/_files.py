@@ -1,33 +1,61 @@
-"""Reads arrays, and writes files so that a failure leaves the old ones in place."""
+"""Writes files so that a failure leaves the old ones in place."""
 
 import os
 import shutil
+import signal
 import tempfile
-import zipfile
-import zlib
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
-from samebits._arrays import Array
 from samebits._errors import FileError, InvalidValueError
 
 
 @contextmanager
-def staging_folder(target: Path) -> Iterator[Path]:
-    """A temporary folder from which files can be renamed to `target`, or into it."""
+def writing(target: Path) -> Iterator[None]:
+    """Names `target` in errors, in place of a temporary file."""
     try:
-        parent = next(folder for folder in (target, *target.absolute().parents) if folder.is_dir())
-        with tempfile.TemporaryDirectory(prefix=".samebits-", dir=parent) as name:
-            yield Path(name)
+        yield
     except OSError as error:
         if str(error).startswith("cannot read"):
             raise
         reason = error.strerror or str(error).rpartition("': ")[2]
         raise FileError(f"cannot write '{target}': {reason}") from None
+
+
+@contextmanager
+def staging_folder(target: Path) -> Iterator[Path]:
+    """A temporary folder from which files can be renamed to `target`, or into it."""
+    with writing(target):
+        parent = next(folder for folder in (target, *target.absolute().parents) if folder.is_dir())
+        with tempfile.TemporaryDirectory(prefix=".samebits-", dir=parent) as name:
+            yield Path(name)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C and SIGTERM wait until the block ends."""
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if is_main and signal.getsignal(number) is not None
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def check_replaceable(path: Path) -> None:
@@ -40,12 +68,18 @@ def check_not_an_input(output: Path, *inputs: Path) -> None:
         raise InvalidValueError(f"the output '{output}' is also an input; choose another")
 
 
-def publish(staged: Path, target: Path) -> None:
-    check_replaceable(target)
-    if target.exists():
-        shutil.copymode(target, staged)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    staged.replace(target)
+def publish(targets: Mapping[Path, Path]) -> None:
+    """Renames each staged file to its target, in order. All that may fail is done first."""
+    for staged, target in targets.items():
+        check_replaceable(target)
+        with staged.open("rb") as file:
+            sync(file)
+        if target.exists():
+            shutil.copymode(target, staged)
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with uninterrupted():
+        for staged, target in targets.items():
+            staged.replace(target)
 
 
 @contextmanager
@@ -55,30 +89,4 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     with staging_folder(path) as folder:
         with (folder / path.name).open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        publish(folder / path.name, path)
-
-
-def read_arrays(path: Path) -> dict[str, Array]:
-    try:
-        with path.open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise ValueError("it is not a whole zip archive")
-            file.seek(0)
-            with np.load(file, allow_pickle=False) as archive:
-                return {name: archive[name] for name in archive.files}
-    except OSError as error:
-        raise FileError(f"cannot read '{path}': {error.strerror or error}") from None
-    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InvalidValueError(
-            f"'{path}' is not an .npz file of named arrays, as numpy.savez writes: {error}"
-        ) from None
-
-
-def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
-    """As numpy.savez, but for any names, and with no time stamp: equal arrays, equal files."""
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.save(member, array)
+        publish({folder / path.name: path})

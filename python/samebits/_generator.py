@@ -10,8 +10,9 @@ from samebits._arrays import PathArgument, as_float, as_int, as_optional_int, as
 from samebits._chat import find_template, render_chat, special_tokens
 from samebits._decoder_config import context_length
 from samebits._errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits._generated_text import decoded, until
 from samebits._model_files import ModelFiles, find_model
-from samebits._text_stream import decoded, until
+from samebits._reloading import Reloading
 from samebits._tokenizer import load_tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -46,7 +47,7 @@ def _stops(stop: str | Iterable[str]) -> list[str]:
     return texts
 
 
-class Generator:
+class Generator(Reloading):
     """A float or quantized language model, with its tokenizer. Threads may share it.
 
     `model` is a folder, an ONNX file in one, or a Hugging Face name.
@@ -61,6 +62,7 @@ class Generator:
         revision: str | None = None,
     ) -> None:
         files = find_model(model, revision)
+        self._remember(files, threads=threads, backend=backend)
         self._tokenizer = load_tokenizer(files)
         context = context_length(files.config("config.json"))
         if context is None:

@@ -33,6 +33,7 @@ def read_labels(files: ModelFiles, count: int) -> list[str]:
         return [f"LABEL_{index}" for index in range(count)]
     numbered = enumerate(stated) if isinstance(stated, list) else ()
     names = stated if isinstance(stated, dict) else {str(index): name for index, name in numbered}
+    names = {index: name for index, name in names.items() if name is not None}
     if set(names) != set(map(str, range(count))):
         raise ModelError(
             f"the model gives {count} scores, so '{files.folder / 'config.json'}' must name the "

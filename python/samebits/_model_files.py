@@ -1,5 +1,6 @@
 """Finds a model's files, given an ONNX file, a folder or a Hugging Face name."""
 
+import glob
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from samebits._arrays import PathArgument, as_path, as_text
 from samebits._decoder_config import is_buildable, settings_of
 from samebits._errors import InvalidValueError, ModelError
 from samebits._export import cached_export, check_exporter, content_key, export
+from samebits._texts.lines import decode
 
 _ONNX_NAMES = ("model.onnx", "onnx/model.onnx")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -43,6 +45,12 @@ class ModelFiles:
     onnx: Path
     folder: Path  # where the tokenizer and the configuration are, if there are any
 
+    def text(self, name: str) -> str:
+        try:
+            return decode((self.folder / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read '{self.folder / name}': {error}") from None
+
     def config(self, name: str, kind: type = dict) -> Any:
         """A JSON file of the folder; an empty `kind` if there is no such file."""
         path = self.folder / name
@@ -50,11 +58,19 @@ class ModelFiles:
             return kind()
         try:
             content = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise ModelError(f"cannot read '{path}': {error}") from None
         if not isinstance(content, kind):
             raise ModelError(f"'{path}' must hold a JSON {'object' if kind is dict else 'list'}")
         return content
+
+    def digest(self) -> str:
+        """Of the graph, the weights that are named after it, the tokenizer and configuration."""
+        beside = self.onnx.parent.glob(f"{glob.escape(self.onnx.name)}[._]data*")
+        graph = {Path(self.onnx.name), *(Path(path.name) for path in beside)}
+        return content_key(self.onnx.parent, graph) + content_key(
+            self.folder, companions_in(self.folder)
+        )
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:

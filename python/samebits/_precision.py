@@ -29,7 +29,7 @@ class Precision:
         self._ranges = None if ranges is None else as_floats(ranges, "ranges")
         if self._ranges is not None and self._ranges.ndim == 2 and len(self._ranges) > 2:
             self._ranges = np.stack([self._ranges.min(axis=0), self._ranges.max(axis=0)])
-        self._clipped = self._values = 0
+        self.clipped = 0
 
     def convert(self, vectors: Array) -> Array:
         is_signed = not self._name.startswith("u")
@@ -44,13 +44,12 @@ class Precision:
             ranges = np.repeat(np.array([[-reach], [reach]], np.float32), size, axis=1)
             vectors = _core.normalize_rows(vectors)
         codes, clipped = _core.bucket_vectors(vectors, ranges, is_signed)
-        self._clipped += clipped
-        self._values += codes.size
+        self.clipped += clipped
         return codes
 
-    def note_clipped(self) -> None:
-        if self._clipped:
+    def note_clipped(self, total: int) -> None:
+        if self.clipped:
             _log.warning(
                 "%d of %d values lay outside the %s range (--ranges or ranges= sets it)",
-                *(self._clipped, self._values, self._name),
+                *(self.clipped, total, self._name),
             )

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from samebits._array_stream import StoredArray, open_arrays
+from samebits._array_files import StoredArray, open_arrays
 from samebits._arrays import Array, PathArgument, as_array, as_path, as_text
 from samebits._decoder_inputs import takes_cache, windows_of
 from samebits._errors import FileError, InvalidTypeError, InvalidValueError

@@ -58,8 +58,9 @@ def load_tokenizer(files: ModelFiles) -> Any:
             f"there is no tokenizer.json beside '{files.onnx}'; quantize into a folder (an output "
             "that does not end in .onnx) to keep the tokenizer with the model"
         )
+    text = files.text(path.name)
     try:
-        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"cannot read '{path}': {error}") from None
     # What tokenizer.json stores is whatever its last user happened to set.

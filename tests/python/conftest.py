@@ -2,6 +2,7 @@ import itertools
 
 import onnx
 import pytest
+from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 import samebits as sb
@@ -40,6 +41,14 @@ def minilm_int8(tmp_path_factory):
     folder = tmp_path_factory.mktemp("minilm") / "int8"
     sb.quantize_model(MINILM, folder)
     return folder
+
+
+@pytest.fixture
+def export_cache(tmp_path, monkeypatch):
+    """An empty one, for this process and those that it starts."""
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    return tmp_path / "assets"
 
 
 @pytest.fixture

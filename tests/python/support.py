@@ -42,7 +42,7 @@ def run_with_emulated_backends(code):
     ).stdout
 
 
-def samebits(*arguments, limit=None, **environment):
+def samebits(*arguments, limit=None, stdin="", stdout=subprocess.PIPE, **environment):
     """Runs the command; `limit` is the largest file that it may write."""
 
     def limit_file_size():
@@ -50,11 +50,19 @@ def samebits(*arguments, limit=None, **environment):
 
     return subprocess.run(
         [sys.executable, "-m", "samebits", *map(str, arguments)],
-        capture_output=True,
+        input=stdin,
+        stdout=stdout,
+        stderr=subprocess.PIPE,
         text=True,
         env=os.environ | environment,
         preexec_fn=limit and limit_file_size,
     )
+
+
+def assert_one_message(done, text):
+    assert done.returncode == 1 and not done.stdout
+    assert done.stderr.startswith("error: ") and done.stderr.count("\n") == 1
+    assert text in done.stderr
 
 
 def export_in_process(folder):

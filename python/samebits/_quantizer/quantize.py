@@ -106,8 +106,8 @@ class _Writer:
 def _publish_all(staged: Path, model: Path) -> None:
     """The model goes last: until it is there, the folder does not look complete."""
     written = [path for path in staged.rglob("*") if path.is_file()]
-    for path in sorted(written, key=lambda path: path == staged / model.name):
-        publish(path, model.parent / path.relative_to(staged))
+    written.sort(key=lambda path: path == staged / model.name)
+    publish({path: model.parent / path.relative_to(staged) for path in written})
 
 
 def quantize_model(

@@ -10,7 +10,7 @@ from typing import Any
 
 from samebits._errors import Error, FileError, InvalidValueError
 from samebits._rules import Rule
-from samebits._texts import encoding_of
+from samebits._texts.lines import decode
 
 _KEYS = [field.name for field in dataclasses.fields(Rule)]
 
@@ -38,9 +38,7 @@ def _rule(table: dict[str, Any], where: str) -> Rule:
 
 def read_rules(path: Path) -> list[Rule]:
     try:
-        data = path.read_bytes()
-        text = data.decode(encoding_of(data)).removeprefix("\ufeff")
-        content = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        content = tomllib.loads(decode(path.read_bytes()))
     except OSError as error:
         raise FileError(f"cannot read '{path}': {error.strerror or error}") from None
     except (ValueError, RecursionError) as error:

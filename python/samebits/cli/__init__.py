@@ -2,10 +2,14 @@
 
 import io
 import logging
+import signal
 import sys
+from contextlib import suppress
+from typing import Annotated
 
 import typer
 
+from samebits import __version__
 from samebits._errors import Error
 from samebits.cli import (
     _bench,
@@ -24,6 +28,7 @@ _app = typer.Typer(
     help="Quantize neural networks and run them on CPUs, with the same bits everywhere.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -41,6 +46,28 @@ for _command in (
     _app.command()(_command)
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"samebits {__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Prints the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+class _Notes(logging.Handler):
+    """Looks stderr up each time, because a progress bar takes it over while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"note: {_common.printable(record.getMessage())}", file=sys.stderr)
+
+
 def main() -> None:
     from huggingface_hub import logging as hub_logging
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -49,13 +76,16 @@ def main() -> None:
     if not sys.stderr.isatty():
         disable_progress_bars()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("note: %(message)s"))
-    logging.getLogger("samebits").addHandler(handler)
+        # Names need not fit the locale, and a full disk must be an error like any other.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    logging.getLogger("samebits").addHandler(_Notes())
+    # As Ctrl-C does, this lets temporary files be removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         _app(prog_name="samebits")
     except MemoryError:
         sys.exit("error: there is not enough memory for this model and these inputs")
     except (Error, OSError) as error:
+        with suppress(OSError):
+            sys.stdout.close()  # if that is what failed, Python would try again at exit
         sys.exit(f"error: {_common.printable(str(error))}")

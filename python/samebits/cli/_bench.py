@@ -8,9 +8,9 @@ import numpy as np
 import typer
 
 from samebits import _core
+from samebits._array_files import read_arrays
 from samebits._arrays import Array
 from samebits._errors import InvalidValueError
-from samebits._files import read_arrays
 from samebits._session import Port, Session
 from samebits.cli._common import Json, Model, Revision, Threads, print_json, print_table, say
 from samebits.cli._inspect import operator_label

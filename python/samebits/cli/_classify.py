@@ -9,7 +9,7 @@ import typer
 from samebits._classifier import Classifier
 from samebits._errors import FileError, InvalidValueError
 from samebits._images import has_image_suffix, images_in
-from samebits._texts import read_texts
+from samebits._texts import SUFFIXES, read_texts
 from samebits.cli._common import (
     Column,
     Json,
@@ -24,14 +24,12 @@ from samebits.cli._common import (
 
 _log = logging.getLogger("samebits")
 
-_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json")
-
 
 def _texts_in(argument: str, column: str | None) -> list[str]:
     """Only its spelling makes an argument a file, so a text is one in any working folder."""
     path = Path(argument)
     exists = os.path.exists(argument)  # noqa: PTH110 (Path's raises for a long text)
-    has_suffix = path.suffix.lower() in _TEXT_SUFFIXES
+    has_suffix = path.suffix.lower() in SUFFIXES
     if argument == "-" or column is not None or (exists and (has_suffix or os.sep in argument)):
         return read_texts(path, column)
     if has_image_suffix(path) and exists:
@@ -57,7 +55,7 @@ def classify(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             help="Images or folders of them; or texts, or files of texts (- reads stdin).",
         ),
     ],
@@ -84,7 +82,10 @@ def classify(
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
-    """Classify texts or images, or rank texts for a query. A line is score, label and input."""
+    """Classify texts or images, or rank texts for a query.
+
+    Each line of the result has a score, a label and the input, separated by tabs.
+    """
     if pair_column is not None and (query is not None or are_texts):
         raise typer.BadParameter("--pair-column goes with neither --query nor --text")
     classifier = Classifier(
@@ -99,11 +100,11 @@ def classify(
         items = list(_read_pairs(inputs, column, pair_column))
     else:
         items = inputs if are_texts else [t for name in inputs for t in _texts_in(name, column)]
-    with progress_bar("classifying", len(items)) as advance:
+    with progress_bar("classifying", len(items)) as start:
         predictions = classifier.predict(
             items if query is None else [(query, text) for text in items],
             top_k=None if query is not None else top_k or (None if as_json else 1),
-            progress=advance,
+            progress=start(0),
         )
     order = list(range(len(items)))
     if query is not None:

@@ -8,9 +8,12 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
+
+# Long texts go first in each chunk, so the speed is an average over several chunks.
+_SPEED_SECONDS = 600
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, a folder, or a Hugging Face name.")
@@ -19,16 +22,16 @@ Revision = Annotated[
     str | None, typer.Option(help="Pins a Hugging Face model to a commit, tag or branch.")
 ]
 Threads = Annotated[
-    int | None, typer.Option(min=1, help="By default, the CPUs that this process may use.")
+    int | None, typer.Option(min=1, help="How many threads; by default, one for each usable CPU.")
 ]
 Column = Annotated[
     str | None,
-    typer.Option(help="The column of a CSV, TSV or JSON Lines file that holds the texts."),
+    typer.Option(help="The column of a CSV, TSV, JSON Lines or Parquet file that holds the texts."),
 ]
 MaxLength = Annotated[
     int | None, typer.Option(help="Overrides the number of tokens at which texts are cut.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Json = Annotated[bool, typer.Option("--json", help="Prints the result as JSON.")]
 
 
 def printable(text: str) -> str:
@@ -60,11 +63,29 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 @contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that advances the bar, which shows only on a terminal."""
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], Callable[[int], None]]]:
+    """Gives a function that starts the bar at a count, and gives one that advances it.
+
+    The bar shows only on a terminal.
+    """
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        yield partial(progress.advance, progress.add_task(title, total=total))
+    columns = (
+        "{task.description}",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        "left",
+    )
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        speed_estimate_period=_SPEED_SECONDS,
+    ) as progress:
+        yield lambda done: partial(
+            progress.advance, progress.add_task(title, total=total, completed=done)
+        )
 
 
 def size_text(count: int) -> str:

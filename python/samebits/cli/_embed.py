@@ -1,15 +1,14 @@
-import hashlib
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
-import numpy as np
 import typer
 
-from samebits._array_stream import read_one_array
-from samebits._embedder import Embedder
-from samebits._files import check_not_an_input, replacing
+from samebits._array_files import read_one_array
+from samebits._embedding_job import EmbeddingJob
+from samebits._files import check_not_an_input
 from samebits._model_files import find_model
-from samebits._texts import read_texts
+from samebits._texts import open_texts
 from samebits.cli._common import (
     Column,
     Json,
@@ -20,6 +19,7 @@ from samebits.cli._common import (
     print_json,
     progress_bar,
     say,
+    working,
 )
 
 
@@ -28,7 +28,8 @@ def embed(
     texts: Annotated[
         Path,
         typer.Argument(
-            metavar="TEXTS", help="One text a line, or .csv, .tsv or .jsonl; - reads stdin."
+            metavar="TEXTS",
+            help="One text a line, or .csv, .tsv, .jsonl or .parquet; - reads stdin.",
         ),
     ],
     output: Annotated[
@@ -52,39 +53,40 @@ def embed(
         Path | None, typer.Option(help="An .npy file of float vectors, which int8 codes then span.")
     ] = None,
     max_length: MaxLength = None,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Discards what a stopped run left, and starts again.")
+    ] = False,
     threads: Threads = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
-    """Embed texts: row i of the output is text i of the input."""
-    lines = read_texts(texts, column)
-    files = find_model(model, revision)
-    check_not_an_input(output, texts, files.onnx, ranges or texts)
-    spanned = None if ranges is None else read_one_array(ranges)
-    embedder = Embedder(files, pooling=pooling, max_length=max_length, threads=threads)
-    with replacing(output) as file, progress_bar("embedding", len(lines)) as advance:
-        vectors = embedder.encode(
-            lines,
-            prompt=prompt,
-            prompt_name=prompt_name,
-            precision=precision,
-            ranges=spanned,
-            progress=advance,
-        )
-        np.save(file, vectors)
-    digest = hashlib.sha256(vectors.data).hexdigest()[:16]
-    count, size = vectors.shape
+    """Embed texts: row i of the output is text i of the input.
+
+    After a stop or a kill, the same command goes on from where it was, to the same bytes.
+    """
+    with open_texts(texts, column) as records:
+        files = find_model(model, revision)
+        check_not_an_input(output, texts, files.onnx, ranges or texts)
+        with working("reading"):
+            job = EmbeddingJob(
+                files,
+                records,
+                pooling=pooling,
+                max_length=max_length,
+                prompt=prompt,
+                prompt_name=prompt_name,
+                precision=precision,
+                ranges=None if ranges is None else read_one_array(ranges),
+                threads=threads,
+            )
+        with progress_bar("embedding", job.count) as start:
+            summary = job.run(output, restart, start)
+    digest = summary.digest[:16]
     if as_json:
         print_json(
-            {
-                "output": str(output),
-                "texts": count,
-                "dimensions": size,
-                "precision": precision,
-                "truncated": embedder.truncated,
-                "digest": digest,
-            }
+            {"output": str(output), "precision": precision, **asdict(summary), "digest": digest}
         )
     else:
         unit = "" if precision == "float32" else f" bytes ({precision})"
+        count, size = summary.texts, summary.dimensions
         say(f"wrote {output}: {count} vectors of {size}{unit}, digest {digest}")

@@ -31,13 +31,15 @@ def generate(
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system message, for a chat.")] = None,
     max_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to write.")] = 64,
-    stop: Annotated[list[str] | None, typer.Option(help="Stop before this text.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="Stops before this text; may be repeated.")
+    ] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
-    top_k: Annotated[int | None, typer.Option(min=1, help="Sample from this many tokens.")] = None,
-    top_p: Annotated[float, typer.Option(help="Sample from this share of the probability.")] = 1,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Samples from this many tokens.")] = None,
+    top_p: Annotated[float, typer.Option(help="Samples from this share of the probability.")] = 1,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same text.")] = 0,
     perplexity: Annotated[
-        Path | None, typer.Option(help="Print the perplexity of this text file, and write nothing.")
+        Path | None, typer.Option(help="Prints the perplexity of this file, in place of a text.")
     ] = None,
     threads: Threads = None,
     revision: Revision = None,

@@ -5,7 +5,7 @@ from samebits.cli._common import Json, print_json, say
 
 
 def info(as_json: Json = False) -> None:
-    """Show the CPU, its backends and the arithmetic's fingerprint; fail if backends disagree."""
+    """Show the CPU and its backends, and check that they agree."""
     backend = _core.default_backend()
     fingerprints = {name: _core.fingerprint(name) for name in _core.backends()}
     if as_json:

@@ -10,7 +10,10 @@ def operator_label(op: str, fused: Sequence[str], layers: int) -> str:
 
 
 def inspect(model: Model, revision: Revision = None, as_json: Json = False) -> None:
-    """Show a model's operators and precisions, what fused, and what did not and why."""
+    """Show a model's operators, precisions and fusions.
+
+    A pattern that almost fused is listed with the reason.
+    """
     session = Session(model, revision=revision)
     nodes = session._core.nodes()
     misses = list(dict.fromkeys(session._core.near_misses()))

@@ -33,7 +33,7 @@ def quantize(
     ] = None,
     min_cosine: Annotated[
         float | None,
-        typer.Option(help="Raise layers' precision until the mean cosine on --data reaches this."),
+        typer.Option(help="Raises layers' precision until the mean cosine on --data reaches this."),
     ] = None,
     cures: Annotated[
         str | None,

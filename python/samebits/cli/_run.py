@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from samebits._files import check_not_an_input, read_arrays, replacing, write_arrays
+from samebits._array_files import read_arrays, write_arrays
+from samebits._files import check_not_an_input, replacing
 from samebits._model_files import find_model
 from samebits._session import Session
 from samebits.cli._common import Json, Model, Revision, Threads, print_json, say

@@ -157,9 +157,8 @@ def _save(proto: Any, staged: Path, target: Path) -> None:
     onnx.save(
         proto, staged / target.name, "protobuf", save_as_external_data=is_large, location=data
     )
-    if is_large:
-        publish(staged / data, target.parent / data)
-    publish(staged / target.name, target)
+    names = [data, target.name] if is_large else [target.name]
+    publish({staged / name: target.with_name(name) for name in names})
 
 
 def export(

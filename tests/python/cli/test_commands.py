@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import socket
 
@@ -5,19 +6,13 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from support import MINILM, SENTENCES, assert_same_bytes, samebits, token_feeds
+from support import MINILM, SENTENCES, assert_one_message, assert_same_bytes, samebits, token_feeds
 
 
 def result_of(*arguments):
     done = samebits(*arguments, "--json")
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
-
-
-def assert_one_message(done, text):
-    assert (done.returncode, done.stdout) == (1, "")
-    assert done.stderr.startswith("error: ") and done.stderr.count("\n") == 1
-    assert text in done.stderr
 
 
 @pytest.fixture
@@ -59,6 +54,7 @@ def test_inspect_bench_and_info_describe_the_model_and_the_machine(minilm_int8):
         "input_ids"
     ] == [1, 8]
     assert "Attention + mask" in samebits("bench", minilm_int8, "--seconds", 0, "--profile").stdout
+    assert samebits("--version").stdout == f"samebits {importlib.metadata.version('samebits')}\n"
     info = result_of("info")
     assert info["fingerprints"] == dict.fromkeys(sb.backends(), info["fingerprint"])
     assert "arithmetic  version 1" in samebits("info").stdout

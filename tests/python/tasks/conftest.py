@@ -1,18 +1,9 @@
 import pytest
 import torch
 import transformers
-from huggingface_hub import constants
 
 from samebits._model_files import find_model
 from support import MINILM
-
-
-@pytest.fixture
-def export_cache(tmp_path, monkeypatch):
-    """An empty one, for this process and those that it starts."""
-    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    return tmp_path / "assets"
 
 
 @pytest.fixture(scope="session")

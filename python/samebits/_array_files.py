@@ -1,13 +1,13 @@
-"""Reads the arrays of an .npz or .npy file a few rows at a time."""
+"""Reads the arrays of an .npz or .npy file, whole or a few rows at a time, and writes .npz."""
 
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO
+from typing import IO, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -41,6 +41,8 @@ class StoredArray:
         is_first_version = npy.read_magic(file) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         self.shape, self._is_fortran, self.dtype = read_header(file)
+        if self.dtype.hasobject:
+            raise ValueError("it holds pickled objects, which can run code and are never read")
         if min(self.shape, default=0) < 0:
             raise ValueError(f"an array has the shape {list(self.shape)}")
 
@@ -83,8 +85,21 @@ def open_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
         yield arrays
 
 
+def read_arrays(path: Path) -> dict[str, Array]:
+    with open_arrays(path) as arrays:
+        return {name: array.whole() for name, array in arrays.items()}
+
+
 def read_one_array(path: Path) -> Array:
     with open_arrays(path) as arrays:
         if len(arrays) != 1:
             raise InvalidValueError(f"'{path}' holds {len(arrays)} arrays; it must hold one")
         return next(iter(arrays.values())).whole()
+
+
+def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
+    """As numpy.savez, but for any names, and with no time stamp: equal arrays, equal files."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array)

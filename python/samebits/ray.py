@@ -1,0 +1,176 @@
+"""Embeds or classifies a column of a Ray dataset. Needs `samebits[ray]`.
+
+A row's bytes do not depend on its worker or its batch, so Ray may retry and spread work freely.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from samebits._arrays import PathArgument, as_int, as_optional_int, as_path, as_text
+from samebits._classifier import Classifier
+from samebits._embedder import Embedder
+from samebits._errors import InvalidValueError, ModelError
+from samebits._model_files import ModelFiles, find_model
+from samebits._texts.columns import choose_column
+
+try:
+    import pyarrow as pa
+    from ray.data import ActorPoolStrategy, Dataset
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "samebits.ray needs Ray Data: run pip install 'samebits[ray]'", name=error.name
+    ) from None
+
+__all__ = ["classify", "embed"]
+
+_BATCH_ROWS = 256
+_PREDICTIONS = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float32())]))
+
+
+@dataclass(frozen=True)
+class _Task:
+    """What the driver sends to each worker."""
+
+    model: str
+    revision: str | None
+    digest: str
+    load: Callable[[ModelFiles], Any]
+    apply: Callable[[Any, list[Any]], pa.Array]
+    columns: Sequence[str]
+    output_column: str
+
+
+def _vectors(embedder: Embedder, texts: list[str], **options: Any) -> pa.Array:
+    vectors = embedder.encode(texts, **options)
+    return pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+
+
+def _predictions(classifier: Classifier, inputs: list[Any], top_k: int | None) -> pa.Array:
+    return pa.array(classifier.predict(inputs, top_k=top_k), _PREDICTIONS)
+
+
+def _values(batch: pa.Table, column: str) -> list[Any]:
+    values = batch.column(choose_column(batch.column_names, column, "the dataset"))
+    if values.null_count:
+        raise InvalidValueError(f"the column '{column}' holds null; filter or fill those rows")
+    return list(values.to_pylist())
+
+
+class _Worker:
+    def __init__(self, task: _Task) -> None:
+        self._task = task
+
+    @cached_property
+    def _model(self) -> Any:
+        """Loaded at the first batch, so that a failure is reported as that batch's error."""
+        files = find_model(self._task.model, self._task.revision)
+        if files.digest() != self._task.digest:
+            raise ModelError(f"'{self._task.model}' on this worker differs from the driver's")
+        return self._task.load(files)
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        task = self._task
+        if task.output_column in batch.column_names:
+            raise InvalidValueError(
+                f"the dataset has a column '{task.output_column}'; choose another output_column"
+            )
+        columns = [_values(batch, column) for column in task.columns]
+        inputs = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+        return batch.append_column(task.output_column, task.apply(self._model, inputs))
+
+
+def _make_task(
+    model: PathArgument,
+    revision: str | None,
+    load: Callable[[ModelFiles], Any],
+    apply: Callable[[Any, list[Any]], pa.Array],
+    columns: Sequence[str],
+    output_column: str,
+) -> _Task:
+    files = find_model(model, revision)
+    apply(load(files), [])  # a bad model or option fails here, before any worker starts
+    path = as_path(model, "the model")
+    return _Task(
+        os.fspath(path.absolute() if path.exists() else model),
+        revision,
+        files.digest(),
+        load,
+        apply,
+        [as_text(column, "column") for column in columns],
+        as_text(output_column, "output_column"),
+    )
+
+
+def _map(
+    dataset: Dataset, task: _Task, workers: int | None, threads: int, ray_options: dict[str, Any]
+) -> Dataset:
+    if (size := as_optional_int(workers, "workers")) is not None and size < 1:
+        raise InvalidValueError(f"workers is {size}; it must be at least 1, or None")
+    usual = {
+        "batch_size": _BATCH_ROWS,
+        "compute": ActorPoolStrategy(size=size),
+        "num_cpus": as_int(threads, "threads"),
+    }
+    return dataset.map_batches(
+        _Worker, fn_constructor_args=[task], batch_format="pyarrow", **usual | ray_options
+    )
+
+
+def embed(
+    dataset: Dataset,
+    model: PathArgument,
+    column: str = "text",
+    *,
+    output_column: str = "embedding",
+    pooling: str | None = None,
+    max_length: int | None = None,
+    prompt: str | None = None,
+    prompt_name: str | None = None,
+    precision: str = "float32",
+    ranges: Any = None,
+    revision: str | None = None,
+    workers: int | None = None,
+    threads: int = 1,
+    **ray_options: Any,
+) -> Dataset:
+    """Adds a column of fixed-size lists: what `Embedder.encode` gives for each row's text.
+
+    `model` is a Hugging Face name, or a path that every machine has. Each of `workers`, by default
+    as many as Ray sees fit, reserves `threads` CPUs. Other keywords go to `Dataset.map_batches`.
+    """
+    load = partial(Embedder, pooling=pooling, max_length=max_length, threads=threads)
+    apply = partial(
+        _vectors, prompt=prompt, prompt_name=prompt_name, precision=precision, ranges=ranges
+    )
+    task = _make_task(model, revision, load, apply, [column], output_column)
+    return _map(dataset, task, workers, threads, ray_options)
+
+
+def classify(
+    dataset: Dataset,
+    model: PathArgument,
+    column: str = "text",
+    *,
+    pair_column: str | None = None,
+    output_column: str = "predictions",
+    activation: str | None = None,
+    max_length: int | None = None,
+    top_k: int | None = None,
+    revision: str | None = None,
+    workers: int | None = None,
+    threads: int = 1,
+    **ray_options: Any,
+) -> Dataset:
+    """Adds a column of lists of {label, score}: what `Classifier.predict` gives for each row.
+
+    `column` holds texts, or images' paths; `pair_column` holds each pair's second text. The rest is
+    as for `embed`.
+    """
+    columns = [column] if pair_column is None else [column, pair_column]
+    load = partial(Classifier, activation=activation, max_length=max_length, threads=threads)
+    apply = partial(_predictions, top_k=top_k)
+    task = _make_task(model, revision, load, apply, columns, output_column)
+    return _map(dataset, task, workers, threads, ray_options)

@@ -1,0 +1,33 @@
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+
+import decoders
+import samebits as sb
+import tiny
+from support import SENTENCES, assert_same_bytes
+
+
+def test_a_worker_in_another_folder_gives_the_same_results(tmp_path, monkeypatch, export_cache):
+    monkeypatch.chdir(tmp_path)
+    tiny.encoder(tmp_path / "encoder")
+    tiny.classifier(tmp_path / "classifier")
+    decoders.save("llama", "decoder")
+    embedder = sb.Embedder("encoder", pooling="max", max_length=5)
+    classifier = sb.Classifier("classifier/model.onnx", activation="none", max_length=3)
+    generator = sb.Generator("decoder")
+    monkeypatch.chdir("decoder")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        vectors = pool.submit(embedder.encode, SENTENCES).result()
+        assert_same_bytes(vectors, embedder.encode(SENTENCES))
+        assert pool.submit(classifier.predict, SENTENCES).result() == classifier.predict(SENTENCES)
+        assert pool.submit(generator.generate, "A heron").result() == generator.generate("A heron")
+
+
+def test_a_pickle_keeps_the_options_and_leaves_defaults_to_the_worker(tmp_path, monkeypatch):
+    chosen = pickle.dumps(sb.Embedder(tiny.encoder(tmp_path), threads=2, backend="portable"))
+    usual = pickle.dumps(sb.Embedder(tmp_path))
+    monkeypatch.setenv("SAMEBITS_THREADS", "3")
+    assert len(usual) < 1000 and pickle.loads(usual)._session.threads == 3
+    session = pickle.loads(chosen)._session
+    assert (session.threads, session.backend) == (2, "portable")

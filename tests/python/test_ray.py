@@ -1,0 +1,106 @@
+import importlib
+import runpy
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from PIL import Image
+from pyarrow import parquet
+
+import samebits as sb
+import tiny
+from local_ray import local_ray
+from pages import run_examples
+from support import ROOT, assert_same_bytes
+
+TEXTS = tiny.texts(2000)
+TABLE = pa.table({"id": range(len(TEXTS)), "Text": TEXTS})
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    return tmp_path_factory.mktemp("workers")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray(workers):
+    with local_ray(workers) as started:
+        importlib.import_module("samebits.ray")
+        yield started
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sb.quantize_model(tiny.encoder(tmp_path / "float"), "minilm-int8")
+    parquet.write_table(TABLE, "texts.parquet")
+    return tmp_path
+
+
+def assert_embedded(output):
+    table = parquet.read_table(output).sort_by("id")
+    assert table["id"].to_pylist() == list(range(len(TEXTS))) and table["Text"].to_pylist() == TEXTS
+    vectors = np.stack(table["embedding"].to_numpy(zero_copy_only=False))
+    assert_same_bytes(vectors, sb.Embedder("minilm-int8").encode(TEXTS))
+
+
+def test_mixed_backends_and_a_killed_worker_lose_and_change_nothing(ray, folder, workers):
+    (workers / "kill").touch()
+    rows = ray.data.from_blocks([TABLE.slice(start, 200) for start in range(0, len(TEXTS), 200)])
+    sb.ray.embed(rows, "minilm-int8", workers=2, batch_size=50).write_parquet(str(folder / "out"))
+    assert_embedded("out")
+    batches = (workers / "log").read_text().split()
+    assert (workers / "killed").exists() and len(batches) > len(TEXTS) / 50
+    assert len(set(batches)) >= min(2, len(sb.backends()))
+
+
+def test_the_example_reads_and_writes_parquet(folder, monkeypatch):
+    monkeypatch.setattr(
+        sys, "argv", ["example", "minilm-int8", "texts.parquet", "out", "--workers=1"]
+    )
+    runpy.run_path(str(ROOT / "examples/embed_parquet.py"), run_name="__main__")
+    assert_embedded("out")
+
+
+def test_the_manuals_example_classifies_as_one_process_does(folder):
+    model = tiny.classifier(folder / "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    rows = run_examples(ROOT / "docs/ray.md")["labelled"]
+    expected = sb.Classifier(model).predict([row["text"] for row in rows], top_k=1)
+    assert len(rows) == 2 and [row["predictions"] for row in rows] == expected
+
+
+class InThisProcess:
+    """Stands for a dataset, and gives the worker that Ray would start."""
+
+    def map_batches(self, worker, fn_constructor_args, **_):
+        return worker(*fn_constructor_args)
+
+
+def test_pairs_and_images_are_classified(tmp_path):
+    Image.new("RGB", (20, 30), "teal").save(path := str(tmp_path / "a.png"))
+    table = pa.table({"q": TEXTS[:1], "a": TEXTS[1:2], "image": [path]})
+    for model, column, options, item in (
+        (tiny.classifier(tmp_path / "texts"), "q", {"pair_column": "a"}, TEXTS[:2]),
+        (tiny.image_classifier(tmp_path / "images"), "image", {}, path),
+    ):
+        found = sb.ray.classify(InThisProcess(), model, column, **options)(table)
+        assert found["predictions"].to_pylist() == sb.Classifier(model).predict([item])
+
+
+def test_bad_options_fail_on_the_driver_and_bad_rows_or_models_on_the_worker(folder):
+    with pytest.raises(ValueError, match="precision is 'int3'"):
+        sb.ray.embed(InThisProcess(), "float", precision="int3")
+    with pytest.raises(ValueError, match="workers is 0"):
+        sb.ray.embed(InThisProcess(), "float", workers=0)
+    worker, late_worker = (sb.ray.embed(InThisProcess(), "float") for _ in range(2))
+    for columns, message in (
+        ({"text": ["ok", None]}, "holds null"),
+        ({"body": ["ok"]}, "no column 'text'"),
+        ({"text": ["ok"], "embedding": [1]}, "choose another output_column"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            worker(pa.table(columns))
+    tiny.encoder(folder / "float", seed=1)
+    with pytest.raises(sb.ModelError, match="on this worker differs from the driver's"):
+        late_worker(TABLE)
