@@ -9,6 +9,8 @@ BUILD := build/dev
 CPP_FILES = $(shell find src bindings tests -name '*.h' -o -name '*.cpp')
 ARM_ONLY_FILES = $(wildcard src/samebits/kernels/isa_neon*.cpp)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# ONNX Runtime, a peer in the benchmarks, would report its use over the network.
+export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test bench models losses lint format clang-test test-arm test-no-avx build build-tests clean
 
@@ -19,6 +21,14 @@ test: build-tests .venv/test.stamp
 	scripts/need.sh chromium
 	$(BUILD)/tests/cpp/samebits_tests --gtest_brief=1
 	$(BIN)/pytest
+
+# The sdist, a wheel and a git checkout, each compiled from nothing and run in a clean environment.
+test-packages: .venv/build.stamp
+	scripts/test_packages.sh
+
+# The wheel alone, from what is compiled already.
+test-wheel: build-tests
+	scripts/test_packages.sh $(filter -C%,$(call editable,ON))
 
 bench: build .venv/test.stamp .venv/bench.stamp
 	$(BIN)/python bench/run.py --data "$(DATA)" $(BENCH_FLAGS)

@@ -112,7 +112,7 @@ def probe_model(
     elif codes and schema.inputs[-1].option.name == "Variadic" and schema.name != "Einsum":
         codes.append(codes[-1])
     names = ["" if code is None else f"x{index}" for index, code in enumerate(codes)]
-    attributes = {
+    attributes: dict[str, Any] = {
         name: [1, 1] if attribute.type.name == "INTS" else 1
         for name, attribute in schema.attributes.items()
         if attribute.required
