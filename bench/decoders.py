@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -171,7 +172,11 @@ class DecoderBench:
         phases: dict[str, Times] = {
             phase: {kind: [] for kind in engines} for phase in ("prefill", "decode")
         }
+        # Each decoded token reads all the weights.
+        weights = np.ones(_weight_bytes(self._ours(name, "int4")[0]) // 8, np.int64)
+        reading = []
         for _ in range(rounds):
+            reading.append(median(timeit.repeat(weights.max, number=1, repeat=5)))
             for kind, engine in engines.items():
                 engine.restart()
                 seconds = []
@@ -188,6 +193,9 @@ class DecoderBench:
                 "rate": 1 / median(times["ours"]),
                 "vs_ort": speedup(times["ours"], times["ort"]),
                 "vs_llama": speedup(times["ours"], fastest(times, "llama")),
+                "bandwidth": speedup(times["ours"], reading)
+                if (phase, threads) == ("decode", 1)
+                else None,
             }
             for phase, times in phases.items()
         ]

@@ -26,8 +26,8 @@ from timing import median
 MODELS = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "BERT-base": "dslim/bert-base-NER"}
 _SHAPES = {"MiniLM": [(1, 16), (1, 128), (8, 128)], "BERT-base": [(1, 128), (8, 128)]}
 _BATCH = 32
-# The speed on sentences is that of every so-manyth batch, so that a round stays short.
-_BATCH_STEP = 12
+# Speed is measured on every so-manyth batch. These are 39% padding, as all of them are.
+_BATCH_STEP = 11
 
 
 class EncoderBench:

@@ -118,6 +118,9 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "tokens/s": text("rate", ".0f"),
             "against ONNX Runtime": ratio("vs_ort"),
             "against llama.cpp": ratio("vs_llama"),
+            "share of memory bandwidth": lambda row: (
+                f"{row['bandwidth'][1]:.0%}" if row["bandwidth"] else ""
+            ),
         },
     ),
     "products": (

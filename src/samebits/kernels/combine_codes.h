@@ -18,11 +18,19 @@ namespace samebits::SAMEBITS_ISA {
     });
     return;
   }
-  for_each_vector(job.count, [&](auto at) {
-    const F32 sum =
-        centred(job.a, at) * splat(job.a.multiplier) + centred(job.b, at) * splat(job.b.multiplier);
-    at.write(job.output, requantize(sum, splat(1.0F)));
-  });
+  const auto sum_at = [&](auto at) {
+    return centred(job.a, at) * splat(job.a.multiplier) +
+           centred(job.b, at) * splat(job.b.multiplier);
+  };
+  int64_t done = 0;
+  for (constexpr int64_t kPair = int64_t{2} * kLanes; done + kPair <= job.count; done += kPair) {
+    requantize.store_pair(sum_at(WholeVector{done}), sum_at(WholeVector{done + kLanes}),
+                          splat(1.0F), job.output + done);
+  }
+  for (; done < job.count; done += kLanes) {
+    const PartVector at{done, smaller(kLanes, job.count - done)};
+    at.write(job.output, requantize(sum_at(at), splat(1.0F)));
+  }
 }
 
 }  // namespace samebits::SAMEBITS_ISA

@@ -9,26 +9,16 @@ inline constexpr int kDepthwiseRows = 4;
 
 // sums[row] = step(... step(zero, row, 0) ..., row, steps - 1), for each row.
 template <typename Vector, typename T, typename Step>
-[[gnu::always_inline]] inline void sum_taps(int64_t rows, int64_t steps, Vector zero, T* sums,
-                                            Step step) {
+void sum_taps(int64_t rows, int64_t steps, Vector zero, T* sums, Step step) {
   for (int64_t row = 0; row < rows; row += kDepthwiseRows) {
     with_count<kDepthwiseRows>(rows - row, [&](auto height) {
       constexpr int kRows = decltype(height)::value;
       Vector tile[kRows];
-#pragma GCC unroll 4
-      for (int i = 0; i < kRows; ++i) {
-        tile[i] = zero;
-      }
+      unrolled<kRows>([&]<int Row>(Count<Row>) { tile[Row] = zero; });
       for (int64_t at = 0; at < steps; ++at) {
-#pragma GCC unroll 4
-        for (int i = 0; i < kRows; ++i) {
-          tile[i] = step(tile[i], row + i, at);
-        }
+        unrolled<kRows>([&]<int Row>(Count<Row>) { tile[Row] = step(tile[Row], row + Row, at); });
       }
-#pragma GCC unroll 4
-      for (int i = 0; i < kRows; ++i) {
-        store(sums + (row + i) * kLanes, tile[i]);
-      }
+      unrolled<kRows>([&]<int Row>(Count<Row>) { store(sums + (row + Row) * kLanes, tile[Row]); });
     });
   }
 }

@@ -5,6 +5,9 @@
 
 namespace samebits::SAMEBITS_ISA {
 
+// A row's part of a panel is one cache line, too far from the next for the hardware to foresee.
+inline constexpr int64_t kFinishedRowsAhead = 6;
+
 // `sum_of(row)` gives a row's 16 sums; `at` is the panel's position among the output's columns.
 template <typename Position, typename SumOf>
 void finish_rows(const Epilogue epilogue, int64_t rows, Position at, SumOf sum_of) {
@@ -15,6 +18,11 @@ void finish_rows(const Epilogue epilogue, int64_t rows, Position at, SumOf sum_o
   const bool is_bounded = epilogue.bounds.low != -kInfinity || epilogue.bounds.high != kInfinity;
   const auto write = [&](int64_t row, F32 y) {
     const int64_t start = row * epilogue.output_stride;
+    const int64_t ahead = start + kFinishedRowsAhead * epilogue.output_stride + at.at;
+    __builtin_prefetch(epilogue.output + ahead);
+    if (epilogue.residual != nullptr) {
+      __builtin_prefetch(epilogue.residual + ahead);
+    }
     const F32 sum = epilogue.residual != nullptr ? y + at.read(epilogue.residual + start) : y;
     at.write(epilogue.output + start, is_bounded ? min(high, max(low, sum)) : sum);
   };
@@ -43,8 +51,16 @@ template <typename Position, typename SumOf, typename ScaleOf>
     const Requantize requantize(finish.range);
     const F32 multipliers = at.read(finish.multipliers);
     const I32 bias = offsets + at.read(finish.code_bias);
-    for (int64_t row = 0; row < rows; ++row) {
-      at.write(codes + row * stride, requantize(to_float(sum_of(row) + bias), multipliers));
+    const auto biased = [&](int64_t row) { return to_float(sum_of(row) + bias); };
+    int64_t row = 0;
+    for (; at.count == kLanes && row + 2 <= rows; row += 2) {
+      uint8_t pair[2 * kLanes];
+      requantize.store_pair(biased(row), biased(row + 1), multipliers, pair);
+      __builtin_memcpy(codes + row * stride + at.at, pair, kLanes);
+      __builtin_memcpy(codes + (row + 1) * stride + at.at, pair + kLanes, kLanes);
+    }
+    for (; row < rows; ++row) {
+      at.write(codes + row * stride, requantize(biased(row), multipliers));
     }
   } else if (finish.sums != nullptr) {
     for (int64_t row = 0; row < rows; ++row) {

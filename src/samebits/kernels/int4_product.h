@@ -14,6 +14,7 @@ inline constexpr int64_t kUnpackedGroups = 32 / kInt8TilePanels;
 inline constexpr int64_t kGroupVectors = 4;
 inline constexpr int64_t kGroupWords = kGroupVectors * kLanes;
 inline constexpr int64_t kWordsAhead = 512;
+inline constexpr int64_t kScalesAhead = 256;
 
 [[gnu::flatten]] inline void quantize_groups(const float* input, int64_t groups, int8_t* codes,
                                              GroupParameters* parameters) {
@@ -58,6 +59,9 @@ struct StoredGroups {
   }
   F32 scales(int64_t panel, int64_t group) const {
     const int64_t at = index(panel, group) * kLanes;
+    if (product.half_scales != nullptr) {
+      __builtin_prefetch(product.half_scales + at + kScalesAhead);
+    }
     return product.half_scales != nullptr ? load_halves(product.half_scales + at)
                                           : load(product.scales + at);
   }
@@ -179,6 +183,7 @@ inline void int4_product(const Int4Product& product) {
     for (int64_t at = 0; at < product.rows * kInt8TileWidth; at += kLanes) {
       store(sums + at, splat(-0.0F));
     }
+
     if (product.rows <= kRowsInPlace) {
       multiply_groups<kRowsInPlace>(product, 0, product.groups, panels,
                                     StoredGroups{product, panel, 0}, sums);

@@ -25,6 +25,15 @@ struct Requantize {
     return quantize_lanes(sum, multiplier, zero_point, lowest, highest);
   }
 
+  // Narrowing is the dearest step, so two vectors share it; see quantize_pairs.
+  void store_pair(F32 first, F32 second, F32 multiplier, uint8_t* codes) const {
+    const F32 shift = splat(float{kCodeOffset});
+    const auto centred = [&](F32 sum) {
+      return quantize_lanes(sum, multiplier, zero_point - shift, lowest - shift, highest - shift);
+    };
+    store_bytes(codes, centred(first), centred(second), kCodeOffset);
+  }
+
   F32 zero_point;
   F32 lowest;
   F32 highest;

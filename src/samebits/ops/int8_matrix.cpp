@@ -194,13 +194,17 @@ std::pair<int64_t, int64_t> ProductPart::columns_of(int64_t columns) const {
 }
 
 // Splitting columns repeats the work on the input, so it only evens out a small number of blocks.
+// Blocks shrink only when there are more threads than that can fill.
 void for_each_product_part(ThreadPool& pool, int64_t rows, int64_t depth, int64_t columns,
                            FunctionRef<void(const ProductPart&)> body) {
   if (rows == 0 || columns == 0) {
     return;
   }
   const int64_t threads = pool.threads();
-  const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kRowUnit);
+  const int64_t wanted_blocks =
+      std::max(ceil_div(rows, kBlockRows), std::min(threads / ceil_div(columns, kColumnUnit),
+                                                    rows * depth * columns / kMinTaskProducts));
+  const int64_t block_rows = round_up(ceil_div(rows, wanted_blocks), kRowUnit);
   const int64_t blocks = ceil_div(rows, block_rows);
   const int64_t even =
       blocks >= kBlocksThatBalance * threads ? 1 : threads / std::gcd(blocks, threads);

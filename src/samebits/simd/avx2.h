@@ -190,8 +190,14 @@ CodeQuad splat_code_quad(const uint8_t* step) {
 inline __m256i add_word_products(__m256i sums, __m256i codes, __m256i weights);
 
 inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
-  const __m256i low = _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(load_128(a), load_128(b)));
-  const __m256i high = _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(load_128(a), load_128(b)));
+  // With the bytes in both halves, no shuffle has to cross between them, which is slow.
+  const __m256i first = _mm256_broadcastsi128_si256(load_128(a));
+  const __m256i second = _mm256_broadcastsi128_si256(load_128(b));
+  const __m256i widen =
+      _mm256_or_si256(_mm256_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
+                      _mm256_set1_epi16(INT16_MIN));
+  const __m256i low = _mm256_shuffle_epi8(_mm256_unpacklo_epi8(first, second), widen);
+  const __m256i high = _mm256_shuffle_epi8(_mm256_unpackhi_epi8(first, second), widen);
   return {add_word_products(sums.low, low, load_256(weights)),
           add_word_products(sums.high, high, load_256(weights + kLanes))};
 }

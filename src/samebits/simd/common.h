@@ -26,6 +26,7 @@ inline F32 nan_unless_finite(F32 x) { return x - x; }  // NOLINT(misc-redundant-
 
 // The position of a full vector in an array.
 struct WholeVector {
+  static constexpr int64_t count = kLanes;
   int64_t at;
 
   template <typename T>

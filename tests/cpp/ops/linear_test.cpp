@@ -1,5 +1,6 @@
 #include "samebits/ops/linear.h"
 
+#include <atomic>
 #include <cmath>
 
 #include "samebits/ops/cast.h"
@@ -127,6 +128,23 @@ TEST(Linear, Int8TakesZeroPointsNarrowCodesAndEmptyDepth) {
   expect_exact(x, weight, "int8", -128);
   expect_exact(x, weight, "uint4", 8);
   expect_exact(Tensor(DType::kFloat32, {3, 0}), Tensor(DType::kFloat32, {5, 0}));
+}
+
+TEST(Linear, ASmallLayerGivesMostOf64ThreadsAPartAndCoversEachOutputOnce) {
+  constexpr int64_t kRows = 128;
+  constexpr int64_t kColumns = 384;
+  ThreadPool pool(64);
+  std::atomic<int> parts = 0;
+  std::vector<int> covered(kRows * kColumns);
+  for_each_product_part(pool, kRows, 384, kColumns, [&](const ProductPart& part) {
+    ++parts;
+    const auto [column, columns] = part.columns_of(kColumns);
+    for (int64_t i = 0; i < part.rows * columns; ++i) {
+      ++covered[(part.row + i / columns) * kColumns + column + i % columns];
+    }
+  });
+  EXPECT_GE(parts, 48);
+  EXPECT_EQ(covered, std::vector<int>(covered.size(), 1));
 }
 
 TEST(Linear, FloatIsOneAscendingChainOfFusedMultiplyAdds) {
