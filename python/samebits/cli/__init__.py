@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 from contextlib import suppress
@@ -69,12 +70,10 @@ class _Notes(logging.Handler):
 
 
 def main() -> None:
-    from huggingface_hub import logging as hub_logging
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    hub_logging.set_verbosity(logging.ERROR)
+    # By variables, so that a run on local files need not import the hub's client.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
-        disable_progress_bars()
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Names need not fit the locale, and a full disk must be an error like any other.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
