@@ -2,17 +2,26 @@
 PYTHON ?= python3
 # A folder with stsb-dev.csv, for `make bench` and `make models`; see docs/performance.md.
 DATA ?= ../shared/data
+# ON compiles each layer as one file, which is faster from cold and slower after an edit.
+UNITY ?= OFF
+FUZZ_SECONDS ?= 1200
 
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 BUILD := build/dev
-CPP_FILES = $(shell find src bindings tests -name '*.h' -o -name '*.cpp')
+CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DSAMEBITS_TESTS=ON \
+    -DSAMEBITS_WERROR=$(WERROR) -DSAMEBITS_UNITY=$(UNITY)
+WITH_CLANG := -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_C_COMPILER=clang
+# From version 22 on it skips the system's headers, which took most of its time.
+CLANG_TIDY ?= clang-tidy-22
+CPP_FILES = $(shell find src bindings c examples tests -name '*.h' -o -name '*.cpp' -o -name '*.c')
 ARM_ONLY_FILES = $(wildcard src/samebits/kernels/isa_neon*.cpp)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # ONNX Runtime, a peer in the benchmarks, would report its use over the network.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test bench models losses lint format clang-test test-arm test-no-avx build build-tests clean
+.PHONY: demo test bench models losses lint format clean build build-tests build-sanitized
+.PHONY: clang-test test-threads test-arm test-no-avx fuzz
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -20,6 +29,7 @@ demo: build
 test: build-tests .venv/test.stamp
 	scripts/need.sh chromium
 	$(BUILD)/tests/cpp/samebits_tests --gtest_brief=1
+	$(BUILD)/tests/c/c_interface_test
 	$(BIN)/pytest
 
 # The sdist, a wheel and a git checkout, each compiled from nothing and run in a clean environment.
@@ -40,15 +50,17 @@ losses: build .venv/test.stamp
 	$(BIN)/python bench/training_losses.py "$(DATA)/shakespeare.txt"
 
 lint: build-tests .venv/test.stamp .venv/lint.stamp
-	scripts/need.sh clang-format clang-tidy g++-aarch64-linux-gnu
+	scripts/need.sh clang clang-format clang-tidy-22 g++-aarch64-linux-gnu
 	$(BIN)/python scripts/check_layers.py $(BUILD)
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	@printf '%s\n' $(filter-out $(ARM_ONLY_FILES),$(filter %.cpp,$(CPP_FILES))) \
-	    | xargs -n 1 -P "$$(nproc)" clang-tidy --quiet -p $(BUILD)
-	clang-tidy --quiet $(ARM_ONLY_FILES) -- -std=c++20 -Isrc -Wall -Wextra \
+	$(CONFIGURE) -B build/lint -DSAMEBITS_UNITY=OFF -DSAMEBITS_PYTHON=ON -DSAMEBITS_FUZZ=ON \
+	    -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python $(WITH_CLANG)
+	@printf '%s\n' $(filter-out $(ARM_ONLY_FILES) examples/%,$(filter %.cpp,$(CPP_FILES))) \
+	    | xargs -n 1 -P "$$(nproc)" $(CLANG_TIDY) --quiet -p build/lint
+	$(CLANG_TIDY) --quiet $(ARM_ONLY_FILES) -- -std=c++20 -Isrc -Wall -Wextra \
 	    --target=aarch64-linux-gnu -march=armv8.2-a+dotprod
 
 format: .venv/lint.stamp
@@ -57,20 +69,48 @@ format: .venv/lint.stamp
 	$(BIN)/ruff check --quiet --select I --fix
 	$(BIN)/ruff format
 
-# Another compiler must give the same bytes, and the sanitizers must stay silent.
-clang-test: .venv/build.stamp
+build-sanitized: SANITIZE = -fsanitize=address,undefined -fno-sanitize-recover=all
+build-sanitized: .venv/build.stamp
 	scripts/need.sh clang libclang-rt-dev libgtest-dev libsimde-dev
-	$(BIN)/cmake -S . -B build/clang -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DSAMEBITS_TESTS=ON \
-	    -DSAMEBITS_WERROR=ON -DCMAKE_CXX_FLAGS="-fsanitize=undefined -fno-sanitize-recover=all"
+	$(CONFIGURE) -B build/clang $(WITH_CLANG) -DSAMEBITS_FUZZ=ON -DCMAKE_BUILD_TYPE=None \
+	    -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS $(SANITIZE)" \
+	    -DCMAKE_C_FLAGS="$(SANITIZE)"
 	$(BIN)/cmake --build build/clang
+
+# Another compiler must give the same bytes, and the sanitizers must stay silent.
+clang-test: build-sanitized
 	build/clang/tests/cpp/samebits_tests --gtest_brief=1
+	build/clang/tests/c/c_interface_test
+	build/clang/tests/fuzz/fuzz_model -verbosity=0 tests/data/*.onnx
+	build/clang/tests/fuzz/fuzz_tensors -verbosity=0 tests/data/*.safetensors
+
+# ThreadSanitizer cannot follow a child that starts threads.
+test-threads: .venv/build.stamp
+	scripts/need.sh clang libclang-rt-dev libgtest-dev libsimde-dev
+	$(CONFIGURE) -B build/threads $(WITH_CLANG) -DCMAKE_BUILD_TYPE=None \
+	    -DCMAKE_CXX_FLAGS="-gline-tables-only -fsanitize=thread"
+	$(BIN)/cmake --build build/threads --target thread_tests
+	build/threads/tests/cpp/thread_tests --gtest_brief=1 --gtest_filter='-Fork.*'
+
+# The corpus grows from run to run. An input that fails is left in build/fuzz.
+# The entropic schedule would take most of the time for itself.
+fuzz: build-sanitized build/fuzz/corpus
+	for name in model tensors; do \
+	    build/clang/tests/fuzz/fuzz_$$name build/fuzz/corpus/$$name -artifact_prefix=build/fuzz/ \
+	        -max_total_time=$(FUZZ_SECONDS) -timeout=60 -entropic=0 || exit; \
+	done
+
+build/fuzz/corpus: | build-tests .venv/test.stamp
+	mkdir -p build/fuzz
+	$(BIN)/pytest --basetemp build/fuzz/written $(addprefix tests/python/,io nodes passes)
+	$(BIN)/python tests/fuzz/seeds.py $@ build/fuzz/written
 
 # One cross build, run as a CPU without the dot product and as one with it.
 test-arm: export QEMU_LD_PREFIX = /usr/aarch64-linux-gnu
 test-arm: .venv/build.stamp
 	scripts/need.sh g++-aarch64-linux-gnu googletest qemu-user
-	$(BIN)/cmake -S . -B build/arm -G Ninja --toolchain cmake/aarch64-linux-gnu.cmake \
-	    -DSAMEBITS_TESTS=ON -DSAMEBITS_WERROR=$(WERROR) -DSAMEBITS_GTEST_SOURCE=/usr/src/googletest
+	$(CONFIGURE) -B build/arm --toolchain cmake/aarch64-linux-gnu.cmake \
+	    -DSAMEBITS_GTEST_SOURCE=/usr/src/googletest
 	$(BIN)/cmake --build build/arm
 	$(BIN)/python scripts/check_layers.py build/arm
 	printf '%s\n' 'cortex-a53 "neon portable"' 'neoverse-n1 "neondot neon portable"' \
@@ -87,7 +127,8 @@ test-no-avx: build-tests
 
 # $(call editable,ON or OFF): builds what changed, with or without the tests, and installs it.
 editable = $(INSTALL) --no-build-isolation --reinstall-package samebits --editable . \
-    -Cbuild-dir=$(BUILD) -Ccmake.define.SAMEBITS_TESTS=$(1) -Ccmake.define.SAMEBITS_WERROR=$(WERROR)
+    -Cbuild-dir=$(BUILD) -Ccmake.define.SAMEBITS_TESTS=$(1) -Ccmake.define.SAMEBITS_WERROR=$(WERROR) \
+    -Ccmake.define.SAMEBITS_UNITY=$(UNITY)
 
 build: .venv/build.stamp
 	@echo "Building samebits; the first time takes a few minutes."

@@ -7,6 +7,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE samebits)
 samebits_set_flags(_core)
+samebits_unite(_core ${binding_sources})
 install(TARGETS _core LIBRARY DESTINATION samebits)
 
 if(SAMEBITS_TESTS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

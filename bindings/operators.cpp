@@ -45,16 +45,17 @@ void bind_linear(nb::module_& module) {
       });
 }
 
-Operand operand_from(nb::handle object) {
+EagerOperand operand_from(nb::handle object) {
   if (nb::isinstance<QTensor>(object)) {
     return nb::cast<const QTensor&>(object);
   }
   return object.is_none() ? Tensor() : nb::cast<Tensor>(object);
 }
 
-Operand call_operator(const std::string& op, const nb::list& objects,
-                      const std::map<std::string, Setting>& settings, const Quantization* output) {
-  std::vector<Operand> operands;
+EagerOperand call_operator(const std::string& op, const nb::list& objects,
+                           const std::map<std::string, Setting>& settings,
+                           const Quantization* output) {
+  std::vector<EagerOperand> operands;
   for (const nb::handle object : objects) {
     operands.push_back(operand_from(object));
   }

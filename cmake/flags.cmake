@@ -6,6 +6,16 @@ function(samebits_set_flags target)
     -Wall -Wextra $<$<BOOL:${SAMEBITS_WERROR}>:-Werror>)
 endfunction()
 
+# Most of a file's time goes into the standard library's templates, which a folder can share.
+function(samebits_unite target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${SAMEBITS_UNITY} UNITY_BUILD_MODE GROUP)
+  foreach(source ${ARGN})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # Instruction-set flags go on one entry file, and nowhere else.
 function(samebits_add_isa target source)
   target_sources(${target} PRIVATE ${source})
@@ -19,6 +29,10 @@ function(samebits_add_isa target source)
       # With four registers to a vector, a loop's body looks too large to inline.
       list(APPEND options --param=max-inline-insns-single=300 --param=max-inline-insns-auto=100)
     endif()
+  endif()
+  if(SAMEBITS_FUZZ)
+    # A kernel's branches say little about a file, and counting them is slow.
+    list(APPEND options -fno-sanitize=fuzzer-no-link)
   endif()
   set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()

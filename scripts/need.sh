@@ -7,6 +7,10 @@ if ! command -v apt-get >/dev/null; then
   exit 0
 fi
 
+# Targets may run side by side, and apt does not wait for another of itself.
+exec 9<"$0"
+flock 9
+
 missing=()
 for package in "$@"; do
   if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed ]]; then

@@ -8,7 +8,7 @@ cpu=$3
 expected=$4
 tests=${5:-*}
 # qemu 7.2 fails an assertion of its own when a forked child starts a thread.
-left_out=ThreadPool.WorksInAForkedChild${6:+:$6}
+left_out='Fork.*'${6:+:$6}
 
 found=$("${qemu[@]}" "$programs/list_backends" | xargs)
 if [[ $found != "$expected" ]]; then

@@ -18,4 +18,5 @@ class Reloading:
         return self._arguments
 
     def __setstate__(self, arguments: dict[str, Any]) -> None:
-        self.__init__(**arguments)  # type: ignore[misc]
+        options = dict(arguments)
+        self.__init__(options.pop("model"), **options)  # type: ignore[misc]

@@ -9,6 +9,7 @@ from samebits import _core
 from samebits._arrays import Array, PathArgument, as_array, as_optional_int, as_text
 from samebits._errors import InvalidTypeError, InvalidValueError
 from samebits._model_files import find_model
+from samebits._reloading import Reloading
 
 
 class Port(NamedTuple):
@@ -50,7 +51,7 @@ def as_feeds(input_feed: Mapping[str, Any], dtypes: Mapping[str, str]) -> dict[s
     }
 
 
-class Session:
+class Session(Reloading):
     """A float or quantized model, ready to run. Threads may share it.
 
     `path` is an ONNX file, a folder that holds one, or a Hugging Face name. `threads` defaults to
@@ -70,8 +71,10 @@ class Session:
         if not isinstance(skip_padding, bool):
             raise InvalidTypeError(f"skip_padding is {skip_padding!r}; it must be True or False")
         self._skip_padding = skip_padding
+        files = find_model(path, revision)
+        self._remember(files, threads=threads, backend=backend, skip_padding=skip_padding)
         self._core = _core.Session(
-            find_model(path, revision).onnx,
+            files.onnx,
             as_optional_int(threads, "threads"),
             None if backend is None else as_text(backend, "backend"),
         )

@@ -10,12 +10,19 @@ endif()
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(samebits_tests ${test_sources})
-target_include_directories(samebits_tests PRIVATE .)
-target_link_libraries(samebits_tests PRIVATE samebits GTest::gtest_main)
-set_source_files_properties(runtime/digest_test.cpp PROPERTIES
-  COMPILE_DEFINITIONS SAMEBITS_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
-samebits_set_flags(samebits_tests)
+
 add_test(NAME samebits_tests COMMAND samebits_tests)
+
+# For ThreadSanitizer, which need not build the rest.
+add_executable(thread_tests EXCLUDE_FROM_ALL base/thread_pool_test.cpp runtime/session_test.cpp)
+foreach(program samebits_tests thread_tests)
+  target_include_directories(${program} PRIVATE .)
+  target_link_libraries(${program} PRIVATE samebits GTest::gtest_main)
+  target_compile_definitions(${program} PRIVATE
+    SAMEBITS_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+  set_target_properties(${program} PROPERTIES UNITY_BUILD ${SAMEBITS_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+  samebits_set_flags(${program})
+endforeach()
 
 add_executable(list_backends emulation/list_backends.cpp)
 target_link_libraries(list_backends PRIVATE samebits)

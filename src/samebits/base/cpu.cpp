@@ -1,6 +1,7 @@
 #include "samebits/base/cpu.h"
 
 #include <sched.h>
+#include <unistd.h>
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__APPLE__)
@@ -15,6 +16,7 @@
 #include <limits>
 #include <sstream>
 #include <thread>
+#include <vector>
 
 #include "samebits/base/checked.h"
 
@@ -39,6 +41,33 @@ std::optional<int> quota_of_group(const fs::path& group) {
   }
   return static_cast<int>(
       std::min<int64_t>(ceil_div(quota, period), std::numeric_limits<int>::max()));
+}
+
+// The folders of the groups whose limits bind the process, in version 1 or 2.
+std::vector<fs::path> control_groups(const fs::path& root, const std::string& controller) {
+  std::vector<fs::path> folders;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    std::istringstream fields(line);
+    std::string hierarchy;
+    std::string controllers;
+    std::string path;
+    std::getline(fields, hierarchy, ':');
+    std::getline(fields, controllers, ':');
+    std::getline(fields, path);
+    if (!controllers.empty() &&
+        concat(',', controllers, ',').find(concat(',', controller, ',')) == std::string::npos) {
+      continue;
+    }
+    // A parent's limit binds too, and a container may see its own group as the mount's root.
+    const fs::path mount = root / "sys/fs/cgroup" / (controllers.empty() ? "" : controller);
+    for (fs::path group = fs::path(path).relative_path(); !group.empty();
+         group = group.parent_path()) {
+      folders.push_back(mount / group);
+    }
+    folders.push_back(mount);
+  }
+  return folders;
 }
 
 int affinity_count() {
@@ -118,26 +147,20 @@ std::string cpu_name() { return "AArch64"; }
 
 std::optional<int> cpu_quota(const fs::path& root) {
   std::optional<int> tightest;
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    std::istringstream fields(line);
-    std::string hierarchy;
-    std::string controllers;
-    std::string path;
-    std::getline(fields, hierarchy, ':');
-    std::getline(fields, controllers, ':');
-    std::getline(fields, path);
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) {
-      continue;
+  for (const fs::path& group : control_groups(root, "cpu")) {
+    if (const std::optional<int> quota = quota_of_group(group)) {
+      tightest = std::min(*quota, tightest.value_or(*quota));
     }
-    // A parent's limit binds too, and a container may see its own group as the mount's root.
-    const fs::path mount = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
-    for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
-      if (const std::optional<int> quota = quota_of_group(mount / group)) {
-        tightest = std::min(*quota, tightest.value_or(*quota));
-      }
-      if (group.empty()) {
-        break;
+  }
+  return tightest;
+}
+
+int64_t available_memory(const fs::path& root) {
+  int64_t tightest = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const fs::path& group : control_groups(root, "memory")) {
+    for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
+      if (int64_t limit = 0; std::ifstream(group / name) >> limit && limit > 0) {
+        tightest = std::min(tightest, limit);
       }
     }
   }

@@ -1,5 +1,6 @@
 // What this CPU can execute, and how much of the machine this process may use.
 #pragma once
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -24,5 +25,8 @@ std::optional<int> cpu_quota(const std::filesystem::path& root = "/");
 
 // The CPUs in the affinity mask, capped by the quota.
 int available_cpus();
+
+// The machine's memory in bytes, capped by the limits of the process's control groups.
+int64_t available_memory(const std::filesystem::path& root = "/");
 
 }  // namespace samebits

@@ -2,11 +2,16 @@
 
 #include <sys/mman.h>
 #include <unistd.h>
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include <algorithm>
+#include <atomic>
 #include <new>
 
 #include "samebits/base/checked.h"
+#include "samebits/base/limits.h"
 #include "samebits/base/recycling.h"
 
 namespace samebits {
@@ -25,15 +30,49 @@ void advise_huge_pages([[maybe_unused]] std::byte* block, [[maybe_unused]] size_
 #endif
 }
 
+std::atomic<int64_t> bytes_in_use = 0;
+
+// A small block counts for more than its size, since a Tensor and its owner come with it.
+int64_t charge_for(int64_t bytes) {
+  constexpr int64_t kOverhead = 256;
+  return checked_add(bytes, kOverhead);
+}
+
+std::byte* take_block(int64_t bytes) {
+  const int64_t limit = memory_limit();
+  const int64_t charge = charge_for(bytes);
+  if (charge > limit - bytes_in_use) {
+    throw ValueError("another ", bytes, " bytes are needed beside the ", bytes_in_use.load(),
+                     " in use, and the limit is ", limit,
+                     "; SAMEBITS_MEMORY_MB sets it, or else the machine's memory");
+  }
+  void* block = ::operator new(bytes, std::nothrow);
+  if (block == nullptr) {
+    throw ValueError("another ", bytes,
+                     " bytes are needed, and the system has no more memory for the process");
+  }
+  bytes_in_use += charge;
+  return static_cast<std::byte*>(block);
+}
+
 std::shared_ptr<std::byte> allocate_fresh(int64_t bytes) {
-  const auto size = static_cast<size_t>(std::max(bytes, kAlignment));
+  const int64_t size = std::max(bytes, kAlignment);
   // Aligned by hand: the allocator reuses freed blocks far better for plain requests.
-  auto* block = static_cast<std::byte*>(::operator new(size + kAlignment));
+  const int64_t padded = checked_add(size, kAlignment);
+  std::byte* block = take_block(padded);
   std::byte* start = block + -reinterpret_cast<uintptr_t>(block) % kAlignment;
   if (bytes >= kHugePagesFromBytes) {
     advise_huge_pages(start, size);
   }
-  return {start, [block](std::byte*) { ::operator delete(block); }};
+#ifdef ASAN_POISON_MEMORY_REGION
+  // Or the padding would hide a short overrun from AddressSanitizer.
+  ASAN_POISON_MEMORY_REGION(block, start - block);
+  ASAN_POISON_MEMORY_REGION(start + bytes, block + padded - (start + bytes));
+#endif
+  return {start, [block, charge = charge_for(padded)](std::byte*) {
+            ::operator delete(block);
+            bytes_in_use -= charge;
+          }};
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ namespace samebits {
 
 inline constexpr int64_t kAlignment = 64;
 
+// Throws ValueError if the blocks in use would pass memory_limit(), or the system refuses.
 std::shared_ptr<std::byte> allocate(int64_t bytes);
 
 // A block that is reused from call to call, so that a steady workload allocates nothing.

@@ -1,21 +1,18 @@
 #include "samebits/base/thread_pool.h"
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <charconv>
 #include <chrono>
 #include <condition_variable>
-#include <cstdlib>
 #include <exception>
 #include <mutex>
-#include <string_view>
 #include <thread>
 #include <vector>
 
 #include "samebits/base/checked.h"
 #include "samebits/base/cpu.h"
 #include "samebits/base/float_mode.h"
+#include "samebits/base/fork.h"
+#include "samebits/base/limits.h"
 
 namespace samebits {
 
@@ -25,14 +22,6 @@ constexpr std::chrono::microseconds kSpinTime{300};
 constexpr int kSpinsPerYield = 64;
 constexpr int64_t kMinTaskCost = 16384;
 constexpr int64_t kTasksPerThread = 4;
-
-// Counts the forks that led to this process; threads do not survive one.
-int fork_generation() {
-  static std::atomic<int> generation = 0;
-  [[maybe_unused]] static const int registered =
-      pthread_atfork(nullptr, nullptr, [] { ++generation; });
-  return generation.load(std::memory_order_relaxed);
-}
 
 void relax() {
 #if defined(__x86_64__)
@@ -57,6 +46,8 @@ bool spin_until(Condition condition) {
   } while (std::chrono::steady_clock::now() < deadline);
   return false;
 }
+
+}  // namespace
 
 // Something to wait for. Ringing costs no system call while the waiters are still spinning.
 class Bell {
@@ -84,8 +75,6 @@ class Bell {
   std::condition_variable changed_;
   std::atomic<int> sleepers_ = 0;
 };
-
-}  // namespace
 
 class ThreadPool::Crew {
  public:
@@ -169,18 +158,8 @@ class ThreadPool::Crew {
 };
 
 int default_thread_count() {
-  const char* variable = std::getenv("SAMEBITS_THREADS");
-  if (variable == nullptr || *variable == '\0') {
-    return std::min(available_cpus(), kMaxThreads);
-  }
-  const std::string_view text = variable;
-  int threads = 0;
-  const char* end = std::from_chars(text.data(), text.data() + text.size(), threads).ptr;
-  if (end != text.data() + text.size() || threads < 1 || threads > kMaxThreads) {
-    throw ValueError("SAMEBITS_THREADS is '", text, "'; it must be a whole number from 1 to ",
-                     kMaxThreads);
-  }
-  return threads;
+  const auto given = static_cast<int>(number_from_environment("SAMEBITS_THREADS", kMaxThreads));
+  return given > 0 ? given : std::min(available_cpus(), kMaxThreads);
 }
 
 ThreadPool::ThreadPool(int64_t threads) : threads_(static_cast<int>(threads)) {
@@ -208,7 +187,8 @@ ThreadPool::Crew& ThreadPool::crew() {
 
 void ThreadPool::run(int64_t count, FunctionRef<void(int64_t)> task) {
   const StandardFloatMode mode;
-  if (count <= 1 || threads_ == 1 || busy_.exchange(true)) {
+  const int generation = fork_generation();
+  if (count <= 1 || threads_ == 1 || busy_in_.exchange(generation) == generation) {
     for (int64_t index = 0; index < count; ++index) {
       task(index);
     }
@@ -220,7 +200,7 @@ void ThreadPool::run(int64_t count, FunctionRef<void(int64_t)> task) {
   } catch (...) {
     failure = std::current_exception();
   }
-  busy_ = false;
+  busy_in_ = kIdle;
   if (failure) {
     std::rethrow_exception(failure);
   }

@@ -37,12 +37,14 @@ class ThreadPool {
 
  private:
   class Crew;
+  static constexpr int kIdle = -1;
 
   Crew& crew();
   void abandon_crew_after_fork();
 
   int threads_;
-  std::atomic<bool> busy_ = false;
+  // The fork generation in which a job is running: a child does not wait for its parent's.
+  std::atomic<int> busy_in_ = kIdle;
   std::unique_ptr<Crew> crew_;
 };
 

@@ -8,10 +8,10 @@ namespace samebits {
 
 namespace {
 
-constexpr float kHidden = -std::numeric_limits<float>::infinity();
+constexpr float kHiddenScore = -std::numeric_limits<float>::infinity();
 constexpr int64_t kOpsetWithShortMasks = 24;
 
-enum Input : uint8_t { kQuery, kKey, kValue, kMask, kPastKey, kPastValue, kKeyCounts };
+enum AttentionInput : uint8_t { kQuery, kKey, kValue, kMask, kPastKey, kPastValue, kKeyCounts };
 
 void check_inputs(const GraphBuilder& graph, const SourceNode& node) {
   const auto require = [&](bool condition, const char* rule) {
@@ -26,7 +26,7 @@ void check_inputs(const GraphBuilder& graph, const SourceNode& node) {
           "nonpad_kv_seqlen cannot be combined with past_key");
   const int64_t stage = node.attributes.integer("qk_matmul_output_mode", 0);
   require(stage >= 0 && stage <= 3, "qk_matmul_output_mode must be from 0 to 3");
-  for (const Input input : {kQuery, kKey, kValue}) {
+  for (const AttentionInput input : {kQuery, kKey, kValue}) {
     require(graph.rank(node.input(input)) == 3 || graph.rank(node.input(input)) == 4,
             "the query, key and value must be known to have 3 or 4 axes");
   }
@@ -36,7 +36,7 @@ ValueId swap_tokens_and_heads(GraphBuilder& graph, ValueId x) {
   return graph.emit("Transpose", {x}, {{"perm", Ints{0, 2, 1, 3}}});
 }
 
-ValueId split_heads(GraphBuilder& graph, const SourceNode& node, Input input) {
+ValueId split_heads(GraphBuilder& graph, const SourceNode& node, AttentionInput input) {
   const ValueId x = node.input(input);
   if (graph.rank(x) == 4) {
     return x;
@@ -46,7 +46,8 @@ ValueId split_heads(GraphBuilder& graph, const SourceNode& node, Input input) {
                                graph.emit("Reshape", {x, graph.integers({0, 0, heads, -1})}));
 }
 
-ValueId with_past(GraphBuilder& graph, const SourceNode& node, Input input, Input past) {
+ValueId with_past(GraphBuilder& graph, const SourceNode& node, AttentionInput input,
+                  AttentionInput past) {
   const ValueId present = split_heads(graph, node, input);
   return node.input(past) == kNoValue
              ? present
@@ -87,7 +88,7 @@ ValueId soft_capped(GraphBuilder& graph, ValueId scores, float limit) {
 
 ValueId additive(GraphBuilder& graph, ValueId mask) {
   return graph[mask].dtype == DType::kBool
-             ? graph.emit("Where", {mask, graph.scalar(0), graph.scalar(kHidden)})
+             ? graph.emit("Where", {mask, graph.scalar(0), graph.scalar(kHiddenScore)})
              : mask;
 }
 
@@ -103,7 +104,7 @@ ValueId given_mask(GraphBuilder& graph, const SourceNode& node, ValueId key) {
   const ValueId missing =
       graph.emit("Sub", {size_of_axis(graph, key, 2), size_of_axis(graph, mask, -1)});
   const ValueId pads = join_lists(graph, {none, graph.emit("Max", {missing, none})});
-  return graph.emit("Pad", {mask, pads, graph.scalar(kHidden), graph.integers({-1})});
+  return graph.emit("Pad", {mask, pads, graph.scalar(kHiddenScore), graph.integers({-1})});
 }
 
 ValueId token_positions(GraphBuilder& graph, ValueId x) {

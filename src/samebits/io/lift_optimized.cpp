@@ -7,7 +7,7 @@ namespace samebits {
 
 namespace {
 
-constexpr float kDefaultEpsilon = 1e-12F;
+constexpr float kOptimizedEpsilon = 1e-12F;
 constexpr float kDefaultMaskValue = -10000;
 constexpr float kQuickGeluSlope = 1.702F;
 
@@ -114,7 +114,7 @@ int64_t last_size(const GraphBuilder& graph, const Node& node, ValueId x) {
 }
 
 Attributes epsilon_of(const Node& node) {
-  return {{"epsilon", node.attributes.real("epsilon", kDefaultEpsilon)}};
+  return {{"epsilon", node.attributes.real("epsilon", kOptimizedEpsilon)}};
 }
 
 }  // namespace

@@ -3,7 +3,9 @@
 #include <set>
 #include <unordered_map>
 
+#include "samebits/base/limits.h"
 #include "samebits/io/functions.h"
+#include "samebits/io/graph_budget.h"
 #include "samebits/io/import_bodies.h"
 #include "samebits/io/lift.h"
 #include "samebits/io/onnx.h"
@@ -14,9 +16,6 @@
 namespace samebits {
 
 namespace {
-
-constexpr int kDeepestFunctionCall = 32;
-constexpr int64_t kMostNodes = 2'000'000;
 
 // Names are global in a graph, so there is one scope for it and one for each function call.
 struct Scope {
@@ -111,7 +110,7 @@ std::string full_name(const onnx::Node& node) {
 struct Reading {
   std::map<std::array<std::string, 3>, const onnx::Function*> functions;
   Widener widener;
-  int64_t nodes_added = 0;
+  onnx::GraphBudget budget;
 };
 
 class Importer {
@@ -130,7 +129,7 @@ class Importer {
       throw ValueError(model_.unsupported_tensors.front());
     }
     add_initializers(scope);
-    
+
     for (const onnx::Port& input : model_.inputs) {
       // A weight that is also listed as an input is still a weight.
       if (!scope.values.contains(input.name) || !is_initializer(scope.find(input.name))) {
@@ -155,6 +154,7 @@ class Importer {
  private:
   void add_initializers(Scope& scope) {
     for (const auto& [name, tensor] : model_.initializers) {
+      reading_.budget.spend(sizeof(Value) + name.size());
       scope.define(name, add_initializer(name, tensor));
     }
   }
@@ -180,8 +180,8 @@ class Importer {
     const auto find = [&](const std::string& name) { return scope.find(name); };
     const auto add_subgraph = [&](const onnx::Model& subgraph, Graph& graph,
                                   const NamedValues& given) {
-      if (scope.depth == kDeepestFunctionCall) {
-        throw ValueError("its functions and subgraphs are nested more than ", kDeepestFunctionCall,
+      if (scope.depth == kDeepestNesting) {
+        throw ValueError("its functions and subgraphs are nested more than ", kDeepestNesting,
                          " deep");
       }
       Scope inner{{given.begin(), given.end()},
@@ -266,7 +266,8 @@ class Importer {
     std::vector<int> uses = graph_.count_uses();
     for (const Node& node : graph_.nodes) {
       for (const ValueId input : node.inputs) {
-        if (input != kNoValue && (node.op == "DequantizeLinear" || node.op == "Cast" || !node.bodies.empty())) {
+        if (input != kNoValue &&
+            (node.op == "DequantizeLinear" || node.op == "Cast" || !node.bodies.empty())) {
           --uses[input];
         }
       }
@@ -287,10 +288,6 @@ class Importer {
       throw TypeError("in the input '", port.name, "', ", error.what());
     }
     if (port.shape) {
-      if (port.shape->size() > kMaxRank) {
-        throw ValueError("the input '", port.name, "' has ", port.shape->size(), " axes; at most ",
-                         kMaxRank, " are allowed");
-      }
       Dims& shape = info.shape.emplace();
       for (const DeclaredDim& dim : *port.shape) {
         const auto* name = std::get_if<std::string>(&dim);
@@ -333,9 +330,8 @@ class Importer {
                  Scope& scope) {
     const std::set<std::string> used = used_names(nodes, outputs);
     for (const onnx::Node* node : in_running_order(nodes)) {
-      if (++reading_.nodes_added > kMostNodes) {
-        throw ValueError("it has more than ", kMostNodes, " nodes once its functions are inlined");
-      }
+      reading_.budget.spend_on(*node);
+      reading_.budget.spend(scope.name_prefix.size());
       const std::vector<ValueId> results = add_node(*node, resolve(*node, used, scope), scope);
       for (size_t index = 0; index < std::min(results.size(), node->outputs.size()); ++index) {
         const std::string& name = node->outputs[index];
@@ -387,9 +383,9 @@ class Importer {
     if (same_definition(function, onnx::embedding_function()) && has_int8_weights(node, 0, 0)) {
       return {builder_.emit("Embedding", node.inputs)};
     }
-    if (caller.depth == kDeepestFunctionCall) {
+    if (caller.depth == kDeepestNesting) {
       throw ValueError("the function '", function.name, "' calls itself, or is nested more than ",
-                       kDeepestFunctionCall, " deep");
+                       kDeepestNesting, " deep");
     }
     Scope scope{{},
                 function.opsets.contains("") ? checked_opset(function.opsets) : caller.opset,
@@ -415,7 +411,6 @@ class Importer {
   GraphBuilder builder_;
   Reading& reading_;
   std::map<ValueId, std::string> nibbles_;
-  
 };
 
 }  // namespace

@@ -1,14 +1,14 @@
 // From a file's bytes to onnx::Model.
 #include <cstring>
 
+#include "samebits/base/limits.h"
+#include "samebits/io/graph_budget.h"
 #include "samebits/io/onnx_model.h"
 #include "samebits/io/onnx_tensor.h"
 #include "samebits/io/wire.h"
 
 namespace samebits::onnx {
 namespace {
-
-constexpr int kDeepestSubgraph = 16;
 
 // Calls visit(field) for each field of `message` that has this number.
 template <typename Visit>
@@ -30,12 +30,6 @@ int64_t integer_of(std::string_view message, uint64_t number) {
   int64_t value = 0;
   for_fields(message, number, [&](const WireField& field) { value = field.integer(); });
   return value;
-}
-
-std::vector<std::string> texts_of(std::string_view message, uint64_t number) {
-  std::vector<std::string> texts;
-  for_fields(message, number, [&](const WireField& field) { texts.push_back(field.text()); });
-  return texts;
 }
 
 std::string domain_of(std::string_view message, uint64_t number) {
@@ -72,8 +66,13 @@ Port parse_port(std::string_view message) {
   port.element_type = integer_of(tensor_type, PortField::kElementType);
   for_fields(tensor_type, PortField::kShape, [&](const WireField& shape) {
     port.shape.emplace();
-    for_fields(shape.view(), PortField::kDim,
-               [&](const WireField& dim) { port.shape->push_back(parse_dim(dim.view())); });
+    for_fields(shape.view(), PortField::kDim, [&](const WireField& dim) {
+      if (port.shape->size() == kMaxRank) {
+        throw ValueError("'", port.name, "' has more than ", kMaxRank,
+                         " axes, which is the most allowed");
+      }
+      port.shape->push_back(parse_dim(dim.view()));
+    });
   });
   return port;
 }
@@ -95,6 +94,7 @@ class Parser {
   Model parse(std::string_view bytes) {
     bool has_graph = false;
     for_each_field(bytes, [&](const WireField& field) {
+      budget_.spend(sizeof(Function));
       if (field.number == ModelField::kGraph) {
         parse_graph(field.view(), model_);
         has_graph = true;
@@ -114,6 +114,15 @@ class Parser {
   }
 
  private:
+  std::vector<std::string> texts_of(std::string_view message, uint64_t number) {
+    std::vector<std::string> texts;
+    for_fields(message, number, [&](const WireField& field) {
+      budget_.spend(sizeof(std::string));
+      texts.push_back(field.text());
+    });
+    return texts;
+  }
+
   std::pair<std::string, Tensor> parse_tensor(
       std::string_view message, std::map<std::string, Shape>* nibble_shapes = nullptr) {
     try {
@@ -143,8 +152,10 @@ class Parser {
         return value;
       case AttributeType::kInts:
         value = Ints{};
-        for_fields(message, AttributeField::kInts,
-                   [&](const WireField& field) { field.append_integers(std::get<Ints>(*value)); });
+        for_fields(message, AttributeField::kInts, [&](const WireField& field) {
+          budget_.spend(std::max<size_t>(field.payload.size(), 1) * sizeof(int64_t));
+          field.append_integers(std::get<Ints>(*value));
+        });
         return value;
       case AttributeType::kTensor:
         for_fields(message, AttributeField::kTensor, [&](const WireField& field) {
@@ -165,8 +176,8 @@ class Parser {
   }
 
   std::shared_ptr<const Model> parse_subgraph(std::string_view attribute) {
-    if (++depth_ > kDeepestSubgraph) {
-      throw ValueError("its subgraphs are nested more than ", kDeepestSubgraph, " deep");
+    if (++depth_ > kDeepestNesting) {
+      throw ValueError("its subgraphs are nested more than ", kDeepestNesting, " deep");
     }
     auto subgraph = std::make_shared<Model>();
     for_fields(attribute, AttributeField::kGraph,
@@ -182,6 +193,7 @@ class Parser {
     node.domain = domain_of(message, NodeField::kDomain);
     node.overload = text_of(message, NodeField::kOverload);
     for_fields(message, NodeField::kAttribute, [&](const WireField& field) {
+      budget_.spend(sizeof(Model));
       const std::string reference = text_of(field.view(), AttributeField::kReference);
       if (reference.empty() &&
           integer_of(field.view(), AttributeField::kType) == AttributeType::kGraph) {
@@ -192,6 +204,7 @@ class Parser {
         node.references[text_of(field.view(), AttributeField::kName)] = reference;
       }
     });
+    budget_.spend_on(node);
     return node;
   }
 
@@ -223,6 +236,7 @@ class Parser {
 
   void parse_graph(std::string_view message, Model& graph) {
     for_each_field(message, [&](const WireField& field) {
+      budget_.spend(sizeof(Value));
       switch (field.number) {
         case GraphField::kNode:
           return graph.nodes.push_back(parse_node(field.view()));
@@ -244,6 +258,7 @@ class Parser {
 
   TensorReader tensors_;
   Model model_;
+  GraphBudget budget_;
   int depth_ = 0;
 };
 
@@ -268,6 +283,10 @@ void refuse_lookalikes(std::string_view bytes) {
 Model parse_model(const std::filesystem::path& path) {
   const auto file = std::make_shared<MappedFile>(path);
   refuse_lookalikes(file->bytes());
+  if (std::ssize(file->bytes()) > kLargestFile) {
+    throw ModelError("it has ", file->bytes().size(), " bytes, and an ONNX file has at most ",
+                     kLargestFile, "; larger weights go in external data");
+  }
   try {
     return Parser(path, file).parse(file->bytes());
   } catch (const ModelError& error) {

@@ -12,6 +12,8 @@ namespace samebits {
 namespace {
 
 constexpr std::string_view kMetadataKey = "__metadata__";
+// The format's own limit.
+constexpr uint64_t kLargestHeader = 100'000'000;
 
 // In the order of DType.
 constexpr std::array<std::string_view, 13> kDTypeNames{
@@ -60,6 +62,10 @@ Safetensors parse(std::string_view bytes, const MappedFile* mapping) {
   bytes.remove_prefix(sizeof(header_size));
   if (header_size > bytes.size()) {
     throw ValueError("it ends inside its header; the file is truncated or damaged");
+  }
+  if (header_size > kLargestHeader) {
+    throw ValueError("its header has ", header_size, " bytes; at most ", kLargestHeader,
+                     " are allowed");
   }
   const std::string_view data = bytes.substr(header_size);
   int64_t unclaimed = std::ssize(data);

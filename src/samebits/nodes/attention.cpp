@@ -9,7 +9,7 @@ namespace samebits {
 
 namespace {
 
-enum Input : uint8_t { kKeyCache = 4, kValueCache, kCursor };
+enum AttentionInput : uint8_t { kKeyCache = 4, kValueCache, kCursor };
 
 DType attention_dtype(const Inference& node) {
   for (size_t index = 0; index < kCursor; ++index) {

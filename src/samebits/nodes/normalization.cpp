@@ -11,7 +11,7 @@ namespace {
 
 constexpr float kDefaultEpsilon = 1e-5F;
 
-int axis_of(const Node& node, int rank) {
+int first_normalized_axis(const Node& node, int rank) {
   return normalize_axis(node.attributes.integer("axis", -1), rank);
 }
 
@@ -20,7 +20,7 @@ float* scratch_rows(int64_t length) {
 }
 
 void line_shapes(Inference& node) {
-  axis_of(node.node, node.rank(0));
+  first_normalized_axis(node.node, node.rank(0));
   shape_of_first(node);
 }
 
@@ -31,7 +31,7 @@ using LineFunction = void (*)(const Call& call, const float* from, int64_t lengt
 template <LineFunction Function>
 void run_lines(const Call& call) {
   const Tensor& input = call.input(0);
-  const int axis = axis_of(call.node, input.rank());
+  const int axis = first_normalized_axis(call.node, input.rank());
   const int64_t length = input.shape()[axis];
   const int64_t inner = input.shape().count(axis + 1, input.rank());
   call.context.pool.for_ranges(
@@ -93,7 +93,8 @@ void lp_norm_line(const Call& call, const float* from, int64_t length, float* to
 
 // The gain and the bias have one element for each normalised one; the reader sees to that.
 void layer_norm_shapes(Inference& node) {
-  const Dim size = product(slice(node.shape(0), axis_of(node.node, node.rank(0)), node.rank(0)));
+  const Dim size =
+      product(slice(node.shape(0), first_normalized_axis(node.node, node.rank(0)), node.rank(0)));
   for (size_t index = 1; index < 3 && node.has(index); ++index) {
     unify(size, product(node.shape(index)));
   }

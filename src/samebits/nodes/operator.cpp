@@ -133,10 +133,17 @@ std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo
 }
 
 void run_operator(const Operator& op, const Call& call) {
+  // An empty tensor's other axes can be long enough for a loop over them to look like a hang.
+  if (std::all_of(call.outputs.begin(), call.outputs.end(),
+                  [](const Tensor* output) { return output->count() == 0; })) {
+    return;
+  }
   try {
     op.run(call);
   } catch (const Error& error) {
     throw ValueError("in ", call.node.label(), ", ", error.what());
+  } catch (const std::bad_alloc&) {
+    throw ValueError("in ", call.node.label(), ", the system has no more memory for the process");
   }
 }
 

@@ -7,7 +7,7 @@ namespace samebits {
 
 namespace {
 
-enum PadInput : uint8_t { kData, kPads, kValue, kAxes };
+enum PadInput : uint8_t { kPadded, kPads, kValue, kAxes };
 enum class PadMode : uint8_t { kConstant, kEdge, kReflect, kWrap };
 
 PadMode mode_of(const Node& node) {
@@ -17,13 +17,13 @@ PadMode mode_of(const Node& node) {
 DType pad_dtype(const Inference& node) {
   mode_of(node.node);
   node.expect(kPads, {DType::kInt64});
-  node.expect(kValue, {node.input(kData).dtype});
+  node.expect(kValue, {node.input(kPadded).dtype});
   node.expect(kAxes, {DType::kInt32, DType::kInt64});
-  return node.input(kData).dtype;
+  return node.input(kPadded).dtype;
 }
 
 void pad_shapes(Inference& node) {
-  const int rank = node.rank(kData);
+  const int rank = node.rank(kPadded);
   if (node.has(kValue) && concrete(node.shape(kValue)) && product(node.shape(kValue)) != 1) {
     throw ValueError("the value has shape ", node.shape(kValue), "; it must hold one element");
   }
@@ -38,7 +38,7 @@ void pad_shapes(Inference& node) {
                      " axes");
   }
   mark_axes(*axes, rank);
-  Dims& shape = node.output().shape.emplace(node.shape(kData));
+  Dims& shape = node.output().shape.emplace(node.shape(kPadded));
   for (size_t i = 0; i < axes->size(); ++i) {
     Dim& size = shape[normalize_axis((*axes)[i], rank)];
     size = size + ((*pads)[i] + (*pads)[axes->size() + i]);
@@ -79,18 +79,20 @@ void run_pad(const Call& call) {
   if (call.output().count() == 0) {
     return;
   }
-  const Shape& shape = call.input(kData).shape();
+  const Shape& shape = call.input(kPadded).shape();
   const Tensor& pads = call.input(kPads);
   const int64_t count = pads.count() / 2;
   std::vector<AxisMap> maps;
-  std::transform(shape.begin(), shape.end(), std::back_inserter(maps), identity_map);
+  // The input's axes may be longer than any memory, if it is empty.
+  std::transform(call.output().shape().begin(), call.output().shape().end(),
+                 std::back_inserter(maps), identity_map);
   for (int64_t i = 0; i < count; ++i) {
     const int axis =
         normalize_axis(call.input(kAxes) ? call.input(kAxes).integer_at(i) : i, shape.rank());
     maps[axis] = padded_axis(mode_of(call.node), shape[axis], pads.integer_at(i),
                              pads.integer_at(count + i), call.output().shape()[axis]);
   }
-  remap(call.context.pool, call.input(kData), maps, call.input(kValue), call.output());
+  remap(call.context.pool, call.input(kPadded), maps, call.input(kValue), call.output());
 }
 
 void tile_shapes(Inference& node) {

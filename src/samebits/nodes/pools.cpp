@@ -64,7 +64,8 @@ Pooling pooling_of(const Call& call) {
   }
   // With ceil_mode a window may pass the padding. ONNX counts those taps, and PyTorch, whose models
   // must keep their meaning, does not; but it has no dilated average.
-  if (std::any_of(window.axes.begin(), window.axes.end(), [](const WindowAxis& axis) { return axis.dilation > 1; })) {
+  if (std::any_of(window.axes.begin(), window.axes.end(),
+                  [](const WindowAxis& axis) { return axis.dilation > 1; })) {
     for (WindowAxis& axis : window.axes) {
       axis.pad_after += axis.stride;
     }

@@ -11,10 +11,10 @@ namespace samebits {
 
 namespace {
 
-enum class Reduction : uint8_t { kNone, kAdd, kMul, kMax, kMin };
+enum class Scattering : uint8_t { kNone, kAdd, kMul, kMax, kMin };
 
-Reduction reduction_of(const Node& node) {
-  return choice_of<Reduction>(node, "reduction", {"none", "add", "mul", "max", "min"});
+Scattering reduction_of(const Node& node) {
+  return choice_of<Scattering>(node, "reduction", {"none", "add", "mul", "max", "min"});
 }
 
 DType scatter_dtype(const Inference& node) {
@@ -42,16 +42,16 @@ void scatter_shapes(Inference& node) {
 }
 
 template <typename T>
-T reduced(Reduction reduction, T old, T update) {
+T reduced(Scattering reduction, T old, T update) {
   using Wide = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;  // in which integers wrap
   switch (reduction) {
-    case Reduction::kAdd:
+    case Scattering::kAdd:
       return static_cast<T>(static_cast<Wide>(old) + static_cast<Wide>(update));
-    case Reduction::kMul:
+    case Scattering::kMul:
       return static_cast<T>(static_cast<Wide>(old) * static_cast<Wide>(update));
-    case Reduction::kMax:
+    case Scattering::kMax:
       return old > update || std::isnan(old) ? old : update;
-    case Reduction::kMin:
+    case Scattering::kMin:
       return old < update || std::isnan(old) ? old : update;
     default:
       return update;
@@ -61,9 +61,9 @@ T reduced(Reduction reduction, T old, T update) {
 // On one thread and in order, so that repeated indices give one result.
 void scatter(const Call& call, int64_t pieces, FunctionRef<int64_t(int64_t)> place_of) {
   const Tensor& updates = call.input(2);
-  Reduction reduction = reduction_of(call.node);
-  if (updates.dtype() == DType::kBool && reduction == Reduction::kAdd) {
-    reduction = Reduction::kMax;
+  Scattering reduction = reduction_of(call.node);
+  if (updates.dtype() == DType::kBool && reduction == Scattering::kAdd) {
+    reduction = Scattering::kMax;
   }
   std::copy_n(call.input(0).data(), call.output().bytes(), call.output().data());
   with_type(updates.dtype(), [&]<typename T>(T) {

@@ -5,13 +5,13 @@
 #include "samebits/base/float_mode.h"
 #include "samebits/base/mix.h"
 #include "samebits/ops/attention.h"
+#include "samebits/ops/cast.h"
+#include "samebits/ops/convolution.h"
 #include "samebits/ops/linear.h"
 #include "samebits/ops/pooling.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/ops/table.h"
-#include "samebits/ops/convolution.h"
 #include "samebits/ops/window_pools.h"
-#include "samebits/ops/cast.h"
 
 namespace samebits {
 
@@ -39,8 +39,10 @@ void add_int4_products(const Context& context, const Tensor& x, Digest& digest) 
   constexpr int64_t kGroups = 3;
   const Tensor nibbles(DType::kInt8, {kColumns * kGroups * kInt4Group / 2}, x.data());
   const Tensor scales = seeded_uniform({kColumns, kGroups}, 8, 1);
-  for (const Tensor& scale : {scales, as_float32(context, cast(context.pool, scales, DType::kFloat16), "scale")}) {
-    const Linear layer(context, {nibbles, kGroups * kInt4Group, kInt4Group, scale, {}}, kInt4Group, RowScaling::kSymmetric, nullptr);
+  for (const Tensor& scale :
+       {scales, as_float32(context, cast(context.pool, scales, DType::kFloat16), "scale")}) {
+    const Linear layer(context, {nibbles, kGroups * kInt4Group, kInt4Group, scale, {}}, kInt4Group,
+                       RowScaling::kSymmetric, nullptr);
     for (const int64_t rows : {int64_t{1}, kRows}) {
       digest.add(layer(context.pool, Tensor(DType::kFloat32, {rows, layer.depth()}, x.data())));
     }
@@ -50,11 +52,14 @@ void add_int4_products(const Context& context, const Tensor& x, Digest& digest) 
 // A depthwise filter and the pools, on floats and on codes, over one axis of kRows pixels.
 void add_windows(const Context& context, const Tensor& x, Digest& digest) {
   Window window;
-  window.axes.back() = {.input = kRows, .output = kRows, .kernel = 3, .pad_before = 1, .pad_after = 1};
+  window.axes.back() = {
+      .input = kRows, .output = kRows, .kernel = 3, .pad_before = 1, .pad_after = 1};
   const Tensor filters(DType::kFloat32, {kDepth, 3, 1}, x.data());
   const Pooling pooling{window, kDepth, false};
   Tensor floats(DType::kFloat32, x.shape());
-  Convolution(context, filters, kDepth).run(context.pool, window, x.data<float>(), {.output = floats.data<float>(), .output_stride = kDepth});
+  Convolution(context, filters, kDepth)
+      .run(context.pool, window, x.data<float>(),
+           {.output = floats.data<float>(), .output_stride = kDepth});
   digest.add(floats);
   max_pool(context, pooling, x, floats);
   digest.add(floats);
@@ -64,13 +69,22 @@ void add_windows(const Context& context, const Tensor& x, Digest& digest) {
   const Tensor given(DType::kUInt8, x.shape(), x.data());
   const CodeGrid grid{0.03F, 101};
   const RowQuantization parameters{grid.scale, grid.zero_point};
-  const Convolution depthwise(context, Int8Weights(Tensor(DType::kInt8, filters.shape(), x.data()), kDepth, Tensor::of(0.004F), {}), kDepth);
+  const Convolution depthwise(
+      context,
+      Int8Weights(Tensor(DType::kInt8, filters.shape(), x.data()), kDepth, Tensor::of(0.004F), {}),
+      kDepth);
   const Requantizer requantizer(grid.scale, depthwise.scales(), {}, grid, depthwise.largest_sum());
   Tensor codes(DType::kUInt8, x.shape());
-  depthwise.run(context.pool, window, {given.data<uint8_t>(), {&parameters, 1}}, {codes.data<uint8_t>(), kDepth, requantizer});
+  depthwise.run(context.pool, window, {given.data<uint8_t>(), {&parameters, 1}},
+                {codes.data<uint8_t>(), kDepth, requantizer});
   for (const bool is_product : {false, true}) {
     digest.add(codes);
-    context.kernels.combine_codes({is_product, {given.data<uint8_t>(), 1, 7, 0.007F}, {codes.data<uint8_t>(), 1, 99, 0.9F}, codes.count(), grid.range(), codes.data<uint8_t>()});
+    context.kernels.combine_codes({is_product,
+                                   {given.data<uint8_t>(), 1, 7, 0.007F},
+                                   {codes.data<uint8_t>(), 1, 99, 0.9F},
+                                   codes.count(),
+                                   grid.range(),
+                                   codes.data<uint8_t>()});
   }
   digest.add(codes);
   max_pool(context, pooling, given, codes);
@@ -81,8 +95,9 @@ void add_windows(const Context& context, const Tensor& x, Digest& digest) {
 
 void add_functions(const Context& context, const Tensor& x, Digest& digest) {
   Tensor y(DType::kFloat32, x.shape());
-  for (const Unary function : {Unary::kRelu, Unary::kGelu, Unary::kGeluTanh, Unary::kTanh,
-                               Unary::kSigmoid, Unary::kExp, Unary::kErf, Unary::kHardSwish, Unary::kSilu}) {
+  for (const Unary function :
+       {Unary::kRelu, Unary::kGelu, Unary::kGeluTanh, Unary::kTanh, Unary::kSigmoid, Unary::kExp,
+        Unary::kErf, Unary::kHardSwish, Unary::kSilu}) {
     context.kernels.unary(function, x.data<float>(), x.count(), y.data<float>());
     digest.add(y);
   }
@@ -92,7 +107,8 @@ void add_functions(const Context& context, const Tensor& x, Digest& digest) {
                              y.data<float>());
   digest.add(y);
   context.kernels.rms_norm(x.data<float>(), x.count(), x.data<float>(), 1e-5F, y.data<float>());
-  context.kernels.rotate(x.data<float>(), x.data<float>() + 1, x.data<float>() + 2, kColumns, y.data<float>());
+  context.kernels.rotate(x.data<float>(), x.data<float>() + 1, x.data<float>() + 2, kColumns,
+                         y.data<float>());
   digest.add(y);
   digest.add(normalize_rows(context, x));
 }

@@ -16,7 +16,7 @@ constexpr int64_t kByteValues = 256;
 constexpr int64_t kLongestSide = int64_t{1} << 30;
 
 // The weights of consecutive source pixels in one output pixel.
-struct Taps {
+struct PixelTaps {
   int64_t first = 0;
   std::vector<int32_t> weights;
 };
@@ -45,15 +45,15 @@ double cubic(double x) {
   return x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
 }
 
-std::vector<Taps> filtered_taps(const Axis& axis, double (*kernel)(double), double radius) {
+std::vector<PixelTaps> filtered_taps(const Axis& axis, double (*kernel)(double), double radius) {
   const double step = static_cast<double>(axis.source) / static_cast<double>(axis.resized);
   const double width = std::max(step, 1.0);
   const double reach = radius * width;
-  std::vector<Taps> all(axis.count);
+  std::vector<PixelTaps> all(axis.count);
   std::vector<double> weights;
   const int64_t end = std::min(axis.start + axis.count, axis.resized);
   for (int64_t index = std::max<int64_t>(axis.start, 0); index < end; ++index) {
-    Taps& taps = all[index - axis.start];
+    PixelTaps& taps = all[index - axis.start];
     const double centre = (static_cast<double>(index) + 0.5) * step;
     taps.first = static_cast<int64_t>(std::max(centre - reach + 0.5, 0.0));
     const auto last =
@@ -71,14 +71,14 @@ std::vector<Taps> filtered_taps(const Axis& axis, double (*kernel)(double), doub
   return all;
 }
 
-std::vector<Taps> nearest_taps(const Axis& axis) {
+std::vector<PixelTaps> nearest_taps(const Axis& axis) {
   const double step = static_cast<double>(axis.source) / static_cast<double>(axis.resized);
-  std::vector<Taps> all(axis.count);
+  std::vector<PixelTaps> all(axis.count);
   // Summed step by step, as in Pillow: a product would fall on the other side of some borders.
   double centre = step / 2;
   for (int64_t index = 0; index < std::min(axis.start + axis.count, axis.resized); ++index) {
     if (index >= axis.start) {
-      Taps& taps = all[index - axis.start];
+      PixelTaps& taps = all[index - axis.start];
       taps.first = std::min(static_cast<int64_t>(centre), axis.source - 1);
       taps.weights.push_back(kWeightOne);
     }
@@ -87,7 +87,7 @@ std::vector<Taps> nearest_taps(const Axis& axis) {
   return all;
 }
 
-std::vector<Taps> taps_of(const Axis& axis, const std::string& filter) {
+std::vector<PixelTaps> taps_of(const Axis& axis, const std::string& filter) {
   if (filter == "nearest") {
     return nearest_taps(axis);
   }
@@ -101,22 +101,22 @@ std::vector<Taps> taps_of(const Axis& axis, const std::string& filter) {
 }
 
 // Returns the source pixels that the taps read, as first and count, and renumbers them from 0.
-std::pair<int64_t, int64_t> narrow(std::vector<Taps>& all) {
+std::pair<int64_t, int64_t> narrow(std::vector<PixelTaps>& all) {
   int64_t first = kLongestSide;
   int64_t end = 0;
-  for (const Taps& taps : all) {
+  for (const PixelTaps& taps : all) {
     if (!taps.weights.empty()) {
       first = std::min(first, taps.first);
       end = std::max(end, taps.first + std::ssize(taps.weights));
     }
   }
-  for (Taps& taps : all) {
+  for (PixelTaps& taps : all) {
     taps.first = taps.weights.empty() ? 0 : taps.first - first;
   }
   return {first, end - first};
 }
 
-uint8_t weigh(const Taps& taps, const uint8_t* line, int64_t stride) {
+uint8_t weigh(const PixelTaps& taps, const uint8_t* line, int64_t stride) {
   int64_t sum = kWeightOne / 2;
   int64_t at = taps.first * stride;
   for (const int64_t weight : taps.weights) {
@@ -131,13 +131,13 @@ Pixels view_of(const Tensor& image) {
 }
 
 Tensor resample_across(ThreadPool& pool, const Pixels& from, int64_t rows,
-                       const std::vector<Taps>& columns) {
+                       const std::vector<PixelTaps>& columns) {
   Tensor image(DType::kUInt8, {rows, std::ssize(columns), from.channels});
   const int64_t row_bytes = std::ssize(columns) * from.channels;
   pool.for_ranges(rows, from.row_bytes, [&](int64_t begin, int64_t end) {
     uint8_t* to = image.data<uint8_t>() + begin * row_bytes;
     for (int64_t row = begin; row < end; ++row) {
-      for (const Taps& taps : columns) {
+      for (const PixelTaps& taps : columns) {
         for (int64_t channel = 0; channel < from.channels; ++channel) {
           *to++ = weigh(taps, from.data + row * from.row_bytes + channel, from.channels);
         }
@@ -148,7 +148,7 @@ Tensor resample_across(ThreadPool& pool, const Pixels& from, int64_t rows,
 }
 
 Tensor resample_down(ThreadPool& pool, const Pixels& from, int64_t columns,
-                     const std::vector<Taps>& rows) {
+                     const std::vector<PixelTaps>& rows) {
   Tensor image(DType::kUInt8, {std::ssize(rows), columns, from.channels});
   const int64_t row_bytes = columns * from.channels;
   pool.for_ranges(std::ssize(rows), row_bytes, [&](int64_t begin, int64_t end) {
@@ -164,8 +164,8 @@ Tensor resample_down(ThreadPool& pool, const Pixels& from, int64_t columns,
 
 Tensor resample(ThreadPool& pool, const Tensor& image, const Axis& down, const Axis& across,
                 const std::string& filter) {
-  std::vector<Taps> rows = taps_of(down, filter);
-  std::vector<Taps> columns = taps_of(across, filter);
+  std::vector<PixelTaps> rows = taps_of(down, filter);
+  std::vector<PixelTaps> columns = taps_of(across, filter);
   const auto [top, height] = narrow(rows);
   const auto [left, width] = narrow(columns);
   Pixels window = view_of(image);

@@ -4,8 +4,8 @@
 // against the ones that split and join the heads, however the exporter wrote them.
 #include <cmath>
 
-#include "samebits/passes/rules.h"
 #include "samebits/nodes/layout.h"
+#include "samebits/passes/rules.h"
 
 namespace samebits {
 

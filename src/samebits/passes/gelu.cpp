@@ -12,7 +12,7 @@ namespace samebits {
 
 namespace {
 
-constexpr int kSearchDepth = 5;
+constexpr int kDeepestExpression = 5;
 constexpr double kTolerance = 1e-5;
 
 // Coefficients by the powers of x and of the gate.
@@ -84,7 +84,8 @@ void collect_terms(Rewriter& graph, ValueId value, int depth, std::vector<ValueI
 bool is_gate_of(Rewriter& graph, const Node& gate, ValueId x) {
   constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   constexpr double kCubic = 0.044715;
-  const std::optional<Polynomial> found = expand(graph, gate.input(0), x, kNoValue, kSearchDepth);
+  const std::optional<Polynomial> found =
+      expand(graph, gate.input(0), x, kNoValue, kDeepestExpression);
   // A model that was saved in float16 has the constants rounded to that.
   const auto matches_with = [&](double (*stored)(double)) {
     if (gate.op == "Erf") {
@@ -100,8 +101,8 @@ bool is_gate_of(Rewriter& graph, const Node& gate, ValueId x) {
 
 // The node itself is not in the graph yet, so its last step is taken here.
 std::optional<Polynomial> expand_root(Rewriter& graph, const Node& node, ValueId x, ValueId gate) {
-  const std::optional<Polynomial> a = expand(graph, node.input(0), x, gate, kSearchDepth);
-  const std::optional<Polynomial> b = expand(graph, node.input(1), x, gate, kSearchDepth);
+  const std::optional<Polynomial> a = expand(graph, node.input(0), x, gate, kDeepestExpression);
+  const std::optional<Polynomial> b = expand(graph, node.input(1), x, gate, kDeepestExpression);
   if (!a || !b) {
     return std::nullopt;
   }

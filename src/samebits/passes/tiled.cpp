@@ -1,9 +1,9 @@
 // Products and lookups whose weights are dequantized block by block.
 #include "samebits/base/checked.h"
 #include "samebits/nodes/linear.h"
+#include "samebits/nodes/operator.h"
 #include "samebits/passes/operands.h"
 #include "samebits/passes/rules.h"
-#include "samebits/nodes/operator.h"
 
 namespace samebits {
 

@@ -61,7 +61,8 @@ class LayerProbe {
     std::map<size_t, size_t> ends;
     for (const Layer& layer : find_layers(floats)) {
       LayerError& error = errors.emplace_back(LayerError{layer});
-      if (const std::optional<Counterpart> part = layer.graph == 0 ? find_counterpart(quantized, layer) : std::nullopt) {
+      if (const std::optional<Counterpart> part =
+              layer.graph == 0 ? find_counterpart(quantized, layer) : std::nullopt) {
         error = {layer, part->weights, part->activations, part->bytes};
         error.weight_outlier = weight_outlier_of(floats.values[layer.weight(floats)].constant);
         ends[part->includes_bias ? layer.bias_node.value() : layer.node] = errors.size() - 1;

@@ -116,10 +116,22 @@ class LayerWalk {
     return scales;
   }
 
+  // The walk ends at a layer's input, so the layer itself has not checked it.
+  void check_samples(const Layer& layer, const Tensor& inputs) const {
+    const Node& node = graph_.nodes[layer.node];
+    const int64_t wanted =
+        node.op == "Conv" ? layer.shape[1] * node.attributes.integer("group", 1) : layer.shape[0];
+    if (inputs.count() > 0 && inputs.shape()[1] != wanted) {
+      throw ValueError("the data does not fit the model: it gives the layer '", layer.name, "' ",
+                       inputs.shape()[1], " channels, and that takes ", wanted);
+    }
+  }
+
   void quantize(const std::vector<size_t>& layers, Tensor inputs) {
     std::vector<LayerJob> jobs;
     for (const size_t index : layers) {
       const Layer& layer = rewrite_.layers[index];
+      check_samples(layer, inputs);
       jobs.push_back({layer, rewrite_.choices[index], graph_.nodes[layer.node],
                       graph_.values[weight_of(index)].constant, least_scales(index)});
     }

@@ -3,10 +3,10 @@
 #include <string>
 #include <vector>
 
+#include "samebits/base/function_ref.h"
 #include "samebits/calib/method.h"
 #include "samebits/graph/graph.h"
 #include "samebits/kernels/kernels.h"
-#include "samebits/base/function_ref.h"
 
 namespace samebits {
 

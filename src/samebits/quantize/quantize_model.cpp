@@ -6,11 +6,11 @@
 #include "samebits/base/float_mode.h"
 #include "samebits/io/file.h"
 #include "samebits/io/onnx.h"
+#include "samebits/nodes/control_flow.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/passes/passes.h"
 #include "samebits/quantize/layer_walk.h"
-#include "samebits/nodes/control_flow.h"
 
 namespace samebits {
 
@@ -22,7 +22,9 @@ std::vector<std::string> cures_of(const Layer& layer, const QuantizedLayer* resu
     return names;
   }
   const bool is_smoothed = !result->smoothing.gain.empty() || !result->smoothing.shift.empty();
-  for (const auto& [name, is_applied] : {std::pair("smooth", is_smoothed), std::pair("bias", !result->offsets.empty()), std::pair("gptq", result->has_feedback)}) {
+  for (const auto& [name, is_applied] :
+       {std::pair("smooth", is_smoothed), std::pair("bias", !result->offsets.empty()),
+        std::pair("gptq", result->has_feedback)}) {
     if (is_applied) {
       names.emplace_back(name);
     }
@@ -65,7 +67,8 @@ ModelQuantizer::ModelQuantizer(const Context& context, std::filesystem::path sou
   for (const Layer& layer : layers_) {
     reasons += concat("; '", layer.name, "' stays in float because ", layer.refusal);
   }
-  if (std::none_of(layers_.begin(), layers_.end(), [](const Layer& layer) { return layer.refusal.empty(); })) {
+  if (std::none_of(layers_.begin(), layers_.end(),
+                   [](const Layer& layer) { return layer.refusal.empty(); })) {
     throw ModelError("'", source_.string(),
                      "' has no linear layer, convolution or embedding table to quantize", reasons);
   }
@@ -121,7 +124,8 @@ QuantizeReport ModelQuantizer::write(const Context& context, const std::filesyst
   QuantizeReport report{input_bytes_, 0, {}};
   for_each_graph(floats, [&](Graph& own, size_t number) {
     const size_t first = report.cures.size();
-    const auto count = std::count_if(layers_.begin(), layers_.end(), [&](const Layer& layer) { return layer.graph == number; });
+    const auto count = std::count_if(layers_.begin(), layers_.end(),
+                                     [&](const Layer& layer) { return layer.graph == number; });
     Rewrite rewrite = number == 0 ? outermost : Rewrite();
     rewrite.layers = std::span(layers_).subspan(first, count);
     rewrite.choices = std::span(choices_).subspan(first, count);

@@ -1,10 +1,36 @@
 #include "samebits/runtime/bodies.h"
 
+#include "samebits/base/limits.h"
 #include "samebits/nodes/control_flow.h"
 
 namespace samebits {
 
 namespace {
+
+// The loops inside a loop share its count, or nesting would multiply the limit. Bodies run on the
+// thread that runs their node.
+class IterationCount {
+ public:
+  IterationCount() {
+    if (open_loops++ == 0) {
+      iterations = 0;
+    }
+  }
+  ~IterationCount() { --open_loops; }
+  IterationCount(const IterationCount&) = delete;
+  IterationCount& operator=(const IterationCount&) = delete;
+
+  void add() {
+    if (++iterations > iteration_limit()) {
+      throw ValueError("it has not ended after ", iteration_limit(),
+                       " iterations; SAMEBITS_MAX_ITERATIONS allows more");
+    }
+  }
+
+ private:
+  static inline thread_local int open_loops = 0;
+  static inline thread_local int64_t iterations = 0;
+};
 
 int64_t single_integer(const Tensor& tensor, const char* what) {
   if (tensor.count() != 1) {
@@ -63,7 +89,9 @@ std::vector<Tensor> Bodies::run_loop(const Node& node, std::vector<Tensor> input
     return *concrete(*body.values[body.inputs[port].value].shape);
   };
   std::vector<std::vector<Tensor>> slices(node.outputs.size() - carried);
+  IterationCount iterations;
   for (int64_t iteration = 0; iteration < count && (condition || !is_conditional); ++iteration) {
+    iterations.add();
     inputs[0] = Tensor::filled(DType::kInt64, shape_of(0), iteration);
     inputs[1] = Tensor::filled<uint8_t>(DType::kBool, shape_of(1), condition ? 1 : 0);
     const std::vector<Tensor> results = run_body(0, inputs);

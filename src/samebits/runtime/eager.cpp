@@ -80,15 +80,15 @@ QTensor with_storage(const Quantization& like, Tensor codes) {
 
 }  // namespace
 
-Operand run_eagerly(const Context& context, const std::string& op,
-                    const std::vector<Operand>& operands, const Attributes& attributes,
-                    const std::optional<Quantization>& output) {
+EagerOperand run_eagerly(const Context& context, const std::string& op,
+                         const std::vector<EagerOperand>& operands, const Attributes& attributes,
+                         const std::optional<Quantization>& output) {
   const StandardFloatMode mode;
   const bool is_convolution = op.starts_with("Conv");
   EagerGraph graph(context);
   GraphBuilder& builder = graph.builder();
   SourceNode node{{op, "", {}, {}, attributes}, onnx::kNewestOpset, 1};
-  for (const Operand& operand : operands) {
+  for (const EagerOperand& operand : operands) {
     const size_t index = node.inputs.size();
     if (const auto* quantized = std::get_if<QTensor>(&operand)) {
       node.inputs.push_back(

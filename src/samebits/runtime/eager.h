@@ -10,13 +10,13 @@
 namespace samebits {
 
 // An empty Tensor leaves an input out.
-using Operand = std::variant<Tensor, QTensor>;
+using EagerOperand = std::variant<Tensor, QTensor>;
 
 // `op` is a standard ONNX operator with one output. Its quantized operands have 8 bits and one
 // scale, apart from a convolution's weight; beside such a weight, a float input gets a scale for
 // each sample. With `output`, whose shape does not matter, the result is quantized.
-Operand run_eagerly(const Context& context, const std::string& op,
-                    const std::vector<Operand>& operands, const Attributes& attributes,
-                    const std::optional<Quantization>& output);
+EagerOperand run_eagerly(const Context& context, const std::string& op,
+                         const std::vector<EagerOperand>& operands, const Attributes& attributes,
+                         const std::optional<Quantization>& output);
 
 }  // namespace samebits

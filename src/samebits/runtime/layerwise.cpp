@@ -63,7 +63,8 @@ class Walk {
     for (size_t batch = 0; batch < batches_; ++batch) {
       for (const ValueId input : node.inputs) {
         if (input != kNoValue) {
-          values[input] = live_.contains(input) ? live_[input][batch] : graph_.values[input].constant;
+          values[input] =
+              live_.contains(input) ? live_[input][batch] : graph_.values[input].constant;
         }
       }
       bodies.run(node, {}, values);

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "samebits/base/float_mode.h"
+#include "samebits/base/fork.h"
 #include "samebits/io/onnx.h"
 #include "samebits/passes/passes.h"
 #include "samebits/runtime/bodies.h"
@@ -84,7 +85,7 @@ std::shared_ptr<const Session::CachedPlan> Session::plan_for(const std::vector<T
     shapes.push_back(input.shape());
   }
   {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(fork_safe_mutex());
     const auto cached = std::find_if(plans_.begin(), plans_.end(),
                                      [&](const auto& entry) { return entry->shapes == shapes; });
     if (cached != plans_.end()) {
@@ -103,7 +104,7 @@ std::shared_ptr<const Session::CachedPlan> Session::plan_for(const std::vector<T
   } catch (const ValueError& error) {
     throw ValueError("inputs of shape ", join(shapes), " do not fit the model: ", error.what());
   }
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(fork_safe_mutex());
   plans_.push_front(plan);
   if (plans_.size() > kMostCachedPlans) {
     plans_.pop_back();
@@ -112,7 +113,7 @@ std::shared_ptr<const Session::CachedPlan> Session::plan_for(const std::vector<T
 }
 
 std::unique_ptr<Session::Workspace> Session::take_workspace() {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(fork_safe_mutex());
   if (!idle_workspaces_.empty()) {
     std::unique_ptr<Workspace> workspace = std::move(idle_workspaces_.back());
     idle_workspaces_.pop_back();
@@ -228,7 +229,7 @@ std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, c
       padding->zero_padding(output, workspace->values, results.back());
     }
   }
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(fork_safe_mutex());
   idle_workspaces_.push_back(std::move(workspace));
   return results;
 }

@@ -5,7 +5,6 @@
 #pragma once
 #include <filesystem>
 #include <list>
-#include <mutex>
 
 #include "samebits/base/memory.h"
 #include "samebits/passes/rewriter.h"
@@ -70,7 +69,7 @@ class Session {
   std::vector<NearMiss> near_misses_;
   std::vector<std::shared_ptr<const void>> prepared_;
 
-  std::mutex mutex_;
+  // Both under fork_safe_mutex().
   std::list<std::shared_ptr<const CachedPlan>> plans_;  // most recently used first
   std::vector<std::unique_ptr<Workspace>> idle_workspaces_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "samebits/base/checked.h"
+#include "samebits/base/limits.h"
 
 namespace samebits {
 
@@ -36,7 +37,11 @@ int64_t Shape::count() const {
       throw ValueError("the shape ", *this, " has a negative size");
     }
     empty = empty || size == 0;
-    product = checked_mul(product, std::max<int64_t>(size, 1));
+    if (__builtin_mul_overflow(product, std::max<int64_t>(size, 1), &product) ||
+        product > kMostElements) {
+      throw ValueError("the shape ", *this, " is too large; a tensor has at most ", kMostElements,
+                       " elements");
+    }
   }
   return empty ? 0 : product;
 }

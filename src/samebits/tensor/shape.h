@@ -29,7 +29,7 @@ class Shape {
   Shape slice(int first, int last) const {
     return Shape(std::span(begin() + first, begin() + last));
   }
-  // The number of elements. Throws if a size is negative or the product overflows.
+  // The number of elements. Throws if a size is negative or the product passes kMostElements.
   int64_t count() const;
   int64_t count(int first, int last) const { return slice(first, last).count(); }
   // Row-major, in elements.

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cfloat>
+#include <latch>
 #include <thread>
 
 #include "samebits/base/cpu.h"
@@ -52,7 +53,27 @@ TEST(ThreadPool, ServesNestedAndConcurrentCallers) {
   EXPECT_EQ(total, 2 * 50 * 45);
 }
 
-TEST(ThreadPool, WorksInAForkedChild) {
+TEST(Fork, GivesTheChildWorkersOfItsOwnEvenIfThePoolWasBusy) {
+  ThreadPool pool(2);
+  int status = -1;
+  pool.run(2, [&](int64_t index) {
+    if (index > 0) {
+      return;
+    }
+    const pid_t child = fork();
+    if (child == 0) {
+      // Neither task ends unless both run at once.
+      alarm(60);
+      std::latch both(2);
+      pool.run(2, [&](int64_t) { both.arrive_and_wait(); });
+      _exit(0);
+    }
+    waitpid(child, &status, 0);
+  });
+  EXPECT_EQ(status, 0);
+}
+
+TEST(Fork, LeavesAnIdlePoolUsable) {
   ThreadPool pool(3);
   sum_of_indices(pool, 10);
   const pid_t child = fork();
@@ -83,6 +104,17 @@ TEST(Cpu, ReadsTheTightestQuotaOfAVersion2Group) {
   root.write("sys/fs/cgroup/pods/cpu.max", "150000 100000\n");
   root.write("sys/fs/cgroup/cpu.max", "800000 100000\n");
   EXPECT_EQ(cpu_quota(root.path()), 2);
+}
+
+TEST(Cpu, ReadsAContainersMemoryInEitherVersion) {
+  const ScratchFolder root;
+  root.write("proc/self/cgroup", "4:memory:/docker/1\n0::/pods/mine\n");
+  root.write("sys/fs/cgroup/pods/mine/memory.max", "max\n");
+  EXPECT_GT(available_memory(root.path()), 5000000);
+  root.write("sys/fs/cgroup/pods/memory.max", "5000000\n");
+  EXPECT_EQ(available_memory(root.path()), 5000000);
+  root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000000\n");
+  EXPECT_EQ(available_memory(root.path()), 4000000);
 }
 
 TEST(Cpu, ReadsAVersion1QuotaMountedAtTheContainersRoot) {

@@ -1,0 +1,97 @@
+/* samebits for C, and for any language that can call it: load an ONNX model, and run it.
+ *
+ * A program built against one version of this interface runs with every later library of the same
+ * major version. A minor version only adds functions and constants.
+ *
+ * A function that can fail returns a status, and on failure sets its result to NULL. No function
+ * keeps a pointer that it was given. */
+#ifndef SAMEBITS_H
+#define SAMEBITS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define SAMEBITS_API_MAJOR 1
+#define SAMEBITS_API_MINOR 0
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef int32_t samebits_status;
+enum {
+  SAMEBITS_OK = 0,
+  SAMEBITS_VALUE_ERROR = 1, /* a wrong argument or input, or a limit was passed */
+  SAMEBITS_TYPE_ERROR = 2,  /* an input has the wrong dtype */
+  SAMEBITS_MODEL_ERROR = 3, /* the model is missing, malformed or unsupported */
+  SAMEBITS_SYSTEM_ERROR = 4 /* anything else */
+};
+
+/* The numbers are ONNX's. A bool is a byte that holds 0 or 1. */
+typedef int32_t samebits_dtype;
+enum {
+  SAMEBITS_FLOAT32 = 1,
+  SAMEBITS_UINT8 = 2,
+  SAMEBITS_INT8 = 3,
+  SAMEBITS_UINT16 = 4,
+  SAMEBITS_INT16 = 5,
+  SAMEBITS_INT32 = 6,
+  SAMEBITS_INT64 = 7,
+  SAMEBITS_BOOL = 9,
+  SAMEBITS_FLOAT16 = 10,
+  SAMEBITS_FLOAT64 = 11,
+  SAMEBITS_UINT32 = 12,
+  SAMEBITS_UINT64 = 13,
+  SAMEBITS_BFLOAT16 = 16
+};
+
+/* A contiguous, row-major array. Where it describes a model's input or output, `data` is NULL, a
+ * size that is not fixed is -1, and so is `rank` if the model declares no shape. */
+typedef struct samebits_tensor {
+  const char* name;
+  samebits_dtype dtype;
+  int32_t rank;
+  const int64_t* shape;
+  const void* data;
+} samebits_tensor;
+
+typedef struct samebits_session samebits_session;
+typedef struct samebits_result samebits_result;
+
+/* The library's 1000 * SAMEBITS_API_MAJOR + SAMEBITS_API_MINOR. */
+int32_t samebits_api_version(void);
+
+/* Libraries with the same number compute the same bits. */
+int32_t samebits_arithmetic_version(void);
+
+/* Why this thread's last failed call failed. Valid until its next one fails. */
+const char* samebits_last_error(void);
+
+/* `path` is an ONNX file. With 0 threads, SAMEBITS_THREADS or else the usable CPUs decide. */
+samebits_status samebits_session_open(const char* path, int32_t threads,
+                                      samebits_session** session);
+
+/* No run may be in progress. Results stay valid. NULL is ignored. */
+void samebits_session_close(samebits_session* session);
+
+/* Each returns an array of *count descriptions, which the session owns. */
+const samebits_tensor* samebits_session_inputs(const samebits_session* session, size_t* count);
+const samebits_tensor* samebits_session_outputs(const samebits_session* session, size_t* count);
+
+/* Inputs are matched by name. Any number of threads may run one session at once. */
+samebits_status samebits_session_run(samebits_session* session, const samebits_tensor* inputs,
+                                     size_t input_count, samebits_result** result);
+
+/* An array of *count outputs in the model's order, which the result owns. */
+const samebits_tensor* samebits_result_outputs(const samebits_result* result, size_t* count);
+
+/* NULL is ignored. */
+void samebits_result_free(samebits_result* result);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif
