@@ -1,8 +1,6 @@
 """Language models in samebits, ONNX Runtime and llama.cpp: perplexity, size, speed and memory."""
 
 import json
-import subprocess
-import sys
 import time
 import timeit
 from collections.abc import Callable, Sequence
@@ -17,6 +15,7 @@ from scipy.special import logsumexp
 
 import peers
 import samebits as sb
+from footprint import probe
 from llama_peer import LlamaPeer, write_q4_0
 from samebits import _core
 from samebits._arrays import Array
@@ -114,10 +113,8 @@ class DecoderBench:
             if kind.endswith("table too"):
                 (rules := self.work / "rules.toml").write_text(_ALL_IN_INT4)
                 options["rules"] = str(rules)
-            script = Path(__file__).with_name("footprint.py")
-            detail = json.dumps({"output": str(folder), **options})
-            cost = subprocess.check_output([sys.executable, script, "quantize", source, detail])
-            (folder / "cost.json").write_bytes(cost)
+            cost = probe("quantize", source, json.dumps({"output": str(folder), **options}))
+            (folder / "cost.json").write_text(json.dumps(cost))
         return folder, json.loads((folder / "cost.json").read_bytes())
 
     def _peer(self, name: str, kind: str) -> Path:

@@ -1,9 +1,6 @@
 """Text encoders in samebits and its peers: size, accuracy, speed and memory of the same files."""
 
 import csv
-import json
-import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +13,7 @@ from tokenizers import Tokenizer
 import openvino_peer
 import peers
 import samebits as sb
+from footprint import probe
 from metrics import cosines
 from race import Files, int8_peers, race, race_on
 from samebits import _core
@@ -166,15 +164,8 @@ class EncoderBench:
     def _footprint(self, name: str) -> dict[str, Any]:
         files, inputs = self._files(name), self.work / "inputs.npz"
         np.savez(inputs, allow_pickle=False, **self._unpadded(name, *_SHAPES[name][-1]))
-        script = str(Path(__file__).with_name("footprint.py"))
         models = [("samebits", files.ours), *(("ort", path) for path in files.onnx_runtime)]
-        runs = [
-            [
-                json.loads(subprocess.check_output([sys.executable, script, engine, path, inputs]))
-                for engine, path in models
-            ]
-            for _ in range(3)
-        ]
+        runs = [[probe(engine, path, inputs) for engine, path in models] for _ in range(3)]
         row: dict[str, Any] = {"model": name}
         for key in ("first_ms", "peak_mb"):
             ours, *theirs = (

@@ -1,9 +1,9 @@
 """Does one job in a process of its own, and prints its time and peak memory as JSON."""
 
 import json
+import subprocess
 import sys
 import time
-import timeit
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +34,11 @@ def run_model(engine: str, model: Path, inputs: Path) -> dict[str, float]:
     load_seconds = time.perf_counter() - start
     session.run(None, {name: array[:1, :_FIRST_TOKENS] for name, array in feeds.items()})
     first_seconds = time.perf_counter() - start
-    runs = timeit.repeat(lambda: session.run(None, feeds), number=1, repeat=3)
+    for _ in range(3):
+        session.run(None, feeds)
     return {
         "load_ms": 1e3 * load_seconds,
         "first_ms": 1e3 * first_seconds,
-        "run_ms": 1e3 * min(runs),
         "peak_mb": _peak_mb(),
         "own_mb": _peak_mb() - before_mb,
     }
@@ -61,6 +61,13 @@ def quantize(source: Path, options: dict[str, Any]) -> dict[str, float]:
 
     samebits.quantize_model(source, **options)
     return {"peak_mb": _peak_mb()}
+
+
+def probe(job: str, path: Path, detail: object) -> dict[str, float]:
+    """Starts such a process. `job` is "pack", "quantize" or an engine's name."""
+    output = subprocess.check_output([sys.executable, __file__, job, path, str(detail)])
+    figures: dict[str, float] = json.loads(output)
+    return figures
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """How time and memory grow at ten times the usual batch, length and number of nodes."""
 
-import json
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import samebits as sb
-from timing import median
+from footprint import probe
+from timing import PEAKS, alternate, median, run_at_limit
 
 _WIDTH = 384
 _HEADS = 12
@@ -62,8 +61,8 @@ def _encoder(layers: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
 
 
-def _probe(work: Path, layers: int, samples: int, tokens: int) -> dict[str, float]:
-    model, inputs = work / f"growth-{layers}.onnx", work / "growth.npz"
+def _files(work: Path, layers: int, samples: int, tokens: int) -> tuple[Path, Path]:
+    model, inputs = work / f"growth-{layers}.onnx", work / f"growth-{samples}x{tokens}.npz"
     if not model.exists():
         source = work / "growth-float.onnx"
         onnx.save(_encoder(layers), source)
@@ -71,25 +70,28 @@ def _probe(work: Path, layers: int, samples: int, tokens: int) -> dict[str, floa
         source.unlink()
     x = np.random.default_rng(0).standard_normal((samples, tokens, _WIDTH), np.float32)
     np.savez(inputs, x=x)
-    command = [
-        sys.executable,
-        str(Path(__file__).with_name("footprint.py")),
-        "samebits",
-        str(model),
-        str(inputs),
-    ]
-    runs = [json.loads(subprocess.check_output(command)) for _ in range(5)]
-    operations = sum(count for count, _ in sb.Session(model)._core.work({"x": x}))
-    return {
-        "operations": operations,
-        **{key: median([run[key] for run in runs]) for key in runs[0]},
+    return model, inputs
+
+
+def measure(work: Path, rounds: int) -> list[dict[str, Any]]:
+    files = {name: _files(work, *sizes) for name, sizes in {"usual": _USUAL, **_GROWN}.items()}
+    runs = {
+        name: (sb.Session(model, 1), dict(np.load(inputs)))
+        for name, (model, inputs) in files.items()
     }
-
-
-def measure(work: Path) -> list[dict[str, Any]]:
-    usual = _probe(work, *_USUAL)
-    grown = {name: _probe(work, *sizes) for name, sizes in _GROWN.items()}
+    calls = {name: partial(session.run, None, feeds) for name, (session, feeds) in runs.items()}
+    times = alternate({**calls, **PEAKS}, rounds)
+    probes = [{name: probe("samebits", *files[name]) for name in files} for _ in range(5)]
+    found = {
+        name: {
+            "operations": median(run_at_limit(*runs[name], times)),
+            "run": median(times[name]),
+            **{key: median([run[name][key] for run in probes]) for key in ("load_ms", "own_mb")},
+        }
+        for name in files
+    }
+    usual = found.pop("usual")
     return [
-        {"grown": name, **{key: found[key] / usual[key] for key in usual}}
-        for name, found in grown.items()
+        {"grown": name, **{key: figures[key] / usual[key] for key in usual}}
+        for name, figures in found.items()
     ]

@@ -6,14 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import peers
 import samebits as sb
 from openvino_peer import OpenVinoSession
-from samebits import _core
 from samebits._arrays import Array
-from timing import alternate, at_limit, fastest, median, run_float_peak, run_peak, speedup
+from timing import PEAKS, alternate, fastest, median, run_at_limit, speedup
 
 Feeds = Mapping[str, Array]
 
@@ -56,15 +53,8 @@ def race_on(work: str, files: Files, feeds: Feeds, threads: int, rounds: int) ->
     calls: dict[str, Callable[[], object]] = {
         name: partial(session.run, None, feeds) for name, session in sessions.items()
     }
-    row, times = race(work, calls | {"int8": run_peak, "float32": run_float_peak}, threads, rounds)
-    operations = {"int8": 0.0, "float32": 0.0}
-    for node, (count, _) in zip(ours._core.nodes(), ours._core.work(feeds), strict=True):
-        operations["float32" if node[2] == "float32" else "int8"] += count / threads
-    limit = np.add(
-        at_limit(times["int8"], operations["int8"]),
-        at_limit(times["float32"], operations["float32"], _core.float_peak),
-    )
+    row, times = race(work, calls | PEAKS, threads, rounds)
     return row | {
-        "share": speedup(times["ours"], limit.tolist()),
+        "share": speedup(times["ours"], run_at_limit(ours, feeds, times, threads)),
         "vs_float": speedup(times["our float"], times["its float"]),
     }

@@ -70,7 +70,7 @@ _TABLES: dict[str, tuple[str, Columns]] = {
         {
             "ten times the": text("grown"),
             "arithmetic": times("operations"),
-            "run time": times("run_ms"),
+            "run time": times("run"),
             "load time": times("load_ms"),
             "memory": times("own_mb"),
         },

@@ -42,7 +42,7 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
             for row in bench.speed(n, rounds)
         ],
         "footprint": lambda: encoder().footprint(),
-        "growth": lambda: growth.measure(work),
+        "growth": lambda: growth.measure(work, rounds),
         "agreement": lambda: classifiers().agreement(),
         "sentiment": lambda: classifiers().sentiment(),
         "convolutions": lambda: classifiers().against_float(rounds),
@@ -60,7 +60,7 @@ def main() -> None:
     names = list(sections(Path(), Path(), 0))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="see docs/performance.md")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="renew these alone")
     parser.add_argument("--work", type=Path, help="keeps quantized files, and reuses those it has")
     arguments = parser.parse_args()

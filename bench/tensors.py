@@ -1,8 +1,5 @@
 """Quantized tensors and embedding tables against PyTorch, on one thread."""
 
-import json
-import subprocess
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,6 +11,7 @@ import numpy as np
 import torch
 
 import samebits as sb
+from footprint import probe
 from samebits._arrays import Array
 from timing import alternate, median, speedup
 
@@ -165,11 +163,4 @@ def table_memory() -> list[dict[str, Any]]:
         block = _normal(1 << 17, _COLUMNS).tobytes()
         with path.open("wb") as file:
             file.writelines([block] * (_MAPPED_TABLE_BYTES // len(block)))
-        command = [
-            sys.executable,
-            str(Path(__file__).with_name("footprint.py")),
-            "pack",
-            str(path),
-            str(_COLUMNS),
-        ]
-        return [json.loads(subprocess.check_output(command))]
+        return [probe("pack", path, _COLUMNS)]

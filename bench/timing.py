@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
+import samebits as sb
 from samebits import _core
 
 Times = dict[str, list[float]]
@@ -56,11 +58,26 @@ def run_float_peak() -> None:
     _core.float_peak(_PEAK_ROUNDS)
 
 
+PEAKS = {"int8": run_peak, "float32": run_float_peak}
+
+
 def at_limit(
     peak_seconds: list[float], operations: float, peak: Callable[[int], int] = _core.int8_peak
 ) -> list[float]:
     """How long the operations would take in each round, at the rate of run_peak or its kin."""
     return [seconds * operations / peak(1) / _PEAK_ROUNDS for seconds in peak_seconds]
+
+
+def run_at_limit(
+    session: sb.Session, feeds: Mapping[str, Any], times: Times, threads: int = 1
+) -> list[float]:
+    """The same for all of a run's products. `times` has the rounds of PEAKS."""
+    operations = {"int8": 0.0, "float32": 0.0}
+    for node, (count, _) in zip(session._core.nodes(), session._core.work(feeds), strict=True):
+        operations["float32" if node[2] == "float32" else "int8"] += count / threads
+    integers = at_limit(times["int8"], operations["int8"])
+    floats = at_limit(times["float32"], operations["float32"], _core.float_peak)
+    return [a + b for a, b in zip(integers, floats, strict=True)]
 
 
 def median(seconds: list[float]) -> float:

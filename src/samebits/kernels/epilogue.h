@@ -6,7 +6,13 @@
 namespace samebits::SAMEBITS_ISA {
 
 // A row's part of a panel is one cache line, too far from the next for the hardware to foresee.
-inline constexpr int64_t kFinishedRowsAhead = 6;
+// So a later row's is fetched to the first-level cache, and the next panel's to the second.
+// Unless it is inlined early, g++ finds that it has no effect, and drops it.
+[[gnu::always_inline]] inline void fetch_ahead(const float* line, int64_t stride) {
+  constexpr int64_t kRowsAhead = 6;
+  __builtin_prefetch(line + kRowsAhead * stride);
+  __builtin_prefetch(line + kLanes, 0, 2);
+}
 
 // `sum_of(row)` gives a row's 16 sums; `at` is the panel's position among the output's columns.
 template <typename Position, typename SumOf>
@@ -18,17 +24,18 @@ void finish_rows(const Epilogue epilogue, int64_t rows, Position at, SumOf sum_o
   const bool is_bounded = epilogue.bounds.low != -kInfinity || epilogue.bounds.high != kInfinity;
   const auto write = [&](int64_t row, F32 y) {
     const int64_t start = row * epilogue.output_stride;
-    const int64_t ahead = start + kFinishedRowsAhead * epilogue.output_stride + at.at;
-    __builtin_prefetch(epilogue.output + ahead);
+    fetch_ahead(epilogue.output + start + at.at, epilogue.output_stride);
     if (epilogue.residual != nullptr) {
-      __builtin_prefetch(epilogue.residual + ahead);
+      fetch_ahead(epilogue.residual + start + at.at, epilogue.output_stride);
     }
     const F32 sum = epilogue.residual != nullptr ? y + at.read(epilogue.residual + start) : y;
     at.write(epilogue.output + start, is_bounded ? min(high, max(low, sum)) : sum);
   };
-  if (epilogue.activation == Unary::kIdentity) {
+  if (epilogue.activation == Unary::kIdentity || epilogue.activation == Unary::kRelu) {
+    const bool is_relu = epilogue.activation == Unary::kRelu;
     for (int64_t row = 0; row < rows; ++row) {
-      write(row, sum_of(row) + bias);
+      const F32 y = sum_of(row) + bias;
+      write(row, is_relu ? relu(y) : y);
     }
     return;
   }
