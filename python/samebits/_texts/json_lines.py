@@ -34,7 +34,10 @@ class JsonLines:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)  # without a line number of its own
-            raise InvalidValueError(f"{where} is not one whole JSON record: {reason}") from None
+            raise InvalidValueError(
+                f"{where} is not one whole JSON record ({reason}); JSON Lines has one on each "
+                "line, with no brackets around them and no commas between"
+            ) from None
         if isinstance(record, dict):
             record = list(record.values())[choose_column(list(record), self.column, where)]
         if not isinstance(record, str):

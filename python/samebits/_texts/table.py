@@ -18,6 +18,7 @@ _log = logging.getLogger("samebits")
 _SEPARATORS = ",;\t|"
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?', re.IGNORECASE)  # Excel's
 _QUOTED = re.compile(r'"([^"]|"")*"')
+_EMPTY_ROW = re.compile(rf'[\s"{_SEPARATORS}]*')
 _LONGEST_FIELD = 2**31 - 1
 _MOST_TITLE_LINES = 20
 # A title, or a label and its value.
@@ -60,7 +61,9 @@ def _find_header(lines: Sequence[str], usual: str, column: str | None, path: Pat
     separators = declared[1] if declared else usual + _SEPARATORS
     tables = [list(_first_rows(lines, int(bool(declared)), each)) for each in separators]
     if not all(tables):
-        raise InvalidValueError(f"'{path}' must start with a line that names its columns")
+        raise InvalidValueError(
+            f"'{path}' is empty; a table starts with a line that names its columns"
+        )
     found = [
         row
         for rows in tables
@@ -81,10 +84,10 @@ def _find_header(lines: Sequence[str], usual: str, column: str | None, path: Pat
 
 
 def _may_be_title(name: str, below: Sequence[str]) -> bool:
-    if name.startswith("#"):
+    if name.startswith(("#", "```")):
         return True
     reach = len(below) - 1 if " " in name.strip() else 1
-    return "" in below[:reach]
+    return any(_EMPTY_ROW.fullmatch(line) for line in below[:reach])
 
 
 def _is_unquoted_tsv(lines: Iterable[str]) -> bool:
@@ -143,8 +146,9 @@ class Table:
                     raise csv.Error(f"it has {len(row)} fields, and the header has {len(names)}")
                 text = row[self._index] if row else ""
                 # Perhaps a row of totals, or half of a text whose line break was not quoted.
-                if len(names) > 1 and (not text or len(row) < len(names)):
-                    self._note_once("too few fields" if text else "no text", above + rows.line_num)
+                if not text.strip() or len(row) < len(names):
+                    oddity = "too few fields" if text.strip() else "no text"
+                    self._note_once(oddity, above + rows.line_num)
                 yield text
         except csv.Error as error:
             raise InvalidValueError(

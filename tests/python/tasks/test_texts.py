@@ -43,6 +43,14 @@ def test_skipped_titles_and_empty_rows_get_a_note(tmp_path, caplog):
     assert short.startswith("line 6 ") and "too few fields" in short
 
 
+@pytest.mark.parametrize("blank", ["", '""', "  "])
+def test_a_blank_line_in_a_single_column_is_a_record_with_a_note(tmp_path, caplog, blank):
+    (tmp_path / "a.csv").write_text(f"text\na\n{blank}\nb\n")
+    assert read_texts(tmp_path / "a.csv", "text") == ["a", blank.strip('"'), "b"]
+    (note,) = caplog.messages
+    assert note.startswith("line 3 ") and "has no text" in note
+
+
 def test_a_text_that_reads_like_the_header_is_a_text(tmp_path):
     (tmp_path / "a.csv").write_text(",text\n0,text\n1,b\n")
     assert read_texts(tmp_path / "a.csv", "text") == ["text", "b"]
@@ -91,7 +99,11 @@ def test_a_stray_quotation_mark_or_carriage_return_moves_no_row(tmp_path):
         ("a.csv", b"Title\n\nid,text\n1,a, b\n", "text", "line 4: it has 3 fields"),
         ("a.csv", b"My texts\nMay 2026\n\ntext\na\n", None, "could be a title or the header"),
         ("a.csv", b"# Source: me\ntext\na\n", None, "could be a title or the header"),
-        ("a.csv", b"", "text", "must start with a line that names its columns"),
+        ("a.csv", b'My report\n""\ntext\na\n', None, "could be a title or the header"),
+        ("a.csv", b"Report\n \ntext\na\n", None, "could be a title or the header"),
+        ("a.csv", b"```csv\ntext\na\n```\n", None, "could be a title or the header"),
+        ("a.csv", b"", "text", "is empty; a table starts with a line that names its columns"),
+        ("a.jsonl", b'[\n{"text": "a"}\n]', "text", "line 1, is not one .* no brackets"),
         ("a.xlsx", b"PK\x03\x04\x14\x00", "text", "a spreadsheet"),
         ("a.parquet", b"PAR1\x15 cut short", "text", "cannot read .* as Parquet"),
     ],
