@@ -13,7 +13,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from samebits._arrays import Array
-from samebits._errors import FileError, InvalidValueError
+from samebits._errors import InvalidValueError
+from samebits._files import reading
 
 _DAMAGE = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
 # Read in pieces, so that a header alone cannot claim memory.
@@ -23,9 +24,8 @@ _PIECE_BYTES = 2**24
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
-        yield
-    except OSError as error:
-        raise FileError(f"cannot read '{path}': {error.strerror or error}") from None
+        with reading(path):
+            yield
     except _DAMAGE as error:
         raise InvalidValueError(
             f"'{path}' is not an .npz file of named arrays, as numpy.savez writes, or an .npy "

@@ -1,4 +1,4 @@
-"""Writes files so that a failure leaves the old ones in place."""
+"""Names files in errors, and writes them so that a failure leaves the old ones in place."""
 
 import os
 import shutil
@@ -11,6 +11,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from samebits._errors import FileError, InvalidValueError
+
+
+@contextmanager
+def reading(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"cannot read '{source}': {error.strerror or error}") from None
 
 
 @contextmanager

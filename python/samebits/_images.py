@@ -13,6 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from samebits import _core
 from samebits._arrays import Array, as_array
 from samebits._errors import FileError, InvalidValueError, ModelError
+from samebits._files import reading
 from samebits._image_recipe import read_image_recipe
 from samebits._model_files import ModelFiles
 from samebits._session import Port
@@ -49,10 +50,8 @@ def takes_images(inputs: Sequence[Port]) -> bool:
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
     """Hidden folders are yielded, not entered. Links are followed, but never in a circle."""
-    try:
+    with reading(folder):
         entries = sorted(folder.iterdir(), key=os.fsencode)
-    except OSError as error:
-        raise FileError(f"cannot read '{folder}': {error.strerror}") from None
     above = visited | {folder.resolve()}
     for path in entries:
         if not path.is_dir() or path.name.startswith("."):

@@ -81,9 +81,8 @@ def _dense_steps(files: ModelFiles, folder: str) -> list[Step]:
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    activation = str(_module_config(files, folder).get("activation_function", "Tanh")).rpartition(
-        "."
-    )[2]
+    function = _module_config(files, folder).get("activation_function", "Tanh")
+    activation = str(function).rpartition(".")[2]
     if activation not in ("Identity", "Tanh"):
         raise ModelError(
             f"the module '{folder}' applies {activation}; samebits has Identity and Tanh"

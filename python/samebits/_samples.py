@@ -13,6 +13,7 @@ from samebits._array_files import StoredArray, open_arrays
 from samebits._arrays import Array, PathArgument, as_array, as_path, as_text
 from samebits._decoder_inputs import takes_cache, windows_of
 from samebits._errors import FileError, InvalidTypeError, InvalidValueError
+from samebits._images import ImageEncoder, has_image_suffix, images_in, takes_images
 from samebits._model_files import ModelFiles
 from samebits._session import Port
 from samebits._texts import stream_texts
@@ -170,8 +171,6 @@ def _from_texts(texts: Iterable[str], files: ModelFiles, inputs: Sequence[Port])
 def _from_path(
     path: Path, files: ModelFiles, inputs: Sequence[Port], column: str | None
 ) -> Iterator[Feeds]:
-    from samebits._images import ImageEncoder, has_image_suffix, images_in, takes_images
-
     if str(path) != "-" and not os.path.exists(path):  # noqa: PTH110 (as in find_model)
         raise FileError(f"cannot read '{path}': No such file or directory")
     are_images = path.is_dir() or has_image_suffix(path)
@@ -186,9 +185,8 @@ def _from_path(
         yield from _from_texts(stream_texts(path, column), files, inputs)
     else:
         kind = "a folder" if path.is_dir() else "an image" if are_images else "taken for texts"
-        other = "a file of texts or " * takes_texts + "a folder of images or " * takes_images(
-            inputs
-        )
+        other = "a file of texts or " * takes_texts
+        other += "a folder of images or " * takes_images(inputs)
         raise InvalidValueError(
             f"the data '{path}' is {kind}, but {_needs(inputs)}; give {other}an .npz file with "
             "an array for each input"

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from samebits._errors import Error, FileError, InvalidValueError
+from samebits._errors import Error, InvalidValueError
+from samebits._files import reading
 from samebits._rules import Rule
 from samebits._texts.lines import decode
 
@@ -37,10 +38,10 @@ def _rule(table: dict[str, Any], where: str) -> Rule:
 
 
 def read_rules(path: Path) -> list[Rule]:
+    with reading(path):
+        data = path.read_bytes()
     try:
-        content = tomllib.loads(decode(path.read_bytes()))
-    except OSError as error:
-        raise FileError(f"cannot read '{path}': {error.strerror or error}") from None
+        content = tomllib.loads(decode(data))
     except (ValueError, RecursionError) as error:
         raise InvalidValueError(f"'{path}' is not a TOML file: {error}") from None
     _refuse_unknown(content, ["rule"], f"'{path}'")

@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from samebits._errors import FileError, InvalidValueError
+from samebits._errors import InvalidValueError
+from samebits._files import reading
 from samebits._texts.json_lines import JsonLines, is_json_object
 from samebits._texts.lines import Lines
 from samebits._texts.parquet import ParquetColumn, is_parquet
@@ -27,9 +28,8 @@ _PACKED = {
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
-        yield
-    except OSError as error:
-        raise FileError(f"cannot read '{path}': {error.strerror}") from None
+        with reading(path):
+            yield
     except UnicodeDecodeError as error:
         raise InvalidValueError(
             f"'{path}' is not {error.encoding.upper()} throughout; save it as UTF-8"

@@ -51,10 +51,8 @@ class Call:
     def __call__(
         self, lhs: Any, rhs: Any, sizes: Any, rule: QtRule, geometry: tuple[int, ...]
     ) -> Any:
-        text = rule_text(rule)
-        return product_qt(lhs.float(), rhs.float(), sizes, self._range, self._key, text, geometry)[
-            0
-        ]
+        arrays = (lhs.float(), rhs.float(), sizes, self._range, self._key)
+        return product_qt(*arrays, rule_text(rule), geometry)[0]
 
     def permute(self, x: Any, order: Sequence[int]) -> Any:
         return x if list(order) == list(range(x.ndim)) else x.permute(order)

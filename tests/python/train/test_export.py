@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 import samebits as sb
 import samebits.torch as sbt
+from support import peer_run
 from training import INT8, assert_close, assert_same_bytes
 
 DYNAMIC = sb.QtRule(**INT8)
@@ -62,12 +62,6 @@ def branches(tmp_path_factory):
     return path, {"x": x.numpy()}, [y.detach().numpy() for y in model.eval()(x)]
 
 
-def exact_peer(path):
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    return onnxruntime.InferenceSession(path, options)
-
-
 def test_each_exported_layer_gives_the_bytes_of_the_forward_pass(branches):
     path, feeds, expected = branches
     actual = sb.Session(path).run(None, feeds)
@@ -85,7 +79,7 @@ def test_the_file_is_standard_onnx_with_no_float_weights_and_no_paths(branches):
         if len(tensor.dims) > 1
     )
     assert b".py" not in path.read_bytes()
-    actual = exact_peer(path).run(None, feeds)
+    actual = peer_run(path, feeds, exact=True)
     for ours, theirs in zip(expected, actual, strict=True):
         assert_close([theirs], [ours], 0.02)
 
