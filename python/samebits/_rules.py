@@ -96,6 +96,7 @@ class Rule:
         except re.error as error:
             raise InvalidValueError(
                 f"module_path is {self.module_path!r}, which is not a regular expression: {error}"
+                + "; write .* for any text" * self.module_path.startswith("*")
             ) from None
         self._set("op_names", _op_names(self.op_names))
         for field in dataclasses.fields(self):
@@ -194,9 +195,13 @@ def assign_rules(rules: Sequence[Rule], layers: Sequence[tuple[str, str]]) -> li
             continue
         if any(matches(rule, *layer) for layer in layers):
             reason = "an earlier rule takes every layer that it would"
+        elif ops := {op for name, op in layers if re.fullmatch(rule.module_path, name)}:
+            reason = f"op_names leaves out the layers that it names: {', '.join(sorted(ops))}"
         elif layers:
             names = some_names([name for name, _ in layers])
-            reason = f"module_path must match a whole name, and the layers are {names}"
+            is_part = any(re.search(rule.module_path, name) for name, _ in layers)
+            hint = " (.* stands for the rest)" * is_part
+            reason = f"module_path must match a whole name{hint}, and the layers are {names}"
         else:
             reason = "the model has no layer that can be quantized"
         raise InvalidValueError(f"rules[{index}], {rule!r}, matches nothing: {reason}")

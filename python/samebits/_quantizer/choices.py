@@ -8,6 +8,7 @@ from samebits._errors import InvalidTypeError, InvalidValueError
 from samebits._rules import OP_NAMES, Rule, assign_rules
 
 INT4_GROUP = 32
+QTYPES = {"weight_qtype": ("int8", "int4"), "act_qtype": ("int8", "uint8")}
 CURES = ("smooth", "bias", "gptq")
 
 
@@ -49,7 +50,7 @@ def cure_switches(cures: str | Iterable[str] | None) -> tuple[bool, bool, bool, 
 
 
 def _from_rule(rule: Rule, site: Site) -> Choice:
-    for name, allowed in (("weight_qtype", ("int8", "int4")), ("act_qtype", ("int8", "uint8"))):
+    for name, allowed in QTYPES.items():
         if getattr(rule, name) not in (*allowed, None):
             raise InvalidValueError(
                 f"{rule!r} has {name} {getattr(rule, name)!r}; a model's layers take "

@@ -10,6 +10,7 @@ from typing import Any
 
 from samebits._errors import Error, InvalidValueError
 from samebits._files import reading
+from samebits._quantizer.choices import QTYPES
 from samebits._rules import Rule
 from samebits._texts.lines import decode
 
@@ -26,13 +27,22 @@ def _refuse_unknown(keys: Iterable[str], known: list[str], where: str) -> None:
             )
 
 
+def _value(key: str, value: Any) -> Any:
+    """A file spells None as 'float', and has only the types that a model's layers take."""
+    if key == "act_static_scale" and not isinstance(value, bool):
+        raise InvalidValueError(f"{key} is {value!r}; it must be true or false, without quotes")
+    if key not in QTYPES:
+        return value
+    if value not in (*QTYPES[key], "float"):
+        allowed = ", ".join(map(repr, QTYPES[key]))
+        raise InvalidValueError(f"{key} is {value!r}; it must be {allowed} or 'float'")
+    return None if value == "float" else value
+
+
 def _rule(table: dict[str, Any], where: str) -> Rule:
     _refuse_unknown(table, _KEYS, where)
     try:
-        # TOML has no None.
-        return Rule(
-            **{k: v for k, v in table.items() if not (k.endswith("qtype") and v == "float")}
-        )
+        return Rule(**{key: _value(key, value) for key, value in table.items()})
     except Error as error:
         raise InvalidValueError(f"in {where}, {error}") from None
 
@@ -43,7 +53,8 @@ def read_rules(path: Path) -> list[Rule]:
     try:
         content = tomllib.loads(decode(data))
     except (ValueError, RecursionError) as error:
-        raise InvalidValueError(f"'{path}' is not a TOML file: {error}") from None
+        hint = "; put an expression with a backslash in single quotes" * ("'\\'" in str(error))
+        raise InvalidValueError(f"'{path}' is not a TOML file: {error}{hint}") from None
     _refuse_unknown(content, ["rule"], f"'{path}'")
     tables = content.get("rule")
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
