@@ -173,10 +173,8 @@ def _download(name: str, revision: str | None, wanted: list[str]) -> Path:
         problem = "Hugging Face has no such model (for a private one, set HF_TOKEN)"
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        problem = (
-            f"it is not cached, and Hugging Face cannot be reached or does not serve it ({cause})"
-        )
-    raise ModelError(f"'{name}' is not a file or folder here, and {problem}")
+        problem = f"Hugging Face cannot be reached or does not serve it ({cause})"
+    raise ModelError(f"there is no file or folder '{name}', and {problem}")
 
 
 def find_model(model: PathArgument | ModelFiles, revision: str | None = None) -> ModelFiles:

@@ -1,6 +1,7 @@
 """Compares a quantized model with the float one."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +14,11 @@ from samebits._reports.outputs import tally_outputs
 from samebits._reports.report import Layer, Report
 from samebits._tokenizer import load_tokenizer
 
+_log = logging.getLogger("samebits")
+
 _SHOWN_TOKENS = 48
+# A quantized model is hardly ever this many times its source's size.
+_SWAPPED_RATIO = 1.5
 _MEASUREMENTS = ("snr_db", "effect", "input_outlier", "outlier_channel", "weight_outlier", "bytes")
 
 
@@ -83,6 +88,8 @@ def compare(
     files, other = find_model(source, revision), find_model(quantized)
     ports, other_ports = Ports(files.onnx), Ports(other.onnx)
     _check_correspondence(ports, other_ports)
+    if other_ports.stored_bytes > _SWAPPED_RATIO * ports.stored_bytes:
+        _log.warning("'%s' is much the larger; the float model must come first", quantized)
     has_configuration = any(files.folder.glob("*.json"))
     files = files if has_configuration else ModelFiles(files.onnx, other.folder)
     samples = Samples(data, files, ports, column)

@@ -1,9 +1,11 @@
 """Options and output that the commands share."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,8 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
+from samebits._errors import InvalidValueError
+from samebits._texts import SUFFIXES
+
 # Long texts go first in each chunk, so the speed is an average over several chunks.
 _SPEED_SECONDS = 600
+_ANY_WIDTH = 10_000
+_FORMATS = (*SUFFIXES, ".npy", ".npz", ".safetensors", ".pt", ".xlsx")
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, a folder, or a Hugging Face name.")
@@ -22,7 +29,10 @@ Revision = Annotated[
     str | None, typer.Option(help="Pins a Hugging Face model to a commit, tag or branch.")
 ]
 Threads = Annotated[
-    int | None, typer.Option(min=1, help="How many threads; by default, one for each usable CPU.")
+    int | None,
+    typer.Option(
+        min=1, help="How many threads; by default SAMEBITS_THREADS, or one for each usable CPU."
+    ),
 ]
 Column = Annotated[
     str | None,
@@ -32,6 +42,17 @@ MaxLength = Annotated[
     int | None, typer.Option(help="Overrides the number of tokens at which texts are cut.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Prints the result as JSON.")]
+
+
+def check_output_name(output: Path, suffix: str) -> None:
+    """Any name will do, unless it promises what will not be written."""
+    if str(output) == "-":
+        raise InvalidValueError(f"the output cannot be standard output; name an {suffix} file")
+    if output.suffix.lower() in _FORMATS and output.suffix.lower() != suffix:
+        raise InvalidValueError(
+            f"the output '{output}' would hold NumPy's {suffix} format; "
+            f"name it '{output.with_suffix(suffix)}'"
+        )
 
 
 def printable(text: str) -> str:
@@ -59,7 +80,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         table.add_column(title, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
-    Console().print(table)
+    # In a file or a pipe a name stays whole, to be searched for or copied into a rule.
+    Console(width=None if sys.stdout.isatty() else _ANY_WIDTH).print(table)
 
 
 @contextmanager

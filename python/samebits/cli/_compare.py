@@ -8,8 +8,15 @@ from samebits.cli._report import Data, Page, check_page, show
 
 
 def compare(
-    source: Annotated[str, typer.Argument(metavar="FLOAT", help="The float model.")],
-    quantized: Annotated[str, typer.Argument(metavar="QUANTIZED", help="What was made of it.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="FLOAT", help="The float model: an ONNX file, a folder, or a Hugging Face name."
+        ),
+    ],
+    quantized: Annotated[
+        str, typer.Argument(metavar="QUANTIZED", help="The quantized model that was made from it.")
+    ],
     data: Data = None,
     column: Column = None,
     page: Page = None,

@@ -16,6 +16,7 @@ from samebits.cli._common import (
     Model,
     Revision,
     Threads,
+    check_output_name,
     print_json,
     progress_bar,
     say,
@@ -67,6 +68,7 @@ def embed(
     with open_texts(texts, column) as records:
         files = find_model(model, revision)
         check_not_an_input(output, texts, files.onnx, ranges or texts)
+        check_output_name(output, ".npy")
         with working("reading"):
             job = EmbeddingJob(
                 files,

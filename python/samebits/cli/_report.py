@@ -66,7 +66,9 @@ def _print_outputs(report: Report) -> None:
         if lost := output.lost_channels:
             more = " and more" * (len(lost) > _CHANNELS_SHOWN)
             say(f"         lost channels: {', '.join(map(str, lost[:_CHANNELS_SHOWN]))}{more}")
-        say(f"         worst samples: {', '.join(str(s['sample']) for s in output.worst_samples)}")
+        if report.checked_on == "data":
+            numbers = ", ".join(str(worst["sample"]) for worst in output.worst_samples)
+            say(f"         worst samples, counted from 0: {numbers}")
 
 
 def show(report: Report, page: Path | None, as_json: bool, every_layer: bool) -> None:

@@ -7,7 +7,7 @@ from samebits._array_files import read_arrays, write_arrays
 from samebits._files import check_not_an_input, replacing
 from samebits._model_files import find_model
 from samebits._session import Session
-from samebits.cli._common import Json, Model, Revision, Threads, print_json, say
+from samebits.cli._common import Json, Model, Revision, Threads, check_output_name, print_json, say
 
 
 def run(
@@ -24,6 +24,7 @@ def run(
     feeds = read_arrays(inputs)
     files = find_model(model, revision)
     check_not_an_input(output, inputs, files.onnx)
+    check_output_name(output, ".npz")
     session = Session(files.onnx, threads)
     names = [port.name for port in session.get_outputs()]
     results = dict(zip(names, session.run(None, feeds), strict=True))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import samebits as sb
+from networks import chain, chain_data
 from support import MINILM, SENTENCES, assert_one_message, assert_same_bytes, samebits, token_feeds
 
 
@@ -76,6 +77,24 @@ def test_mistakes_get_one_message(tmp_path, minilm_int8, texts):
     assert_one_message(samebits("inspect", "~nobody-here/m.onnx"), "no file or folder")
     usage = samebits("quantize", minilm_int8, "-o", tmp_path / "o", "--weights", "int3")
     assert usage.returncode == 2 and "int3" in usage.stderr and "Traceback" not in usage.stderr
+
+
+def test_an_output_named_for_another_format_is_refused(tmp_path, minilm_int8, texts, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("in.npz", **token_feeds([3]))
+    assert_one_message(samebits("embed", minilm_int8, texts, "-o", "v.CSV"), "name it 'v.npy'")
+    assert_one_message(samebits("embed", minilm_int8, texts, "-o", "-"), "standard output")
+    assert_one_message(samebits("run", minilm_int8, "in.npz", "-o", "o.npy"), "name it 'o.npz'")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.npz", "texts.txt"]
+
+
+def test_a_long_name_stays_whole_in_a_pipe(save, tmp_path):
+    name = "/encoder/layer.0" * 8
+    source = save(chain(name))
+    sb.quantize_model(source, tmp_path / "q.onnx")
+    np.savez(tmp_path / "in.npz", **chain_data(20)[0])
+    done = samebits("compare", source, tmp_path / "q.onnx", "--data", tmp_path / "in.npz")
+    assert f"\n{name}  int8" in done.stdout
 
 
 def test_an_unreachable_hub_gets_one_message(tmp_path):

@@ -98,6 +98,13 @@ def test_a_text_model_is_checked_without_data(tmp_path):
     assert report.outputs[0].worst_samples[0]["text"]
 
 
+def test_models_in_the_wrong_order_get_a_note(pair, caplog):
+    sb.compare(*pair, chain_data(20))
+    assert not caplog.messages
+    sb.compare(*reversed(pair), chain_data(20))
+    assert "the float model must come first" in caplog.text
+
+
 def test_models_that_do_not_correspond_are_refused(pair, save):
     for text, message in [
         (
