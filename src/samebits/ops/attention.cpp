@@ -56,6 +56,7 @@ class Mask {
 
   int64_t keys() const { return keys_; }
   bool is_shared_by_heads() const { return row_strides_[1] == 0; }
+  bool is_shared_by_queries() const { return row_strides_[2] == 0; }
 
   // Whether a sample's first `length` queries see no key after them.
   bool ends_at(int64_t sample, int64_t heads, int64_t length) const {
@@ -109,9 +110,15 @@ void attach_scratch(AttentionHead& job, int64_t keys) {
 }
 
 void append(const AttentionInputs& inputs, const KeyValueCache& cache) {
+  const int64_t tokens = inputs.key.shape()[1];
+  if (tokens != inputs.value.shape()[1] || tokens > cache.capacity - cache.length) {
+    throw ValueError("the model adds ", tokens, " keys and ", inputs.value.shape()[1],
+                     " values to a cache with room for ", cache.capacity - cache.length,
+                     "; it must add one of each for a token");
+  }
   const int64_t key_size = inputs.key.shape()[3];
   const int64_t value_size = inputs.value.shape()[3];
-  for (int64_t token = 0; token < inputs.key.shape()[1]; ++token) {
+  for (int64_t token = 0; token < tokens; ++token) {
     const int64_t place = cache.length + token;
     for (int64_t head = 0; head < inputs.key.shape()[2]; ++head) {
       const float* key = rows_of(inputs.key, 0, token, head).data;
@@ -120,6 +127,8 @@ void append(const AttentionInputs& inputs, const KeyValueCache& cache) {
       for (int64_t k = 0; k < key_size; ++k) {
         panel[k * kPanelColumns + place % kPanelColumns] = key[k];
       }
+    }
+    for (int64_t head = 0; head < inputs.value.shape()[2]; ++head) {
       const float* value = rows_of(inputs.value, 0, token, head).data;
       float* panels = cache.values + head * cache.capacity * round_up(value_size, kPanelColumns);
       for (int64_t k = 0; k < value_size; k += kPanelColumns) {
@@ -144,7 +153,8 @@ void attend(const Context& context, const AttentionInputs& inputs, const KeyValu
   const int64_t queries = std::ranges::max(samples, {}, &Sample::queries).queries;
   const int64_t heads = output.shape()[2];
   // For a single token, the heads that share keys go through the kernel as its queries.
-  const int64_t together = queries == 1 && mask.is_shared_by_heads() ? inputs.group : 1;
+  const bool has_one_row = mask.is_shared_by_heads() && mask.is_shared_by_queries();
+  const int64_t together = queries == 1 && has_one_row ? inputs.group : 1;
   const int64_t jobs = std::ssize(samples) * heads / together;
   const int64_t wanted_runs = ceil_div(context.pool.threads(), jobs);
   const int64_t run_length =
@@ -175,9 +185,12 @@ void attend(const Context& context, const AttentionInputs& inputs, const KeyValu
       job.key = rows_of(inputs.key, index, first, shared);
       job.value = rows_of(inputs.value, index, first, shared);
       if (cache.capacity > 0) {
-        job.key_panels = cache.keys + shared * cache.capacity * job.key_size;
+        // A cache's only head broadcasts, as the operands' do.
+        const int64_t key_head = inputs.key.shape()[2] == 1 ? 0 : shared;
+        const int64_t value_head = inputs.value.shape()[2] == 1 ? 0 : shared;
+        job.key_panels = cache.keys + key_head * cache.capacity * job.key_size;
         job.value_panels =
-            cache.values + shared * cache.capacity * round_up(job.value_size, kPanelColumns);
+            cache.values + value_head * cache.capacity * round_up(job.value_size, kPanelColumns);
       }
       job.output = output.data<float>() +
                    ((index * output.shape()[1] + first + query) * heads + head) * job.value_size;

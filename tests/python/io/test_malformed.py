@@ -1,0 +1,92 @@
+"""Unusual models give the right numbers, and malformed ones a reason."""
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits import _core
+from support import assert_same_bytes, build, normal, operators
+
+
+def test_shared_heads_leave_out_the_padding_of_one_token_samples(save):
+    text = """
+    (float[2, 3, 4, 8] q, float[2, 1, 4, 8] k, int64[2, 4] attention_mask, float[2, 1, 4, 4] bias)
+        => (float[2, 3, 8] first) {
+        widened = Unsqueeze(k, two)
+        repeated = Expand(widened, spread)
+        v = Reshape(repeated, merged)
+        columns = Transpose<perm = [0, 1, 3, 2]>(v)
+        scores = MatMul(q, columns)
+        masked = Add(scores, bias)
+        weights = Softmax(masked)
+        context = MatMul(weights, v)
+        tokens = Transpose<perm = [0, 2, 1, 3]>(context)
+        first = Gather<axis = 1>(tokens, zero)
+    }"""
+    model = build(text, two=[2], spread=[2, 1, 3, 4, 8], merged=[2, 3, 4, 8], zero=0)
+    causal = np.triu(np.full((2, 1, 4, 4), -np.inf, np.float32), 1)
+    feeds = {"q": normal(2, 3, 4, 8), "k": normal(2, 1, 4, 8), "bias": causal}
+    session = sb.Session(save(model))
+    assert "Attention" in operators(session)
+    (whole,) = session.run(None, feeds | {"attention_mask": np.ones((2, 4), np.int64)})
+    (packed,) = session.run(None, feeds | {"attention_mask": np.array([[1, 0, 0, 0]] * 2)})
+    assert_same_bytes(packed, whole)
+
+
+def decoder_model(key_heads, value_heads, repeats=1):
+    """Four heads of queries. It appends each token to the cache `repeats` times."""
+    text = f"""
+    (int64[1, t] input_ids, int64[1, all] attention_mask, int64[1, t] position_ids,
+     float[1, {key_heads}, past, 8] "past_key_values.0.key",
+     float[1, {value_heads}, past, 8] "past_key_values.0.value")
+        => (float[] logits, float[] "present.0.key", float[] "present.0.value") {{
+        x = Gather(table, input_ids)
+        q = Transpose<perm = [0, 2, 1, 3]>(x)
+        tiled = Tile(q, repeats)
+        k = Gather<axis = 1>(tiled, key_heads)
+        v = Gather<axis = 1>(tiled, value_heads)
+        "present.0.key" = Concat<axis = 2>("past_key_values.0.key", k)
+        "present.0.value" = Concat<axis = 2>("past_key_values.0.value", v)
+        columns = Transpose<perm = [0, 1, 3, 2]>("present.0.key")
+        scores = MatMul(q, columns)
+        masked = Add(scores, bias)
+        weights = Softmax(masked)
+        context = MatMul(weights, "present.0.value")
+        tokens = Transpose<perm = [0, 2, 1, 3]>(context)
+        logits = Reshape(tokens, joined)
+    }}"""
+    return build(
+        text,
+        table=normal(32, 4, 8),
+        repeats=[1, 1, repeats, 1],
+        key_heads=np.arange(key_heads),
+        value_heads=np.arange(value_heads),
+        bias=0.0,
+        joined=[0, 0, 32],
+    )
+
+
+def logits_of(path, tokens):
+    decoder = _core.Decoder(path, 256, 1, None)
+    assert decoder.grows_in_place
+    return decoder.feed(_core.DecoderState(), tokens, len(tokens))
+
+
+@pytest.mark.parametrize(("key_heads", "value_heads"), [(4, 4), (1, 1), (1, 4), (4, 1)])
+def test_a_cache_of_one_head_serves_every_head_of_the_queries(save, key_heads, value_heads):
+    model = decoder_model(key_heads, value_heads)
+    ids = np.array([[3, 1, 4]])
+    feeds = {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "position_ids": np.array([[0, 1, 2]]),
+        "past_key_values.0.key": normal(1, key_heads, 0, 8),
+        "past_key_values.0.value": normal(1, value_heads, 0, 8),
+    }
+    path = save(model)
+    assert_same_bytes(logits_of(path, [3, 1, 4]), sb.Session(path).run(["logits"], feeds)[0][0])
+
+
+def test_a_decoder_that_overfills_its_cache_is_refused(save):
+    with pytest.raises(ValueError, match="a cache with room for 128"):
+        logits_of(save(decoder_model(4, 4, repeats=5000)), [3, 1, 4])
