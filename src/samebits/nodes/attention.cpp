@@ -76,6 +76,10 @@ void run_attention(const Call& call) {
 }
 
 void rotary_shapes(Inference& node) {
+  for (int axis = 0; axis < node.rank(1); ++axis) {
+    unify(node.shape(1)[axis], node.shape(2)[axis]);
+  }
+  unify(node.shape(0).back(), node.shape(1).back());
   node.output().shape = broadcast(node.shape(0), node.shape(1));
 }
 

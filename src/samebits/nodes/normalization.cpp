@@ -179,7 +179,7 @@ void run_rms_norm(const Call& call) {
 
 std::vector<Operator> normalization_operators() {
   return {
-      {"RmsNorm", 1, 2, float32_only, shape_of_first, run_rms_norm, "epsilon", 1, true},
+      {"RmsNorm", 1, 2, float32_only, layer_norm_shapes, run_rms_norm, "epsilon", 1, true},
       {"Softmax", 1, 1, float32_only, line_shapes, run_lines<softmax_line>, "axis"},
       {"LogSoftmax", 1, 1, float32_only, line_shapes, run_lines<log_softmax_line>, "axis"},
       {"LpNormalization", 1, 1, lp_norm_dtype, line_shapes, run_lines<lp_norm_line>, "axis p"},

@@ -90,3 +90,44 @@ def test_a_cache_of_one_head_serves_every_head_of_the_queries(save, key_heads, v
 def test_a_decoder_that_overfills_its_cache_is_refused(save):
     with pytest.raises(ValueError, match="a cache with room for 128"):
         logits_of(save(decoder_model(4, 4, repeats=5000)), [3, 1, 4])
+
+
+# Reshape copies an axis where it is asked for 0, so sizes that were equal at load can differ.
+OTHER_SIZES = {
+    "Rotary": """
+        cosines = Reshape(x, sizes)
+        sines = Reshape(small, sizes)
+        low = Slice(x, start, middle, last)
+        high = Slice(x, middle, end, last)
+        negated = Neg(high)
+        turn = Concat<axis = -1>(negated, low)
+        straight = Mul(x, cosines)
+        turned = Mul(turn, sines)
+        y = Add(straight, turned)""",
+    "RmsNorm": """
+        rows = Shape<start = 2, end = 3>(empty)
+        free = Concat<axis = 0>(rows, last)
+        source = Reshape(x, sizes)
+        wide = Reshape(source, free)
+        squares = Mul(wide, wide)
+        mean = ReduceMean(squares, last)
+        offset = Add(mean, epsilon)
+        root = Sqrt(offset)
+        unit = Div(wide, root)
+        y = Mul(unit, gain)""",
+}
+
+
+@pytest.mark.parametrize("fused", OTHER_SIZES)
+def test_a_fused_node_checks_the_sizes_that_its_pass_assumed(save, fused):
+    text = f"""
+    (float[1, 1, t, 8] x, float[1, 1, s, 8] small, float[1, 1, n, 8] empty) => (float[] y) {{
+        sizes = Shape(empty)
+        {OTHER_SIZES[fused]}
+    }}"""
+    model = build(text, start=[0], middle=[4], end=[8], last=[-1], epsilon=1e-5, gain=normal(8))
+    session = sb.Session(save(model))
+    assert fused in operators(session)
+    feeds = {"x": normal(1, 1, 50, 8), "small": normal(1, 1, 2, 8), "empty": normal(1, 1, 0, 8)}
+    with pytest.raises(ValueError, match="must be equal"):
+        session.run(None, feeds)
