@@ -18,12 +18,25 @@ void GraphBudget::spend_on(const Node& node) {
                      " nodes, counting each call of a function, which is the most allowed");
   }
   spend(node.op.size() + node.name.size() + node.outputs.size() * sizeof(Value));
-  for (const auto* names : {&node.inputs, &node.outputs}) {
-    for (const std::string& name : *names) {
-      spend(sizeof(std::string) + name.size());
-    }
+  spend_on(node.inputs);
+  spend_on(node.outputs);
+  spend_on(node.attributes);
+}
+
+void GraphBudget::spend_on(const Function& function) {
+  spend_on(function.inputs);
+  spend_on(function.outputs);
+  spend_on(function.defaults);
+}
+
+void GraphBudget::spend_on(const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    spend(sizeof(std::string) + name.size());
   }
-  for (const auto& [name, attribute] : node.attributes) {
+}
+
+void GraphBudget::spend_on(const Attributes& attributes) {
+  for (const auto& [name, attribute] : attributes) {
     spend(sizeof(Attribute) + name.size());
     std::visit(
         [&]<typename T>(const T& held) {

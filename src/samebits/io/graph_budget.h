@@ -6,14 +6,19 @@
 
 namespace samebits::onnx {
 
-// Both methods throw ValueError once a limit of base/limits.h is passed.
+// Each method throws ValueError once a limit of base/limits.h is passed.
 class GraphBudget {
  public:
   void spend(size_t bytes);
   // Its subgraphs' nodes are counted when they are read.
   void spend_on(const Node& node);
+  // What each call of it copies, beside its nodes.
+  void spend_on(const Function& function);
+  void spend_on(const Attributes& attributes);
 
  private:
+  void spend_on(const std::vector<std::string>& names);
+
   int64_t bytes_ = 0;
   int64_t nodes_ = 0;
 };

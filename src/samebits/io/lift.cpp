@@ -14,6 +14,8 @@ namespace {
 
 constexpr int64_t kOpsetWithBoolMask = 10;
 constexpr int64_t kOpsetWithSoftmaxAxis = 13;
+// Sum and Einsum, among others, become nodes for each input before the reader can count them.
+constexpr size_t kMostLiftedInputs = 10'000;
 
 using Lift = ValueId (*)(GraphBuilder&, const SourceNode&);
 // Gives at least the outputs that are used, or else all that samebits has.
@@ -351,6 +353,10 @@ std::vector<ValueId> lift(GraphBuilder& graph, SourceNode node) {
   const auto found = lifters().find(node.op);
   if (found == lifters().end()) {
     return graph.emit(with_known_attributes(node), node.output_count);
+  }
+  if (node.inputs.size() > kMostLiftedInputs) {
+    throw ValueError("in ", node.label(), ", there are ", node.inputs.size(), " inputs; at most ",
+                     kMostLiftedInputs, " are allowed");
   }
   for (size_t index = 0; index < found->second.required_inputs; ++index) {
     if (node.input(index) == kNoValue) {

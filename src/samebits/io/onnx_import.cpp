@@ -184,6 +184,7 @@ class Importer {
         throw ValueError("its functions and subgraphs are nested more than ", kDeepestNesting,
                          " deep");
       }
+      reading_.budget.spend_on(scope.arguments);
       Scope inner{{given.begin(), given.end()},
                   scope.opset,
                   scope.arguments,
@@ -199,6 +200,9 @@ class Importer {
   }
 
   std::vector<ValueId> add_node(const onnx::Node& written, SourceNode node, const Scope& scope) {
+    if (!written.references.empty()) {
+      reading_.budget.spend_on(node.attributes);
+    }
     if (const onnx::Function* function = function_of(written)) {
       return call(*function, node, scope);
     }
@@ -206,7 +210,11 @@ class Importer {
       return add_control_flow(written, node, scope);
     }
     reading_.widener.adjust_cast(node);
+    const size_t expected = graph_.nodes.size() + 1;
     std::vector<ValueId> results = lift(builder_, node);
+    // An operator that is written out as many nodes was counted as one.
+    const size_t further = std::max(graph_.nodes.size(), expected) - expected;
+    reading_.budget.spend(further * (sizeof(Node) + sizeof(Value)));
     for (ValueId& result : results) {
       result = reading_.widener.result(builder_, node, result);
     }
@@ -387,6 +395,7 @@ class Importer {
       throw ValueError("the function '", function.name, "' calls itself, or is nested more than ",
                        kDeepestNesting, " deep");
     }
+    reading_.budget.spend_on(function);
     Scope scope{{},
                 function.opsets.contains("") ? checked_opset(function.opsets) : caller.opset,
                 node.attributes,

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import samebits as sb
 from samebits import _core
@@ -131,3 +132,40 @@ def test_a_fused_node_checks_the_sizes_that_its_pass_assumed(save, fused):
     feeds = {"x": normal(1, 1, 50, 8), "small": normal(1, 1, 2, 8), "empty": normal(1, 1, 0, 8)}
     with pytest.raises(ValueError, match="must be equal"):
         session.run(None, feeds)
+
+
+def sums(count, inputs):
+    model = build("(float[1] x) => (float[1] y) { y = Neg(x) }")
+    model.graph.node.extend(
+        helper.make_node("Sum", ["x"] * inputs, [f"v{i}"]) for i in range(count)
+    )
+    return model
+
+
+def calls(change):
+    """A thousand calls of a function, which is changed first."""
+    nodes = " ".join(f"v{i} = local.F(x)" for i in range(1000))
+    function = '<domain: "local", opset_import: ["": 21]> F(a) => (b) { b = Relu(a) }'
+    model = build(f"(float[1] x) => (float[1] y) {{ y = Neg(x) {nodes} }} {function}")
+    change(model.functions[0])
+    return model
+
+
+MULTIPLIED = {
+    "one sum": (lambda: sums(1, 10_001), "10001 inputs; at most 10000"),
+    "many sums": (lambda: sums(80, 10_000), "more than 256 MiB"),
+    "a function's inputs": (
+        lambda: calls(lambda function: function.input.append("i" * 2**20)),
+        "more than 256 MiB",
+    ),
+    "a function's defaults": (
+        lambda: calls(lambda f: f.attribute_proto.append(helper.make_attribute("n", "n" * 2**20))),
+        "more than 256 MiB",
+    ),
+}
+
+
+@pytest.mark.parametrize(("make", "message"), MULTIPLIED.values(), ids=MULTIPLIED)
+def test_what_the_reader_multiplies_counts_towards_the_limits(save, make, message):
+    with pytest.raises(sb.ModelError, match=message):
+        sb.Session(save(make()))
