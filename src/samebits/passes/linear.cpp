@@ -104,6 +104,7 @@ void merge_sibling_linears(Graph& graph) {
   std::vector<Node> nodes;
   // By input and precision: where the first such node stands.
   std::map<std::tuple<ValueId, RowScaling, int64_t, ValueId, ValueId, int>, size_t> eldest;
+  std::map<size_t, std::vector<LinearLayer>> layers_at;
   for (Node& node : graph.nodes) {
     // Without a residual a layer needs only its input, so it can move up to its eldest sibling.
     const std::vector<LinearLayer> own =
@@ -117,17 +118,19 @@ void merge_sibling_linears(Graph& graph) {
         eldest.try_emplace({input.value, input.scaling, input.tile_size, input.shift, input.gain,
                             weight_bits(graph, own[0])},
                            nodes.size());
+    layers_at[place->second].push_back(own[0]);
     if (is_first) {
       nodes.push_back(std::move(node));
       continue;
     }
     Node& sibling = nodes[place->second];
-    std::vector<LinearLayer> layers = layers_of(sibling);
-    layers.push_back(own[0]);
-    Node merged = make_linear_node(sibling.name + " + " + node.name, input, layers);
-    merged.outputs = sibling.outputs;
-    merged.outputs.push_back(node.outputs[0]);
-    sibling = std::move(merged);
+    sibling.name += " + " + node.name;
+    sibling.outputs.push_back(node.outputs[0]);
+  }
+  for (const auto& [place, layers] : layers_at) {
+    Node merged = make_linear_node(nodes[place].name, input_of(nodes[place]), layers);
+    merged.outputs = nodes[place].outputs;
+    nodes[place] = std::move(merged);
   }
   graph.nodes = std::move(nodes);
 }
