@@ -4,6 +4,7 @@
 #include "samebits/nodes/linear.h"
 #include "samebits/ops/cast.h"
 #include "samebits/ops/convolution.h"
+#include "samebits/ops/matmul.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {
@@ -82,18 +83,6 @@ void matmul_integer_shapes(Inference& node) {
   }
 }
 
-// Which of an operand's matrices the output's matrix number `index` uses.
-int64_t matrix_of(const Shape& operand, const Shape& batch, int64_t index) {
-  const Shape strides =
-      broadcast_strides(operand.slice(0, std::max(operand.rank() - 2, 0)), batch.rank());
-  int64_t matrix = 0;
-  for (int axis = batch.rank() - 1; axis >= 0; --axis) {
-    matrix += index % batch[axis] * strides[axis];
-    index /= batch[axis];
-  }
-  return matrix;
-}
-
 // The `count` zero points of one matrix, or its only one.
 Tensor zero_points_of(const Tensor& all, DType dtype, int64_t matrix, int64_t count) {
   if (!all || all.count() == 1) {
@@ -118,8 +107,8 @@ void run_matmul_integer(const Call& call) {
   const int64_t columns = b.rank() > 1 ? b.shape().back() : 1;
   const Shape batch = call.output().shape().slice(0, std::max({a.rank(), b.rank(), 2}) - 2);
   call.context.pool.run(batch.count(), [&](int64_t index) {
-    const int64_t left = matrix_of(a.shape(), batch, index);
-    const int64_t right = matrix_of(b.shape(), batch, index);
+    const int64_t left = matrix_of(a, batch, index);
+    const int64_t right = matrix_of(b, batch, index);
     const Tensor matrix(b.dtype(), {depth, columns}, b.data() + right * depth * columns);
     const Int8Weights weights(filters_of(call.context.pool, matrix, 1, true), columns, {},
                               zero_points_of(call.input(3), b.dtype(), right, columns));

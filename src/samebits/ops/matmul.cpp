@@ -11,7 +11,8 @@ namespace {
 
 constexpr int64_t kTaskColumns = 64;
 
-// Which of an operand's matrices takes part in product number `index`.
+}  // namespace
+
 int64_t matrix_of(const Tensor& operand, const Shape& batch, int64_t index) {
   const Shape strides =
       broadcast_strides(operand.shape().slice(0, std::max(operand.rank() - 2, 0)), batch.rank());
@@ -22,8 +23,6 @@ int64_t matrix_of(const Tensor& operand, const Shape& batch, int64_t index) {
   }
   return matrix;
 }
-
-}  // namespace
 
 void matmul(const Context& context, const Tensor& a, const Tensor& b, Tensor& output) {
   if (output.count() == 0) {

@@ -9,4 +9,7 @@ namespace samebits {
 // The caller has checked the shapes.
 void matmul(const Context& context, const Tensor& a, const Tensor& b, Tensor& output);
 
+// Which of an operand's matrices takes part in product number `index` of the batch.
+int64_t matrix_of(const Tensor& operand, const Shape& batch, int64_t index);
+
 }  // namespace samebits
