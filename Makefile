@@ -17,6 +17,8 @@ CLANG_TIDY ?= clang-tidy-22
 CPP_FILES = $(shell find src bindings c examples tests -name '*.h' -o -name '*.cpp' -o -name '*.c')
 ARM_ONLY_FILES = $(wildcard src/samebits/kernels/isa_neon*.cpp)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Without cached bytecode, each of the tests' many processes would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 # ONNX Runtime, a peer in the benchmarks, would report its use over the network.
 export ORT_DISABLE_TELEMETRY := 1
 

@@ -22,7 +22,7 @@ _GROWN = {"batch": (6, 10, 128), "length": (6, 1, 1280), "nodes": (60, 1, 128)}
 def _encoder(layers: int) -> onnx.ModelProto:
     """MiniLM's layers, with no table of positions to limit the length."""
     rng = np.random.default_rng(0)
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     constants = {
         "heads": np.array([0, 0, _HEADS, -1]),
         "joined": np.array([0, 0, -1]),

@@ -24,16 +24,34 @@ constexpr double kWorthwhile = 0.9;
 // No channel is taken for smaller than this share of the mean: other data may use it more.
 constexpr double kSmallestShare = 0.5;
 
+// A mean to which no value adds more than the median, so that one outlier cannot lift the floor
+// above all the other channels.
+double capped_mean(const std::vector<double>& values) {
+  std::vector<double> positive;
+  std::copy_if(values.begin(), values.end(), std::back_inserter(positive),
+               [](double value) { return value > 0; });
+  if (positive.empty()) {
+    return 0;
+  }
+  const auto median = positive.begin() + std::ssize(positive) / 2;
+  std::nth_element(positive.begin(), median, positive.end());
+  const auto count = static_cast<double>(values.size());
+  double total = 0;
+  for (const double value : values) {
+    total += std::min(value, count * *median);
+  }
+  return total / count;
+}
+
 template <typename Value>
 std::vector<double> floored(int64_t count, Value value_of) {
   std::vector<double> values(count);
-  double total = 0;
   for (int64_t i = 0; i < count; ++i) {
     values[i] = value_of(i);
-    total += values[i];
   }
+  const double mean = capped_mean(values);
   for (double& value : values) {
-    value = total > 0 ? std::max(value, kSmallestShare * total / static_cast<double>(count)) : 1;
+    value = mean > 0 ? std::max(value, kSmallestShare * mean) : 1;
   }
   return values;
 }
