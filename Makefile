@@ -32,7 +32,7 @@ test: build-tests .venv/test.stamp
 	scripts/need.sh chromium
 	$(BUILD)/tests/cpp/samebits_tests --gtest_brief=1
 	$(BUILD)/tests/c/c_interface_test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 # The sdist, a wheel and a git checkout, each compiled from nothing and run in a clean environment.
 test-packages: .venv/build.stamp

@@ -30,6 +30,10 @@ function(samebits_add_isa target source)
       list(APPEND options --param=max-inline-insns-single=300 --param=max-inline-insns-auto=100)
     endif()
   endif()
+  if(source MATCHES "vnni" AND CMAKE_CXX_FLAGS MATCHES "-fsanitize=.*undefined")
+    # With UBSan their large tiles take minutes to compile. The other backends have the same loops.
+    list(APPEND options -fno-sanitize=undefined)
+  endif()
   if(SAMEBITS_FUZZ)
     # A kernel's branches say little about a file, and counting them is slow.
     list(APPEND options -fno-sanitize=fuzzer-no-link)

@@ -7,3 +7,5 @@ target_compile_options(c_interface_test PRIVATE -pedantic)
 target_link_libraries(c_interface_test PRIVATE samebits::c)
 samebits_set_flags(c_interface_test)
 add_test(NAME c_interface_test COMMAND c_interface_test)
+# A sanitized library needs the sanitizers' C++ runtime. examples/native links as plain C.
+set_target_properties(c_interface_test PROPERTIES LINKER_LANGUAGE CXX)

@@ -15,8 +15,8 @@
 namespace samebits {
 
 // libFuzzer calls it before the first input. Low limits keep every input quick.
-extern "C" int LLVMFuzzerInitialize(int* /*count*/,
-                                    char*** /*arguments*/) {  // NOLINT(misc-definitions-in-headers)
+// NOLINTNEXTLINE(misc-definitions-in-headers)
+extern "C" int LLVMFuzzerInitialize(int* /*count*/, char*** /*arguments*/) {
   setenv("SAMEBITS_MEMORY_MB", "8", 0);
   setenv("SAMEBITS_MAX_ITERATIONS", "50", 0);
   return 0;

@@ -84,7 +84,7 @@ class ThreadPool::Crew {
       for (int i = 0; i < workers; ++i) {
         workers_.emplace_back([this] { serve(); });
       }
-    } catch (const std::system_error&) {
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
       // The system allows no more threads. Fewer give the same bits.
     }
   }

@@ -1,6 +1,7 @@
 #include "samebits/calib/observer.h"
 
 #include <cmath>
+#include <utility>
 
 #include "samebits/base/checked.h"
 #include "samebits/base/float_mode.h"
@@ -34,7 +35,7 @@ bool is_valid(const Summary& summary, Needs needs) {
   if (needs == Needs::kSquares) {
     return words.size() == SquareSum::kWords && words[0] > 0 && words[0] < INT64_MAX / 2 &&
            std::all_of(words.begin() + 1, words.end(),
-                       [](int64_t digit) { return digit >= 0 && digit <= UINT32_MAX; });
+                       [](int64_t digit) { return std::in_range<uint32_t>(digit); });
   }
   return std::all_of(bins.begin(), bins.end(), [](const auto& bin) { return bin.is_valid(); }) &&
          std::adjacent_find(bins.begin(), bins.end(), [](const auto& a, const auto& b) {

@@ -45,12 +45,10 @@ void with_unary(Unary function, Body body) {
 }
 
 // A NaN on either side wins.
-inline F32 maximum(F32 a, F32 b) {
-  return select(a == a, max(a, b), a);
-}  // NOLINT(misc-redundant-expression)
-inline F32 minimum(F32 a, F32 b) {
-  return select(a == a, min(a, b), a);
-}  // NOLINT(misc-redundant-expression)
+// NOLINTBEGIN(misc-redundant-expression)
+inline F32 maximum(F32 a, F32 b) { return select(a == a, max(a, b), a); }
+inline F32 minimum(F32 a, F32 b) { return select(a == a, min(a, b), a); }
+// NOLINTEND(misc-redundant-expression)
 
 inline void binary(Binary function, const float* a, int64_t a_step, const float* b, int64_t b_step,
                    int64_t count, float* output) {

@@ -61,7 +61,8 @@ inline void multiply_panels(StridedRows input, int64_t rows, int64_t depth, Floa
   for (int64_t panel = 0; panel < panels.count; panel += kFloatTilePanels) {
     const FloatPanels group{panels.data + panel * panels.stride, panels.stride,
                             panels.count - panel};
-    const int64_t step = smaller(kLanes, kFloatTilePanels * 2 * kLanes * kFloatTileRows / rows);
+    const int64_t step =
+        smaller(kLanes, int64_t{2} * kLanes * kFloatTilePanels * kFloatTileRows / rows);
     for (int64_t row = 0; row < rows; row += kFloatTileRows) {
       const Lookahead ahead{
           group.data + kFloatTilePanels * group.stride + row / kFloatTileRows * step * (depth / 2),

@@ -10,9 +10,9 @@ namespace samebits {
 
 // Quantized weights with a channel along their first axis, as int8 whatever they were.
 struct Int8Weights {
-  // `codes` is int8 or uint8. The others have one element, or one for each channel; if they are
+  // `given` is int8 or uint8. The others have one element, or one for each channel; if they are
   // absent, the scale is 1 and the zero point 0.
-  Int8Weights(const Tensor& codes, int64_t channels, const Tensor& scale, const Tensor& zero_point);
+  Int8Weights(const Tensor& given, int64_t channels, const Tensor& scale, const Tensor& zero_point);
   // Throws unless the weight has 8 bits or fewer, and one scale or one for each index of `axis`.
   static Int8Weights of(const QTensor& weight, int64_t axis = 0);
 

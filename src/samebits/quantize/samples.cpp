@@ -32,7 +32,7 @@ Graph with_outputs(Graph graph, std::span<const ValueId> values) {
 Tensor unpadded_rows(const Tensor& tensor, const Feeds& feeds) {
   const int last = std::max(tensor.rank() - 1, 0);
   const int64_t size = tensor.shape().count(last, tensor.rank());
-  const Tensor rows = tensor.reshaped({tensor.shape().count(0, last), size});
+  Tensor rows = tensor.reshaped({tensor.shape().count(0, last), size});
   const auto found = feeds.find("attention_mask");
   if (found == feeds.end() || found->second.count() != rows.shape()[0] || tensor.rank() > 3 ||
       found->second.rank() != 2) {

@@ -234,8 +234,7 @@ Smoothing choose_smoothing(const Kernels& kernels, const Tensor& inputs,
 
 void smooth_inputs(const Smoothing& smoothing, Tensor& inputs) {
   const int64_t size = inputs.shape().back();
-  for (float* row = inputs.data<float>(); row < inputs.data<float>() + inputs.count();
-       row += size) {
+  for (auto* row = inputs.data<float>(); row < inputs.data<float>() + inputs.count(); row += size) {
     std::transform(smoothing.shift.begin(), smoothing.shift.end(), row, row,
                    [](float shift, float x) { return x - shift; });
     std::transform(smoothing.gain.begin(), smoothing.gain.end(), row, row, std::multiplies<>());

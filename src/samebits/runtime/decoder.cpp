@@ -19,7 +19,7 @@ constexpr std::string_view kPastPrefix = "past_key_values";
 // as many tokens.
 constexpr int64_t kPastStep = 128;
 
-Tensor row_of(std::vector<int64_t> values) {
+Tensor row_of(const std::vector<int64_t>& values) {
   return Tensor::of(values).reshaped({1, std::ssize(values)});
 }
 

@@ -11,12 +11,16 @@ namespace emulated_avxvnni {
 extern const Kernels kTable;
 }
 
-[[gnu::constructor]] static void register_backends() {
+namespace {
+
+[[gnu::constructor]] void register_backends() {
   usable_backends();  // detects the CPU
   if (cpu_has_avx2()) {
     add_backend(emulated_avx512vnni::kTable);
     add_backend(emulated_avxvnni::kTable);
   }
 }
+
+}  // namespace
 
 }  // namespace samebits
