@@ -94,7 +94,8 @@ def show(report: Report, page: Path | None, as_json: bool, every_layer: bool) ->
         say(f"         cosine {cosine:.5f} on {count} samples that it did not use")
     _print_outputs(report)
     source = "your data" if report.checked_on == "data" else report.checked_on
-    say(f"verdict  {report.verdict}" + f", on {report.samples} samples of {source}" * bool(source))
+    samples = f"{report.samples} sample{'s' * (report.samples != 1)}"
+    say(f"verdict  {report.verdict}" + f", on {samples} of {source}" * bool(source))
     for line in report.problems + [ADVICE[report.verdict]] * (report.verdict != "good"):
         say(f"         {line}")
     if every_layer:

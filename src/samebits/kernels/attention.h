@@ -60,17 +60,18 @@ inline const float* mask_row(const AttentionHead& head, int64_t query, KeyRange 
 }
 
 // Scales and masks a padded row of scores, and returns the largest.
-inline float mask_scores(const AttentionHead& head, int64_t query, KeyRange keys, float* scores) {
+[[gnu::flatten]] inline float mask_scores(const AttentionHead& head, int64_t query, KeyRange keys,
+                                          float* scores) {
   const float* mask = mask_row(head, query, keys);
   const F32 hidden_below = splat(visible_to(head, query).hidden_below);
   const F32 scale = splat(head.scale);
   F32 largest = splat(-kInfinity);
-  for_each_vector(keys.count, [&](auto at) {
-    const F32 bias = at.read(mask, -kInfinity);
-    const F32 score =
-        select(bias < hidden_below, splat(-kInfinity), load(scores + at.at) * scale + bias);
-    store(scores + at.at, score);
-    largest = max(score, largest);
+  for_each_bundle(0, keys.count, [&](auto at) {
+    const auto bias = at.read(mask, -kInfinity);
+    const auto score = select(bias < hidden_below, splat(-kInfinity),
+                              whole(at).read(scores + at.at) * scale + bias);
+    whole(at).write(scores + at.at, score);
+    for_each_part(score, [&](F32 part) { largest = max(part, largest); });
   });
   return reduce_max(largest);
 }
@@ -110,6 +111,13 @@ inline bool write_context(const AttentionHead& head, int64_t query, const float*
   return reduce_add(poison) == 0;
 }
 
+// A head's rows lie too far apart for the hardware to foresee. The next head's follow them.
+[[gnu::always_inline]] inline void fetch_next_head(StridedRows rows, int64_t row, int64_t size) {
+  for (int64_t at = size; at < 2 * size; at += kLanes) {
+    __builtin_prefetch(rows.data + row * rows.stride + at, 0, 2);
+  }
+}
+
 inline void attend_tile(const AttentionHead& head, KeyRange packed, int64_t query,
                         int64_t queries) {
   const KeyRange needed = keys_visible_to_any(head, query, queries);
@@ -128,6 +136,12 @@ inline void attend_tile(const AttentionHead& head, KeyRange packed, int64_t quer
   }
   float totals[kQueryTile];
   for (int64_t i = 0; i < queries; ++i) {
+    if (head.cached_keys == 0) {
+      fetch_next_head(head.query, query + i, head.key_size);
+      fetch_next_head(head.key, query + i, head.key_size);
+      fetch_next_head(head.value, query + i, head.value_size);
+      fetch_next_head({head.output, head.output_stride}, query + i, head.value_size);
+    }
     float* scores = head.scores + i * scores_stride;
     totals[i] = exponentiate(scores, scores_stride, largest[i], scores);
   }

@@ -156,8 +156,8 @@ inline void int8_product(const Int8Product& product) {
   for (int64_t column = 0; column < product.columns; column += kPanelColumns) {
     multiply_panel(layout, product.rows, product.panels + column * product.quads * kQuad,
                    product.quads, sums);
-    at_panel(column, product.columns,
-             [&](auto at) { finish_int8_panel(product, sums, at, centre_of); });
+    for_each_bundle(column, smaller(column + kPanelColumns, product.columns),
+                    [&](auto at) { finish_int8(product, product.rows, sums, at, centre_of); });
   }
 }
 

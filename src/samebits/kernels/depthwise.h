@@ -25,7 +25,7 @@ void sum_taps(int64_t rows, int64_t steps, Vector zero, T* sums, Step step) {
 
 [[gnu::flatten]] inline void float_depthwise(const FloatDepthwise& job) {
   alignas(64) float sums[kBlockRows * kLanes];
-  for_each_vector(job.channels, [&, job](auto at) {
+  for_each_vector_from(0, job.channels, [&, job](auto at) {
     sum_taps(job.rows, job.taps, splat(0.0F), sums, [&](F32 sum, int64_t row, int64_t tap) {
       return fma(at.read(job.pixels[row * job.taps + tap]),
                  at.read(job.weights + tap * job.channels), sum);
@@ -34,11 +34,35 @@ void sum_taps(int64_t rows, int64_t steps, Vector zero, T* sums, Step step) {
   });
 }
 
+// A bundle has work enough in one pixel, so it is finished in registers.
+template <typename Position>
+[[gnu::noinline]] void code_depthwise_bundle(const CodeDepthwise& job, Position at) {
+  finish_sums(
+      job.finish, job.rows, at, splat(-job.parameters.zero_point) * at.read(job.weight_sums),
+      [at, pixels = job.pixels, taps = job.taps, channels = job.channels,
+       weights = job.weights + 2 * at.at](int64_t row) {
+        auto sums = filled(at, splat(0));
+        const uint8_t* const* own = pixels + row * taps;
+        for (int64_t tap = 0; tap < taps; tap += 2) {
+          add_pair_products(sums.parts, own[tap] + at.at, own[tap + 1] + at.at,
+                            weights + tap * channels);
+        }
+        return sums;
+      },
+      [scale = job.parameters.scale](int64_t) { return scale; });
+}
+
 [[gnu::flatten]] inline void code_depthwise(const CodeDepthwise& job) {
   alignas(64) int32_t sums[kBlockRows * kLanes];
   const int64_t taps = job.taps;
   const int64_t channels = job.channels;
-  for (int64_t next = 0; next < channels; next += kLanes) {
+  int64_t next = 0;
+  if constexpr (kBundleVectors > 1) {
+    for (; next + kBundleLanes <= channels; next += kBundleLanes) {
+      code_depthwise_bundle(job, WholeBundle{next});
+    }
+  }
+  for (; next < channels; next += kLanes) {
     // The last vector overlaps the one before it, so that no load passes a pixel's end.
     const int64_t first = smaller(next, channels - kLanes);
     const int16_t* weights = job.weights + 2 * first;

@@ -40,7 +40,7 @@ void with_unary(Unary function, Body body) {
 [[gnu::flatten, gnu::noinline]] inline void unary(Unary function, const float* input, int64_t count,
                                                   float* output) {
   with_unary(function, [=](auto apply) {
-    for_each_vector(count, [=](auto at) { at.write(output, apply(at.read(input))); });
+    for_each_vector_from(0, count, [=](auto at) { at.write(output, apply(at.read(input))); });
   });
 }
 

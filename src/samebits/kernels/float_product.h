@@ -79,20 +79,14 @@ inline void multiply_panels(StridedRows input, int64_t rows, int64_t depth, Floa
 }
 
 inline void float_product(const FloatProduct& product) {
-  constexpr int64_t kWidth = kFloatTilePanels * kPanelColumns;
-  alignas(64) float sums[kBlockRows * kWidth];
-  for (int64_t column = 0; column < product.columns; column += kWidth) {
+  static_assert(kFloatTilePanels == kBundleVectors);
+  alignas(64) float sums[kBlockRows * kBundleLanes];
+  for (int64_t column = 0; column < product.columns; column += kBundleLanes) {
     const FloatPanels panels{product.panels + column * product.depth, product.depth * kLanes,
-                             vectors_for(smaller(kWidth, product.columns - column))};
-
+                             vectors_for(smaller(kBundleLanes, product.columns - column))};
     multiply_panels({product.input, product.input_stride}, product.rows, product.depth, panels,
-                    sums, kWidth);
-    for (int64_t panel = 0; panel < panels.count; ++panel) {
-      at_panel(column + panel * kLanes, product.columns, [&](auto at) {
-        finish_rows(product.epilogue, product.rows, at,
-                    [&](int64_t row) { return load(sums + row * kWidth + panel * kLanes); });
-      });
-    }
+                    sums, kBundleLanes);
+    finish_floats(product.epilogue, product.rows, column, product.columns, sums);
   }
 }
 

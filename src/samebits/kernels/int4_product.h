@@ -8,6 +8,9 @@ namespace samebits::SAMEBITS_ISA {
 
 // Up to this many rows read the nibbles in place. More repay unpacking them once.
 inline constexpr int kRowsInPlace = 2;
+// With registers for bundles, half a tile leaves room to hold the float sums too.
+inline constexpr bool kHoldsSums = kBundleVectors > 1;
+inline constexpr int kInt4TileRows = kHoldsSums ? kInt8TileRows / 2 : kInt8TileRows;
 // As many groups as fill 16 KiB once they are unpacked.
 inline constexpr int64_t kUnpackedGroups = 32 / kInt8TilePanels;
 // A panel's group is this many vectors of nibbles, and twice as many of bytes.
@@ -135,6 +138,11 @@ struct Int4Tile {
 
 template <int Rows, int Panels, typename Groups>
 [[gnu::noinline, gnu::flatten]] void int4_tile(const Int4Tile job, const Groups& source) {
+  const auto sums_at = [=](int i) {
+    return job.sums + i / Panels * kInt8TileWidth + i % Panels * kPanelColumns;
+  };
+  F32 held[Rows * Panels];
+  unrolled<kHoldsSums ? Rows * Panels : 0>([&]<int I>(Count<I>) { held[I] = load(sums_at(I)); });
   for (int64_t group = 0; group < job.groups; ++group) {
     I32 tile[Rows][Panels];
     for_each_quad([&]<int Quad>(Count<Quad>) {
@@ -153,10 +161,15 @@ template <int Rows, int Panels, typename Groups>
       const GroupParameters row = job.parameters[I / Panels * job.row_groups + group];
       const F32 exact = fma(source.zero_points(I % Panels, group), splat(row.negated_sum),
                             to_float(nibble_sums(tile[I / Panels][I % Panels])));
-      float* sums = job.sums + I / Panels * kInt8TileWidth + I % Panels * kPanelColumns;
-      store(sums, fma(exact, splat(row.scale) * source.scales(I % Panels, group), load(sums)));
+      const F32 scale = splat(row.scale) * source.scales(I % Panels, group);
+      if constexpr (kHoldsSums) {
+        held[I] = fma(exact, scale, held[I]);
+      } else {
+        store(sums_at(I), fma(exact, scale, load(sums_at(I))));
+      }
     });
   }
+  unrolled<kHoldsSums ? Rows * Panels : 0>([&]<int I>(Count<I>) { store(sums_at(I), held[I]); });
 }
 
 template <int MostRows, typename Groups>
@@ -192,14 +205,9 @@ inline void int4_product(const Int4Product& product) {
          first += kUnpackedGroups) {
       const int64_t groups = smaller(kUnpackedGroups, product.groups - first);
       unpack_groups({product, panel, first}, panels, groups, unpacked);
-      multiply_groups<kInt8TileRows>(product, first, groups, panels, unpacked, sums);
+      multiply_groups<kInt4TileRows>(product, first, groups, panels, unpacked, sums);
     }
-    for (int64_t i = 0; i < panels; ++i) {
-      at_panel(column + i * kLanes, product.columns, [&](auto at) {
-        finish_rows(product.epilogue, product.rows, at,
-                    [&](int64_t row) { return load(sums + row * kInt8TileWidth + i * kLanes); });
-      });
-    }
+    finish_floats(product.epilogue, product.rows, column, product.columns, sums);
   }
 }
 

@@ -101,6 +101,21 @@ struct RowQuantization {
   int32_t zero_point;  // among the unsigned codes
 };
 
+// Rows that each get a scale of their own. What is quantized is (x - shift) * gain.
+struct DynamicRows {
+  const float* input;
+  int64_t input_stride;
+  int64_t rows;
+  int64_t count;
+  // Either may be null.
+  const float* shift;
+  const float* gain;
+  RowScaling scaling;
+  uint8_t* codes;
+  int64_t code_stride;
+  RowQuantization* parameters;
+};
+
 // What becomes of exact sums. One of the three outputs is not null, and epilogue.output_stride
 // serves for each. The arrays have an element for each column.
 struct SumFinish {
@@ -312,6 +327,7 @@ struct Kernels {
   void (*int8_product)(const Int8Product& product);
   RowQuantization (*quantize_row)(const float* input, int64_t count, RowScaling scaling,
                                   uint8_t* codes);
+  void (*quantize_rows)(const DynamicRows& job);
   // Null, or what a packed panel needs: adds kCodeOffset to it, and lowers each chunk's limits.
   void (*offset_panel)(int8_t* panel, int64_t quads, ChainLimits* limits);
 
@@ -332,8 +348,8 @@ struct Kernels {
   void (*attention)(const AttentionHead& head);
 
   void (*softmax)(const float* input, int64_t count, float* output);
-  void (*layer_norm)(const float* input, int64_t count, const float* gain, const float* bias,
-                     float epsilon, float* output);
+  void (*layer_norm)(const float* input, int64_t rows, int64_t count, const float* gain,
+                     const float* bias, float epsilon, float* output);
   void (*rms_norm)(const float* input, int64_t count, const float* gain, float epsilon,
                    float* output);
   // output = x * cosines + concat(-second half of x, first half of x) * sines

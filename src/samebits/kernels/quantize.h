@@ -1,7 +1,7 @@
 // Quantize and dequantize, each defined once, and the ranges that scales are made from.
 #pragma once
 #include "samebits/kernels/kernels.h"
-#include "samebits/simd/common.h"
+#include "samebits/simd/bundle.h"
 
 namespace samebits::SAMEBITS_ISA {
 
@@ -19,7 +19,9 @@ struct Requantize {
   explicit Requantize(const CodeRange& range)
       : zero_point(splat(range.zero_point)),
         lowest(splat(range.lowest)),
-        highest(splat(range.highest)) {}
+        highest(splat(range.highest)),
+        zero_code(static_cast<uint8_t>(range.zero_point)),
+        lowest_code(static_cast<uint8_t>(range.lowest)) {}
 
   I32 operator()(F32 sum, F32 multiplier) const {
     return quantize_lanes(sum, multiplier, zero_point, lowest, highest);
@@ -34,9 +36,39 @@ struct Requantize {
     store_bytes(codes, centred(first), centred(second), kCodeOffset);
   }
 
+  // A bundle is narrowed by saturating, which does the lower half of the clamp. NaN converts to
+  // the smallest integer, so it still ends as `lowest`.
+  template <typename Floats, typename Multipliers>
+  void store_bundle(const Floats& sums, const Multipliers& multipliers, uint8_t* codes) const {
+    const auto rounded =
+        on_parts([](F32 x) { return to_int(x); }, min(highest - zero_point, sums * multipliers));
+    store_codes(codes, rounded.parts, zero_code, lowest_code);
+  }
+
+  // `sum_at(position)` gives the floats of a run of `count`.
+  template <typename SumAt>
+  void store_run(int64_t count, F32 multiplier, uint8_t* codes, SumAt sum_at) const {
+    int64_t done = 0;
+    if constexpr (kBundleVectors > 1) {
+      for (; done + kBundleLanes <= count; done += kBundleLanes) {
+        store_bundle(sum_at(WholeBundle{done}), multiplier, codes + done);
+      }
+    }
+    for (constexpr int64_t kPair = int64_t{2} * kLanes; done + kPair <= count; done += kPair) {
+      store_pair(sum_at(WholeVector{done}), sum_at(WholeVector{done + kLanes}), multiplier,
+                 codes + done);
+    }
+    for (; done < count; done += kLanes) {
+      const PartVector at{done, smaller(kLanes, count - done)};
+      at.write(codes, (*this)(sum_at(at), multiplier));
+    }
+  }
+
   F32 zero_point;
   F32 lowest;
   F32 highest;
+  uint8_t zero_code;
+  uint8_t lowest_code;
 };
 
 // Narrowing is the dearest step, so byte codes with one scale go two vectors at a time. They are
@@ -128,7 +160,35 @@ inline void dequantize(const void* codes, CodeType type, int64_t count, const Af
   }
 }
 
-// Adding +0 also turns -0 into +0, so that a range does not depend on the order of its elements.
+// +0 where every part is finite, else NaN.
+template <typename Floats>
+F32 flaws_of(const Floats& floats) {
+  F32 flaws = nan_unless_finite(part_of<0>(floats));
+  if constexpr (kIsBundle<Floats>) {
+    unrolled<kBundleVectors - 1>(
+        [&]<int Part>(Count<Part>) { flaws = fma(floats.parts[Part + 1], splat(0.0F), flaws); });
+  }
+  return flaws;
+}
+
+// A range for each lane. Adding +0 turns -0 into +0, so that the order of elements does not matter.
+struct LaneRanges {
+  template <typename Floats>
+  void widen(const Floats& floats) {
+    for_each_part(floats, [&](F32 x) {
+      lows = min(x, lows);
+      highs = max(x, highs);
+    });
+    poison = poison + flaws_of(floats);
+  }
+  float low() const { return reduce_add(poison) - reduce_max(splat(0.0F) - lows); }
+  float high() const { return reduce_max(highs + splat(0.0F)); }
+
+  F32 lows = splat(0.0F);
+  F32 highs = splat(0.0F);
+  F32 poison = splat(0.0F);
+};
+
 inline void widen_range(const float* input, int64_t count, bool per_element, float* low,
                         float* high) {
   const F32 zero = splat(0.0F);
@@ -140,35 +200,10 @@ inline void widen_range(const float* input, int64_t count, bool per_element, flo
     });
     return;
   }
-  F32 lows = splat(*low);
-  F32 highs = splat(*high);
-  F32 poison = zero;
-  for_each_vector(count, [&](auto at) {
-    const F32 x = at.read(input, *input);
-    lows = min(x, lows);
-    highs = max(x, highs);
-    poison = poison + nan_unless_finite(x);
-  });
-  *low = reduce_add(poison) - reduce_max(zero - lows);
-  *high = reduce_max(highs + zero);
-}
-
-inline RowQuantization quantize_row(const float* input, int64_t count, RowScaling scaling,
-                                    uint8_t* codes) {
-  constexpr float kTop = UINT8_MAX;
-  float low = 0;
-  float high = 0;
-  widen_range(input, count, false, &low, &high);
-  const bool is_affine = scaling == RowScaling::kAffine;
-  // A NaN in `low` reaches the scale either way.
-  const float exact = is_affine ? (high - low) / kTop : (high > -low ? high : -low) / (kTop / 2);
-  const float scale = exact < kSmallestScale ? 1 : exact;
-  const float zero_point =
-      is_affine ? reduce_max(clamp(round(splat(-low / scale)), splat(0.0F), splat(kTop)))
-                : kCodeOffset;
-  const float inverse = 1 / scale;
-  quantize({input, count, {&inverse, &zero_point, false}, false, 0, kTop, CodeType::kUInt8, codes});
-  return {scale, static_cast<int32_t>(zero_point)};
+  LaneRanges ranges{splat(*low), splat(*high)};
+  for_each_vector(count, [&](auto at) { ranges.widen(at.read(input, *input)); });
+  *low = ranges.low();
+  *high = ranges.high();
 }
 
 }  // namespace samebits::SAMEBITS_ISA

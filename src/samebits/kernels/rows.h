@@ -16,10 +16,10 @@ inline float sum(const float* input, int64_t count) {
 [[gnu::flatten]] inline float exponentiate(const float* input, int64_t count, float largest,
                                            float* output) {
   F32 total = splat(0.0F);
-  for_each_vector(count, [&](auto at) {
-    const F32 e = exp_nonpositive(at.read(input, -kInfinity) - splat(largest));
-    at.write(output, e);
-    total = total + e;
+  for_each_bundle(0, count, [&](auto at) {
+    const auto powers = exp_nonpositive(at.read(input, -kInfinity) - splat(largest));
+    at.write(output, powers);
+    for_each_part(powers, [&](F32 part) { total = total + part; });
   });
   return reduce_add(total);
 }
@@ -31,20 +31,37 @@ inline void softmax(const float* input, int64_t count, float* output) {
   for_each_vector(count, [&](auto at) { at.write(output, at.read(output) * inverse); });
 }
 
-inline void layer_norm(const float* input, int64_t count, const float* gain, const float* bias,
-                       float epsilon, float* output) {
+// A bundle holds the same columns of several rows, whose sums need not wait for each other.
+[[gnu::flatten]] inline void layer_norm(const float* input, int64_t rows, int64_t count,
+                                        const float* gain, const float* bias, float epsilon,
+                                        float* output) {
   const auto size = static_cast<float>(count);
-  const float mean = sum(input, count) / size;
-  F32 squares = splat(0.0F);
-  for_each_vector(count, [&](auto at) {
-    const F32 centred = at.read(input, mean) - splat(mean);
-    squares = fma(centred, centred, squares);
-  });
-  const F32 inverse = splat(1 / __builtin_sqrtf(reduce_add(squares) / size + epsilon));
-  for_each_vector(count, [&](auto at) {
-    const F32 shift = bias != nullptr ? at.read(bias) : splat(0.0F);
-    at.write(output, fma((at.read(input) - splat(mean)) * inverse, at.read(gain), shift));
-  });
+  for (int64_t row = 0; row < rows; row += kBundleVectors) {
+    // The last row stands in for those that are missing.
+    const auto starts =
+        bundle_of([=]<int Part>(Count<Part>) { return smaller(row + Part, rows - 1) * count; });
+    const auto read = [&](auto at, auto fill) {
+      return on_parts([=](int64_t start, float x) { return at.read(input + start, x); }, starts,
+                      fill);
+    };
+    auto sums = bundle_of([](auto) { return splat(0.0F); });
+    auto squares = sums;
+    for_each_vector_from(0, count, [&](auto at) { sums = sums + read(at, 0.0F); });
+    const auto means = on_parts([=](F32 x) { return reduce_add(x) / size; }, sums);
+    const auto centres = on_parts([](float x) { return splat(x); }, means);
+    for_each_vector_from(0, count, [&](auto at) {
+      const auto centred = read(at, means) - centres;
+      squares = fma(centred, centred, squares);
+    });
+    const auto inverses = on_parts(
+        [=](F32 x) { return splat(1 / __builtin_sqrtf(reduce_add(x) / size + epsilon)); }, squares);
+    for_each_vector_from(0, count, [&](auto at) {
+      const auto y =
+          fma((read(at, 0.0F) - centres) * inverses, at.read(gain), read_or(at, bias, 0));
+      unrolled<kBundleVectors>(
+          [&]<int Part>(Count<Part>) { at.write(output + starts.parts[Part], y.parts[Part]); });
+    });
+  }
 }
 
 inline void rms_norm(const float* input, int64_t count, const float* gain, float epsilon,

@@ -5,6 +5,7 @@
 #include "samebits/kernels/bags.h"
 #include "samebits/kernels/combine_codes.h"
 #include "samebits/kernels/depthwise.h"
+#include "samebits/kernels/dynamic_rows.h"
 #include "samebits/kernels/elementwise.h"
 #include "samebits/kernels/float_product.h"
 #include "samebits/kernels/int4_product.h"
@@ -24,6 +25,7 @@ constexpr Kernels make_table(const char* name,
       .float_product = float_product,
       .int8_product = int8_product,
       .quantize_row = quantize_row,
+      .quantize_rows = quantize_rows,
       .offset_panel = offset_panel,
       .quantize_groups = quantize_groups,
       .int4_product = int4_product,

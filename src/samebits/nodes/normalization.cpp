@@ -106,11 +106,10 @@ void run_layer_norm(const Call& call) {
   const float epsilon = call.node.attributes.real("epsilon", kDefaultEpsilon);
   call.context.pool.for_ranges(
       size == 0 ? 0 : call.output().count() / size, size, [&](int64_t begin, int64_t end) {
-        for (int64_t row = begin; row < end; ++row) {
-          call.context.kernels.layer_norm(call.input(0).data<float>() + row * size, size,
-                                          call.input(1).data<float>(), call.input(2).data<float>(),
-                                          epsilon, call.output().data<float>() + row * size);
-        }
+        call.context.kernels.layer_norm(call.input(0).data<float>() + begin * size, end - begin,
+                                        size, call.input(1).data<float>(),
+                                        call.input(2).data<float>(), epsilon,
+                                        call.output().data<float>() + begin * size);
       });
 }
 
@@ -155,7 +154,7 @@ void run_group_norm(const Call& call) {
         std::fill_n(gain + i * area, area, call.input(1).data<float>()[channel]);
         std::fill_n(bias + i * area, area, call.input(2).data<float>()[channel]);
       }
-      call.context.kernels.layer_norm(call.input(0).data<float>() + row * size, size, gain, bias,
+      call.context.kernels.layer_norm(call.input(0).data<float>() + row * size, 1, size, gain, bias,
                                       epsilon, call.output().data<float>() + row * size);
     }
   });

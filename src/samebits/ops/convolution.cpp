@@ -164,10 +164,11 @@ void Convolution::run(ThreadPool& pool, const Window& window, const CodeImages& 
                 [&](int64_t sample) { return parameters_of(images, sample).zero_point; },
                 reinterpret_cast<std::byte*>(block.row(0)), block.stride());
           }
-          for (int64_t row = 0; row < part.rows; ++row) {
-            block.parameters(row) = images.parameters.size() == 1
-                                        ? images.parameters[0]
-                                        : images.parameters[(part.row + row) / pixels];
+          for (int64_t row = 0; row < part.rows;) {
+            const int64_t sample = (part.row + row) / pixels;
+            const int64_t end = std::min(part.rows, (sample + 1) * pixels - part.row);
+            std::fill_n(&block.parameters(row), end - row, parameters_of(images, sample));
+            row = end;
           }
           block.seal();
           block.multiply(matrices_[group], column, columns,

@@ -103,7 +103,7 @@ void add_functions(const Context& context, const Tensor& x, Digest& digest) {
   }
   context.kernels.softmax(x.data<float>(), x.count(), y.data<float>());
   digest.add(y);
-  context.kernels.layer_norm(x.data<float>(), x.count(), x.data<float>(), x.data<float>(), 1e-5F,
+  context.kernels.layer_norm(x.data<float>(), 1, x.count(), x.data<float>(), x.data<float>(), 1e-5F,
                              y.data<float>());
   digest.add(y);
   context.kernels.rms_norm(x.data<float>(), x.count(), x.data<float>(), 1e-5F, y.data<float>());

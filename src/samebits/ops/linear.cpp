@@ -154,8 +154,8 @@ QTensor Linear::operator()(ThreadPool& pool, const QTensor& x, const Quantizatio
   return {result, storage};
 }
 
-void Linear::prepare_rows(const LinearRows& input, const ProductPart& part,
-                          FunctionRef<void(int64_t, const float*)> take) const {
+GroupBlock Linear::quantize_groups(const LinearRows& input, const ProductPart& part) const {
+  GroupBlock groups(*kernels_, part.rows, depth_);
   thread_local ReusedBuffer buffer;
   auto* smoothed = reinterpret_cast<float*>(buffer.reserve(bytes_of(DType::kFloat32, {depth_})));
   for (int64_t row = 0; row < part.rows; ++row) {
@@ -167,8 +167,9 @@ void Linear::prepare_rows(const LinearRows& input, const ProductPart& part,
         x = smoothed;
       }
     }
-    take(row, x);
+    groups.quantize_row(row, x);
   }
+  return groups;
 }
 
 std::span<CodeBlock> Linear::quantize_tiles(const LinearRows& input,
@@ -181,13 +182,15 @@ std::span<CodeBlock> Linear::quantize_tiles(const LinearRows& input,
   for (const Int8Matrix& tile : int8_) {
     tiles.emplace_back(*kernels_, part.rows, tile.depth(), scratch + bytes * std::ssize(tiles));
   }
-  prepare_rows(input, part, [&](int64_t row, const float* x) {
-    for (size_t tile = 0; tile < tiles.size(); ++tile) {
-      tiles[tile].parameters(row) = kernels_->quantize_row(
-          x + tile * tile_size, int8_[tile].depth(), input.scaling, tiles[tile].row(row));
-    }
-  });
-  for (CodeBlock& tile : tiles) {
+  for (int64_t index = 0; index < std::ssize(tiles); ++index) {
+    const int64_t k = index * tile_size;
+    const auto from_k = [k](const float* vector) {
+      return vector != nullptr ? vector + k : vector;
+    };
+    CodeBlock& tile = tiles[index];
+    kernels_->quantize_rows({input.x + part.row * depth_ + k, depth_, part.rows,
+                             int8_[index].depth(), from_k(input.shift), from_k(input.gain),
+                             input.scaling, tile.row(0), tile.stride(), &tile.parameters(0)});
     tile.seal();
   }
   return tiles;
@@ -223,9 +226,7 @@ void Linear::run(ThreadPool& pool, const LinearRows& input, std::span<const Line
     std::span<CodeBlock> tiles;
     std::optional<GroupBlock> groups;
     if (first.int4_) {
-      groups.emplace(kernels, part.rows, depth);
-      first.prepare_rows(input, part,
-                         [&](int64_t row, const float* x) { groups->quantize_row(row, x); });
+      groups.emplace(first.quantize_groups(input, part));
     } else if (!first.int8_.empty()) {
       tiles = first.quantize_tiles(input, part);
     }

@@ -71,9 +71,7 @@ class Linear {
   const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
   void multiply_codes(ThreadPool& pool, const QTensor& x, const ProductOutput& output) const;
 
-  // Calls take(row, its prepared elements) for each row of a part.
-  void prepare_rows(const LinearRows& input, const ProductPart& part,
-                    FunctionRef<void(int64_t, const float*)> take) const;
+  GroupBlock quantize_groups(const LinearRows& input, const ProductPart& part) const;
   std::span<CodeBlock> quantize_tiles(const LinearRows& input, const ProductPart& part) const;
   void multiply_tiles(std::span<CodeBlock> tiles, int64_t column, int64_t columns,
                       const ProductOutput& output) const;

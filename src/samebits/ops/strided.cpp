@@ -56,6 +56,7 @@ void transpose_matrices(ThreadPool& pool, const T* input, int64_t count, int64_t
       for (int64_t row = 0; row < rows; ++row) {
         const T* from = input + corner + row * columns + first;
         T* to = output + corner + first * rows + row;
+#pragma GCC unroll 8
         for (int64_t i = 0; i < width; ++i) {
           std::memcpy(to + i * rows, from + i, sizeof(T));
         }

@@ -88,6 +88,23 @@ inline void store_bytes(uint8_t* to, I32 first, I32 second, uint8_t flip) {
   store_128(to + kLanes, _mm_xor_si128(_mm512_cvtepi32_epi8(second.all), bits));
 }
 
+// Swaps the rows and columns of a 4 x 4 matrix of lanes. Packing and unpacking do that too.
+inline __m512i transpose_lanes(__m512i x) {
+  const __m512i order = _mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0);
+  return _mm512_permutexvar_epi32(order, x);
+}
+
+// Only for backends with bundles: max(x + zero_point, lowest) of a whole one, none of it over 255.
+inline void store_codes(uint8_t* to, const I32 (&x)[4], uint8_t zero_point, uint8_t lowest) {
+  const auto words = [=](I32 first, I32 second) {
+    return _mm512_adds_epi16(_mm512_packs_epi32(first.all, second.all),
+                             _mm512_set1_epi16(zero_point));
+  };
+  const __m512i bytes = _mm512_max_epu8(_mm512_packus_epi16(words(x[0], x[1]), words(x[2], x[3])),
+                                        _mm512_set1_epi8(static_cast<char>(lowest)));
+  _mm512_storeu_si512(to, transpose_lanes(bytes));
+}
+
 inline F32 nan_to_zero(F32 x) {
   return select({_mm512_cmp_ps_mask(x.all, x.all, _CMP_ORD_Q)}, x, splat(0.0F));
 }
@@ -113,7 +130,13 @@ CodeQuad splat_code_quad(const uint8_t* step) {
   return splat(load_32(step + 4 * Quad));
 }
 inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
+#if defined(__AVX512VNNI__) && !defined(__clang__)
+  // With the intrinsic, g++ keeps each sum in two types, and spills half a tile in its loop.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums.all) : "v"(codes.all), "v"(weights.all));
+  return sums;
+#else
   return {_mm512_dpbusd_epi32(sums.all, codes.all, weights.all)};
+#endif
 }
 
 inline I32 add_nibble_products(I32 sums, const int8_t* codes, I32 weights) {
@@ -124,6 +147,23 @@ inline I32 nibble_sums(I32 sums) { return sums; }
 inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
   const I32 pairs = load(a) | shift_left<16>(load(b));
   return {_mm512_dpwssd_epi32(sums.all, pairs.all, _mm512_loadu_si512(weights))};
+}
+
+// The same for a bundle.
+inline void add_pair_products(I32 (&sums)[4], const uint8_t* a, const uint8_t* b,
+                              const int16_t* weights) {
+  const __m512i first = transpose_lanes(_mm512_loadu_si512(a));
+  const __m512i second = transpose_lanes(_mm512_loadu_si512(b));
+  const __m512i low = _mm512_unpacklo_epi8(first, second);
+  const __m512i high = _mm512_unpackhi_epi8(first, second);
+  const auto add = [&](int64_t part, __m512i pairs) {
+    sums[part].all =
+        _mm512_dpwssd_epi32(sums[part].all, pairs, _mm512_loadu_si512(weights + 2 * part * kLanes));
+  };
+  add(0, _mm512_unpacklo_epi8(low, splat(0).all));
+  add(1, _mm512_unpackhi_epi8(low, splat(0).all));
+  add(2, _mm512_unpacklo_epi8(high, splat(0).all));
+  add(3, _mm512_unpackhi_epi8(high, splat(0).all));
 }
 
 }  // namespace samebits::SAMEBITS_ISA

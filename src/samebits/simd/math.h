@@ -1,15 +1,16 @@
 // The elementary functions, from the same polynomials on every instruction set. The coefficients
 // are weighted minimax fits, highest power first; docs/numerics.md states the errors.
 #pragma once
-#include "samebits/simd/common.h"
+#include "samebits/simd/bundle.h"
 
 namespace samebits::SAMEBITS_ISA {
 
-template <int N>
-[[gnu::always_inline]] inline F32 polynomial(F32 x, const float (&coefficients)[N]) {
-  F32 sum = splat(coefficients[0]);
+// `Floats` is F32 or a bundle of it.
+template <typename Floats, int N>
+Floats polynomial(Floats x, const float (&coefficients)[N]) {
+  Floats sum = fma(splat(coefficients[0]), x, splat(coefficients[1]));
 #pragma GCC unroll 16
-  for (int i = 1; i < N; ++i) {
+  for (int i = 2; i < N; ++i) {
     sum = fma(sum, x, splat(coefficients[i]));
   }
   return sum;
@@ -18,37 +19,43 @@ template <int N>
 // Adding this rounds a small float to an integer n, and leaves n + 127 in the low bits.
 inline constexpr float kExponentShifter = 0x1.8p23F + 127;
 
-inline F32 power_of_two(F32 shifted) { return from_bits(shift_left<23>(bits_of(shifted))); }
+template <typename Floats>
+Floats power_of_two(Floats shifted) {
+  return on_parts([](F32 x) { return from_bits(shift_left<23>(bits_of(x))); }, shifted);
+}
 
+template <typename Floats>
 struct ExpParts {
-  F32 fraction;
-  F32 shifted;
+  Floats fraction;
+  Floats shifted;
 };
 
-[[gnu::always_inline]] inline ExpParts exp_parts(F32 x) {
+template <typename Floats>
+ExpParts<Floats> exp_parts(Floats x) {
   constexpr float kLog2E = 1.44269502F;
   constexpr float kLn2High = 0.693147182F;
   constexpr float kLn2Low = -1.90465421e-9F;
   constexpr float kSeries[] = {
       0.00138145592F, 0.0083687352F, 0.041668389F, 0.166665211F, 0.49999994F, 1, 1};
-  const F32 shifted = fma(x, splat(kLog2E), splat(kExponentShifter));
-  const F32 n = shifted - splat(kExponentShifter);
-  const F32 r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
+  const Floats shifted = fma(x, splat(kLog2E), splat(kExponentShifter));
+  const Floats n = shifted - splat(kExponentShifter);
+  const Floats r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
   return {polynomial(r, kSeries), shifted};
 }
 
 inline constexpr float kExpIsZeroBelow = -87;
 
 // exp for x <= 0, which needs no care for overflow.
-[[gnu::always_inline]] inline F32 exp_nonpositive(F32 x) {
-  const ExpParts parts = exp_parts(x);
+template <typename Floats>
+Floats exp_nonpositive(Floats x) {
+  const auto parts = exp_parts(x);
   return select(x < splat(kExpIsZeroBelow), splat(0.0F),
                 parts.fraction * power_of_two(parts.shifted));
 }
 
 inline F32 exp(F32 x) {
   constexpr float kOverflowed = 89;
-  const ExpParts parts = exp_parts(min(splat(kOverflowed), x));
+  const auto parts = exp_parts(min(splat(kOverflowed), x));
   // 2^128 is not a float, so positive powers are applied in two steps.
   const F32 held_back = select(splat(0.0F) < x, splat(1.0F), splat(0.0F));
   const F32 result =
@@ -89,22 +96,26 @@ inline F32 sigmoid(F32 x) {
 }
 
 // NaN stays NaN.
-inline F32 relu(F32 x) { return max(splat(0.0F), x); }
+template <typename Floats>
+Floats relu(Floats x) {
+  return max(splat(0.0F), x);
+}
 
 // gelu(x) = relu(x) - |x| Q(|x|), where Q is the normal distribution's upper tail. log2 Q is nearly
 // a parabola, so one short polynomial and a power of two replace erf's two branches.
-[[gnu::always_inline]] inline F32 gelu(F32 x) {
+template <typename Floats>
+Floats gelu(Floats x) {
   constexpr float kTailEnds = 6;
   constexpr float kLog2Tail[] = {
       8.85841291e-06F, -5.76971142e-05F, -0.000406979845F, 0.00736312428F,
       -0.0526666045F,  -0.459164321F,    -1.15110886F,     -1};
   constexpr float kExp2[] = {0.00132647273F, 0.00967151299F, 0.0555073358F,
                              0.240222424F,   0.693147004F,   1};
-  const F32 size = abs(x);
-  const F32 t = select(size < splat(kTailEnds), size, splat(0.0F));
-  const F32 log2_tail = polynomial(t, kLog2Tail);
-  const F32 shifted = log2_tail + splat(kExponentShifter);
-  const F32 fraction = polynomial(log2_tail - (shifted - splat(kExponentShifter)), kExp2);
+  const Floats size = abs(x);
+  const Floats t = select(size < splat(kTailEnds), size, splat(0.0F));
+  const Floats log2_tail = polynomial(t, kLog2Tail);
+  const Floats shifted = log2_tail + splat(kExponentShifter);
+  const Floats fraction = polynomial(log2_tail - (shifted - splat(kExponentShifter)), kExp2);
   return relu(x) - (t * power_of_two(shifted)) * fraction;
 }
 

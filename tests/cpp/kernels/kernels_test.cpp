@@ -44,7 +44,7 @@ std::string digest_of_row_kernels(const Kernels& kernels, int64_t count) {
   Digest digest;
   kernels.softmax(x.data(), count, y.data());
   digest.add(y.tensor());
-  kernels.layer_norm(x.data(), count, x.data(), x.data(), 1e-5F, y.data());
+  kernels.layer_norm(x.data(), 1, count, x.data(), x.data(), 1e-5F, y.data());
   digest.add(y.tensor());
   kernels.unary(Unary::kGelu, x.data(), count, y.data());
   digest.add(y.tensor());
