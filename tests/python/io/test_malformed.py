@@ -107,7 +107,8 @@ OTHER_SIZES = {
         y = Add(straight, turned)""",
     "RmsNorm": """
         rows = Shape<start = 2, end = 3>(empty)
-        free = Concat<axis = 0>(rows, last)
+        heads = Shape<start = 1, end = 2>(empty)
+        free = Concat<axis = 0>(rows, heads, last)
         source = Reshape(x, sizes)
         wide = Reshape(source, free)
         squares = Mul(wide, wide)
@@ -122,7 +123,7 @@ OTHER_SIZES = {
 @pytest.mark.parametrize("fused", OTHER_SIZES)
 def test_a_fused_node_checks_the_sizes_that_its_pass_assumed(save, fused):
     text = f"""
-    (float[1, 1, t, 8] x, float[1, 1, s, 8] small, float[1, 1, n, 8] empty) => (float[] y) {{
+    (float[1, 1, t, 8] x, float[1, 1, s, 8] small, float[1, h, n, 8] empty) => (float[] y) {{
         sizes = Shape(empty)
         {OTHER_SIZES[fused]}
     }}"""

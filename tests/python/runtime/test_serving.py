@@ -110,6 +110,7 @@ for stage in range(10):
 def test_idle_workers_are_never_scheduled(save):
     code = """
 others = set(os.listdir("/proc/self/task"))
+session_before, session = session, sb.Session(sys.argv[1], 3)
 session.run(None, {"x": np.ones((200, 300), np.float32)})
 workers = set(os.listdir("/proc/self/task")) - others
 def activity():
