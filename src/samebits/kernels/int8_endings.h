@@ -15,7 +15,7 @@ struct KeptSums {
   template <int Panels>
   void finish(int64_t row, const I32 (&vectors)[Panels]) const {
     unrolled<Panels>([&]<int Panel>(Count<Panel>) {
-      store(sums + row * kInt8TileWidth + Panel * kLanes, vectors[Panel]);
+      store(sums + row * kInt8TileWidth + Panel * kPanelColumns, vectors[Panel]);
     });
   }
 
