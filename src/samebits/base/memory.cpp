@@ -22,14 +22,6 @@ constexpr int64_t kHugePagesFromBytes = int64_t{4} << 20;
 constexpr int64_t kAlwaysKeptBytes = int64_t{32} << 20;
 constexpr int64_t kShrinkFactor = 4;
 
-// Huge pages spare a large block most of its page faults and TLB misses.
-void advise_huge_pages([[maybe_unused]] std::byte* block, [[maybe_unused]] size_t size) {
-#ifdef MADV_HUGEPAGE
-  const size_t to_page = -reinterpret_cast<uintptr_t>(block) % sysconf(_SC_PAGESIZE);
-  madvise(block + to_page, size - to_page, MADV_HUGEPAGE);
-#endif
-}
-
 std::atomic<int64_t> bytes_in_use = 0;
 
 // A small block counts for more than its size, since a Tensor and its owner come with it.
@@ -38,20 +30,23 @@ int64_t charge_for(int64_t bytes) {
   return checked_add(bytes, kOverhead);
 }
 
-std::byte* take_block(int64_t bytes) {
+void check_room_for(int64_t bytes) {
   const int64_t limit = memory_limit();
-  const int64_t charge = charge_for(bytes);
-  if (charge > limit - bytes_in_use) {
+  if (charge_for(bytes) > limit - bytes_in_use) {
     throw ValueError("another ", bytes, " bytes are needed beside the ", bytes_in_use.load(),
                      " in use, and the limit is ", limit,
                      "; SAMEBITS_MEMORY_MB sets it, or else the machine's memory");
   }
+}
+
+std::byte* take_block(int64_t bytes) {
+  check_room_for(bytes);
   void* block = ::operator new(bytes, std::nothrow);
   if (block == nullptr) {
     throw ValueError("another ", bytes,
                      " bytes are needed, and the system has no more memory for the process");
   }
-  bytes_in_use += charge;
+  bytes_in_use += charge_for(bytes);
   return static_cast<std::byte*>(block);
 }
 
@@ -76,6 +71,21 @@ std::shared_ptr<std::byte> allocate_fresh(int64_t bytes) {
 }
 
 }  // namespace
+
+MemoryCharge::~MemoryCharge() { bytes_in_use -= bytes_; }
+
+void MemoryCharge::add(int64_t bytes) {
+  check_room_for(bytes);
+  bytes_in_use += bytes;
+  bytes_ += bytes;
+}
+
+void advise_huge_pages([[maybe_unused]] std::byte* block, [[maybe_unused]] size_t size) {
+#ifdef MADV_HUGEPAGE
+  const size_t to_page = -reinterpret_cast<uintptr_t>(block) % sysconf(_SC_PAGESIZE);
+  madvise(block + to_page, size - to_page, MADV_HUGEPAGE);
+#endif
+}
 
 std::shared_ptr<std::byte> allocate(int64_t bytes) { return recycled_or(allocate_fresh, bytes); }
 

@@ -8,6 +8,24 @@ namespace samebits {
 
 inline constexpr int64_t kAlignment = 64;
 
+// Counts bytes against memory_limit() for as long as it exists.
+class MemoryCharge {
+ public:
+  MemoryCharge() = default;
+  ~MemoryCharge();
+  MemoryCharge(const MemoryCharge&) = delete;
+  MemoryCharge& operator=(const MemoryCharge&) = delete;
+
+  // Throws ValueError if the limit would be passed.
+  void add(int64_t bytes);
+
+ private:
+  int64_t bytes_ = 0;
+};
+
+// Huge pages spare a large block most of its page faults and TLB misses.
+void advise_huge_pages(std::byte* block, size_t size);
+
 // Throws ValueError if the blocks in use would pass memory_limit(), or the system refuses.
 std::shared_ptr<std::byte> allocate(int64_t bytes);
 

@@ -18,6 +18,8 @@ inline constexpr int64_t kGroupVectors = 4;
 inline constexpr int64_t kGroupWords = kGroupVectors * kLanes;
 inline constexpr int64_t kWordsAhead = 512;
 inline constexpr int64_t kScalesAhead = 256;
+// What a wide tile fetches ahead would crowd the first-level cache, so it goes to the second.
+inline constexpr int kNibbleLocality = kBundleVectors > 1 ? 2 : 3;
 
 [[gnu::flatten]] inline void quantize_groups(const float* input, int64_t groups, int8_t* codes,
                                              GroupParameters* parameters) {
@@ -54,7 +56,8 @@ struct StoredGroups {
     const int32_t* words =
         product.nibbles + index(panel, group) * kGroupWords + Quad % kGroupVectors * kLanes;
     if constexpr (Quad < kGroupVectors) {
-      __builtin_prefetch(words + kWordsAhead);
+      const int64_t ahead = fetched(panel, group) * kGroupWords + Quad * kLanes + kWordsAhead;
+      __builtin_prefetch(product.nibbles + ahead, 0, kNibbleLocality);
       return low_nibbles(load(words));
     } else {
       return high_nibbles(load(words));
@@ -63,7 +66,7 @@ struct StoredGroups {
   F32 scales(int64_t panel, int64_t group) const {
     const int64_t at = index(panel, group) * kLanes;
     if (product.half_scales != nullptr) {
-      __builtin_prefetch(product.half_scales + at + kScalesAhead);
+      __builtin_prefetch(product.half_scales + fetched(panel, group) * kLanes + kScalesAhead);
     }
     return product.half_scales != nullptr ? load_halves(product.half_scales + at)
                                           : load(product.scales + at);
@@ -75,6 +78,11 @@ struct StoredGroups {
   }
   int64_t index(int64_t panel, int64_t group) const {
     return (first_panel + panel) * product.groups + first_group + group;
+  }
+  // A tile reads its panels side by side, but fetches what follows them as one stream.
+  int64_t fetched(int64_t panel, int64_t group) const {
+    return (first_panel + kInt8TilePanels - 1) * product.groups +
+           (first_group + group) * kInt8TilePanels + panel;
   }
 
   const Int4Product& product;

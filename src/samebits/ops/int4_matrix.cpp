@@ -6,12 +6,19 @@
 #include "samebits/base/checked.h"
 #include "samebits/base/half.h"
 #include "samebits/base/memory.h"
+#include "samebits/ops/packing.h"
 
 namespace samebits {
 
 namespace {
 
 constexpr int64_t kColumnWords = kInt4Group / 2 / kQuad;
+
+Tensor zeroed_weights(DType dtype, const Shape& shape) {
+  Tensor weights = weight_tensor(dtype, shape);
+  std::memset(weights.data(), 0, weights.bytes());
+  return weights;
+}
 
 }  // namespace
 
@@ -38,12 +45,12 @@ Int4Matrix::Int4Matrix(const Context& context, const TiledWeights& weights)
   const bool are_halves = std::all_of(scales, scales + weights.scale.count(), [](float scale) {
     return float_from_half(half_from_float(scale)) == scale;
   });
-  nibbles_ = Tensor::zeros(DType::kInt32, {panels, groups_, kColumnWords, kPanelColumns});
-  scales_ = Tensor::zeros(are_halves ? DType::kFloat16 : DType::kFloat32, by_group);
+  nibbles_ = zeroed_weights(DType::kInt32, {panels, groups_, kColumnWords, kPanelColumns});
+  scales_ = zeroed_weights(are_halves ? DType::kFloat16 : DType::kFloat32, by_group);
   for (int64_t i = 0; i < std::max<int64_t>(weights.zero_point.count(), 1) && !zero_points_; ++i) {
     const int64_t blocks = weights.scale.shape()[1];
     if (weights.zero_point_at(i / blocks, i % blocks * weights.block) != 0) {
-      zero_points_ = Tensor::zeros(DType::kUInt8, by_group);
+      zero_points_ = zeroed_weights(DType::kUInt8, by_group);
     }
   }
   context.pool.for_ranges(panels, weights.depth * kPanelColumns, [&](int64_t begin, int64_t end) {

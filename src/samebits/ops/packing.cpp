@@ -6,6 +6,7 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/memory.h"
+#include "samebits/base/slabs.h"
 
 namespace samebits {
 
@@ -127,6 +128,11 @@ ChainLimits lowest(const ChainLimits& a, const ChainLimits& b) {
 
 }  // namespace
 
+Tensor weight_tensor(DType dtype, const Shape& shape) {
+  const std::shared_ptr<std::byte> block = allocate_weights(bytes_of(dtype, shape));
+  return {dtype, shape, block.get(), block};
+}
+
 void pack_float_panel(const WeightView<float>& weights, int64_t panel, float* to) {
   const int64_t first = panel * kPanelColumns;
   const int64_t width = std::min(kPanelColumns, weights.columns - first);
@@ -145,7 +151,7 @@ void pack_float_panel(const WeightView<float>& weights, int64_t panel, float* to
 Tensor pack_float_panels(const Context& context, const WeightView<float>& weights) {
   const int64_t count = ceil_div(weights.columns, kPanelColumns);
   const int64_t panel_size = weights.depth * kPanelColumns;
-  Tensor panels(DType::kFloat32, {count, panel_size});
+  Tensor panels = weight_tensor(DType::kFloat32, {count, panel_size});
   context.pool.for_ranges(count, panel_size, [&](int64_t begin, int64_t end) {
     for (int64_t panel = begin; panel < end; ++panel) {
       pack_float_panel(weights, panel, panels.data<float>() + panel * panel_size);
@@ -159,7 +165,7 @@ Int8Panels pack_int8_panels(const Context& context, const WeightView<int8_t>& we
   Int8Panels packed;
   packed.quads = round_up(ceil_div(weights.depth, kQuad), kQuadsPerStep);
   const int64_t panel_size = packed.quads * kQuadBytes;
-  packed.panels = Tensor(DType::kInt8, {count, panel_size});
+  packed.panels = weight_tensor(DType::kInt8, {count, panel_size});
   packed.column_sums.resize(count * kPanelColumns);
   const auto offset_panel = context.kernels.offset_panel;
   const int64_t chunks = offset_panel != nullptr ? ceil_div(packed.quads, 2 * kQuadsPerStep) : 0;

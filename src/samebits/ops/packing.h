@@ -19,6 +19,9 @@ struct WeightView {
   T at(int64_t k, int64_t column) const { return data[k * depth_stride + column * column_stride]; }
 };
 
+// Uninitialised elements, from allocate_weights().
+Tensor weight_tensor(DType dtype, const Shape& shape);
+
 // Writes panel number `panel`: [depth][16].
 void pack_float_panel(const WeightView<float>& weights, int64_t panel, float* to);
 

@@ -4,6 +4,7 @@
 
 #include "samebits/base/float_mode.h"
 #include "samebits/base/fork.h"
+#include "samebits/base/slabs.h"
 #include "samebits/io/onnx.h"
 #include "samebits/passes/passes.h"
 #include "samebits/runtime/bodies.h"
@@ -36,6 +37,7 @@ Session::Session(Graph graph, const Context& context)
 }
 
 void Session::prepare_weights() {
+  const SlabScope slabs;
   std::vector<int> uses = graph_.count_uses();
   for (Node& node : graph_.nodes) {
     Prepared prepared = prepare(context_, graph_, node);

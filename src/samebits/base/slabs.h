@@ -1,0 +1,31 @@
+// A run reads all of a model's packed weights in order. Most layers are smaller than a huge page,
+// so they get huge pages, and a run few TLB misses, only if they lie side by side.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace samebits {
+
+class Slab;
+
+// While one exists, allocate_weights() on its thread cuts blocks from shared slabs. A slab is freed
+// with its last block, so a scope is for blocks that live equally long.
+class SlabScope {
+ public:
+  SlabScope();
+  ~SlabScope();
+  SlabScope(const SlabScope&) = delete;
+  SlabScope& operator=(const SlabScope&) = delete;
+
+ private:
+  friend std::shared_ptr<std::byte> allocate_weights(int64_t bytes);
+
+  SlabScope* outer_;
+  std::shared_ptr<Slab> slab_;
+};
+
+// Outside a SlabScope, and for small blocks, this is allocate().
+std::shared_ptr<std::byte> allocate_weights(int64_t bytes);
+
+}  // namespace samebits
