@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 _PEERS = {
-    "vs_exact": ("ONNX Runtime int8, exact mode", "#1b6ca8"),
-    "vs_default": ("ONNX Runtime int8, default", "#7db7e0"),
+    "vs_exact": ("ONNX Runtime int8, exact mode", "#7db7e0"),
+    "vs_default": ("ONNX Runtime int8", "#1b6ca8"),
     "vs_openvino": ("OpenVINO int8", "#e08a3c"),
 }
 
@@ -16,11 +16,15 @@ def draw(result: Mapping[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in result["speed"] if row["threads"] == 1]
-    figure = Figure(figsize=(8, 5.5), layout="constrained")
+    figure = Figure(figsize=(8, 4.8), layout="constrained")
     axes = figure.subplots()
-    for index, (key, (label, colour)) in enumerate(_PEERS.items()):
-        places = [place + 0.27 * (index - 1) for place in range(len(rows))]
-        bars = axes.barh(places, [row[key][1] for row in rows], 0.27, color=colour, label=label)
+    # With VNNI, ONNX Runtime's default is exact, and its exact mode is only slower.
+    keys = [key for key in _PEERS if key != "vs_exact" or "vnni" not in result["backend"]]
+    height = 0.8 / len(keys)
+    for index, key in enumerate(keys):
+        label, colour = _PEERS[key]
+        places = [place + height * (index + 0.5) - 0.4 for place in range(len(rows))]
+        bars = axes.barh(places, [row[key][1] for row in rows], height, color=colour, label=label)
         axes.bar_label(bars, fmt="%.2f×", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(rows)), [row["work"] for row in rows])

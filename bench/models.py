@@ -131,6 +131,7 @@ def shortfalls(row: Mapping[str, Any]) -> list[str]:
         f"is over {_LARGEST_SIZE:.0%} of the float size": row["size"] <= _LARGEST_SIZE,
         "is less accurate than ONNX Runtime's int8": row["cosine"] >= row["peer_cosine"],
         "is no faster than ONNX Runtime's exact int8": row["vs_exact"][1] > 1,
+        "is no faster than ONNX Runtime's default int8": row["vs_default"][1] > 1,
         "has a pattern that is not fused": row["unfused_patterns"] == 0,
     }
     return [f"{row['model']} {problem}" for problem, holds in checks.items() if not holds]
