@@ -158,14 +158,14 @@ class EncoderBench:
             )[0],
         ]
 
-    def footprint(self) -> list[dict[str, Any]]:
-        return [self._footprint(name) for name in MODELS]
+    def footprint(self, rounds: int) -> list[dict[str, Any]]:
+        return [self._footprint(name, rounds) for name in MODELS]
 
-    def _footprint(self, name: str) -> dict[str, Any]:
+    def _footprint(self, name: str, rounds: int) -> dict[str, Any]:
         files, inputs = self._files(name), self.work / "inputs.npz"
         np.savez(inputs, allow_pickle=False, **self._unpadded(name, *_SHAPES[name][-1]))
         models = [("samebits", files.ours), *(("ort", path) for path in files.onnx_runtime)]
-        runs = [[probe(engine, path, inputs) for engine, path in models] for _ in range(3)]
+        runs = [[probe(engine, path, inputs) for engine, path in models] for _ in range(rounds)]
         row: dict[str, Any] = {"model": name}
         for key in ("first_ms", "peak_mb"):
             ours, *theirs = (

@@ -41,7 +41,7 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
             for bench in (encoder(), classifiers())
             for row in bench.speed(n, rounds)
         ],
-        "footprint": lambda: encoder().footprint(),
+        "footprint": lambda: encoder().footprint(rounds),
         "growth": lambda: growth.measure(work, rounds),
         "agreement": lambda: classifiers().agreement(),
         "sentiment": lambda: classifiers().sentiment(),
