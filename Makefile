@@ -19,6 +19,8 @@ ARM_ONLY_FILES = $(wildcard src/samebits/kernels/isa_neon*.cpp)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without cached bytecode, each of the tests' many processes would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
+# Ninja would look for a job server that make does not hand it, and print an error.
+unexport MAKEFLAGS
 # ONNX Runtime, a peer in the benchmarks, would report its use over the network.
 export ORT_DISABLE_TELEMETRY := 1
 

@@ -56,8 +56,8 @@ struct StoredGroups {
     const int32_t* words =
         product.nibbles + index(panel, group) * kGroupWords + Quad % kGroupVectors * kLanes;
     if constexpr (Quad < kGroupVectors) {
-      const int64_t ahead = fetched(panel, group) * kGroupWords + Quad * kLanes + kWordsAhead;
-      __builtin_prefetch(product.nibbles + ahead, 0, kNibbleLocality);
+      const int64_t next = fetched(panel, group) * kGroupWords + int64_t{Quad} * kLanes;
+      __builtin_prefetch(product.nibbles + next + kWordsAhead, 0, kNibbleLocality);
       return low_nibbles(load(words));
     } else {
       return high_nibbles(load(words));
