@@ -31,7 +31,7 @@ def draw(result: Mapping[str, Any], path: Path) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"samebits' speed over the peer's, on one thread ({result['backend']})")
+    axes.set_xlabel(f"samebits' speed over the peer's, on one thread\n{result['cpu']}")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "samebits"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

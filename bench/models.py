@@ -150,7 +150,7 @@ def main() -> None:
     if missing := [n for n in ("stsb-dev.csv", "images") if not (arguments.data / n).exists()]:
         parser.error(f"'{arguments.data}' has no {missing[0]}; see docs/encoders.md")
     result = report.describe_run()
-    saved = RESULTS / f"{result['backend']}.json"
+    saved = report.saved_path(result, RESULTS)
     earlier = json.loads(saved.read_bytes())["models"] if arguments.only and saved.exists() else []
     rows = {row["model"]: row for row in earlier}
     for name in arguments.only or MODELS:

@@ -185,14 +185,19 @@ def describe_run() -> dict[str, Any]:
     numbers = re.findall(r"^(cpu family|model)\s*: (\d+)$", info, re.MULTILINE)[:2]
     generation = [f"{name.split()[-1]} {number}" for name, number in numbers]
     return {
-        "cpu": ", ".join([_core.cpu_name(), *generation]),
+        "cpu": ", ".join([_core.cpu_name().replace("(R)", ""), *generation]),
         "backend": _core.default_backend(),
         "peers": f"ONNX Runtime {version('onnxruntime')}, PyTorch {version('torch')}",
     }
 
 
 def heading(result: Mapping[str, Any]) -> list[str]:
-    return [f"## Backend {result['backend']}", "", f"{result['cpu']}; {result['peers']}."]
+    return [f"## {result['cpu']}: {result['backend']}", "", f"Against {result['peers']}."]
+
+
+def saved_path(result: Mapping[str, Any], folder: Path) -> Path:
+    words = re.findall(r"[a-z0-9]+", f"{result['cpu']} {result['backend']}".lower())
+    return folder / f"{'-'.join(words)}.json"
 
 
 def table(columns: Columns, results: Iterable[Row]) -> list[str]:
@@ -215,11 +220,11 @@ def publish(
     page: Path = PAGE,
     render: Callable[[Row], str] = render,
 ) -> None:
-    """Replaces the figures that were measured. The rest stay if the CPU and peers are the same."""
+    """Replaces the figures that were measured. This CPU's others stay if the peers are the same."""
     folder.mkdir(exist_ok=True)
-    path = folder / f"{result['backend']}.json"
+    path = saved_path(result, folder)
     old = json.loads(path.read_bytes()) if path.exists() else {}
-    kept = old if all(old.get(key) == result[key] for key in ("cpu", "peers")) else {}
+    kept = old if old.get("peers") == result["peers"] else {}
     path.write_text(json.dumps({**kept, **result}, indent=1, ensure_ascii=False) + "\n", "utf-8")
     tables = "\n".join(render(json.loads(p.read_bytes())) for p in sorted(folder.glob("*.json")))
     between_markers = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
