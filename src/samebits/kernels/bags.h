@@ -2,38 +2,13 @@
 // sum = fma(weight * scale, code, sum + weight * bias).
 #pragma once
 #include "samebits/kernels/kernels.h"
-#include "samebits/simd/common.h"
+#include "samebits/simd/packed_codes.h"
 
 namespace samebits::SAMEBITS_ISA {
 
 // Rows are fetched this many indices ahead: a large table's rows all miss the cache.
 inline constexpr int64_t kRowsAhead = 24;
 inline constexpr int64_t kCacheLine = 64;
-
-template <typename T>
-T load_unaligned(const uint8_t* from) {
-  T value;
-  __builtin_memcpy(&value, from, sizeof(value));
-  return value;
-}
-
-// 16 codes, which take 2 x Bits bytes.
-template <int Bits>
-F32 load_codes(const uint8_t* from) {
-  if constexpr (Bits == 8) {
-    return to_float(load(from));
-  } else {
-    static constexpr int32_t kNibbles[kLanes] = {0, 4, 8, 12, 16, 20, 24, 28,
-                                                 0, 4, 8, 12, 16, 20, 24, 28};
-    static constexpr int32_t kPairs[kLanes] = {0,  2,  4,  6,  8,  10, 12, 14,
-                                               16, 18, 20, 22, 24, 26, 28, 30};
-    const auto first = load_unaligned<int32_t>(from);
-    const I32 words =
-        Bits == 4 ? splat_halves(first, load_unaligned<int32_t>(from + Bits)) : splat(first);
-    return to_float(shift_right(words, load(Bits == 4 ? kNibbles : kPairs)) &
-                    splat((1 << Bits) - 1));
-  }
-}
 
 struct RowParameters {
   F32 scale;
@@ -102,10 +77,11 @@ template <int Bits, int Vectors, bool Weighted>
   float* output = job.output + bag * job.columns + column;
 #pragma GCC unroll 8
   for (int64_t i = 0; i < Vectors; ++i) {
+    const F32 sum = in_stored_order<Bits>(sums[i]);
     if (i < Vectors - 1 || width == int64_t{Vectors} * kLanes) {
-      store(output + i * kLanes, sums[i]);
+      store(output + i * kLanes, sum);
     } else {
-      PartVector{i * kLanes, width - i * kLanes}.write(output, sums[i]);
+      PartVector{i * kLanes, width - i * kLanes}.write(output, sum);
     }
   }
 }

@@ -29,10 +29,7 @@ inline F32 splat(float x) { return {_mm512_set1_ps(x)}; }
 inline I32 splat(int32_t x) { return {_mm512_set1_epi32(x)}; }
 
 inline F32 splat_half(uint16_t bits) {
-  return splat(_mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(bits))));
-}
-inline I32 splat_halves(int32_t low, int32_t high) {
-  return {_mm512_mask_blend_epi32(0xFF00, splat(low).all, splat(high).all)};
+  return {_mm512_cvtph_ps(_mm256_set1_epi16(static_cast<int16_t>(bits)))};
 }
 
 inline F32 load(const float* from) { return {_mm512_loadu_ps(from)}; }
@@ -113,6 +110,25 @@ inline I32 to_int(F32 x) { return {_mm512_cvtps_epi32(x.all)}; }
 inline F32 to_float(I32 x) { return {_mm512_cvtepi32_ps(x.all)}; }
 inline I32 bits_of(F32 x) { return {_mm512_castps_si512(x.all)}; }
 inline F32 from_bits(I32 x) { return {_mm512_castsi512_ps(x.all)}; }
+
+// For packed_codes.h. A permutation reads four bits of each index, so it masks and converts at
+// once.
+template <int Bits>
+F32 low_bits_to_float(I32 x) {
+  const I32 lanes{_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)};
+  return {_mm512_permutexvar_ps(x.all, to_float(lanes & splat((1 << Bits) - 1)).all)};
+}
+// The two words take turns in the lanes, which needs only a load.
+inline I32 scatter_nibbles(const uint8_t* from) {
+  int64_t words = 0;
+  __builtin_memcpy(&words, from, sizeof(words));
+  return shift_right({_mm512_set1_epi64(words)},
+                     {_mm512_set_epi32(28, 28, 24, 24, 20, 20, 16, 16, 12, 12, 8, 8, 4, 4, 0, 0)});
+}
+inline F32 unscatter_nibbles(F32 x) {
+  const __m512i order = _mm512_set_epi32(15, 13, 11, 9, 7, 5, 3, 1, 14, 12, 10, 8, 6, 4, 2, 0);
+  return {_mm512_permutexvar_ps(order, x.all)};
+}
 
 inline __m256 low_half(F32 x) { return _mm512_castps512_ps256(x.all); }
 inline __m256 high_half(F32 x) {
