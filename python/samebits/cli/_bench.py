@@ -48,6 +48,7 @@ def _time_runs(session: Session, feeds: dict[str, Array], seconds: float) -> lis
 
 
 def _rate(work: Callable[[], float]) -> float:
+    work()  # a cold start would understate the limit, by a seventh on some CPUs
     start = time.perf_counter()
     return work() / (time.perf_counter() - start)
 
