@@ -19,6 +19,7 @@ _WARM_UP_RUNS = 2
 _FEWEST_RUNS = 5
 _MOST_PROFILES = 100
 _PEAK_ROUNDS = 200
+_PEAK_SECONDS = 0.003
 _COPIED_BYTES = 1 << 17
 
 
@@ -48,9 +49,12 @@ def _time_runs(session: Session, feeds: dict[str, Array], seconds: float) -> lis
 
 
 def _rate(work: Callable[[], float]) -> float:
-    work()  # a cold start would understate the limit, by a seventh on some CPUs
-    start = time.perf_counter()
-    return work() / (time.perf_counter() - start)
+    """The best of some bursts, since a CPU's wide units take a while to reach their speed."""
+    best, end = 0.0, time.perf_counter() + _PEAK_SECONDS
+    while not best or time.perf_counter() < end:
+        start = time.perf_counter()
+        best = max(best, work() / (time.perf_counter() - start))
+    return best
 
 
 def _limits() -> tuple[float, float, float]:
