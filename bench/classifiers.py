@@ -15,9 +15,9 @@ import openvino_peer
 import peers
 import samebits as sb
 from race import Files, race_on
-from samebits._arrays import Array
-from samebits._images import ImageEncoder
-from samebits._model_files import find_model
+from samebits._base.arrays import Array
+from samebits.data.images import ImageEncoder
+from samebits.hub.model_files import find_model
 from timing import alternate, median, speedup
 
 NETWORKS = {

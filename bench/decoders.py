@@ -18,9 +18,9 @@ import samebits as sb
 from footprint import probe
 from llama_peer import LlamaPeer, write_q4_0
 from samebits import _core
-from samebits._arrays import Array
-from samebits._model_files import find_model
-from samebits._tokenizer import load_tokenizer
+from samebits._base.arrays import Array
+from samebits.data.tokenizer import load_tokenizer
+from samebits.hub.model_files import find_model
 from timing import Times, fastest, median, speedup
 
 MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}

@@ -17,8 +17,8 @@ from footprint import probe
 from metrics import cosines
 from race import Files, int8_peers, race, race_on
 from samebits import _core
-from samebits._arrays import Array
-from samebits._model_files import find_model
+from samebits._base.arrays import Array
+from samebits.hub.model_files import find_model
 from timing import median
 
 MODELS = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "BERT-base": "dslim/bert-base-NER"}

@@ -11,7 +11,7 @@ import llama_cpp
 import numpy as np
 from safetensors.torch import load_file
 
-from samebits._arrays import Array
+from samebits._base.arrays import Array
 
 _CONTEXT = 512
 

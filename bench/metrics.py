@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from samebits._arrays import Array
+from samebits._base.arrays import Array
 
 
 def cosines(a: Array, b: Array) -> Array:

@@ -16,10 +16,10 @@ import peers
 import report
 import samebits as sb
 from metrics import cosines
-from samebits._arrays import Array
-from samebits._model_files import ModelFiles, find_model
-from samebits._samples import read_samples
-from samebits._tokenizer import TextEncoder
+from samebits._base.arrays import Array
+from samebits.data.samples import read_samples
+from samebits.data.tokenizer import TextEncoder
+from samebits.hub.model_files import ModelFiles, find_model
 from timing import alternate, fastest, median, speedup
 
 MODELS = (

@@ -11,7 +11,7 @@ os.environ |= {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}
 
 import openvino
 
-from samebits._arrays import Array
+from samebits._base.arrays import Array
 
 
 def quantize(

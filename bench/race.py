@@ -9,7 +9,7 @@ from typing import Any
 import peers
 import samebits as sb
 from openvino_peer import OpenVinoSession
-from samebits._arrays import Array
+from samebits._base.arrays import Array
 from timing import PEAKS, alternate, fastest, median, run_at_limit, speedup
 
 Feeds = Mapping[str, Array]

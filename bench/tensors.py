@@ -12,7 +12,7 @@ import torch
 
 import samebits as sb
 from footprint import probe
-from samebits._arrays import Array
+from samebits._base.arrays import Array
 from timing import alternate, median, speedup
 
 _COLUMNS = 128

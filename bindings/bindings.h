@@ -47,6 +47,7 @@ auto compute(Body body, const std::optional<std::string>& backend = {}) {
 }
 
 void bind_calibration(nb::module_& module);
+void bind_rules(nb::module_& module);
 void bind_tasks(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_models(nb::module_& module);
@@ -64,7 +65,7 @@ template <>
 struct type_caster<samebits::Tensor> {
   NB_TYPE_CASTER(samebits::Tensor, const_name("numpy.ndarray"))
 
-  // Arguments have been through samebits._arrays, which explains what cannot be converted.
+  // Arguments have been through samebits._base.arrays, which explains what cannot be converted.
   bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
     samebits::InputArray array;
     try {

@@ -3,7 +3,7 @@
 #include "samebits/calib/greedy_search.h"
 #include "samebits/calib/observer.h"
 #include "samebits/calib/pack_table.h"
-#include "samebits/io/tensor_file.h"
+#include "samebits/files/tensor_file.h"
 
 namespace samebits {
 
@@ -14,7 +14,7 @@ using namespace nb::literals;
 void make_observer(Observer* self, std::string_view dtype, std::optional<int64_t> axis,
                    std::optional<int64_t> tile_size, std::string_view calibration,
                    std::optional<double> averaging_constant, double min_scale) {
-  new (self) Observer({&qtype_named(dtype),
+  new (self) Observer({&integer_format(dtype),
                        {axis, tile_size},
                        CalibrationMethod(calibration),
                        averaging_constant,

@@ -1,6 +1,6 @@
 // Language models: building, running and sampling.
 #include "bindings.h"
-#include "samebits/io/decoder_builder.h"
+#include "samebits/onnx/decoder_builder.h"
 #include "samebits/ops/sampling.h"
 #include "samebits/runtime/decoder.h"
 

@@ -1,7 +1,7 @@
 // Session.
 #include "bindings.h"
-#include "samebits/io/lift.h"
-#include "samebits/io/onnx_model.h"
+#include "samebits/onnx/lift.h"
+#include "samebits/onnx/model.h"
 #include "samebits/runtime/describe.h"
 #include "samebits/runtime/session.h"
 

@@ -8,7 +8,8 @@ void raise(const char* class_name, const std::exception& error) {
   const std::string_view text = error.what();
   const nb::object message =
       nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
-  PyErr_SetObject(nb::module_::import_("samebits._errors").attr(class_name).ptr(), message.ptr());
+  PyErr_SetObject(nb::module_::import_("samebits._base.errors").attr(class_name).ptr(),
+                  message.ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -31,6 +32,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   nb::set_leak_warnings(false);
   samebits::bind_machine(module);
+  samebits::bind_rules(module);
   samebits::bind_tensors(module);
   samebits::bind_operators(module);
   samebits::bind_calibration(module);

@@ -2,7 +2,7 @@
 #include <nanobind/stl/variant.h>
 
 #include "bindings.h"
-#include "samebits/ops/linear.h"
+#include "samebits/ops/matmul/linear.h"
 #include "samebits/runtime/eager.h"
 
 namespace samebits {

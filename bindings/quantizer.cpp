@@ -2,7 +2,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "bindings.h"
-#include "samebits/io/onnx.h"
+#include "samebits/onnx/onnx.h"
 #include "samebits/quantize/layer_errors.h"
 #include "samebits/quantize/quantize_model.h"
 #include "samebits/runtime/layerwise.h"

@@ -2,7 +2,7 @@
 #include <nanobind/stl/array.h>
 
 #include "bindings.h"
-#include "samebits/ops/image.h"
+#include "samebits/ops/media/image.h"
 #include "samebits/ops/pooling.h"
 #include "samebits/ops/scores.h"
 #include "samebits/ops/search_vectors.h"

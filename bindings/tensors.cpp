@@ -23,11 +23,12 @@ void bind_qtensor(nb::module_& module) {
             const Tensor zeros = is_floating(zero_point.dtype())
                                      ? cast(alone, zero_point, DType::kFloat32)
                                      : zero_point;
-            new (self) Quantization(qtype_named(dtype), Grouping(Shape(shape), {axis, tile_size}),
-                                    cast(alone, scale, DType::kFloat32), zeros);
+            new (self)
+                Quantization(integer_format(dtype), Grouping(Shape(shape), {axis, tile_size}),
+                             cast(alone, scale, DType::kFloat32), zeros);
           },
           "dtype"_a, "shape"_a, "axis"_a.none(), "tile_size"_a.none(), "scale"_a, "zero_point"_a)
-      .def_prop_ro("dtype", [](const Quantization& q) { return q.type().name; })
+      .def_prop_ro("dtype", [](const Quantization& q) { return q.format().name; })
       .def_prop_ro(
           "shape",
           [](const Quantization& q) { return std::vector(q.shape().begin(), q.shape().end()); })
@@ -52,9 +53,8 @@ void bind_qtensor(nb::module_& module) {
            })
       .def_prop_ro("code_bytes", [](const QTensor& q) { return q.storage().count(); })
       .def("storage", [](const QTensor& q) { return q.storage().clone(); })
-      .def(
-          "int_repr",
-          [](const QTensor& q) { return q.type().is_packed() ? int_repr(q) : int_repr(q).clone(); })
+      .def("int_repr",
+           [](const QTensor& q) { return q.format().is_packed() ? q.codes() : q.codes().clone(); })
       .def("dequantize", [](const QTensor& q) {
         return compute([&](const Context& context) { return dequantize(context, q); });
       });
@@ -74,7 +74,7 @@ void bind_qtensor(nb::module_& module) {
       [](const Tensor& x, std::string_view dtype, Optional axis, Optional tile_size,
          std::string_view calibration) {
         return compute([&](const Context& context) {
-          return quantize(context, x, qtype_named(dtype), {axis, tile_size}, calibration);
+          return quantize(context, x, integer_format(dtype), {axis, tile_size}, calibration);
         });
       },
       "x"_a, "dtype"_a, "axis"_a.none(), "tile_size"_a.none(), "calibration"_a);

@@ -1,8 +1,8 @@
-// The training operators' passes. samebits._training.core is the only caller.
+// The training operators' passes. samebits.training.core is the only caller.
 #include <nanobind/stl/tuple.h>
 
 #include "bindings.h"
-#include "samebits/io/functions.h"
+#include "samebits/onnx/functions.h"
 #include "samebits/train/convolution.h"
 #include "samebits/train/dot.h"
 #include "samebits/train/noise.h"

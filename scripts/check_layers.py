@@ -10,7 +10,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = "base simd kernels tensor ops calib train graph nodes io passes runtime quantize".split()  # noqa: SIM905
+LAYERS = (
+    *("base", "simd", "kernels", "tensor", "formats", "ops", "calib", "train", "graph", "nodes"),
+    *("files", "onnx", "passes", "runtime", "quantize", "api"),
+)
 SOURCE = Path(__file__).resolve().parent.parent / "src" / "samebits"
 
 

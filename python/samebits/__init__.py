@@ -1,17 +1,21 @@
 """Quantize neural networks and run them on CPUs, with the same bits everywhere."""
 
-from samebits import onnx_backend
-from samebits._classifier import Classifier
-from samebits._convolution import conv1d, conv2d, conv_transpose
-from samebits._embedder import Embedder
-from samebits._errors import Error, ModelError
-from samebits._generator import Generator
-from samebits._integer_ops import activation, add, avg_pool, concat, max_pool, multiply, resize
-from samebits._linear import Linear, linear
-from samebits._machine import backends, set_num_threads
-from samebits._observer import Observer
-from samebits._qtensor import QTensor
-from samebits._quantize import (
+from samebits import _moved, onnx_backend
+from samebits._base.errors import Error, ModelError
+from samebits._base.machine import backends, set_num_threads
+from samebits.ops.convolution import conv1d, conv2d, conv_transpose
+from samebits.ops.integer_ops import activation, add, avg_pool, concat, max_pool, multiply, resize
+from samebits.ops.linear import Linear, linear
+from samebits.quantizer.quantize import quantize_model
+from samebits.quantizer.reports.compare import compare
+from samebits.rules.rule import QtRule, Rule
+from samebits.runtime.session import Session
+from samebits.tasks.classifier import Classifier
+from samebits.tasks.embedder import Embedder
+from samebits.tasks.generator import Generator
+from samebits.tensor.observer import Observer
+from samebits.tensor.qtensor import QTensor
+from samebits.tensor.quantize import (
     as_quantized_tensor,
     dequantize_linear,
     fake_quantize,
@@ -19,13 +23,11 @@ from samebits._quantize import (
     quantize_per_channel,
     quantize_per_tensor,
 )
-from samebits._quantizer.quantize import quantize_model
-from samebits._range_search import choose_qparams_optimized, choose_qparams_rowwise
-from samebits._reports.compare import compare
-from samebits._rules import QtRule, Rule
-from samebits._session import Session
-from samebits._storage import load, save
-from samebits._tables import embedding_bag, pack_rowwise, unpack_rowwise
+from samebits.tensor.range_search import choose_qparams_optimized, choose_qparams_rowwise
+from samebits.tensor.storage import load, save
+from samebits.tensor.tables import embedding_bag, pack_rowwise, unpack_rowwise
+
+_moved.register()
 
 __version__ = "0.1.0"
 

@@ -2,8 +2,8 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
-from samebits._arrays import Array
-from samebits._image_recipe import ImageRecipe
+from samebits._base.arrays import Array
+from samebits.data.image_recipe import ImageRecipe
 
 ARITHMETIC_VERSION: int
 MAX_RANK: int

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from samebits._arrays import Array
-from samebits._errors import InvalidTypeError, InvalidValueError, ModelError
-from samebits._session import Session
+from samebits._base.arrays import Array
+from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits.runtime.session import Session
 
 if TYPE_CHECKING:
     import onnx

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from samebits._arrays import PathArgument, as_int, as_optional_int, as_path, as_text
-from samebits._classifier import Classifier
-from samebits._embedder import Embedder
-from samebits._errors import InvalidValueError, ModelError
-from samebits._model_files import ModelFiles, find_model
-from samebits._texts.columns import choose_column
+from samebits._base.arrays import PathArgument, as_int, as_optional_int, as_path, as_text
+from samebits._base.errors import InvalidValueError, ModelError
+from samebits.data.texts.columns import choose_column
+from samebits.hub.model_files import ModelFiles, find_model
+from samebits.tasks.classifier import Classifier
+from samebits.tasks.embedder import Embedder
 
 try:
     import pyarrow as pa

@@ -1,6 +1,6 @@
 // An ONNX file is read, optimised and run; then it generates, or is quantized and run again.
-#include "samebits/io/onnx.h"
 #include "samebits/nodes/control_flow.h"
+#include "samebits/onnx/onnx.h"
 #include "samebits/ops/cast.h"
 #include "samebits/quantize/quantize_model.h"
 #include "samebits/runtime/decoder.h"

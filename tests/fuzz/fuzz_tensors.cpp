@@ -1,7 +1,7 @@
 // The smaller formats: safetensors with its JSON, the items stored in it, the names of calibration
 // methods, packed tables, and a decoder's checkpoint. Whatever loads is then used.
-#include "samebits/io/decoder_builder.h"
-#include "samebits/io/tensor_file.h"
+#include "samebits/files/tensor_file.h"
+#include "samebits/onnx/decoder_builder.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/ops/table.h"
 #include "support.h"
@@ -24,7 +24,7 @@ void use(const Tensor& tensor) {
 
 void use(const QTensor& q) {
   quantize(fuzzing_context(), dequantize(fuzzing_context(), q), q);
-  from_codes(fuzzing_context(), int_repr(q), q);
+  from_codes(fuzzing_context(), q.codes(), q);
 }
 
 void use(Observer observer) {

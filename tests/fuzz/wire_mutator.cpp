@@ -6,8 +6,8 @@
 #include <random>
 
 #include "samebits/base/error.h"
-#include "samebits/io/lift.h"
-#include "samebits/io/wire.h"
+#include "samebits/files/wire.h"
+#include "samebits/onnx/lift.h"
 
 extern "C" size_t LLVMFuzzerMutate(char* data, size_t size, size_t capacity);
 

@@ -6,7 +6,7 @@ from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 import samebits as sb
-from samebits._model_files import find_model
+from samebits.hub.model_files import find_model
 from support import MINILM
 
 settings.register_profile(

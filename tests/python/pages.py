@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from samebits._quantizer.rules_file import read_rules
+from samebits.rules.rules_file import read_rules
 
 # Building and installing have checks of their own, which .ci/run calls.
 _BUILDING = re.compile(r"^(make|cmake) ", re.MULTILINE)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import typer
 
-from samebits._reports.report import Layer, Output, Report
 from samebits.cli import _app
+from samebits.quantizer.reports.report import Layer, Output, Report
 
 MODULES = ("samebits", "samebits.onnx_backend", "samebits.torch", "samebits.jax", "samebits.ray")
 

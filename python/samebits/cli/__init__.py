@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from samebits import __version__
-from samebits._errors import Error
+from samebits._base.errors import Error
 from samebits.cli import (
     _bench,
     _classify,

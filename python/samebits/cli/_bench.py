@@ -8,12 +8,12 @@ import numpy as np
 import typer
 
 from samebits import _core
-from samebits._array_files import read_arrays
-from samebits._arrays import Array
-from samebits._errors import InvalidValueError
-from samebits._session import Port, Session
+from samebits._base.array_files import read_arrays
+from samebits._base.arrays import Array
+from samebits._base.errors import InvalidValueError
 from samebits.cli._common import Json, Model, Revision, Threads, print_json, print_table, say
 from samebits.cli._inspect import operator_label
+from samebits.runtime.session import Port, Session
 
 _WARM_UP_RUNS = 2
 _FEWEST_RUNS = 5

@@ -6,10 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from samebits._classifier import Classifier
-from samebits._errors import FileError, InvalidValueError
-from samebits._images import has_image_suffix, images_in
-from samebits._texts import SUFFIXES, read_texts
+from samebits._base.errors import FileError, InvalidValueError
 from samebits.cli._common import (
     Column,
     Json,
@@ -21,6 +18,9 @@ from samebits.cli._common import (
     printable,
     progress_bar,
 )
+from samebits.data.images import has_image_suffix, images_in
+from samebits.data.texts import SUFFIXES, read_texts
+from samebits.tasks.classifier import Classifier
 
 _log = logging.getLogger("samebits")
 

@@ -14,8 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
-from samebits._errors import InvalidValueError
-from samebits._texts import SUFFIXES
+from samebits._base.errors import InvalidValueError
+from samebits.data.texts import SUFFIXES
 
 # Long texts go first in each chunk, so the speed is an average over several chunks.
 _SPEED_SECONDS = 600

@@ -2,9 +2,9 @@ from typing import Annotated
 
 import typer
 
-from samebits._reports import compare as comparing
 from samebits.cli._common import Column, Json, Revision, working
 from samebits.cli._report import Data, Page, check_page, show
+from samebits.quantizer.reports import compare as comparing
 
 
 def compare(

@@ -4,11 +4,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from samebits._array_files import read_one_array
-from samebits._embedding_job import EmbeddingJob
-from samebits._files import check_not_an_input
-from samebits._model_files import find_model
-from samebits._texts import open_texts
+from samebits._base.array_files import read_one_array
+from samebits._base.files import check_not_an_input
 from samebits.cli._common import (
     Column,
     Json,
@@ -22,6 +19,9 @@ from samebits.cli._common import (
     say,
     working,
 )
+from samebits.data.texts import open_texts
+from samebits.hub.model_files import find_model
+from samebits.tasks.embedding_job import EmbeddingJob
 
 
 def embed(

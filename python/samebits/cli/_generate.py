@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from samebits._generator import Generator
-from samebits._texts import read_texts
 from samebits.cli._common import Json, Model, Revision, Threads, print_json, printable, say
+from samebits.data.texts import read_texts
+from samebits.tasks.generator import Generator
 
 
 def _shown(piece: str) -> str:

@@ -1,6 +1,6 @@
 import samebits
 from samebits import _core
-from samebits._errors import Error
+from samebits._base.errors import Error
 from samebits.cli._common import Json, print_json, say
 
 

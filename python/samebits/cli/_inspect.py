@@ -1,8 +1,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from samebits._session import Session
 from samebits.cli._common import Json, Model, Revision, print_json, print_table, say
+from samebits.runtime.session import Session
 
 
 def operator_label(op: str, fused: Sequence[str], layers: int) -> str:

@@ -3,9 +3,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from samebits._quantizer.quantize import quantize_model
 from samebits.cli._common import Column, Json, Model, Revision, say, working
 from samebits.cli._report import Data, Page, check_page, show
+from samebits.quantizer.quantize import quantize_model
 
 
 def quantize(

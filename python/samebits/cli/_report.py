@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from samebits._errors import InvalidValueError
-from samebits._files import check_replaceable, replacing
-from samebits._reports.page import ADVICE
-from samebits._reports.report import Layer, Report
+from samebits._base.errors import InvalidValueError
+from samebits._base.files import check_replaceable, replacing
 from samebits.cli._common import print_json, print_table, say, size_text
+from samebits.quantizer.reports.page import ADVICE
+from samebits.quantizer.reports.report import Layer, Report
 
 Page = Annotated[
     Path | None,

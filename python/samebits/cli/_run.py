@@ -3,11 +3,11 @@ from typing import Annotated
 
 import typer
 
-from samebits._array_files import read_arrays, write_arrays
-from samebits._files import check_not_an_input, replacing
-from samebits._model_files import find_model
-from samebits._session import Session
+from samebits._base.array_files import read_arrays, write_arrays
+from samebits._base.files import check_not_an_input, replacing
 from samebits.cli._common import Json, Model, Revision, Threads, check_output_name, print_json, say
+from samebits.hub.model_files import find_model
+from samebits.runtime.session import Session
 
 
 def run(

@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 
-from samebits._training.core import CoreEngine
-from samebits._training.device import DeviceEngine
-from samebits._training.product import LHS, RHS, SAVED_DTYPES, Engine, Product, Recipe, Saved
+from samebits.training.core import CoreEngine
+from samebits.training.device import DeviceEngine
+from samebits.training.product import LHS, RHS, SAVED_DTYPES, Engine, Product, Recipe, Saved
 
 _BATCHED_ROWS = (((2,), (2,)), ((0,), (0,)))
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from samebits._errors import InvalidTypeError
-from samebits._rules import QtRule
-from samebits._training import operators
-from samebits._training.product import LHS, RHS, Product, for_backward, operand_recipe
+from samebits._base.errors import InvalidTypeError
 from samebits.jax._engines import run
+from samebits.rules.rule import QtRule
+from samebits.training import operators
+from samebits.training.product import LHS, RHS, Product, for_backward, operand_recipe
 
 
 def _forward(product: Product, lhs: Any, rhs: Any, sizes: Any, act_range: Any, key: Any) -> Any:

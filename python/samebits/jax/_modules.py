@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from samebits._errors import InvalidTypeError
-from samebits._rules import QtRule
-from samebits._training.layers import choose_rules, layer_words
-from samebits._training.product import LHS, operand_recipe
+from samebits._base.errors import InvalidTypeError
 from samebits.jax._engines import run
 from samebits.jax._functions import conv_general_qt, dot_general_qt
+from samebits.rules.rule import QtRule
+from samebits.training.layers import choose_rules, layer_words
+from samebits.training.product import LHS, operand_recipe
 
 Model = TypeVar("Model", bound=nnx.Module)
 

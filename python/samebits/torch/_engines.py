@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from samebits._training.core import CoreEngine
-from samebits._training.device import DeviceEngine
-from samebits._training.operators import check_group_sizes
-from samebits._training.product import Saved
+from samebits.training.core import CoreEngine
+from samebits.training.device import DeviceEngine
+from samebits.training.operators import check_group_sizes
+from samebits.training.product import Saved
 
 # torch._int_mm wants more rows than this on CUDA, and its other sizes in multiples of 8.
 _FEWEST_ROWS, _MULTIPLE = 16, 8

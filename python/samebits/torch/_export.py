@@ -16,15 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from samebits import _core
-from samebits._arrays import PathArgument, as_path
-from samebits._errors import InvalidTypeError, InvalidValueError, ModelError
-from samebits._files import check_replaceable, publish, staging_folder
-from samebits._session import Session
-from samebits._training.product import dilated
+from samebits._base.arrays import PathArgument, as_path
+from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits._base.files import check_replaceable, publish, staging_folder
+from samebits.runtime.session import Session
 from samebits.torch._modules import QtConv, QtLayer
+from samebits.training.product import dilated
 
 if TYPE_CHECKING:
-    from samebits._training.onnx_layers import TrainedLayer
+    from samebits.training.onnx_layers import TrainedLayer
 
 _OPSET = 21
 _STAND_IN_DOMAIN = "samebits_export"
@@ -33,7 +33,7 @@ _LARGEST_WEIGHTS = 2**31 - 2**26
 
 
 def _trained(name: str, layer: Any) -> "TrainedLayer":
-    from samebits._training.onnx_layers import TrainedLayer
+    from samebits.training.onnx_layers import TrainedLayer
 
     def array(x: Tensor | None) -> Any:
         return None if x is None else x.float().contiguous().numpy(force=True)
@@ -124,7 +124,7 @@ def _trace(model: nn.Module, example_inputs: Any, options: dict[str, Any]) -> An
 def _replace_stand_ins(proto: Any, layers: list["TrainedLayer"], scratch: Path) -> None:
     import onnx
 
-    from samebits._training.onnx_layers import DOMAIN, LayerWriter
+    from samebits.training.onnx_layers import DOMAIN, LayerWriter
 
     writer = LayerWriter()
     graph = proto.graph
@@ -175,7 +175,7 @@ def export(
     The keywords are those of `torch.onnx.export`. By default the first axis of each input is free,
     and so is the second of an integer input. A rule that a file cannot hold is refused.
     """
-    from samebits._training.onnx_layers import check_exportable
+    from samebits.training.onnx_layers import check_exportable
 
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"model is {type(model).__name__}; it must be a torch.nn.Module")

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._errors import InvalidTypeError, InvalidValueError
-from samebits._rules import QtRule
-from samebits._training import operators
-from samebits._training.product import rule_text
+from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits.rules.rule import QtRule
 from samebits.torch._library import product_qt
+from samebits.training import operators
+from samebits.training.product import rule_text
 
 
 def _integer_tensor(value: Any, name: str, device: torch.device) -> Tensor:

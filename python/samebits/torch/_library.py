@@ -1,6 +1,6 @@
 """The operators that are registered with PyTorch, in the namespace `samebits`.
 
-`rule` is a QtRule as text, and the rest is as in samebits._training.product.
+`rule` is a QtRule as text, and the rest is as in samebits.training.product.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._training.product import (
+from samebits.torch._engines import run
+from samebits.training.product import (
     LHS,
     RHS,
     SAVED_DTYPES,
@@ -19,7 +20,6 @@ from samebits._training.product import (
     operand_recipe,
     rule_from_text,
 )
-from samebits.torch._engines import run
 
 _PARTS = len(Saved._fields)
 

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from samebits._errors import InvalidTypeError, InvalidValueError
-from samebits._rules import QtRule
-from samebits._training import operators
-from samebits._training.layers import choose_rules, layer_words
-from samebits._training.product import rule_text
+from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits.rules.rule import QtRule
 from samebits.torch._functions import Call, in_layout_of
 from samebits.torch._library import advance_key, advance_range
+from samebits.training import operators
+from samebits.training.layers import choose_rules, layer_words
+from samebits.training.product import rule_text
 
 Model = TypeVar("Model", bound=nn.Module)
 _STATE = ("act_range", "act_batches", "rounding_step")

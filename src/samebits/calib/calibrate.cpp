@@ -11,7 +11,7 @@ Calibration::Calibration(const Shape& parameter_shape)
       scale(DType::kFloat32, parameter_shape),
       zero_point(DType::kInt32, parameter_shape) {}
 
-void Calibration::fill(int64_t group, const CalibrationMethod& method, const QType& type,
+void Calibration::fill(int64_t group, const CalibrationMethod& method, const Format& type,
                        const Ranges& ranges, const Summary& summary, float min_scale) {
   const ClipRange range = method.choose(
       {std::min(0.0F, ranges.low[group]), std::max(0.0F, ranges.high[group]), summary, type});
@@ -22,7 +22,7 @@ void Calibration::fill(int64_t group, const CalibrationMethod& method, const QTy
   zero_point.data<int32_t>()[group] = static_cast<int32_t>(parameters.zero_point);
 }
 
-QTensor quantize(const Context& context, const Tensor& x, const QType& type,
+QTensor quantize(const Context& context, const Tensor& x, const Format& type,
                  const Granularity& granularity, std::string_view calibration) {
   const StandardFloatMode mode;
   const CalibrationMethod method(calibration);

@@ -2,7 +2,7 @@
 #pragma once
 #include "samebits/calib/method.h"
 #include "samebits/calib/range.h"
-#include "samebits/tensor/qtensor.h"
+#include "samebits/formats/qtensor.h"
 
 namespace samebits {
 
@@ -11,8 +11,8 @@ struct Calibration {
   explicit Calibration(const Shape& parameter_shape);
 
   // Threads may fill different groups at once.
-  void fill(int64_t group, const CalibrationMethod& method, const QType& type, const Ranges& ranges,
-            const Summary& summary, float min_scale = 0);
+  void fill(int64_t group, const CalibrationMethod& method, const Format& type,
+            const Ranges& ranges, const Summary& summary, float min_scale = 0);
 
   Tensor low;
   Tensor high;
@@ -21,7 +21,7 @@ struct Calibration {
 };
 
 // Calibrates on x itself, then quantizes it. docs/numerics.md defines the methods.
-QTensor quantize(const Context& context, const Tensor& x, const QType& type,
+QTensor quantize(const Context& context, const Tensor& x, const Format& type,
                  const Granularity& granularity, std::string_view calibration);
 
 }  // namespace samebits

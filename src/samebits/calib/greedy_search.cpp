@@ -5,7 +5,7 @@
 
 #include "samebits/base/float_mode.h"
 #include "samebits/calib/range.h"
-#include "samebits/ops/packing.h"
+#include "samebits/ops/matmul/packing.h"
 #include "samebits/ops/quantize.h"
 
 namespace samebits {

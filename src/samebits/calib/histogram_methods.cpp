@@ -101,7 +101,7 @@ class ErrorSearch {
     return errors;
   }
 
-  const QType& type_;
+  const Format& type_;
   std::vector<Point> points_;
   ClipRange best_;
   double least_;

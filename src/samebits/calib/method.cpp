@@ -116,7 +116,7 @@ ClipRange CalibrationMethod::choose(const Observed& observed) const {
   return definition_->choose(observed, numbers_);
 }
 
-ScaleAndZero parameters_for(const ClipRange& range, const QType& type, float min_scale) {
+ScaleAndZero parameters_for(const ClipRange& range, const Format& type, float min_scale) {
   if (!std::isfinite(range.low) || !std::isfinite(range.high)) {
     throw ValueError("the calibrated range, ", range.low, " to ", range.high,
                      ", is beyond float32; use a smaller factor");

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "samebits/calib/summary.h"
-#include "samebits/tensor/qtype.h"
+#include "samebits/formats/format.h"
 
 namespace samebits {
 
@@ -20,14 +20,14 @@ struct ScaleAndZero {
 };
 
 // A `min_scale` of 0 sets no floor. Throws ValueError if the range is not finite.
-ScaleAndZero parameters_for(const ClipRange& range, const QType& type, float min_scale = 0);
+ScaleAndZero parameters_for(const ClipRange& range, const Format& type, float min_scale = 0);
 
 // What is known of one group.
 struct Observed {
   float low;   // at most 0
   float high;  // at least 0
   const Summary& summary;
-  const QType& type;
+  const Format& type;
 };
 
 class CalibrationMethod {

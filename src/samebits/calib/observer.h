@@ -8,7 +8,7 @@
 namespace samebits {
 
 struct ObserverSettings {
-  const QType* type;
+  const Format* type;
   Granularity granularity;
   CalibrationMethod method;
   // If set, each batch moves the range this fraction of the way to its own, as in PyTorch.

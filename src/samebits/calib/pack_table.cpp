@@ -5,8 +5,8 @@
 
 #include "samebits/base/half.h"
 #include "samebits/calib/greedy_search.h"
+#include "samebits/formats/format.h"
 #include "samebits/ops/quantize.h"
-#include "samebits/tensor/qtype.h"
 
 namespace samebits {
 

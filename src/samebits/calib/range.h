@@ -2,8 +2,8 @@
 #pragma once
 #include <vector>
 
+#include "samebits/formats/grouping.h"
 #include "samebits/ops/context.h"
-#include "samebits/tensor/grouping.h"
 #include "samebits/tensor/tensor.h"
 
 namespace samebits {

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "samebits/formats/grouping.h"
 #include "samebits/ops/context.h"
-#include "samebits/tensor/grouping.h"
 #include "samebits/tensor/tensor.h"
 
 namespace samebits {

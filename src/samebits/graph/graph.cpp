@@ -15,6 +15,14 @@ ValueInfo ValueInfo::of_constant(Tensor tensor) {
   return info;
 }
 
+ValueInfo ValueInfo::of_weight(std::shared_ptr<const QTensor> weight, bool is_transposed) {
+  const Shape& shape = weight->shape();
+  ValueInfo info = of_shape(DType::kFloat32, is_transposed ? Shape{shape[1], shape[0]} : shape);
+  info.weight = std::move(weight);
+  info.is_transposed = is_transposed;
+  return info;
+}
+
 std::string Node::label() const {
   return name.empty() ? concat("a ", op, " node") : concat("the ", op, " node '", name, "'");
 }
@@ -58,6 +66,7 @@ void Graph::remove_unused() {
   for (size_t id = 0; id < values.size(); ++id) {
     if (uses[id] == 0) {
       values[id].constant = {};
+      values[id].weight = {};
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 
+#include "samebits/formats/qtensor.h"
 #include "samebits/graph/attributes.h"
 #include "samebits/graph/dim.h"
 
@@ -25,11 +26,18 @@ struct ValueInfo {
     return {dtype, dims_of(shape), {}, {}};
   }
 
+  static ValueInfo of_weight(std::shared_ptr<const QTensor> weight, bool is_transposed = false);
+  bool is_fixed() const { return constant || weight; }
+
   DType dtype = DType::kFloat32;
   std::optional<Dims> shape;
   // For a small integer or bool tensor of at most one axis.
   std::optional<Dims> elements;
   Tensor constant;
+  // A float32 constant may have this instead, and so stay as small as it is stored. The value is
+  // what dequantizing gives, transposed if `is_transposed`. See nodes/weights.h.
+  std::shared_ptr<const QTensor> weight = {};
+  bool is_transposed = false;
 };
 
 struct Value : ValueInfo {

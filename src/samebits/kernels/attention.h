@@ -2,7 +2,7 @@
 // the number of keys. A hidden key's weight is exactly 0 and adds nothing to any sum, so leaving it
 // out, as is done at both ends of a row, changes no bit.
 #pragma once
-#include "samebits/kernels/float_product.h"
+#include "samebits/kernels/matmul/float_product.h"
 #include "samebits/kernels/rows.h"
 
 namespace samebits::SAMEBITS_ISA {

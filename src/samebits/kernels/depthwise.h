@@ -1,6 +1,6 @@
 // Convolutions in which each channel has a filter of its own. The lanes run over the channels.
 #pragma once
-#include "samebits/kernels/epilogue.h"
+#include "samebits/kernels/matmul/epilogue.h"
 
 namespace samebits::SAMEBITS_ISA {
 

@@ -1,8 +1,9 @@
 // Attention(query, key, value, optional mask) and Rotary(x, cosines, sines), in the layouts of
-// ops/attention.h. CachedAttention also takes the two caches, which it writes to, and their cursor.
+// ops/attention/attention.h. CachedAttention also takes the two caches, which it writes to, and
+// their cursor.
 #include "samebits/nodes/attention.h"
 
-#include "samebits/ops/attention.h"
+#include "samebits/ops/attention/attention.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {

@@ -4,7 +4,7 @@
 
 namespace samebits {
 
-// See packed_attention in ops/attention.h.
+// See packed_attention in ops/attention/attention.h.
 bool run_packed_attention(const Call& call, std::span<const int64_t> lengths,
                           int64_t padded_length);
 

@@ -18,6 +18,11 @@ ValueId GraphBuilder::constant(Tensor tensor, std::string name) {
   return graph_.add_value(ValueInfo::of_constant(std::move(tensor)), std::move(name));
 }
 
+ValueId GraphBuilder::weight(std::shared_ptr<const QTensor> stored, std::string name,
+                             bool is_transposed) {
+  return graph_.add_value(ValueInfo::of_weight(std::move(stored), is_transposed), std::move(name));
+}
+
 ValueId GraphBuilder::emit(std::string op, std::vector<ValueId> inputs, Attributes attributes) {
   return emit({std::move(op), "", std::move(inputs), {}, std::move(attributes)}, 1).front();
 }

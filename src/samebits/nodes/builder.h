@@ -15,6 +15,9 @@ class GraphBuilder {
   std::optional<float> scalar_of(ValueId id) const;
 
   ValueId constant(Tensor tensor, std::string name = "");
+  // A float32 constant that keeps its stored form. Only a matrix can be transposed.
+  ValueId weight(std::shared_ptr<const QTensor> stored, std::string name,
+                 bool is_transposed = false);
   ValueId integers(const Ints& list) { return constant(Tensor::of(list)); }
   ValueId scalar(float value) { return constant(Tensor::of(value)); }
 

@@ -3,8 +3,8 @@
 
 #include "samebits/nodes/linear.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/convolution.h"
-#include "samebits/ops/matmul.h"
+#include "samebits/ops/conv/convolution.h"
+#include "samebits/ops/matmul/matmul.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {

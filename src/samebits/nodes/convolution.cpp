@@ -4,7 +4,7 @@
 #include "samebits/nodes/codes.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/nodes/window_settings.h"
-#include "samebits/ops/convolution.h"
+#include "samebits/ops/conv/convolution.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "samebits/nodes/operator.h"
+#include "samebits/ops/matmul/tiled_weights.h"
 #include "samebits/ops/strided.h"
-#include "samebits/ops/tiled_weights.h"
 
 namespace samebits {
 

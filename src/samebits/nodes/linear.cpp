@@ -2,8 +2,8 @@
 #include "samebits/nodes/linear.h"
 
 #include "samebits/nodes/operator.h"
-#include "samebits/ops/linear.h"
-#include "samebits/ops/matmul.h"
+#include "samebits/ops/matmul/linear.h"
+#include "samebits/ops/matmul/matmul.h"
 
 namespace samebits {
 

@@ -1,7 +1,7 @@
 // Operators that extend a tensor along its axes: Pad and Tile.
 #include "samebits/nodes/choice.h"
 #include "samebits/nodes/operator.h"
-#include "samebits/ops/remap.h"
+#include "samebits/ops/media/remap.h"
 
 namespace samebits {
 

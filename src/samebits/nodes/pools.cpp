@@ -3,7 +3,7 @@
 #include "samebits/nodes/codes.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/nodes/window_settings.h"
-#include "samebits/ops/window_pools.h"
+#include "samebits/ops/conv/window_pools.h"
 
 namespace samebits {
 

@@ -120,7 +120,7 @@ void for_each_affine_run(const Call& call,
 void quantize_by_dividing(const Kernels& kernels, const float* x, int64_t count,
                           const Affine& affine, DType dtype, std::byte* codes) {
   static const std::vector<float> ones(kChunk, 1);
-  const QType& type = qtype_named(name_of(dtype));
+  const Format& type = format_of(dtype);
   const int64_t step = affine.per_element ? 1 : 0;
   std::array<float, kChunk> quotients;
   for (int64_t at = 0; at < count; at += kChunk) {

@@ -4,8 +4,8 @@
 #include "samebits/nodes/choice.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/interpolate.h"
-#include "samebits/ops/remap.h"
+#include "samebits/ops/media/interpolate.h"
+#include "samebits/ops/media/remap.h"
 
 namespace samebits {
 

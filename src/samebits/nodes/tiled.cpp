@@ -3,9 +3,9 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/memory.h"
+#include "samebits/formats/format.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/operator.h"
-#include "samebits/tensor/qtype.h"
 
 namespace samebits {
 

@@ -1,7 +1,7 @@
 // The attributes with which ONNX's convolutions and pools describe their windows.
 #pragma once
 #include "samebits/graph/graph.h"
-#include "samebits/ops/window.h"
+#include "samebits/ops/conv/window.h"
 
 namespace samebits {
 

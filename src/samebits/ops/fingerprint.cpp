@@ -4,14 +4,14 @@
 
 #include "samebits/base/float_mode.h"
 #include "samebits/base/mix.h"
-#include "samebits/ops/attention.h"
+#include "samebits/ops/attention/attention.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/convolution.h"
-#include "samebits/ops/linear.h"
+#include "samebits/ops/conv/convolution.h"
+#include "samebits/ops/conv/window_pools.h"
+#include "samebits/ops/matmul/linear.h"
 #include "samebits/ops/pooling.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/ops/table.h"
-#include "samebits/ops/window_pools.h"
 
 namespace samebits {
 
@@ -25,7 +25,7 @@ constexpr int64_t kColumns = 83;
 void add_products(const Context& context, const Tensor& x, Digest& digest) {
   const Tensor weight = seeded_uniform({kColumns, kDepth}, 2, 1);
   const Tensor bias = seeded_uniform({kColumns}, 3, 1);
-  const Quantization int8(qtype_named("int8"), {weight.shape(), {}}, Tensor::of(0.0077F),
+  const Quantization int8(format_named("int8"), {weight.shape(), {}}, Tensor::of(0.0077F),
                           Tensor::zeros(DType::kInt32, {}));
   const QTensor codes = quantize(context, weight, int8);
   digest.add(dequantize(context, codes));

@@ -23,27 +23,32 @@ void for_each_chunk(const Context& context, int64_t count,
   });
 }
 
-CodeType code_type(const QType& type) {
-  if (type.bits <= 8) {
-    return type.is_signed() ? CodeType::kInt8 : CodeType::kUInt8;
+CodeType code_type(const Format& format) {
+  if (format.bits <= 8) {
+    return format.is_signed() ? CodeType::kInt8 : CodeType::kUInt8;
   }
-  return type.is_signed() ? CodeType::kInt16 : CodeType::kUInt16;
+  return format.is_signed() ? CodeType::kInt16 : CodeType::kUInt16;
 }
 
-Tensor inverses_of(const Tensor& scale) {
+Tensor inverses_of(const Quantization& quantization) {
   const StandardFloatMode mode;
-  Tensor inverses(DType::kFloat32, scale.shape());
-  for (int64_t i = 0; i < scale.count(); ++i) {
-    inverses.data<float>()[i] = 1 / scale.data<float>()[i];
+  Tensor inverses(DType::kFloat32, quantization.scale().shape());
+  for (int64_t i = 0; i < inverses.count(); ++i) {
+    inverses.data<float>()[i] = 1 / quantization.scale_of(i);
   }
   return inverses;
+}
+
+Tensor float_zero_points(const Context& context, const Quantization& quantization) {
+  return quantization.zero_point() ? cast(context.pool, quantization.zero_point(), DType::kFloat32)
+                                   : Tensor::zeros(DType::kFloat32, quantization.scale().shape());
 }
 
 int64_t group_of(const GroupRun& run, int64_t i) {
   return run.per_element ? run.group + i : run.group;
 }
 
-// float32 cannot hold every int32, so this type adds and subtracts its zero point in 64 bits.
+// float32 cannot hold every int32, so this format adds and subtracts its zero point in 64 bits.
 void quantize_int32(const Quantization& quantization, const GroupRun& run, const float* input,
                     const float* inverses, int32_t* codes) {
   const Tensor& zero_point = quantization.zero_point();
@@ -70,17 +75,17 @@ void dequantize_int32(const QTensor& q, const GroupRun& run, float* output) {
   }
 }
 
-void check_codes(const Tensor& codes, const QType& type) {
+void check_codes(const Tensor& codes, const Format& format) {
   with_type(codes.dtype(), [&]<typename T>(T) {
     if constexpr (std::is_integral_v<T>) {
       const T* end = codes.data<T>() + codes.count();
       const T* bad = std::find_if(codes.data<T>(), end, [&](T code) {
-        return std::cmp_less(code, type.lowest) || std::cmp_greater(code, type.highest);
+        return std::cmp_less(code, format.lowest) || std::cmp_greater(code, format.highest);
       });
       if (bad != end) {
         throw ValueError("the code at flat index ", bad - codes.data<T>(), " is ", +*bad,
-                         ", outside ", type.name, "'s range of ", type.lowest, " to ",
-                         type.highest);
+                         ", outside ", format.name, "'s range of ", format.lowest, " to ",
+                         format.highest);
       }
     }
   });
@@ -94,7 +99,7 @@ void check_shape(const char* name, const Tensor& x, const Quantization& quantiza
 }
 
 Tensor storage_for(const Quantization& quantization) {
-  return {DType::kUInt8, {quantization.type().bytes_for(quantization.shape().count())}};
+  return {DType::kUInt8, {quantization.format().bytes_for(quantization.shape().count())}};
 }
 
 }  // namespace
@@ -108,87 +113,80 @@ Tensor as_float32(const Context& context, const Tensor& x, const char* name) {
 
 QTensor quantize(const Context& context, const Tensor& x, const Quantization& quantization) {
   check_shape("x", x, quantization);
-  const QType& type = quantization.type();
+  const Format& format = quantization.format();
   const Tensor input = as_float32(context, x, "x");
-  const Tensor inverses = inverses_of(quantization.scale());
-  const Tensor zero_points = cast(context.pool, quantization.zero_point(), DType::kFloat32);
-  const int64_t code_size = size_of(type.unpacked);
+  const Tensor inverses = inverses_of(quantization);
+  const Tensor zero_points = float_zero_points(context, quantization);
+  const int64_t code_size = size_of(format.unpacked);
   Tensor storage = storage_for(quantization);
   for_each_chunk(context, input.count(), [&](int64_t begin, int64_t end) {
     std::array<uint8_t, kChunk> unpacked;
-    uint8_t* stored = storage.data<uint8_t>() + type.bytes_for(begin);
-    uint8_t* codes = type.is_packed() ? unpacked.data() : stored;
+    uint8_t* stored = storage.data<uint8_t>() + format.bytes_for(begin);
+    uint8_t* codes = format.is_packed() ? unpacked.data() : stored;
     quantization.grouping().for_each_run(begin, end, [&](const GroupRun& run) {
       const float* from = input.data<float>() + run.first;
       void* to = codes + (run.first - begin) * code_size;
-      if (type.unpacked == DType::kInt32) {
+      if (format.unpacked == DType::kInt32) {
         quantize_int32(quantization, run, from, inverses.data<float>(), static_cast<int32_t*>(to));
         return;
       }
       const Affine affine{inverses.data<float>() + run.group, zero_points.data<float>() + run.group,
                           run.per_element};
       context.kernels.quantize({from, run.count, affine, quantization.has_float_zero_point(),
-                                static_cast<float>(type.lowest), static_cast<float>(type.highest),
-                                code_type(type), to});
+                                static_cast<float>(format.lowest),
+                                static_cast<float>(format.highest), code_type(format), to});
     });
-    if (type.is_packed()) {
-      pack_codes(codes, end - begin, type.bits, stored);
+    if (format.is_packed()) {
+      pack_codes(codes, end - begin, format.bits, stored);
     }
   });
   return {quantization, storage};
 }
 
 Tensor dequantize(const Context& context, const QTensor& q) {
-  const QType& type = q.type();
-  const Tensor zero_points = cast(context.pool, q.zero_point(), DType::kFloat32);
-  const int64_t code_size = size_of(type.unpacked);
+  const Format& format = q.format();
+  if (format.is_plain()) {
+    return cast(context.pool, q.codes(), DType::kFloat32);
+  }
+  const Tensor scales = cast(context.pool, q.scale(), DType::kFloat32);
+  const Tensor zero_points = float_zero_points(context, q);
+  const int64_t code_size = size_of(format.unpacked);
   Tensor output(DType::kFloat32, q.shape());
   for_each_chunk(context, output.count(), [&](int64_t begin, int64_t end) {
     std::array<uint8_t, kChunk> unpacked;
-    const uint8_t* codes = q.storage().data<uint8_t>() + type.bytes_for(begin);
-    if (type.is_packed()) {
-      unpack_codes(codes, end - begin, type.bits, type.is_signed(), unpacked.data());
+    const uint8_t* codes = q.storage().data<uint8_t>() + format.bytes_for(begin);
+    if (format.is_packed()) {
+      unpack_codes(codes, end - begin, format.bits, format.is_signed(), unpacked.data());
       codes = unpacked.data();
     }
     q.grouping().for_each_run(begin, end, [&](const GroupRun& run) {
       float* to = output.data<float>() + run.first;
-      if (type.unpacked == DType::kInt32) {
+      if (format.unpacked == DType::kInt32) {
         dequantize_int32(q, run, to);
         return;
       }
-      const Affine affine{q.scale().data<float>() + run.group,
-                          zero_points.data<float>() + run.group, run.per_element};
-      context.kernels.dequantize(codes + (run.first - begin) * code_size, code_type(type),
+      const Affine affine{scales.data<float>() + run.group, zero_points.data<float>() + run.group,
+                          run.per_element};
+      context.kernels.dequantize(codes + (run.first - begin) * code_size, code_type(format),
                                  run.count, affine, to);
     });
   });
   return output;
 }
 
-Tensor int_repr(const QTensor& q) {
-  const QType& type = q.type();
-  if (!type.is_packed()) {
-    return {type.unpacked, q.shape(), q.storage().data(), std::make_shared<Tensor>(q.storage())};
-  }
-  Tensor codes(type.unpacked, q.shape());
-  unpack_codes(q.storage().data<uint8_t>(), codes.count(), type.bits, type.is_signed(),
-               codes.data<uint8_t>());
-  return codes;
-}
-
 QTensor from_codes(const Context& context, const Tensor& codes, const Quantization& quantization) {
   check_shape("codes", codes, quantization);
-  const QType& type = quantization.type();
+  const Format& format = quantization.format();
   if (!is_integer(codes.dtype())) {
     throw TypeError("codes is ", codes.dtype(), "; it must hold integers");
   }
-  if (codes.dtype() != type.unpacked || type.is_packed()) {
-    check_codes(codes, type);
+  if (codes.dtype() != format.unpacked || format.is_packed()) {
+    check_codes(codes, format);
   }
-  const Tensor narrow = cast(context.pool, codes, type.unpacked);
+  const Tensor narrow = cast(context.pool, codes, format.unpacked);
   Tensor storage = storage_for(quantization);
-  if (type.is_packed()) {
-    pack_codes(narrow.data<uint8_t>(), narrow.count(), type.bits, storage.data<uint8_t>());
+  if (format.is_packed()) {
+    pack_codes(narrow.data<uint8_t>(), narrow.count(), format.bits, storage.data<uint8_t>());
   } else {
     std::copy_n(narrow.data(), narrow.bytes(), storage.data());
   }

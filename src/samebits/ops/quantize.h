@@ -1,17 +1,15 @@
 // Between floats and codes, with given parameters.
 #pragma once
+#include "samebits/formats/qtensor.h"
 #include "samebits/ops/context.h"
-#include "samebits/tensor/qtensor.h"
 
 namespace samebits {
 
 // x may have any floating dtype; it is cast to float32 first. NaN maps to the zero point.
 QTensor quantize(const Context& context, const Tensor& x, const Quantization& quantization);
 
+// For a float32 QTensor the result shares its elements.
 Tensor dequantize(const Context& context, const QTensor& q);
-
-// The codes, one an element, of dtype q.type().unpacked. May share q's storage.
-Tensor int_repr(const QTensor& q);
 
 // Copies integer codes of any dtype. Throws ValueError if one is outside the type's range.
 QTensor from_codes(const Context& context, const Tensor& codes, const Quantization& quantization);

@@ -1,6 +1,7 @@
 #include "samebits/ops/rearrange.h"
 
 #include <cstring>
+#include <numeric>
 
 #include "samebits/base/checked.h"
 #include "samebits/ops/quantize.h"
@@ -17,6 +18,8 @@ Tensor take_packed(const std::byte* from, int64_t bits, const Shape& shape, int 
                    const Indices& indices) {
   const int64_t slab = shape.count(axis + 1, shape.rank()) * bits;
   const int64_t slabs = checked_mul(shape.count(0, axis), std::ssize(indices));
+  // So many bits of a code never straddle two bytes.
+  const int64_t step = std::gcd(bits, 8);
   Tensor output = Tensor::zeros(DType::kUInt8, {ceil_div(checked_mul(slabs, slab), 8)});
   for (int64_t i = 0; slab > 0 && i < slabs; ++i) {
     const int64_t source =
@@ -25,10 +28,10 @@ Tensor take_packed(const std::byte* from, int64_t bits, const Shape& shape, int 
       std::memcpy(output.data() + i * slab / 8, from + source / 8, slab / 8);
       continue;
     }
-    for (int64_t bit = 0; bit < slab; bit += bits) {
-      const std::byte code =
-          from[(source + bit) / 8] >> (source + bit) % 8 & static_cast<std::byte>((1 << bits) - 1);
-      output.data()[(i * slab + bit) / 8] |= code << (i * slab + bit) % 8;
+    for (int64_t bit = 0; bit < slab; bit += step) {
+      const std::byte part =
+          from[(source + bit) / 8] >> (source + bit) % 8 & static_cast<std::byte>((1 << step) - 1);
+      output.data()[(i * slab + bit) / 8] |= part << (i * slab + bit) % 8;
     }
   }
   return output;
@@ -105,8 +108,8 @@ QTensor take(const QTensor& q, int64_t axis, std::span<const int64_t> indices) {
   };
   Shape shape = q.shape();
   shape[along] = std::ssize(picked);
-  return {{q.type(), {shape, granularity}, follow(q.scale()), follow(q.zero_point())},
-          take_packed(q.storage().data(), q.type().bits, q.shape(), along, picked)};
+  return {{q.format(), {shape, granularity}, follow(q.scale()), follow(q.zero_point())},
+          take_packed(q.storage().data(), q.format().bits, q.shape(), along, picked)};
 }
 
 QTensor reshape(const QTensor& q, const Shape& shape) {
@@ -129,7 +132,7 @@ QTensor reshape(const QTensor& q, const Shape& shape) {
                        " has a scale for each index, so it must stay an axis; dequantize first");
     }
   }
-  return {{q.type(), {to, granularity}, q.scale(), q.zero_point()}, q.storage()};
+  return {{q.format(), {to, granularity}, q.scale(), q.zero_point()}, q.storage()};
 }
 
 QTensor transpose(const Context& context, const QTensor& q, const Shape& order) {
@@ -152,10 +155,10 @@ QTensor transpose(const Context& context, const QTensor& q, const Shape& order) 
   if (granularity.axis) {
     granularity.axis = std::find(axes.begin(), axes.end(), *granularity.axis) - axes.begin();
   }
-  Tensor codes(q.type().unpacked, permuted(q.shape(), axes));
-  transpose(context.pool, int_repr(q), axes, codes);
+  Tensor codes(q.format().unpacked, permuted(q.shape(), axes));
+  transpose(context.pool, q.codes(), axes, codes);
   return from_codes(context, codes,
-                    {q.type(), {codes.shape(), granularity}, q.scale(), q.zero_point()});
+                    {q.format(), {codes.shape(), granularity}, q.scale(), q.zero_point()});
 }
 
 }  // namespace samebits

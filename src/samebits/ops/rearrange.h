@@ -3,8 +3,8 @@
 #pragma once
 #include <span>
 
+#include "samebits/formats/qtensor.h"
 #include "samebits/ops/context.h"
-#include "samebits/tensor/qtensor.h"
 
 namespace samebits {
 

@@ -19,7 +19,7 @@ constexpr double kLargestExactBias = 0x1p62;
 }  // namespace
 
 CodeGrid CodeGrid::of(const Quantization& quantization, const char* name) {
-  const QType& type = quantization.type();
+  const Format& type = quantization.format();
   if (type.bits != 8) {
     throw TypeError(name, " is ", type.name, "; an integer operator takes uint8 or int8 there");
   }

@@ -9,8 +9,8 @@
 #include <span>
 #include <vector>
 
+#include "samebits/formats/qtensor.h"
 #include "samebits/ops/context.h"
-#include "samebits/tensor/qtensor.h"
 
 namespace samebits {
 

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "samebits/base/checked.h"
-#include "samebits/ops/packing.h"
+#include "samebits/ops/matmul/packing.h"
 
 namespace samebits {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "samebits/base/float_mode.h"
-#include "samebits/io/onnx.h"
+#include "samebits/onnx/onnx.h"
 #include "samebits/ops/cast.h"
 #include "samebits/passes/passes.h"
 #include "samebits/quantize/counterpart.h"

@@ -5,7 +5,7 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/calib/greedy_search.h"
-#include "samebits/io/file.h"
+#include "samebits/files/file.h"
 #include "samebits/nodes/convolution.h"
 #include "samebits/ops/strided.h"
 #include "samebits/quantize/samples.h"

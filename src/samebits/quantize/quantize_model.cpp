@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "samebits/base/float_mode.h"
-#include "samebits/io/file.h"
-#include "samebits/io/onnx.h"
+#include "samebits/files/file.h"
 #include "samebits/nodes/control_flow.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/nodes/operator.h"
+#include "samebits/onnx/onnx.h"
 #include "samebits/passes/passes.h"
 #include "samebits/quantize/layer_walk.h"
 
@@ -88,7 +88,7 @@ void ModelQuantizer::choose(const Context& context, std::vector<LayerChoice> cho
       settings.emplace(
           layers_[index].node,
           ObserverSettings{
-              &qtype_named(choice.is_signed ? "int8" : "uint8"), {}, choice.activation_method});
+              &format_named(choice.is_signed ? "int8" : "uint8"), {}, choice.activation_method});
     }
   }
   choices_ = std::move(choices);

@@ -7,7 +7,7 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/scalar_math.h"
-#include "samebits/ops/packing.h"
+#include "samebits/ops/matmul/packing.h"
 
 namespace samebits {
 

@@ -58,7 +58,7 @@ float searched_int4_scale(const Kernels& kernels, std::span<const float> group) 
 WeightGrids choose_grids(const Context& context, const Tensor& rows, const LayerChoice& choice) {
   const bool is_int4 = choice.weight_bits == 4;
   const bool is_searched = is_int4 && choice.weight_method == CalibrationMethod("mse");
-  const QType& type = qtype_named(is_int4 ? "int4" : "int8");
+  const Format& type = format_named(is_int4 ? "int4" : "int8");
   const int64_t columns = rows.shape()[1];
   const int64_t tile_size = choice.tile_size > 0 ? choice.tile_size : columns;
   const QTensor q = quantize(context, rows, type, {0, tile_size},

@@ -11,7 +11,7 @@ struct WeightGrids {
   int64_t tiles() const { return scale.shape()[1]; }
   int64_t index(int64_t row, int64_t column) const { return row * tiles() + column / tile_size; }
 
-  const QType* type;
+  const Format* type;
   int64_t tile_size;
   Tensor scale;       // float32 [rows, tiles]
   Tensor zero_point;  // int8, of the same shape

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "samebits/base/checked.h"
-#include "samebits/io/onnx.h"
-#include "samebits/ops/attention.h"
+#include "samebits/onnx/onnx.h"
+#include "samebits/ops/attention/attention.h"
 #include "samebits/ops/cast.h"
 #include "samebits/passes/decoding.h"
 #include "samebits/passes/passes.h"

@@ -1,10 +1,10 @@
 #include "samebits/runtime/describe.h"
 
+#include "samebits/formats/format.h"
 #include "samebits/nodes/convolution.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/nodes/unary.h"
-#include "samebits/tensor/qtype.h"
 
 namespace samebits {
 
@@ -12,7 +12,7 @@ namespace {
 
 std::string_view precision_of(const Graph& graph, const LinearLayer& layer) {
   const int bits = weight_bits(graph, layer);
-  return bits > 8 ? "float32" : qtype_named(concat("int", bits)).name;
+  return bits > 8 ? "float32" : format_named(concat("int", bits)).name;
 }
 
 NodeSummary summarize_convolution(const Graph& graph, const Node& node) {

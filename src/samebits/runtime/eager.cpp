@@ -1,11 +1,11 @@
 #include "samebits/runtime/eager.h"
 
 #include "samebits/base/float_mode.h"
-#include "samebits/io/lift.h"
-#include "samebits/io/onnx_model.h"
 #include "samebits/nodes/codes.h"
+#include "samebits/onnx/lift.h"
+#include "samebits/onnx/model.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/int8_matrix.h"
+#include "samebits/ops/matmul/int8_matrix.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/passes/passes.h"
 
@@ -29,7 +29,7 @@ class EagerGraph {
   ValueId codes(const QTensor& x, const char* name) {
     const CodeGrid grid = CodeGrid::of(x, name);
     return builder_.emit("DequantizeLinear",
-                         {input(unsigned_codes(int_repr(x))), builder_.scalar(grid.scale),
+                         {input(unsigned_codes(x.codes())), builder_.scalar(grid.scale),
                           zero_point_of(builder_, grid)});
   }
 
@@ -71,10 +71,10 @@ class EagerGraph {
 };
 
 QTensor with_storage(const Quantization& like, Tensor codes) {
-  if (like.type().is_signed()) {
+  if (like.format().is_signed()) {
     flip_signs(codes.data<uint8_t>(), codes.count(), codes.data<uint8_t>());
   }
-  return {{like.type(), {codes.shape(), {}}, like.scale(), like.zero_point()},
+  return {{like.format(), {codes.shape(), {}}, like.scale(), like.zero_point()},
           codes.reshaped({codes.count()})};
 }
 

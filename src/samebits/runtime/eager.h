@@ -3,9 +3,9 @@
 #pragma once
 #include <variant>
 
+#include "samebits/formats/qtensor.h"
 #include "samebits/graph/attributes.h"
 #include "samebits/ops/context.h"
-#include "samebits/tensor/qtensor.h"
 
 namespace samebits {
 

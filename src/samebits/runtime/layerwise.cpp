@@ -4,7 +4,7 @@
 #include <map>
 
 #include "samebits/base/float_mode.h"
-#include "samebits/io/file.h"
+#include "samebits/files/file.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/passes/passes.h"
 #include "samebits/runtime/bodies.h"

@@ -5,7 +5,7 @@
 #include "samebits/base/float_mode.h"
 #include "samebits/base/fork.h"
 #include "samebits/base/slabs.h"
-#include "samebits/io/onnx.h"
+#include "samebits/onnx/onnx.h"
 #include "samebits/passes/passes.h"
 #include "samebits/runtime/bodies.h"
 

@@ -18,7 +18,7 @@ class CodeFormat {
   CodeFormat(std::string_view name, int mantissa_bits, int bias, float largest);
 
   // What calibration sees. An 8-bit float looks like int8.
-  const QType& type() const { return type_; }
+  const Format& type() const { return type_; }
   bool is_integer() const { return mantissa_bits_ == 0; }
 
   // The scale is NaN if the range is not finite.
@@ -33,7 +33,7 @@ class CodeFormat {
   int8_t encode_float(float x) const;
   int64_t half_span() const { return int64_t{1} << (type_.bits - 1); }
 
-  QType type_;
+  Format type_;
   int mantissa_bits_ = 0;
   int bias_ = 0;
   float largest_ = 0;

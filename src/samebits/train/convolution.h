@@ -1,7 +1,7 @@
 // The quantized convolution, channels last: lhs [samples, pixels..., channels] and
 // rhs [outputs, taps..., channels / groups]. There is a scale for each sample and each output.
 #pragma once
-#include "samebits/ops/window.h"
+#include "samebits/ops/conv/window.h"
 #include "samebits/train/pass.h"
 
 namespace samebits {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "samebits/ops/int8_matrix.h"
+#include "samebits/ops/matmul/int8_matrix.h"
 
 namespace samebits {
 

@@ -39,7 +39,7 @@ void add_calibrations(const Context& context, Digest& digest) {
     for (const Granularity& granularity :
          {Granularity{}, Granularity{1, {}}, Granularity{0, 250}}) {
       for (const char* dtype : {"uint4", "int8", "int16"}) {
-        const QTensor q = quantize(context, x, qtype_named(dtype), granularity, method);
+        const QTensor q = quantize(context, x, format_named(dtype), granularity, method);
         digest.add(q.storage());
         digest.add(q.scale());
       }

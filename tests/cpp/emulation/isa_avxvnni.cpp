@@ -12,9 +12,9 @@
 #define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 // NOLINTEND(bugprone-reserved-identifier)
 
-#include "samebits/simd/avxvnni_products.h"
+#include "samebits/simd/x86/avxvnni_products.h"
 // The kernels come after the vector types that they are written on.
-#include "samebits/kernels/int8_product.h"
+#include "samebits/kernels/matmul/int8_product.h"
 #include "samebits/kernels/table.h"
 
 namespace samebits::SAMEBITS_ISA {

@@ -4,7 +4,7 @@
 
 #include <cfloat>
 
-#include "samebits/ops/linear.h"
+#include "samebits/ops/matmul/linear.h"
 #include "support.h"
 
 #if defined(__x86_64__)

@@ -1,4 +1,4 @@
-#include "samebits/ops/attention.h"
+#include "samebits/ops/attention/attention.h"
 
 #include <cfloat>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "samebits/ops/linear.h"
+#include "samebits/ops/matmul/linear.h"
 
 #include <atomic>
 #include <cmath>
@@ -17,7 +17,7 @@ Tensor dynamic_linear_by_definition(const Tensor& x, const QTensor& weight, cons
   const int64_t rows = x.shape()[0];
   const int64_t depth = x.shape()[1];
   const int64_t columns = weight.shape()[0];
-  const Tensor codes = int_repr(weight);
+  const Tensor codes = weight.codes();
   Tensor y(DType::kFloat32, {rows, columns});
   for (int64_t row = 0; row < rows; ++row) {
     const std::span values(x.data<float>() + row * depth, depth);
@@ -52,7 +52,7 @@ void expect_exact(const Tensor& x, const Tensor& weight, const char* dtype = "in
   ThreadPool pool(1);
   const int64_t columns = weight.shape()[0];
   const Tensor scales = Tensor::filled(DType::kFloat32, {columns}, 1 / 128.0F);
-  const Quantization quantization(qtype_named(dtype), {weight.shape(), {0, {}}}, scales,
+  const Quantization quantization(format_named(dtype), {weight.shape(), {0, {}}}, scales,
                                   Tensor::filled(DType::kInt32, {}, zero_point));
   const QTensor q = quantize({default_backend(), pool}, weight, quantization);
   const Tensor bias = seeded_uniform({columns}, 3, 1);

@@ -1,10 +1,10 @@
 // Whole models against committed digests, which every build must match: x86 and Arm, g++ and clang.
 // If the digest of an output must change, so must kArithmeticVersion.
-#include "samebits/io/decoder_builder.h"
-#include "samebits/io/file.h"
-#include "samebits/io/onnx.h"
-#include "samebits/io/safetensors.h"
+#include "samebits/files/file.h"
+#include "samebits/files/safetensors.h"
 #include "samebits/nodes/builder.h"
+#include "samebits/onnx/decoder_builder.h"
+#include "samebits/onnx/onnx.h"
 #include "samebits/ops/sampling.h"
 #include "samebits/quantize/quantize_model.h"
 #include "samebits/runtime/decoder.h"

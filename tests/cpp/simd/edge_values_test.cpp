@@ -2,7 +2,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "samebits/ops/linear.h"
+#include "samebits/ops/matmul/linear.h"
 #include "support.h"
 
 namespace samebits {

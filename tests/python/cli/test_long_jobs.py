@@ -14,9 +14,10 @@ import pytest
 
 import samebits as sb
 import tiny
-from samebits import _core, _embedding_job
-from samebits._files import publish
-from samebits._model_files import find_model
+from samebits import _core
+from samebits._base.files import publish
+from samebits.hub.model_files import find_model
+from samebits.tasks import embedding_job
 from support import DATA, assert_one_message, assert_same_bytes, normal, samebits, token_feeds
 
 COUNT, CHUNK = 2500, 1024
@@ -71,7 +72,7 @@ def run_job(path, texts, stop_after=None, restart=False, **options):
 
     usual = dict.fromkeys(("max_length", "prompt", "prompt_name", "ranges", "threads"))
     usual |= {"pooling": "mean", "precision": "float32"}
-    job = _embedding_job.EmbeddingJob(find_model("model"), texts, **usual | options)
+    job = embedding_job.EmbeddingJob(find_model("model"), texts, **usual | options)
     with contextlib.nullcontext() if stop_after is None else pytest.raises(KeyboardInterrupt):
         return job.run(path, restart, lambda _: advance)
 

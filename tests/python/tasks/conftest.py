@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from samebits._model_files import find_model
+from samebits.hub.model_files import find_model
 from support import MINILM
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import samebits as sb
-from samebits._model_files import find_model
+from samebits.hub.model_files import find_model
 from support import SENTENCES, export_in_process, token_feeds
 
 # None in sys.modules makes a package look absent.

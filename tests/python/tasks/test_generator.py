@@ -15,8 +15,8 @@ import transformers
 import decoders
 import samebits as sb
 from samebits import _core
-from samebits._generated_text import until
-from samebits._model_files import find_model
+from samebits.hub.model_files import find_model
+from samebits.tasks.generated_text import until
 from support import SENTENCES, assert_same_bytes, cosine, operators, peer_run
 
 IDS = np.random.default_rng(0).integers(256, size=300).tolist()

@@ -10,10 +10,10 @@ from PIL import Image
 
 import samebits as sb
 from samebits import _core
-from samebits._image_recipe import ImageRecipe
-from samebits._images import ImageEncoder
-from samebits._model_files import ModelFiles
-from samebits._session import Port
+from samebits.data.image_recipe import ImageRecipe
+from samebits.data.images import ImageEncoder
+from samebits.hub.model_files import ModelFiles
+from samebits.runtime.session import Port
 from support import assert_same_bytes
 
 SIZES = [(61, 47), (40, 131), (90, 33), (7, 9), (1, 1), (333, 500)]

@@ -5,7 +5,7 @@ import pytest
 from sentence_transformers.util import quantize_embeddings
 
 import samebits as sb
-from samebits._precision import Precision
+from samebits.tasks.precision import Precision
 from support import SENTENCES, assert_same_bytes, cosine, normal, samebits
 
 PRECISIONS = ["int8", "uint8", "binary", "ubinary"]

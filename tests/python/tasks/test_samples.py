@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 import samebits as sb
-from samebits._model_files import ModelFiles, find_model
-from samebits._samples import read_samples
-from samebits._session import Port
+from samebits.data.samples import read_samples
+from samebits.hub.model_files import ModelFiles, find_model
+from samebits.runtime.session import Port
 from support import MINILM, assert_same_bytes, normal
 
 TOKENS = [Port(name, "int64", ("n", "t")) for name in ("input_ids", "attention_mask")]

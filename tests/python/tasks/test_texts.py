@@ -3,7 +3,7 @@ import pytest
 from pyarrow import parquet
 
 import samebits as sb
-from samebits._texts import read_texts
+from samebits.data.texts import read_texts
 
 TEXTS = ["één, twee", "", "line\u2028separator"]
 TABLE = 'id,Text\n1,"één, twee"\n2,\n3,line\u2028separator\n'

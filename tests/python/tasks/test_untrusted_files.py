@@ -8,8 +8,8 @@ import pytest
 
 import samebits as sb
 import tiny
-from samebits._array_files import read_arrays, read_one_array
-from samebits._chat import render_chat
+from samebits._base.array_files import read_arrays, read_one_array
+from samebits.data.chat import render_chat
 from support import ROOT
 
 

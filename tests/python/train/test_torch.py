@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import samebits as sb
 import samebits.torch as sbt
-from samebits._training.product import rule_text
+from samebits.training.product import rule_text
 from training import ALL_INT8, INT8, MATMUL, assert_close, assert_same_bytes
 
 RULE = sb.QtRule(**ALL_INT8)

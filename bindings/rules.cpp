@@ -1,0 +1,42 @@
+// Formats, and the rules that name them.
+#include "bindings.h"
+#include "samebits/calib/rule.h"
+
+namespace samebits {
+
+void bind_rules(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Format>(module, "Format")
+      .def_ro("name", &Format::name)
+      .def_ro("bits", &Format::bits)
+      .def_ro("lowest", &Format::lowest)
+      .def_ro("highest", &Format::highest)
+      .def_ro("group_size", &Format::group_size)
+      .def_prop_ro("is_integer", &Format::is_integer);
+  // A rule's formats are those of at most 8 bits.
+  module.def(
+      "rule_format",
+      [](std::string_view name, std::string_view argument) {
+        return &format_named(name, argument, [](const Format& format) { return format.bits <= 8; });
+      },
+      "name"_a, "argument"_a, nb::rv_policy::reference);
+  nb::class_<CalibrationMethod>(module, "CalibrationMethod")
+      .def(nb::init<std::string_view>(), "text"_a)
+      .def_prop_ro("text", &CalibrationMethod::text);
+  nb::class_<Rule>(module, "Rule")
+      .def(nb::init<>())
+      .def_rw("weight_qtype", &Rule::weight_format, nb::for_setter("format"_a.none()))
+      .def_rw("act_qtype", &Rule::act_format, nb::for_setter("format"_a.none()))
+      .def_rw("tile_size", &Rule::tile_size)
+      .def_rw("act_static_scale", &Rule::act_static_scale)
+      .def_rw("weight_calibration_method", &Rule::weight_method)
+      .def_rw("act_calibration_method", &Rule::act_method)
+      .def_rw("bwd_qtype", &Rule::bwd_format, nb::for_setter("format"_a.none()))
+      .def_rw("bwd_calibration_method", &Rule::bwd_method)
+      .def_rw("bwd_weight_grad_tile_size", &Rule::bwd_weight_grad_tile_size)
+      .def_rw("bwd_stochastic_rounding", &Rule::bwd_stochastic_rounding)
+      .def_rw("disable_channelwise_axes", &Rule::disable_channelwise_axes)
+      .def_rw("clip_gradients", &Rule::clip_gradients);
+}
+
+}  // namespace samebits

@@ -1,0 +1,1 @@
+"""Errors, arrays and files: what every other package uses."""

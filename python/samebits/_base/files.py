@@ -1,0 +1,100 @@
+"""Names files in errors, and writes them so that a failure leaves the old ones in place."""
+
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from samebits._base.errors import FileError, InvalidValueError
+
+
+@contextmanager
+def reading(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"cannot read '{source}': {error.strerror or error}") from None
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Names `target` in errors, in place of a temporary file."""
+    try:
+        yield
+    except OSError as error:
+        if str(error).startswith("cannot read"):
+            raise
+        reason = error.strerror or str(error).rpartition("': ")[2]
+        raise FileError(f"cannot write '{target}': {reason}") from None
+
+
+@contextmanager
+def staging_folder(target: Path) -> Iterator[Path]:
+    """A temporary folder from which files can be renamed to `target`, or into it."""
+    with writing(target):
+        parent = next(folder for folder in (target, *target.absolute().parents) if folder.is_dir())
+        with tempfile.TemporaryDirectory(prefix=".samebits-", dir=parent) as name:
+            yield Path(name)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C and SIGTERM wait until the block ends."""
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if is_main and signal.getsignal(number) is not None
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise FileError(f"cannot write '{path}': it exists and is not a regular file")
+
+
+def check_not_an_input(output: Path, *inputs: Path) -> None:
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise InvalidValueError(f"the output '{output}' is also an input; choose another")
+
+
+def publish(targets: Mapping[Path, Path]) -> None:
+    """Renames each staged file to its target, in order. All that may fail is done first."""
+    for staged, target in targets.items():
+        check_replaceable(target)
+        with staged.open("rb") as file:
+            sync(file)
+        if target.exists():
+            shutil.copymode(target, staged)
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with uninterrupted():
+        for staged, target in targets.items():
+            staged.replace(target)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete."""
+    check_replaceable(path)
+    with staging_folder(path) as folder:
+        with (folder / path.name).open("wb") as file:
+            yield file
+        publish({folder / path.name: path})

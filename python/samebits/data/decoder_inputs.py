@@ -1,0 +1,57 @@
+"""Turns texts into the inputs of a language model that has a cache, to calibrate or compare on."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits._base.arrays import Array
+from samebits._base.errors import ModelError
+from samebits.data.tokenizer import load_tokenizer
+from samebits.hub.model_files import ModelFiles
+from samebits.models.decoder_config import context_length
+from samebits.runtime.session import Port
+
+_WINDOW = 256
+
+
+def is_cache(name: str) -> bool:
+    return name.startswith(("past_key_values", "present"))
+
+
+def takes_cache(inputs: Sequence[Port]) -> bool:
+    return any(is_cache(port.name) for port in inputs)
+
+
+def _feeds(ids: list[int], inputs: Sequence[Port]) -> dict[str, Array]:
+    row = np.array([ids])
+    known = {
+        "input_ids": row,
+        "attention_mask": np.ones_like(row),
+        "position_ids": np.arange(len(ids))[None],
+        "use_cache_branch": np.zeros(1, bool),
+    }
+    for port in inputs:
+        shape: Any = port.shape or ()
+        if is_cache(port.name) and len(shape) == 4 and all(type(n) is int for n in shape[1::2]):
+            known[port.name] = np.zeros((1, shape[1], 0, shape[3]), port.dtype.removeprefix("b"))
+        elif port.name not in known:
+            raise ModelError(f"the model takes '{port.name}', which cannot be made from texts")
+    return {port.name: known[port.name] for port in inputs}
+
+
+def windows_of(
+    texts: Iterable[str], files: ModelFiles, inputs: Sequence[Port]
+) -> Iterator[dict[str, Array]]:
+    """The texts, a line each, cut into windows that each start with no past."""
+    tokenizer = load_tokenizer(files)
+    window = min(_WINDOW, context_length(files.config("config.json")) or _WINDOW)
+    waiting: list[int] = []
+    for text in texts:
+        waiting += tokenizer.encode(f"{text}\n", add_special_tokens=False).ids
+        whole = len(waiting) // window * window
+        for start in range(0, whole, window):
+            yield _feeds(waiting[start : start + window], inputs)
+        del waiting[:whole]
+    if waiting:
+        yield _feeds(waiting, inputs)

@@ -1,0 +1,270 @@
+"""The part of an export that needs PyTorch. _export.py runs it as a program."""
+
+import inspect
+import json
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from samebits._base.errors import ModelError
+from samebits.data.image_recipe import read_image_recipe
+from samebits.hub.model_files import VOCABULARIES, ModelFiles, weights_in
+from samebits.models.export import MESSAGES
+from samebits.runtime.session import Session
+
+_OPSET = 20
+# The outputs of the classes whose head is exported. Any other class gives its encoder's.
+_HEADS = {
+    "ForSequenceClassification": ["logits"],
+    "ForTokenClassification": ["logits"],
+    "ForImageClassification": ["logits"],
+    "ForImageClassificationWithTeacher": ["logits"],
+    "ForQuestionAnswering": ["start_logits", "end_logits"],
+}
+# An export is traced on one batch and checked on another; these are their texts' lengths.
+_TRACED, _CHECKED = (7, 4), (5, 9, 3)
+# Of the largest output. Rounding stays far below it, and a wrong graph far above.
+_TOLERANCE = 1e-2
+
+
+@dataclass
+class _Network:
+    module: Any
+    inputs: list[str]
+    outputs: list[str]
+    image_shape: tuple[int, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+
+class _Positional(torch.nn.Module):  # type: ignore[misc]
+    """Tensors in and out, in the order of their names."""
+
+    def __init__(self, network: _Network) -> None:
+        super().__init__()
+        self.model = network.module
+        self.inputs, self.outputs = network.inputs, network.outputs
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        named = zip(self.inputs[1:], tensors[1:], strict=True)
+        result = self.model(tensors[0], **dict(named))
+        if isinstance(result, torch.Tensor):
+            return (result,)
+        return tuple(result[name] for name in self.outputs)
+
+
+def _read_weights(source: Path) -> dict[str, Any]:
+    """Read here, because the libraries' own loaders can be sent to pickled files."""
+    return {name: tensor for path in weights_in(source) for name, tensor in load_file(path).items()}
+
+
+def _check_complete(missing: list[str]) -> None:
+    if missing:
+        raise ModelError(
+            f"its weights lack {len(missing)} tensors that config.json calls for, "
+            f"such as {min(missing)}"
+        )
+
+
+def _name_imagenet_classes(files: ModelFiles, classes: int) -> list[str]:
+    """timm keeps ImageNet's names in its package, where a later run cannot count on them."""
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    config = files.config("config.json")
+    settings = config.get("pretrained_cfg", config)
+    subset = infer_imagenet_subset({"num_classes": classes})
+    is_named = {"label_names", "labels", "id2label"} & {*config, *settings}
+    if is_named or not subset or not re.search(r"in\d+k", str(settings.get("tag"))):
+        return []
+    config["label_names"] = ImageNetInfo(subset).label_descriptions()
+    (files.folder / "config.json").write_text(json.dumps(config, indent=2))
+    return [f"the model names no labels; by its tag and size they are timm's for {subset}"]
+
+
+def _load_timm(source: Path, files: ModelFiles) -> _Network:
+    import timm
+
+    model = timm.create_model(f"local-dir:{source}", pretrained=False, exportable=True)
+    _check_complete(model.load_state_dict(_read_weights(source), strict=False).missing_keys)
+    classes = model.num_classes
+    return _Network(
+        model,
+        ["pixel_values"],
+        ["logits" if classes else "features"],
+        tuple(model.pretrained_cfg["input_size"]),
+        _name_imagenet_classes(files, classes),
+    )
+
+
+def _choose_class(config: Any, files: ModelFiles) -> tuple[Any, list[str]]:
+    import transformers
+
+    name = str((config.architectures or [""])[0])
+    found: Any = getattr(transformers, name, None)
+    is_model = transformers.PreTrainedModel in getattr(found, "__mro__", ())
+    named = found if is_model else None
+    for ending, outputs in _HEADS.items():
+        if name.endswith(ending):
+            if named is None:
+                raise ModelError(f"transformers has no {name}, and no repository's code is run")
+            return named, outputs
+    if named is not None and named.can_generate() and not files.config("modules.json", list):
+        raise ModelError(f"{name} generates text; only encoders and classifiers are exported")
+    is_encoder = named is not None and name.endswith("EncoderModel")
+    return named if is_encoder else transformers.MODEL_MAPPING[type(config)], ["last_hidden_state"]
+
+
+def _text_inputs(model: Any, source: Path, files: ModelFiles) -> list[str]:
+    """Also writes tokenizer.json, for a model that has only a vocabulary."""
+    from transformers import AutoTokenizer
+
+    has_types = getattr(model.config, "type_vocab_size", 0) > 1
+    if any(any(source.glob(name)) for name in ("tokenizer.json", *VOCABULARIES)):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        has_types = has_types and "token_type_ids" in tokenizer.model_input_names
+        if not (source / "tokenizer.json").is_file() and tokenizer.is_fast:
+            tokenizer.backend_tokenizer.save(str(files.folder / "tokenizer.json"))
+    wanted = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
+    return [name for name in wanted if name in inspect.signature(model.forward).parameters]
+
+
+def _image_shape(config: Any, files: ModelFiles) -> tuple[int, ...]:
+    try:
+        recipe = read_image_recipe(files)
+    except ModelError:
+        recipe = None  # the model still runs on arrays
+    size = recipe.crop if recipe else getattr(config, "image_size", None)
+    if size is None:
+        raise ModelError("neither preprocessor_config.json nor config.json gives its image size")
+    return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+
+
+def _load_transformers(source: Path, files: ModelFiles) -> _Network:
+    import transformers
+
+    stated = files.config("config.json")
+    if stated.get("model_type") not in transformers.CONFIG_MAPPING or "auto_map" in stated:
+        raise ModelError(
+            f"its model_type, {stated.get('model_type')!r}, needs code that transformers does not "
+            "have, and no repository's code is run"
+        )
+    if stated.get("quantization_config"):
+        raise ModelError("its weights are already quantized; take the float model")
+    config = transformers.CONFIG_MAPPING[stated["model_type"]].from_dict(
+        # The keys left out can name kernels to download.
+        {key: value for key, value in stated.items() if "_implementation" not in key}
+    )
+    config.use_cache, config.return_dict = False, True
+    kind, outputs = _choose_class(config, files)
+    model, report = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=_read_weights(source),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    unused = ("pooler.",) if outputs == ["last_hidden_state"] else ()
+    _check_complete([key for key in report["missing_keys"] if not key.startswith(unused)])
+    if model.main_input_name == "pixel_values":
+        return _Network(model, ["pixel_values"], outputs, _image_shape(config, files))
+    if model.main_input_name != "input_ids":
+        raise ModelError(f"it takes {model.main_input_name}; only texts and images are exported")
+    return _Network(model, _text_inputs(model, source, files), outputs)
+
+
+def _example(network: _Network, lengths: tuple[int, ...]) -> tuple[Any, ...]:
+    generator = torch.Generator().manual_seed(0)
+    if network.image_shape:
+        return (torch.randn((len(lengths), *network.image_shape), generator=generator),)
+    config = network.module.config
+    positions, ends = torch.arange(max(lengths)), torch.tensor(lengths)[:, None]
+    mask = (positions < ends).long()
+    ids = torch.randint(config.vocab_size // 2, config.vocab_size, mask.shape, generator=generator)
+    # Some heads read the last token, which they find by these two ids.
+    for special, where in (("pad", positions >= ends), ("eos", positions == ends - 1)):
+        if isinstance(value := getattr(config, f"{special}_token_id", None), int):
+            ids[where] = value
+    tensors = {"input_ids": ids, "attention_mask": mask, "token_type_ids": positions % 2 * mask}
+    return tuple(tensors[name] for name in network.inputs)
+
+
+def _write(network: _Network, path: Path, dynamo: bool) -> None:
+    axes = {0: "batch"} if network.image_shape else {0: "batch", 1: "tokens"}
+    free: dict[str, Any] = {"dynamic_shapes": (tuple(axes for _ in network.inputs),)}
+    if not dynamo:
+        named = dict.fromkeys(network.outputs, axes) | dict.fromkeys(network.inputs, axes)
+        with torch.no_grad():
+            results = _Positional(network).eval()(*_example(network, _TRACED))
+        for name, result in zip(network.outputs, results, strict=True):
+            if result.shape[1] != max(_TRACED):
+                named[name] = {0: "batch"}
+        free = {"dynamic_axes": named}
+    torch.onnx.export(
+        _Positional(network).eval(),
+        _example(network, _TRACED),
+        str(path),
+        input_names=network.inputs,
+        output_names=network.outputs,
+        opset_version=_OPSET,
+        dynamo=dynamo,
+        verbose=False,
+        **free,
+    )
+
+
+def _check(network: _Network, path: Path) -> None:
+    """Tracing can freeze a size or a mask without a word, so try others."""
+    example = _example(network, _CHECKED)
+    with torch.no_grad():
+        expected = _Positional(network).eval()(*example)
+    actual = Session(path).run(None, dict(zip(network.inputs, example, strict=True)))
+    for name, ours, tensor in zip(network.outputs, actual, expected, strict=True):
+        theirs = tensor.numpy()
+        bound = _TOLERANCE * np.abs(theirs).max()
+        if ours.shape != theirs.shape or not np.abs(ours - theirs).max() <= bound:
+            raise ModelError(f"the exported '{name}' differs from PyTorch's, or is not finite")
+
+
+def _reason(error: Exception) -> str:
+    line = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().partition("\n")[0]
+    return line if isinstance(error, ModelError) else f"{type(error).__name__}: {line}"
+
+
+def export_folder(source: Path, folder: Path) -> list[str]:
+    """Adds model.onnx to a folder that has the source's configuration. Returns notes."""
+    files = ModelFiles(folder / "model.onnx", folder)
+    is_timm = "architecture" in files.config("config.json")
+    network = (_load_timm if is_timm else _load_transformers)(source, files)
+    before = set(folder.iterdir())
+    reasons = []
+    # The tracer is several times faster and names nodes by module, but PyTorch has deprecated it.
+    for dynamo in (False, True):
+        try:
+            _write(network, files.onnx, dynamo)
+            _check(network, files.onnx)
+        except Exception as error:  # the exporters raise all kinds
+            reasons.append(_reason(error).replace(f"'{files.onnx}'", "the export"))
+            for path in set(folder.iterdir()) - before:
+                path.unlink()
+        else:
+            return network.notes
+    raise ModelError("; and by torch.export: ".join(dict.fromkeys(reasons)))
+
+
+def _main(source: Path, folder: Path) -> int:
+    try:
+        status, messages = 0, export_folder(source, folder)
+    except Exception as error:  # as do the libraries, on a bad configuration
+        status, messages = 1, [_reason(error)]
+    (folder / MESSAGES).write_text("\n".join(messages), "utf-8", "replace")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(_main(*map(Path, sys.argv[1:])))

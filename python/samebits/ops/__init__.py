@@ -1,0 +1,1 @@
+"""Operators that run at once, on arrays and QTensors."""

@@ -1,0 +1,104 @@
+"""Compares a quantized model with the float one."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from samebits._base.arrays import Array, PathArgument
+from samebits._base.errors import ModelError
+from samebits.data.tokenizer import load_tokenizer
+from samebits.hub.model_files import ModelFiles, find_model
+from samebits.quantizer.reports.data import Data, Ports, Samples
+from samebits.quantizer.reports.layers import examine_layers, with_times
+from samebits.quantizer.reports.outputs import tally_outputs
+from samebits.quantizer.reports.report import Layer, Report
+
+_log = logging.getLogger("samebits")
+
+_SHOWN_TOKENS = 48
+# A quantized model is hardly ever this many times its source's size.
+_SWAPPED_RATIO = 1.5
+_MEASUREMENTS = ("snr_db", "effect", "input_outlier", "outlier_channel", "weight_outlier", "bytes")
+
+
+def _decoder_of(files: ModelFiles) -> Callable[[Array], str | None]:
+    if not (files.folder / "tokenizer.json").is_file():
+        return lambda _: None
+    tokenizer = load_tokenizer(files)
+    return lambda ids: (
+        str(tokenizer.decode(ids.ravel()[:_SHOWN_TOKENS].tolist()))
+        + " ..." * (ids.size > _SHOWN_TOKENS)
+    )
+
+
+def with_outputs(
+    report: Report, files: ModelFiles, quantized: Path, ports: Ports, samples: Samples
+) -> Report:
+    if samples.source is None:
+        return report
+    tallies = tally_outputs(files.onnx, quantized, ports, samples.stream())
+    text_of = _decoder_of(files)
+    return dataclasses.replace(
+        report,
+        checked_on=samples.source,
+        samples=max((tally.samples for tally in tallies), default=0),
+        outputs=[tally.result(text_of) for tally in tallies],
+    )
+
+
+def _merged(known: Layer, measured: Layer) -> Layer:
+    return dataclasses.replace(known, **{name: getattr(measured, name) for name in _MEASUREMENTS})
+
+
+def with_layers(
+    report: Report, files: ModelFiles, quantized: Path, ports: Ports, samples: Samples
+) -> Report:
+    if samples.source is None:
+        return report
+    layers = [found.layer for found in examine_layers(files.onnx, quantized, ports, samples.first)]
+    if report.layers:
+        layers = [_merged(*pair) for pair in zip(report.layers, layers, strict=True)]
+    return dataclasses.replace(report, layers=with_times(layers, quantized, samples.first[0]))
+
+
+def _check_correspondence(ours: Ports, theirs: Ports) -> None:
+    inputs = [sorted(port.name for port in ports.inputs) for ports in (ours, theirs)]
+    outputs = [sorted(ports.outputs) for ports in (ours, theirs)]
+    for kind, (first, second) in (("outputs", outputs), ("inputs", inputs)):
+        if first != second:
+            raise ModelError(
+                f"the models' {kind} do not correspond: the first has {', '.join(first)}, and "
+                f"the second {', '.join(second)}"
+            )
+
+
+def compare(
+    source: PathArgument,
+    quantized: PathArgument,
+    data: Data | None = None,
+    *,
+    column: str | None = None,
+    revision: str | None = None,
+) -> Report:
+    """Measures what `quantized` loses against the float model `source`, and in which layers.
+
+    `data` is as for quantize_model. `revision` pins the float model.
+    """
+    files, other = find_model(source, revision), find_model(quantized)
+    ports, other_ports = Ports(files.onnx), Ports(other.onnx)
+    _check_correspondence(ports, other_ports)
+    if other_ports.stored_bytes > _SWAPPED_RATIO * ports.stored_bytes:
+        _log.warning("'%s' is much the larger; the float model must come first", quantized)
+    has_configuration = any(files.folder.glob("*.json"))
+    files = files if has_configuration else ModelFiles(files.onnx, other.folder)
+    samples = Samples(data, files, ports, column)
+    if samples.source is None:
+        raise ModelError(
+            f"'{source}' does not take texts, so comparing needs data: a folder of images, or an "
+            ".npz file of inputs"
+        )
+    samples.warn_if_few()
+    report = Report(str(other.onnx), ports.stored_bytes, other_ports.stored_bytes, [])
+    report = with_outputs(report, files, other.onnx, ports, samples)
+    return with_layers(report, files, other.onnx, ports, samples)

@@ -1,0 +1,126 @@
+"""The samples that a model is fitted and judged on."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from samebits import _core
+from samebits._base.arrays import Array, PathArgument
+from samebits._base.errors import InvalidValueError, ModelError
+from samebits.data.decoder_inputs import is_cache, takes_cache
+from samebits.data.samples import read_samples
+from samebits.hub.model_files import ModelFiles
+from samebits.quantizer.reports.sentences import CHECKING, FITTING
+from samebits.runtime.session import Port, as_feeds
+
+Batch = dict[str, Array]
+Data = PathArgument | Iterable[Mapping[str, Any]] | Iterable[str]
+
+_log = logging.getLogger("samebits")
+# A model is run on this much at once, one layer at a time, so it bounds the memory.
+_MOST_TOKENS = 8192
+_MOST_BYTES = 16 << 20
+_MOST_BATCHES = 1024
+_FEWEST_SAMPLES = 16
+_FEWEST_TOKENS = 512
+
+
+def tokens_in(batch: Batch) -> int:
+    return batch["input_ids"].size if "input_ids" in batch else 0
+
+
+def samples_in(batch: Batch) -> int:
+    return next((len(array) for array in batch.values() if array.ndim), 1)
+
+
+def chunks(batches: Iterable[Batch], most_tokens: int = _MOST_TOKENS) -> Iterator[list[Batch]]:
+    """Takes no batch from `batches` before it is needed."""
+    chunk: list[Batch] = []
+    tokens = size = 0
+    for batch in batches:
+        chunk.append({name: array.copy() for name, array in batch.items()})  # callers reuse theirs
+        tokens += tokens_in(batch)
+        size += sum(array.nbytes for array in batch.values())
+        if tokens >= most_tokens or size >= _MOST_BYTES or len(chunk) >= _MOST_BATCHES:
+            yield chunk
+            chunk, tokens, size = [], 0, 0
+    if chunk:
+        yield chunk
+
+
+class Ports:
+    """A file's inputs, and the outputs that are judged, read without loading the model."""
+
+    def __init__(self, path: Path) -> None:
+        inputs, outputs, self.stored_bytes = _core.describe_file(path)
+        self.inputs = [Port(*port) for port in inputs]
+        self.is_decoder = takes_cache(self.inputs)
+        self.outputs = list(
+            dict.fromkeys(name for name, *_ in outputs if not (self.is_decoder and is_cache(name)))
+        )
+
+
+class Samples:
+    """The user's data; without any, built-in texts if the model takes texts; or nothing."""
+
+    def __init__(
+        self, data: Data | None, files: ModelFiles, ports: Ports, column: str | None
+    ) -> None:
+        if data is None and column is not None:
+            raise InvalidValueError(f"column is {column!r}, but there is no data")
+        self._data, self._files, self._ports, self._column = data, files, ports, column
+        self._rest: Iterator[Batch] | None = None
+        self._all: list[Batch] = []
+        # The start of the data, which the cures learn from.
+        self.first: list[Batch] = []
+        if data is not None:
+            self._rest = self._read(data)
+            self.first = next(chunks(self._rest))
+        elif (files.folder / "tokenizer.json").is_file():
+            try:
+                self.first, self._all = list(self._read(FITTING)), list(self._read(CHECKING))
+            except (ModelError, InvalidValueError):
+                self.first = []  # it takes more than texts
+        self.source = "data" if data is not None else "built-in sentences" if self.first else None
+
+    def _read(self, data: Data) -> Iterator[Batch]:
+        inputs = self._ports.inputs
+        for feeds in read_samples(data, self._files, inputs, self._column):
+            yield as_feeds(feeds, {port.name: port.dtype for port in inputs})
+
+    def keep_all(self) -> None:
+        """Lets data that can be read only once be streamed again, by holding it."""
+        if self._rest is not None and not self._can_reopen():
+            self._all = [batch for chunk in chunks(self.stream()) for batch in chunk]
+
+    def _can_reopen(self) -> bool:
+        if isinstance(self._data, str | os.PathLike):
+            return Path(self._data).is_dir() or Path(self._data).is_file()
+        return isinstance(self._data, list | tuple)
+
+    def stream(self) -> Iterator[Batch]:
+        """All the data; or, if it can be read only once and has been, its start."""
+        if self._data is None or self._all:
+            return iter(self._all)
+        rest, self._rest = self._rest, None
+        if rest is not None:
+            return chain(self.first, rest)
+        return self._read(self._data) if self._can_reopen() else iter(self.first)
+
+    def warn_if_few(self) -> None:
+        count, tokens = sum(map(samples_in, self.first)), sum(map(tokens_in, self.first))
+        is_all = sum(array.nbytes for batch in self.first for array in batch.values()) < _MOST_BYTES
+        if (
+            self._data is not None
+            and is_all
+            and count < _FEWEST_SAMPLES
+            and tokens < _FEWEST_TOKENS
+        ):
+            _log.warning(
+                "the data has only %d samples, which is too little to calibrate or judge on; "
+                "give 100 or so",
+                count,
+            )

@@ -1,0 +1,97 @@
+"""Examines each layer of a quantized model, on as many samples as a fixed budget allows."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits import _core
+from samebits.quantizer.reports.data import Batch, Ports, samples_in, tokens_in
+from samebits.quantizer.reports.outputs import decibels
+from samebits.quantizer.reports.report import Layer
+from samebits.runtime.session import Session
+
+# Each layer costs a run of the float model. This bounds its bytes squared, which stand for the
+# number of layers times the work in each, times the tokens.
+_BUDGET = 4e18
+_MOST_TOKENS = 512
+_FEWEST_TOKENS = 32
+_TOKENS_IN_AN_IMAGE = 128
+_BYTES_IN_A_TOKEN = 4096
+_TIMED_RUNS = 3
+
+
+class Examined(NamedTuple):
+    layer: Layer
+    uses: int  # of each weight, on the samples
+
+
+def _is_free(ports: Ports, axis: int) -> bool:
+    shapes = [port.shape for port in ports.inputs]
+    return all(shape and len(shape) > axis and not isinstance(shape[axis], int) for shape in shapes)
+
+
+def _within_budget(ports: Ports, batches: Sequence[Batch]) -> list[Batch]:
+    left = int(np.clip(_BUDGET / ports.stored_bytes**2, _FEWEST_TOKENS, _MOST_TOKENS))
+    kept = []
+    for batch in batches:
+        if ports.is_decoder:
+            batch = {name: x[:, :left] if x.ndim == 2 else x for name, x in batch.items()}
+        size = sum(x.nbytes for x in batch.values()) // _BYTES_IN_A_TOKEN
+        cost = tokens_in(batch) or max(min(size, _TOKENS_IN_AN_IMAGE * samples_in(batch)), 1)
+        if cost > left and _is_free(ports, 0) and len({len(x) for x in batch.values()}) == 1:
+            batch = {name: x[: max(len(x) * left // cost, 1)] for name, x in batch.items()}
+        kept.append(batch)
+        left -= cost
+        if left <= 0:
+            break
+    return kept
+
+
+def examine_layers(
+    floats: Path, quantized: Path, ports: Ports, batches: Sequence[Batch]
+) -> list[Examined]:
+    """For each layer of the float model, in order."""
+    found = []
+    for (
+        site,
+        weights,
+        activations,
+        size,
+        signal,
+        noise,
+        effect,
+        *outliers,
+        uses,
+    ) in _core.layer_errors(floats, quantized, _within_budget(ports, batches), ports.outputs):
+        layer = Layer(*site[:3], weights or "unknown", activations or "unknown")
+        if weights:
+            layer = dataclasses.replace(
+                layer,
+                snr_db=decibels(signal, noise),
+                effect=effect,
+                input_outlier=outliers[0],
+                outlier_channel=int(outliers[1]),
+                weight_outlier=outliers[2],
+                bytes=size,
+            )
+        found.append(Examined(layer, uses))
+    return found
+
+
+def with_times(layers: Sequence[Layer], quantized: Path, batch: Batch) -> list[Layer]:
+    """Layers that run as one node share its time by their sizes."""
+    core = Session(quantized)._core
+    seconds = np.median([core.time_nodes(batch) for _ in range(_TIMED_RUNS)], axis=0)
+    sizes = {layer.name: int(np.prod(layer.shape)) for layer in layers}
+    times: dict[str, float] = defaultdict(float)
+    for (_, joined, *_), own in zip(core.nodes(), seconds, strict=True):
+        names = [
+            name for name in ([joined] if joined in sizes else joined.split(" + ")) if name in sizes
+        ]
+        for name in names:
+            times[name] += 1e3 * float(own) * sizes[name] / sum(sizes[other] for other in names)
+    return [dataclasses.replace(layer, ms=times.get(layer.name)) for layer in layers]

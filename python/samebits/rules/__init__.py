@@ -1,0 +1,1 @@
+"""Rules, which say which layers get which formats."""

@@ -1,0 +1,223 @@
+"""Rules, which say how the layers that they match are quantized."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from samebits import _core
+from samebits._base.arrays import as_int, as_text
+from samebits._base.errors import InvalidTypeError, InvalidValueError
+
+OP_NAMES = ("linear", "conv", "ragged_dot", "embedding")
+_ALIASES = {
+    "e4m3": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "fp8_e5m2": "float8_e5m2",
+}
+_NAMES_SHOWN = 8
+
+
+def _qtype(value: Any, name: str) -> str | None:
+    """A type's name. The dtypes of NumPy, PyTorch and JAX stand for theirs."""
+    if value is None:
+        return None
+    text = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
+    text = _ALIASES.get(text, text)
+    try:
+        _core.Recipe(as_text(text, name), "absmax", 0, True, False, None)
+    except InvalidValueError as error:
+        raise InvalidValueError(str(error).replace("the type", name, 1)) from None
+    return text
+
+
+def _check_method(value: Any, name: str, qtype: str | None) -> None:
+    try:
+        recipe = _core.Recipe(qtype, as_text(value, name), 0, True, False, None)
+    except InvalidValueError as error:
+        raise InvalidValueError(re.sub("^calibration", name, str(error))) from None
+    is_mse = value.strip().lower() == "mse"
+    if qtype and qtype.startswith("float") and (is_mse or not recipe.is_symmetric()):
+        raise InvalidValueError(
+            f"{name} is {value!r}, which is for integers; {qtype} takes absmax, rms, percentile "
+            "or a fixed range that is symmetric"
+        )
+
+
+def _tile_size(value: Any, name: str) -> int | None:
+    if isinstance(value, bool):
+        raise InvalidTypeError(f"{name} is {value}; it must be an integer")
+    if value is not None and as_int(value, name) < 1:
+        raise InvalidValueError(f"{name} is {value}; it must be at least 1, or None for no tiles")
+    return None if value is None else as_int(value, name)
+
+
+def _op_names(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, Iterable):
+        raise InvalidTypeError(f"op_names is {value!r}; it must be a sequence of names")
+    names = (value,) if isinstance(value, str) else tuple(value)
+    for name in names:
+        if name not in OP_NAMES:
+            raise InvalidValueError(f"op_names has {name!r}; the names are {', '.join(OP_NAMES)}")
+    return names
+
+
+@dataclass(frozen=True, repr=False)
+class Rule:
+    """How to quantize the layers whose whole name matches the expression `module_path`.
+
+    `op_names` narrows that to some of linear, conv, ragged_dot and embedding. A type of None means
+    float. Of several rules, the first that matches a layer wins.
+    """
+
+    module_path: str = ".*"
+    op_names: Sequence[str] = ()
+    weight_qtype: str | None = None
+    act_qtype: str | None = None
+    tile_size: int | None = None
+    act_static_scale: bool = False
+    weight_calibration_method: str = "absmax"
+    act_calibration_method: str = "absmax"
+
+    def __new__(cls, *_: Any, **options: Any) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in options if name not in known]:
+            raise InvalidTypeError(
+                f"{cls.__name__} has no option {unknown[0]!r}; the options are {', '.join(known)}"
+            )
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(as_text(self.module_path, "module_path"))
+        except re.error as error:
+            raise InvalidValueError(
+                f"module_path is {self.module_path!r}, which is not a regular expression: {error}"
+                + "; write .* for any text" * self.module_path.startswith("*")
+            ) from None
+        self._set("op_names", _op_names(self.op_names))
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name.endswith("_qtype"):
+                self._set(field.name, _qtype(value, field.name))
+            elif field.name.endswith("tile_size"):
+                self._set(field.name, _tile_size(value, field.name))
+            elif field.name.endswith("_calibration_method"):
+                qtype = getattr(self, field.name.replace("calibration_method", "qtype"))
+                _check_method(value, field.name, qtype)
+            elif isinstance(field.default, bool) and not isinstance(value, bool):
+                raise InvalidTypeError(f"{field.name} is {value!r}; it must be True or False")
+        if self.act_static_scale and self.act_qtype is None:
+            raise InvalidValueError("act_static_scale is set, but act_qtype is None")
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def _changed_options(self) -> dict[str, Any]:
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value!r}" for name, value in self._changed_options().items())
+        return f"{type(self).__name__}({shown})"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class QtRule(Rule):
+    """A Rule for training, which also says what the backward pass does.
+
+    `bwd_qtype` quantizes the gradient, and `bwd_weight_grad_tile_size` gives it a scale for each
+    tile of rows where it makes the weight's gradient. With `clip_gradients`, values outside their
+    calibrated range get no gradient. `disable_channelwise_axes` leaves one scale for each tensor.
+    """
+
+    bwd_qtype: str | None = None
+    bwd_calibration_method: str = "absmax"
+    bwd_weight_grad_tile_size: int | None = None
+    bwd_stochastic_rounding: bool = False
+    disable_channelwise_axes: bool = False
+    clip_gradients: bool = True
+
+    def __post_init__(self) -> None:
+        if self.bwd_stochastic_rounding == "uniform":  # type: ignore[comparison-overlap]
+            self._set("bwd_stochastic_rounding", True)  # as Qwix spells it
+        super().__post_init__()
+        for name in ("bwd_weight_grad_tile_size", "bwd_stochastic_rounding"):
+            if getattr(self, name) and self.bwd_qtype is None:
+                raise InvalidValueError(f"{name} is set, but bwd_qtype is None")
+        if self.bwd_stochastic_rounding and "int" not in str(self.bwd_qtype):
+            raise InvalidValueError(
+                f"bwd_stochastic_rounding is for integers, and bwd_qtype is {self.bwd_qtype!r}"
+            )
+        # Compilers can carry a string into a graph, and cannot trace the making of one.
+        self._set("_text", json.dumps(self._changed_options()))
+
+
+@functools.cache
+def resolve(rule: Rule) -> _core.Rule:
+    """The core's record of a rule, with its formats and methods looked up. Do not change it."""
+    resolved = _core.Rule()
+    for name, value in rule._changed_options().items():
+        if name.endswith("_qtype"):
+            setattr(resolved, name, _core.rule_format(value, name))
+        elif name.endswith("_calibration_method"):
+            setattr(resolved, name, _core.CalibrationMethod(value))
+        elif name not in ("module_path", "op_names"):
+            setattr(resolved, name, value)
+    return resolved
+
+
+def as_qt_rule(rule: Any, name: str = "rule") -> QtRule:
+    if isinstance(rule, QtRule):
+        return rule
+    if not isinstance(rule, Rule):
+        raise InvalidTypeError(f"{name} is {type(rule).__name__}; it must be a samebits.QtRule")
+    return QtRule(**rule._changed_options())
+
+
+def as_rules(rules: Any) -> list[Rule]:
+    """One rule stands for a list of one."""
+    listed = list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
+    for index, rule in enumerate(listed):
+        if not isinstance(rule, Rule):
+            raise InvalidTypeError(
+                f"rules[{index}] is {type(rule).__name__}; it must be a samebits.Rule or QtRule"
+            )
+    return listed
+
+
+def some_names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(repr(name) for name in names[:_NAMES_SHOWN]) + more
+
+
+def assign_rules(rules: Sequence[Rule], layers: Sequence[tuple[str, str]]) -> list[int | None]:
+    """For each (name, op), the number of the first rule that matches. Every rule must win one."""
+
+    def matches(rule: Rule, name: str, op: str) -> bool:
+        return op in (rule.op_names or OP_NAMES) and bool(re.fullmatch(rule.module_path, name))
+
+    winners = [
+        next((index for index, rule in enumerate(rules) if matches(rule, *layer)), None)
+        for layer in layers
+    ]
+    for index, rule in enumerate(rules):
+        if index in winners:
+            continue
+        if any(matches(rule, *layer) for layer in layers):
+            reason = "an earlier rule takes every layer that it would"
+        elif ops := {op for name, op in layers if re.fullmatch(rule.module_path, name)}:
+            reason = f"op_names leaves out the layers that it names: {', '.join(sorted(ops))}"
+        elif layers:
+            names = some_names([name for name, _ in layers])
+            is_part = any(re.search(rule.module_path, name) for name, _ in layers)
+            hint = " (.* stands for the rest)" * is_part
+            reason = f"module_path must match a whole name{hint}, and the layers are {names}"
+        else:
+            reason = "the model has no layer that can be quantized"
+        raise InvalidValueError(f"rules[{index}], {rule!r}, matches nothing: {reason}")
+    return winners

@@ -1,0 +1,77 @@
+"""rules.toml: a [[rule]] table for each Rule."""
+
+import dataclasses
+import difflib
+import json
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from samebits._base.errors import Error, InvalidValueError
+from samebits._base.files import reading
+from samebits._base.lines import decode
+from samebits.quantizer.choices import QTYPES
+from samebits.rules.rule import Rule
+
+_KEYS = [field.name for field in dataclasses.fields(Rule)]
+
+
+def _refuse_unknown(keys: Iterable[str], known: list[str], where: str) -> None:
+    for key in keys:
+        if key not in known:
+            close = difflib.get_close_matches(key.lower(), known, 1)
+            hint = f"did you mean '{close[0]}'? The" if close else "the"
+            raise InvalidValueError(
+                f"{where} has the unknown key '{key}'; {hint} keys are {', '.join(known)}"
+            )
+
+
+def _value(key: str, value: Any) -> Any:
+    """A file spells None as 'float', and has only the types that a model's layers take."""
+    if key == "act_static_scale" and not isinstance(value, bool):
+        raise InvalidValueError(f"{key} is {value!r}; it must be true or false, without quotes")
+    if key not in QTYPES:
+        return value
+    if value not in (*QTYPES[key], "float"):
+        allowed = ", ".join(map(repr, QTYPES[key]))
+        raise InvalidValueError(f"{key} is {value!r}; it must be {allowed} or 'float'")
+    return None if value == "float" else value
+
+
+def _rule(table: dict[str, Any], where: str) -> Rule:
+    _refuse_unknown(table, _KEYS, where)
+    try:
+        return Rule(**{key: _value(key, value) for key, value in table.items()})
+    except Error as error:
+        raise InvalidValueError(f"in {where}, {error}") from None
+
+
+def read_rules(path: Path) -> list[Rule]:
+    with reading(path):
+        data = path.read_bytes()
+    try:
+        content = tomllib.loads(decode(data))
+    except (ValueError, RecursionError) as error:
+        hint = "; put an expression with a backslash in single quotes" * ("'\\'" in str(error))
+        raise InvalidValueError(f"'{path}' is not a TOML file: {error}{hint}") from None
+    _refuse_unknown(content, ["rule"], f"'{path}'")
+    tables = content.get("rule")
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise InvalidValueError(f"'{path}' has no rule; each one starts with a line [[rule]]")
+    return [_rule(table, f"rule {number} of '{path}'") for number, table in enumerate(tables, 1)]
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, str) and value.isprintable() and "'" not in value:
+        return f"'{value}'"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def rules_text(rules: Iterable[Rule]) -> str:
+    lines = ["# With the same model, data and cures, these rules give the same bytes."]
+    for rule in rules:
+        options = {"module_path": rule.module_path, "weight_qtype": "float"}
+        options |= rule._changed_options()
+        lines += ["", "[[rule]]", *(f"{key} = {_toml(value)}" for key, value in options.items())]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""Session, which runs a graph."""

@@ -1,0 +1,22 @@
+"""Pickling for the classes that hold a loaded model."""
+
+from typing import Any
+
+from samebits.hub.model_files import ModelFiles
+
+
+class Reloading:
+    """A pickle holds the model's path and the options, so unpickling loads the files again."""
+
+    _arguments: dict[str, Any]
+
+    def _remember(self, files: ModelFiles, **options: Any) -> None:
+        whole_paths = ModelFiles(files.onnx.absolute(), files.folder.absolute())
+        self._arguments = {"model": whole_paths, **options}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._arguments
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        options = dict(arguments)
+        self.__init__(options.pop("model"), **options)  # type: ignore[misc]

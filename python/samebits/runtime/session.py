@@ -1,0 +1,112 @@
+"""Runs ONNX models."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samebits import _core
+from samebits._base.arrays import Array, PathArgument, as_array, as_optional_int, as_text
+from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits.hub.model_files import find_model
+from samebits.runtime.reloading import Reloading
+
+
+class Port(NamedTuple):
+    """An input or output. An axis is a size, a name, or None; so is an undeclared shape."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...] | None
+
+
+def _convert(value: Any, name: str, dtype: str | None) -> Array:
+    """Gives lists the model's dtype, and changes an array's only between integer types."""
+    array = as_array(value, f"the input '{name}'")
+    if dtype in (None, "bfloat16") or array.dtype == dtype:
+        return array
+    wanted = np.dtype(dtype)
+    is_list = not hasattr(value, "dtype")
+    if is_list and (wanted.kind == "f" or array.size == 0):
+        return array.astype(wanted)
+    if wanted.kind in "iub" and array.dtype.kind in "iub":
+        converted = array.astype(wanted)
+        if not np.array_equal(converted, array):
+            raise InvalidValueError(
+                f"the input '{name}' holds {array[converted != array][0]}, which the model's "
+                f"{dtype} cannot"
+            )
+        return converted
+    return array
+
+
+def as_feeds(input_feed: Mapping[str, Any], dtypes: Mapping[str, str]) -> dict[str, Array]:
+    if not isinstance(input_feed, Mapping):
+        raise InvalidTypeError(
+            f"input_feed is {type(input_feed).__name__}; it must map input names to arrays"
+        )
+    return {
+        as_text(name, "an input name"): _convert(value, name, dtypes.get(name))
+        for name, value in input_feed.items()
+    }
+
+
+class Session(Reloading):
+    """A float or quantized model, ready to run. Threads may share it.
+
+    `path` is an ONNX file, a folder that holds one, or a Hugging Face name. `threads` defaults to
+    SAMEBITS_THREADS, or else the CPUs that the process may use. With `skip_padding`, an output with
+    a token axis holds zeros where `attention_mask` is 0, and those tokens cost nothing.
+    """
+
+    def __init__(
+        self,
+        path: PathArgument,
+        threads: int | None = None,
+        *,
+        backend: str | None = None,
+        revision: str | None = None,
+        skip_padding: bool = False,
+    ) -> None:
+        if not isinstance(skip_padding, bool):
+            raise InvalidTypeError(f"skip_padding is {skip_padding!r}; it must be True or False")
+        self._skip_padding = skip_padding
+        files = find_model(path, revision)
+        self._remember(files, threads=threads, backend=backend, skip_padding=skip_padding)
+        self._core = _core.Session(
+            files.onnx,
+            as_optional_int(threads, "threads"),
+            None if backend is None else as_text(backend, "backend"),
+        )
+        self._input_dtypes = {port.name: port.dtype for port in self.get_inputs()}
+        if skip_padding and not self._core.has_padding_mask:
+            raise InvalidValueError(
+                "skip_padding needs an input attention_mask of [batch, tokens] in the model; "
+                f"its inputs are {', '.join(self._input_dtypes)}"
+            )
+
+    @property
+    def backend(self) -> str:
+        return self._core.backend
+
+    @property
+    def threads(self) -> int:
+        return self._core.threads
+
+    def get_inputs(self) -> list[Port]:
+        return [Port(*port) for port in self._core.inputs()]
+
+    def get_outputs(self) -> list[Port]:
+        return [Port(*port) for port in self._core.outputs()]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
+        """Returns the named outputs, or all of them for None."""
+        if output_names is not None and not isinstance(output_names, list | tuple):
+            raise InvalidTypeError(
+                f"output_names is {output_names!r}; it must be a list of names, or None"
+            )
+        names = [as_text(name, "an output name") for name in output_names or ()]
+        return self._core.run(names, self._feeds(input_feed), self._skip_padding)
+
+    def _feeds(self, input_feed: Mapping[str, Any]) -> dict[str, Array]:
+        return as_feeds(input_feed, self._input_dtypes)

@@ -1,0 +1,1 @@
+"""Embedding, classifying and generating."""

@@ -1,0 +1,203 @@
+"""Writes text with a language model."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from samebits import _core
+from samebits._base.arrays import PathArgument, as_float, as_int, as_optional_int, as_text
+from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits.data.chat import find_template, render_chat, special_tokens
+from samebits.data.tokenizer import load_tokenizer
+from samebits.hub.model_files import ModelFiles, find_model
+from samebits.models.decoder_config import context_length
+from samebits.runtime.reloading import Reloading
+from samebits.tasks.generated_text import decoded, until
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
+_log = logging.getLogger("samebits")
+# A long text is fed this many tokens at a time, which bounds the memory and changes no bit.
+_CHUNK = 256
+
+
+def _sampling(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> tuple[float, int, float, int]:
+    for name, value, is_allowed, allowed in (
+        (
+            "temperature",
+            temperature,
+            0 <= as_float(temperature, "temperature") < 1e30,
+            "0 or more, and finite",
+        ),
+        ("top_k", top_k, top_k is None or as_int(top_k, "top_k") > 0, "1 or more, or None"),
+        ("top_p", top_p, 0 < as_float(top_p, "top_p") <= 1, "above 0 and at most 1"),
+        ("seed", seed, as_int(seed, "seed") >= 0, "0 or more"),
+    ):
+        if not is_allowed:
+            raise InvalidValueError(f"{name} is {value}; it must be {allowed}")
+    return float(temperature), int(top_k or 0), float(top_p), int(seed)
+
+
+def _stops(stop: str | Iterable[str]) -> list[str]:
+    listed = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else stop
+    texts = [as_text(text, "stop") for text in listed]
+    if "" in texts:
+        raise InvalidValueError("stop has an empty text, which would stop at once")
+    return texts
+
+
+class Generator(Reloading):
+    """A float or quantized language model, with its tokenizer. Threads may share it.
+
+    `model` is a folder, an ONNX file in one, or a Hugging Face name.
+    """
+
+    def __init__(
+        self,
+        model: PathArgument,
+        *,
+        threads: int | None = None,
+        backend: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        files = find_model(model, revision)
+        self._remember(files, threads=threads, backend=backend)
+        self._tokenizer = load_tokenizer(files)
+        context = context_length(files.config("config.json"))
+        if context is None:
+            raise ModelError(
+                f"there is no config.json with max_position_embeddings beside '{files.onnx}', so "
+                "the model's context is unknown"
+            )
+        self.context_length = context
+        self._core = _core.Decoder(
+            files.onnx,
+            context,
+            as_optional_int(threads, "threads"),
+            None if backend is None else as_text(backend, "backend"),
+        )
+        if not self._core.grows_in_place:
+            _log.warning("this export's cache cannot grow in place, so long texts will be slow")
+        self._template = find_template(files)
+        self._special = special_tokens(files)
+        self._ends = set(self._ids_of(files, "eos"))
+        self._start = self._ids_of(files, "bos")[:1]
+
+    def _ids_of(self, files: ModelFiles, role: str) -> list[int]:
+        found = []
+        for name in ("generation_config.json", "config.json"):
+            ids = files.config(name).get(f"{role}_token_id")
+            found += ids if isinstance(ids, list) else [ids]
+        if text := self._special.get(f"{role}_token"):
+            found.append(self._tokenizer.token_to_id(text))
+        return [token for token in found if type(token) is int]
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            ids = self._tokenizer.encode(as_text(prompt, "prompt")).ids
+        elif isinstance(prompt, list | tuple):
+            text = as_text(render_chat(self._template, prompt, self._special), "prompt")
+            ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+        else:
+            raise InvalidTypeError(
+                f"prompt is {type(prompt).__name__}; it must be a string, or a list of messages"
+            )
+        if len(ids) > self.context_length:
+            raise InvalidValueError(
+                f"the prompt has {len(ids)} tokens, and the model's context holds "
+                f"{self.context_length}"
+            )
+        if not ids and not self._start:
+            raise InvalidValueError("the prompt is empty, and the model has no token to start with")
+        return list(ids or self._start)
+
+    def _tokens(
+        self, prompt: list[int], count: int, sampling: tuple[float, int, float, int]
+    ) -> Iterator[int]:
+        state, pending = _core.DecoderState(), prompt
+        room = self.context_length - len(prompt) + 1
+        for _ in range(min(count, room)):
+            while len(pending) > _CHUNK:
+                self._core.feed(state, pending[:_CHUNK], 0)
+                pending = pending[_CHUNK:]
+            pending = [self._core.next_token(state, pending, *sampling)]
+            if pending[0] in self._ends:
+                return
+            yield pending[0]
+        if room < count:
+            _log.warning(
+                "the text ends because the context of %d tokens is full", self.context_length
+            )
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 64,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop: str | Iterable[str] = (),
+    ) -> Iterator[str]:
+        """Yields the new text piece by piece, until an end token, a `stop` text or `max_tokens`.
+
+        A list of {"role", "content"} goes through the chat template, and a string does not. With a
+        temperature of 0 each token is the likeliest; otherwise the seed decides.
+        """
+        if as_int(max_tokens, "max_tokens") < 0:
+            raise InvalidValueError(f"max_tokens is {max_tokens}; it must be 0 or more")
+        ids = self._encode(prompt)
+        tokens = self._tokens(ids, max_tokens, _sampling(temperature, top_k, top_p, seed))
+        return until(_stops(stop), decoded(self._tokenizer, ids, tokens))
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 64,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop: str | Iterable[str] = (),
+    ) -> str:
+        """The whole of what `stream` yields."""
+        return "".join(
+            self.stream(
+                prompt,
+                max_tokens,
+                temperature=temperature,
+                top_k=top_k,
+                top_p=top_p,
+                seed=seed,
+                stop=stop,
+            )
+        )
+
+    def perplexity(self, text: str, window: int | None = None) -> float:
+        """Over disjoint windows, in which each token but the first is predicted.
+
+        `window` is 512 by default, or the context if that is shorter.
+        """
+        size = min(512, self.context_length) if window is None else as_int(window, "window")
+        if not 2 <= size <= self.context_length:
+            raise InvalidValueError(
+                f"window is {window}; it must be from 2 to {self.context_length}"
+            )
+        ids = self._tokenizer.encode(as_text(text, "text"), add_special_tokens=False).ids
+        if len(ids) < 2:
+            raise InvalidValueError(f"the text has {len(ids)} tokens; perplexity needs at least 2")
+        total, count = 0.0, 0
+        for first in range(0, len(ids), size):
+            state, own = _core.DecoderState(), ids[first : first + size]
+            for start in range(0, len(own) - 1, _CHUNK):
+                part = own[start : start + _CHUNK + 1]
+                total += self._core.log_likelihood(state, part[:-1], part[1:])
+                count += len(part) - 1
+        return math.exp(-total / count) if -total / count < 700 else math.inf

@@ -1,0 +1,1 @@
+"""QTensor, observers, the range search and packed tables."""

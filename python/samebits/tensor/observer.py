@@ -1,0 +1,97 @@
+"""Calibration on a stream of batches."""
+
+import threading
+from typing import Any
+
+from samebits import _core
+from samebits._base.arrays import Array, as_float, as_floats, as_optional_int, as_text
+from samebits._base.errors import InvalidTypeError
+from samebits.tensor.qtensor import QTensor
+
+
+class Observer:
+    """Gives the parameters that `quantize` would give for all its batches at once.
+
+    Their order, their sizes and how observers were merged do not matter, unless it keeps a moving
+    average: with `averaging_constant`, each batch moves the range that fraction of the way to its
+    own. `min_scale` is a floor under the scales; PyTorch's observers use 2**-23. Threads may share
+    an observer, and `samebits.save` and pickle store it.
+    """
+
+    def __init__(
+        self,
+        dtype: str = "int8",
+        axis: int | None = None,
+        tile_size: int | None = None,
+        calibration: str = "absmax",
+        *,
+        averaging_constant: float | None = None,
+        min_scale: float = 0.0,
+    ) -> None:
+        self._adopt(
+            _core.Observer(
+                as_text(dtype, "dtype"),
+                as_optional_int(axis, "axis"),
+                as_optional_int(tile_size, "tile_size"),
+                as_text(calibration, "calibration"),
+                None
+                if averaging_constant is None
+                else as_float(averaging_constant, "averaging_constant"),
+                as_float(min_scale, "min_scale"),
+            )
+        )
+
+    def _adopt(self, core: _core.Observer) -> "Observer":
+        self._core = core
+        self._lock = threading.Lock()
+        return self
+
+    def _snapshot(self) -> _core.Observer:
+        with self._lock:
+            return self._core.copy()
+
+    def update(self, x: Any) -> "Observer":
+        """Adds a batch. One that is empty is ignored; one that is refused changes nothing."""
+        values = as_floats(x, "x")
+        with self._lock:
+            self._core.update(values)
+        return self
+
+    def merge(self, other: "Observer") -> "Observer":
+        """Adds what another observer with the same settings has seen."""
+        if not isinstance(other, Observer):
+            raise InvalidTypeError(f"other is {type(other).__name__}; it must be an Observer")
+        theirs = other._snapshot()
+        with self._lock:
+            self._core.merge(theirs)
+        return self
+
+    def range(self) -> tuple[Array, Array]:
+        """(min, max): the values that the codes will cover, which include 0."""
+        with self._lock:
+            return self._core.calibrate()[:2]
+
+    def qparams(self) -> tuple[Array, Array]:
+        """(scale, zero_point), as float32 and int32."""
+        with self._lock:
+            return self._core.calibrate()[2:]
+
+    def quantize(self, x: Any) -> QTensor:
+        """Quantizes x with those parameters, without observing it."""
+        values = as_floats(x, "x")
+        with self._lock:
+            return QTensor(self._core.quantize(values))
+
+    def __getstate__(self) -> bytes:
+        return _core.item_to_bytes(self._snapshot())
+
+    def __setstate__(self, state: bytes) -> None:
+        self._adopt(_core.item_from_bytes(state))
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{name}={value:g}" if name == "averaging_constant" else f"{name}={value!r}"
+            for name, value in self._core.describe().items()
+            if value is not None
+        ]
+        return f"Observer({', '.join(shown)})"

@@ -1,0 +1,39 @@
+"""Reads scales and zero points in any of the forms that callers have them in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits import _core
+from samebits._base.arrays import Array, as_array, as_optional_int, as_text
+from samebits._base.errors import InvalidTypeError
+
+
+def _as_parameter(value: Any, name: str) -> Array:
+    if type(value) in (int, float) and abs(value) < 2**63:
+        return np.array(value)
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "__dlpack__"):
+        value = [as_array(item, name) for item in value]
+    array = as_array(value, name)
+    if array.dtype.kind == "b":
+        raise InvalidTypeError(f"{name} is bool; it must hold numbers")
+    return array
+
+
+def make_quantization(
+    dtype: str,
+    shape: Sequence[int],
+    scale: Any,
+    zero_point: Any,
+    axis: int | None = None,
+    tile_size: int | None = None,
+) -> _core.Quantization:
+    return _core.Quantization(
+        as_text(dtype, "dtype"),
+        shape,
+        as_optional_int(axis, "axis"),
+        as_optional_int(tile_size, "tile_size"),
+        _as_parameter(scale, "scale"),
+        _as_parameter(zero_point, "zero_point"),
+    )

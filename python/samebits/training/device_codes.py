@@ -1,0 +1,234 @@
+"""Quantizing and multiplying in a framework's own operations, for devices that the core cannot use.
+
+It follows train/operand.cpp and train/product.cpp.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from samebits._base.errors import InvalidValueError
+from samebits.training.product import MASK_BITS, Recipe
+
+_SMALLEST_SCALE = 2.0**-126
+_LARGEST_FLOAT8 = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+# int32 holds this many products of codes, whatever their zero points.
+_CHUNK_DEPTH = 32768
+_MIXERS = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
+
+
+class Arrays(Protocol):
+    """What the frameworks spell differently. `np` is the module that has the rest."""
+
+    np: Any
+
+    def cast(self, x: Any, dtype: str) -> Any: ...
+    def bitcast(self, x: Any, dtype: str) -> Any: ...
+    def widen(self, x: Any) -> Any:
+        """To float64, if the device has it."""
+
+    def arange(self, count: int) -> Any:
+        """In int32."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Any: ...
+    def divide(self, a: Any, b: Any) -> Any:
+        """Correctly rounded, and so never through a reciprocal. Either may be a number."""
+
+    def int8_product(self, a: Any, b: Any) -> Any:
+        """[B, M, K] and [B, N, K] give int32 [B, M, N]."""
+
+    def float_product(self, a: Any, b: Any) -> Any: ...
+    def longest_group(self, sizes: Any, rows: int) -> int: ...
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Every array is [batch, rows, tiles, tile's length], or broadcasts to that."""
+
+    values: Any
+    qtype: str | None = None
+    scale: Any = None
+    zero_point: Any = None
+    is_affine: bool = False
+
+    @property
+    def is_integer(self) -> bool:
+        return self.qtype is not None and "int" in self.qtype
+
+    def moved(self, move: Callable[[Any], Any]) -> "Operand":
+        arrays = {name: getattr(self, name) for name in ("values", "scale", "zero_point")}
+        return replace(self, **{name: move(x) for name, x in arrays.items() if x is not None})
+
+
+def tiled(xp: Arrays, x: Any, tile_size: int) -> Any:
+    """Cuts the last axis in two, and fills the last tile with zeros."""
+    *lead, depth = x.shape
+    length = min(tile_size or depth, depth)
+    if missing := -depth % length:
+        x = xp.np.concatenate([x, xp.np.zeros_like(x[..., :missing])], axis=-1)
+    return x.reshape(*lead, x.shape[-1] // length, length)
+
+
+def _mix(x: Any) -> Any:
+    x = (x ^ ((x >> 16) & 0xFFFF)) * _MIXERS[0]
+    x = (x ^ ((x >> 13) & 0x7FFFF)) * _MIXERS[1]
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+def noise(xp: Arrays, key: Any, stream: int, shape: tuple[int, int]) -> Any:
+    """See train/noise.h."""
+    state = xp.arange(2) + (2 * stream + 1)
+    for index in range(key.shape[0]):
+        state = _mix(_mix(state) + key[index])
+    bits = _mix(_mix(xp.arange(math.prod(shape)) + state[0]) + state[1])
+    return (xp.cast((bits >> 8) & 0xFFFFFF, "float32") * 2.0**-24 - 0.5).reshape(shape)
+
+
+def _root_mean_square(xp: Arrays, x: Any, largest: Any, counts: Any, axes: tuple[int, ...]) -> Any:
+    """The squares are of x / largest, so that small gradients do not underflow."""
+    unit = xp.widen(xp.np.where(largest > 0, largest, 1.0))
+    total = xp.np.sum(xp.np.square(x / unit), axis=axes, keepdims=True)
+    number = xp.np.sum(counts, axis=axes, keepdims=True)
+    return xp.cast(xp.np.sqrt(total / xp.np.clip(number, 1, None)) * unit, "float32")
+
+
+def calibrate(xp: Arrays, x: Any, recipe: Recipe, counts: Any) -> tuple[Any, Any]:
+    """The ends of each range of a finite x, whose tiles have `counts` real elements."""
+    np = xp.np
+    axes = (3,) if recipe.channelwise else (0, 1, 3)
+    low = np.clip(np.amin(x, axis=axes, keepdims=True), None, 0.0)
+    high = np.clip(np.amax(x, axis=axes, keepdims=True), 0.0, None)
+    if recipe.method_name == "minmax":
+        return low * recipe.factor, high * recipe.factor
+    if recipe.method_name == "fixed":
+        ends = [-recipe.factor, *recipe.numbers][-2:]
+        return np.full_like(low, ends[0]), np.full_like(high, ends[1])
+    bound = np.maximum(high, -low)
+    if recipe.method_name == "rms":
+        bound = _root_mean_square(xp, x, bound, counts, axes)
+    elif recipe.method_name != "absmax":
+        raise InvalidValueError(
+            f"the calibration {recipe.method!r} runs on the CPU only; on this device use absmax, "
+            "minmax, rms or fixed"
+        )
+    return -bound * recipe.factor, bound * recipe.factor
+
+
+def _parameters(xp: Arrays, recipe: Recipe, low: Any, high: Any) -> tuple[Any, Any]:
+    np = xp.np
+    half = 2 ** (recipe.bits - 1)
+    if recipe.is_symmetric:
+        scale = xp.divide(high, _LARGEST_FLOAT8.get(str(recipe.qtype), half - 0.5))
+    else:
+        scale = xp.divide(high - low, 2 * half - 1.0)
+    scale = np.where(scale < _SMALLEST_SCALE, 1.0, scale)
+    if recipe.is_symmetric:
+        return scale, np.zeros_like(scale)
+    return scale, np.clip(-half - np.round(xp.divide(low, scale)), -half, half - 1)
+
+
+def _encode(xp: Arrays, recipe: Recipe, scaled: Any, zero_point: Any) -> Any:
+    if recipe.is_integer:
+        half = 2 ** (recipe.bits - 1)
+        return xp.cast(xp.np.clip(xp.np.round(scaled) + zero_point, -half, half - 1), "int8")
+    largest = _LARGEST_FLOAT8[str(recipe.qtype)]
+    return xp.bitcast(xp.cast(xp.np.clip(scaled, -largest, largest), str(recipe.qtype)), "int8")
+
+
+def quantize(
+    xp: Arrays, x: Any, recipe: Recipe, act_range: Any = None, dither: Any = None, real: Any = None
+) -> tuple[Operand, Any]:
+    """x is [batch, rows, depth], and zero where `real` is false. Also says what was clipped."""
+    np = xp.np
+    values = tiled(xp, x, recipe.tile_size)
+    if recipe.qtype is None:
+        return Operand(values), None
+    finite = np.all(np.isfinite(values), axis=3, keepdims=True)
+    values = np.where(finite, values, 0.0)
+    if act_range is None:
+        ones = np.ones_like(x[:1, :1]) if real is None else xp.cast(real, "float32")
+        counts = np.sum(tiled(xp, ones, recipe.tile_size), axis=3, keepdims=True) * finite
+        low, high = calibrate(xp, values, recipe, counts)
+    elif recipe.is_symmetric:
+        high = np.maximum(-act_range[0], act_range[1])
+        low = -high
+    else:
+        low, high = act_range[0], act_range[1]
+    scale, zero_point = _parameters(xp, recipe, low, high)
+    scaled = values * xp.divide(1.0, scale)
+    if dither is not None:
+        scaled = scaled + tiled(xp, dither, recipe.tile_size)
+    codes = _encode(xp, recipe, scaled, zero_point)
+    if recipe.channelwise and not recipe.is_constant:
+        scale = np.where(np.any(values != 0, axis=3, keepdims=True), scale, 0.0)
+    usable = finite & np.isfinite(scale)
+    operand = Operand(
+        codes,
+        recipe.qtype,
+        np.where(usable, scale, math.nan),
+        xp.cast(np.where(usable, zero_point, 0.0), "int8"),
+        not recipe.is_symmetric,
+    )
+    return operand, (values < low) | (values > high) if recipe.keeps_mask else None
+
+
+def dequantize(xp: Arrays, operand: Operand) -> Any:
+    if operand.qtype is None:
+        return operand.values
+    if operand.is_integer:
+        steps = xp.cast(operand.values, "float32") - xp.cast(operand.zero_point, "float32")
+    else:
+        steps = xp.cast(xp.bitcast(operand.values, operand.qtype), "float32")
+    return steps if operand.scale is None else steps * operand.scale
+
+
+def alike(xp: Arrays, a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    if a.is_integer and b.is_integer:
+        return a, b
+    return Operand(dequantize(xp, a)), Operand(dequantize(xp, b))
+
+
+def _exact_sums(xp: Arrays, a: Operand, b: Operand, chunk: slice) -> Any:
+    """With the tiles before the rows. b's zero points may lie along its rows or its depth."""
+    np = xp.np
+    left, right = a.values[..., chunk], b.values[..., chunk]
+    batch, tiles, rows, depth = left.shape
+    sums = xp.int8_product(
+        left.reshape(batch * tiles, rows, depth), right.reshape(batch * tiles, -1, depth)
+    ).reshape(batch, tiles, rows, -1)
+    left_zero = xp.cast(a.zero_point, "int32")
+    if a.is_affine:
+        sums = sums - left_zero * np.sum(xp.cast(right, "int32"), axis=3)[:, :, None, :]
+    if b.is_affine:
+        centred, zeros = xp.cast(left, "int32") - left_zero, xp.cast(b.zero_point, "int32")
+        if zeros.shape[3] > 1:
+            return sums - np.sum(centred * zeros[..., chunk], axis=3, keepdims=True)
+        return sums - np.sum(centred, axis=3, keepdims=True) * np.swapaxes(zeros, 2, 3)
+    return sums
+
+
+def multiply(xp: Arrays, a: Operand, b: Operand) -> Any:
+    """[batch, a's rows, b's rows]"""
+    np = xp.np
+    a, b = alike(xp, a, b)
+    if not a.is_integer:
+        return xp.float_product(*(x.values.reshape(*x.values.shape[:2], -1) for x in (a, b)))
+    a, b = (operand.moved(lambda x: np.swapaxes(x, 1, 2)) for operand in (a, b))
+    sums, *rest = (
+        xp.cast(_exact_sums(xp, a, b, slice(first, first + _CHUNK_DEPTH)), "float32")
+        for first in range(0, a.values.shape[3], _CHUNK_DEPTH)
+    )
+    scale = a.scale if b.scale is None else a.scale * np.swapaxes(b.scale, 2, 3)
+    return np.sum(sum(rest, sums) * scale, axis=1)
+
+
+def pack_mask(xp: Arrays, outside: Any) -> Any:
+    padding = xp.zeros((outside.shape[0], -outside.shape[1] % MASK_BITS), "int32")
+    bits = xp.np.concatenate([xp.cast(outside, "int32"), padding], axis=1)
+    return xp.cast(xp.np.sum(tiled(xp, bits, MASK_BITS) << xp.arange(MASK_BITS), axis=2), "uint8")
+
+
+def unpack_mask(xp: Arrays, mask: Any, depth: int) -> Any:
+    bits = (xp.cast(mask, "int32")[:, :, None] >> xp.arange(MASK_BITS)) & 1
+    return bits.reshape(mask.shape[0], -1)[:, :depth] != 0

@@ -1,0 +1,31 @@
+"""What the two quantize_module functions share."""
+
+import sys
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from samebits._base.errors import InvalidValueError
+from samebits.rules.rule import QtRule, as_qt_rule, as_rules, assign_rules, some_names
+from samebits.training.operators import key_words
+
+
+def choose_rules(rules: Any, layers: Sequence[tuple[str, str]], quiet: bool) -> list[QtRule | None]:
+    """The rule of each (name, op), or None if it stays in float. Says so on standard error."""
+    listed = [as_qt_rule(rule) for rule in as_rules(rules)]
+    if not listed:
+        raise InvalidValueError("rules is empty, so nothing would be quantized")
+    winners = assign_rules(listed, layers)
+    headings: list[tuple[int | None, str]] = [(i, f"{r!r} matched") for i, r in enumerate(listed)]
+    for number, heading in [] if quiet else [*headings, (None, "no rule matched")]:
+        names = [name for (name, _), won in zip(layers, winners, strict=True) if won == number]
+        if names:
+            count = f"{len(names)} layer{'s' * (len(names) > 1)}"
+            print(f"samebits: {heading} {count}: {some_names(names)}", file=sys.stderr)
+    chosen = [None if number is None else listed[number] for number in winners]
+    return [r if r and (r.weight_qtype or r.act_qtype or r.bwd_qtype) else None for r in chosen]
+
+
+def layer_words(seed: Any, name: str) -> tuple[int, ...]:
+    """The start of a layer's keys. Its rank and its step follow."""
+    return (*key_words(seed, "seed"), key_words(zlib.crc32(name.encode()))[1])

@@ -1,0 +1,255 @@
+"""The three operators: their arguments' checks, and the moves to and from the canonical form.
+
+This is traced by torch.compile and jax.jit, so it looks at shapes and never at elements.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from samebits._base.arrays import as_int
+from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits.rules.rule import QtRule, as_qt_rule
+from samebits.training.product import dilated
+
+_MOST_SPATIAL_AXES = 3
+# Larger strides, dilations and paddings could overflow the core's index arithmetic.
+_LARGEST_STEP = 2**20
+_WORD = 2**32
+
+
+class Call(Protocol):
+    """A framework's differentiable canonical product, with one call's key and range."""
+
+    def __call__(
+        self, lhs: Any, rhs: Any, sizes: Any, rule: QtRule, geometry: tuple[int, ...]
+    ) -> Any: ...
+
+    def permute(self, x: Any, order: Sequence[int]) -> Any: ...
+
+
+def checked_rule(rule: Any, key: Any, act_range: Any) -> QtRule:
+    checked = as_qt_rule(rule)
+    if checked.bwd_stochastic_rounding and key is None:
+        raise InvalidValueError("the rule has bwd_stochastic_rounding, so key= must be given")
+    if checked.act_static_scale != (act_range is not None):
+        raise InvalidValueError(
+            "act_range=(low, high) must be given if the rule has act_static_scale, and only then"
+        )
+    return checked
+
+
+def check_range_shape(act_range: Any) -> None:
+    if tuple(act_range.shape) != (2,):
+        raise InvalidValueError(
+            f"act_range has shape {tuple(act_range.shape)}; it must be a pair, (low, high)"
+        )
+
+
+def key_words(number: Any, name: str = "key") -> list[int]:
+    """An integer as the two int32 words that jax.random.key would make of it."""
+    whole = as_int(number, name)
+    return [(word + _WORD // 2) % _WORD - _WORD // 2 for word in (whole // _WORD, whole)]
+
+
+def _integers(value: Any, name: str) -> tuple[int, ...]:
+    if not isinstance(value, (tuple, list, range)):
+        raise InvalidTypeError(f"{name} has {value!r} where a sequence of integers belongs")
+    return tuple([as_int(item, f"an element of {name}") for item in value])
+
+
+def _pairs(value: Any, count: int, name: str, form: str) -> list[Any]:
+    if not (
+        isinstance(value, (tuple, list))
+        and len(value) == count
+        and all([isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in value])
+    ):
+        raise InvalidValueError(f"{name} is {value!r}; it must be {form}")
+    return list(value)
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [list(order).index(axis) for axis in range(len(order))]
+
+
+def _sizes(x: Any, axes: Sequence[int]) -> list[int]:
+    return [x.shape[axis] for axis in axes]
+
+
+def _free_axes(x: Any, name: str, taken: tuple[int, ...]) -> tuple[int, ...]:
+    if len(set(taken)) != len(taken) or not all([0 <= axis < x.ndim for axis in taken]):
+        raise InvalidValueError(
+            f"dimension_numbers names the axes {taken} of {name}, of shape {tuple(x.shape)}; they "
+            f"must differ, and be from 0 to {x.ndim - 1}"
+        )
+    return tuple([axis for axis in range(x.ndim) if axis not in taken])
+
+
+def _last_first(axes: tuple[int, ...], tile_size: int | None) -> tuple[int, ...]:
+    """Tiles cut the last of these axes. With it in front, each is one stretch of the flat axis."""
+    return axes if tile_size is None else axes[-1:] + axes[:-1]
+
+
+def dot_general(call: Call, lhs: Any, rhs: Any, dimension_numbers: Any, rule: QtRule) -> Any:
+    form = "((lhs contracted, rhs contracted), (lhs batch, rhs batch))"
+    pairs = _pairs(dimension_numbers, 2, "dimension_numbers", form)
+    lhs_depth, rhs_depth, lhs_batch, rhs_batch = [
+        _integers(axes, "dimension_numbers") for pair in pairs for axes in pair
+    ]
+    lhs_free = _free_axes(lhs, "lhs", lhs_depth + lhs_batch)
+    rhs_free = _free_axes(rhs, "rhs", rhs_depth + rhs_batch)
+    for kind, left, right in (
+        ("contracted", lhs_depth, rhs_depth),
+        ("batch", lhs_batch, rhs_batch),
+    ):
+        if _sizes(lhs, left) != _sizes(rhs, right):
+            raise InvalidValueError(
+                f"the {kind} axes do not match: lhs has sizes {_sizes(lhs, left)} on axes {left}, "
+                f"and rhs has {_sizes(rhs, right)} on axes {right}"
+            )
+    lhs_depth = _last_first(lhs_depth, rule.tile_size)
+    rhs_depth = _last_first(rhs_depth, rule.tile_size)
+    lhs_rows = _last_first(lhs_free, rule.bwd_weight_grad_tile_size)
+    batch, rows, columns = _sizes(lhs, lhs_batch), _sizes(lhs, lhs_rows), _sizes(rhs, rhs_free)
+    depth = _sizes(lhs, lhs_depth)
+    output = call(
+        call.permute(lhs, lhs_batch + lhs_rows + lhs_depth).reshape(
+            math.prod(batch + rows), math.prod(depth)
+        ),
+        call.permute(rhs, rhs_batch + rhs_free + rhs_depth).reshape(
+            math.prod(batch), math.prod(columns), math.prod(depth)
+        ),
+        None,
+        rule,
+        (
+            math.prod(depth[1:]) if rule.tile_size else 1,
+            math.prod(rows[1:]) if rule.bwd_weight_grad_tile_size else 1,
+        ),
+    ).reshape(batch + rows + columns)
+    order = list(range(output.ndim))
+    order[len(batch) : len(batch + rows)] = [len(batch) + lhs_rows.index(axis) for axis in lhs_free]
+    return call.permute(output, order)
+
+
+def ragged_dot(call: Call, lhs: Any, rhs: Any, group_sizes: Any, rule: QtRule) -> Any:
+    if (
+        (lhs.ndim, rhs.ndim, group_sizes.ndim) != (2, 3, 1)
+        or lhs.shape[1] != rhs.shape[1]
+        or group_sizes.shape[0] != rhs.shape[0]
+    ):
+        raise InvalidValueError(
+            f"lhs, rhs and group_sizes have the shapes {tuple(lhs.shape)}, {tuple(rhs.shape)} and "
+            f"{tuple(group_sizes.shape)}; they must be [M, K], [G, K, N] and [G]"
+        )
+    return call(lhs, call.permute(rhs, (0, 2, 1)), group_sizes, rule, (1, 1))
+
+
+def check_group_sizes(sizes: Sequence[int], rows: int) -> None:
+    for index, size in enumerate(sizes):
+        if size < 0:
+            raise InvalidValueError(f"group_sizes[{index}] is {size}; it cannot be negative")
+    if sum(sizes) > rows:
+        raise InvalidValueError(
+            f"group_sizes is {list(sizes)}, which adds up to more than the {rows} rows of lhs"
+        )
+
+
+def _conv_specs(numbers: Any, rank: int) -> list[tuple[int, ...]]:
+    """For lhs, rhs and the output: the axes of samples (or outputs), channels, and space."""
+    if numbers is None:
+        return [tuple(range(rank))] * 3
+    specs = []
+    if isinstance(numbers, (tuple, list)) and len(numbers) == 3:
+        if all([isinstance(spec, str) for spec in numbers]):
+            space = "".join([letter for letter in numbers[1] if letter not in "OI"])
+            for spec, letters in zip(numbers, ("NC", "OI", "NC"), strict=True):
+                if len(spec) == rank:
+                    specs.append(tuple([spec.find(letter) for letter in letters + space]))
+        else:
+            specs = [_integers(spec, "dimension_numbers") for spec in numbers]
+    if len(specs) != 3 or not all([sorted(spec) == list(range(rank)) for spec in specs]):
+        raise InvalidValueError(
+            f"dimension_numbers is {numbers!r}; it must name each of the {rank} axes of lhs, rhs "
+            "and the output once, as ('NHWC', 'HWIO', 'NHWC') does"
+        )
+    return specs
+
+
+def _steps(value: Any, name: str, count: int) -> tuple[int, ...]:
+    steps = (1,) * count if value is None else _integers(value, name)
+    if len(steps) != count or not all([1 <= step <= _LARGEST_STEP for step in steps]):
+        raise InvalidValueError(
+            f"{name} is {value!r}; it must have a number from 1 to {_LARGEST_STEP} for each of "
+            f"the {count} spatial axes"
+        )
+    return steps
+
+
+def _paddings(
+    padding: Any, sizes: Sequence[int], reaches: Sequence[int], strides: Sequence[int]
+) -> list[tuple[int, ...]]:
+    form = f"'SAME', 'SAME_LOWER', 'VALID', or (before, after) for each of {len(sizes)} axes"
+    kind = padding.upper() if isinstance(padding, str) else None
+    if kind == "VALID":
+        return [(0, 0)] * len(sizes)
+    if kind in ("SAME", "SAME_LOWER"):
+        pads: list[tuple[int, ...]] = []
+        for size, reach, stride in zip(sizes, reaches, strides, strict=True):
+            total = max((size - 1) // stride * stride + reach - size, 0)
+            before = total // 2 if kind == "SAME" else total - total // 2
+            pads.append((before, total - before))
+        return pads
+    pads = [_integers(pair, "padding") for pair in _pairs(padding, len(sizes), "padding", form)]
+    if not all([abs(pad) <= _LARGEST_STEP for pair in pads for pad in pair]):
+        raise InvalidValueError(f"padding is {padding!r}; none can be beyond {_LARGEST_STEP}")
+    return pads
+
+
+def _check_conv_shapes(lhs: Any, rhs: Any, specs: list[tuple[int, ...]], groups: int) -> None:
+    channels = lhs.shape[specs[0][1]]
+    outputs, group_channels, *kernel = _sizes(rhs, specs[1])
+    if groups < 1 or channels != groups * group_channels or outputs % groups != 0:
+        raise InvalidValueError(
+            f"the channels do not match: with feature_group_count {groups}, lhs's {channels} must "
+            f"be that many times rhs's {group_channels}, and it must divide the {outputs} outputs"
+        )
+    if not all([size > 0 for size in kernel]):
+        raise InvalidValueError(f"rhs has shape {tuple(rhs.shape)}, so its window is empty")
+
+
+def conv_general(
+    call: Call,
+    lhs: Any,
+    rhs: Any,
+    window_strides: Any,
+    padding: Any,
+    rule: QtRule,
+    lhs_dilation: Any,
+    rhs_dilation: Any,
+    dimension_numbers: Any,
+    feature_group_count: Any,
+) -> Any:
+    spatial = lhs.ndim - 2
+    if lhs.ndim != rhs.ndim or not 1 <= spatial <= _MOST_SPATIAL_AXES:
+        raise InvalidValueError(
+            f"lhs has shape {tuple(lhs.shape)} and rhs {tuple(rhs.shape)}; they must have the same "
+            f"number of axes, with 1 to {_MOST_SPATIAL_AXES} spatial ones"
+        )
+    specs = _conv_specs(dimension_numbers, lhs.ndim)
+    groups = as_int(feature_group_count, "feature_group_count")
+    _check_conv_shapes(lhs, rhs, specs, groups)
+    strides = _steps(window_strides, "window_strides", spatial)
+    spreads = _steps(lhs_dilation, "lhs_dilation", spatial)
+    dilations = _steps(rhs_dilation, "rhs_dilation", spatial)
+    if isinstance(padding, str) and spreads != (1,) * spatial:
+        raise InvalidValueError(f"padding is {padding!r}; with lhs_dilation it must be numbers")
+    reaches = [dilated(rhs.shape[specs[1][2 + axis]], dilations[axis]) for axis in range(spatial)]
+    pads = _paddings(padding, _sizes(lhs, specs[0][2:]), reaches, strides)
+    geometry = [groups]
+    for axis in range(spatial):
+        geometry += [strides[axis], dilations[axis], spreads[axis], *pads[axis]]
+    lhs_order, rhs_order, output_order = [(spec[0], *spec[2:], spec[1]) for spec in specs]
+    output = call(
+        call.permute(lhs, lhs_order), call.permute(rhs, rhs_order), None, rule, tuple(geometry)
+    )
+    return call.permute(output, _inverse(output_order))

@@ -1,0 +1,30 @@
+// How a layer is quantized. It has the fields of Python's Rule and QtRule, less those that say
+// which layers a rule is for. The quantizer, training and export all read this one record.
+#pragma once
+#include "samebits/calib/method.h"
+
+namespace samebits {
+
+struct Rule {
+  bool operator==(const Rule&) const = default;
+
+  // Null leaves the operand in float.
+  const Format* weight_format = nullptr;
+  const Format* act_format = nullptr;
+  // How many neighbours along the contracted axis share a scale; 0 for all of them.
+  int64_t tile_size = 0;
+  // Whether the activations' range is fixed beforehand, instead of found for each token.
+  bool act_static_scale = false;
+  CalibrationMethod weight_method{"absmax"};
+  CalibrationMethod act_method{"absmax"};
+
+  // The rest is for training alone.
+  const Format* bwd_format = nullptr;
+  CalibrationMethod bwd_method{"absmax"};
+  int64_t bwd_weight_grad_tile_size = 0;
+  bool bwd_stochastic_rounding = false;
+  bool disable_channelwise_axes = false;
+  bool clip_gradients = true;
+};
+
+}  // namespace samebits

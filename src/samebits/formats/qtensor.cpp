@@ -1,0 +1,164 @@
+#include "samebits/formats/qtensor.h"
+
+#include <cmath>
+
+#include "samebits/base/float_mode.h"
+#include "samebits/base/half.h"
+
+namespace samebits {
+
+namespace {
+
+std::string element_name(const char* name, const Tensor& tensor, int64_t index) {
+  if (tensor.rank() == 2) {
+    return concat(name, Shape{index / tensor.shape()[1], index % tensor.shape()[1]});
+  }
+  return tensor.rank() == 0 ? name : concat(name, Shape{index});
+}
+
+// Axes of size 1 are forgiven, so that a reduction with keepdims can be passed as it is.
+Shape without_ones(const Shape& shape) {
+  Shape result;
+  for (const int64_t size : shape) {
+    if (size != 1) {
+      result.push_back(size);
+    }
+  }
+  return result;
+}
+
+Tensor shaped_for(const Grouping& grouping, const char* name, const Tensor& parameter) {
+  const Shape wanted = grouping.parameter_shape();
+  if (without_ones(parameter.shape()) == without_ones(wanted)) {
+    return parameter.reshaped(wanted);
+  }
+  const auto& [axis, tile_size] = grouping.granularity();
+  throw ValueError(name, " has shape ", parameter.shape(), ", but a tensor of shape ",
+                   grouping.shape(), axis ? concat(" with axis ", *axis) : " with no axis",
+                   tile_size ? concat(" and tile_size ", *tile_size) : "", " needs ",
+                   wanted.rank() == 0 ? "a single one" : concat("shape ", wanted));
+}
+
+Tensor checked_scale(const Grouping& grouping, const Tensor& given) {
+  if (given.dtype() != DType::kFloat32) {
+    throw TypeError("scale is ", given.dtype(), "; it must be float32");
+  }
+  Tensor scale = shaped_for(grouping, "scale", given).clone();
+  for (int64_t i = 0; i < scale.count(); ++i) {
+    const float value = scale.data<float>()[i];
+    if (!(value > 0) || !std::isfinite(value) || !std::isfinite(1 / value)) {
+      throw ValueError(element_name("scale", scale, i), " is ", value,
+                       " in float32; it must be positive and finite, and so must its inverse");
+    }
+  }
+  return scale;
+}
+
+Tensor checked_zero_point(const Format& format, const Grouping& grouping, const Tensor& given) {
+  const bool shared = given.rank() == 0;
+  const Tensor source = shared ? given : shaped_for(grouping, "zero_point", given);
+  const bool is_float = given.dtype() == DType::kFloat32;
+  if (!is_float && !is_integer(given.dtype())) {
+    throw TypeError("zero_point is ", given.dtype(), "; it must hold integers or float32");
+  }
+  Tensor result(is_float ? DType::kFloat32 : DType::kInt32, grouping.parameter_shape());
+  for (int64_t i = 0; i < result.count(); ++i) {
+    const int64_t at = shared ? 0 : i;
+    if (is_float) {
+      const float value = source.data<float>()[at];
+      if (!std::isfinite(value)) {
+        throw ValueError(element_name("zero_point", source, at), " is ", value,
+                         "; it must be finite");
+      }
+      result.data<float>()[i] = value;
+      continue;
+    }
+    const int64_t value = source.integer_at(at);
+    if (value < format.lowest || value > format.highest) {
+      throw ValueError(element_name("zero_point", source, at), " is ", value, ", outside ",
+                       format.name, "'s range of ", format.lowest, " to ", format.highest);
+    }
+    result.data<int32_t>()[i] = static_cast<int32_t>(value);
+  }
+  return result;
+}
+
+// Shares the tensor's bytes from `offset` on.
+Tensor view_of(const Tensor& tensor, DType dtype, const Shape& shape, int64_t offset = 0) {
+  return {dtype, shape, tensor.data() + offset, tensor.owner()};
+}
+
+}  // namespace
+
+Quantization::Quantization(const Format& format, const Grouping& grouping, const Tensor& scale,
+                           const Tensor& zero_point)
+    : Quantization(format, grouping) {
+  const StandardFloatMode mode;
+  scale_ = checked_scale(grouping, scale);
+  zero_point_ = checked_zero_point(format, grouping, zero_point);
+}
+
+Quantization Quantization::as_stored(const Format& format, const Grouping& grouping,
+                                     const Tensor& scale, const Tensor& zero_point) {
+  Quantization stored(format, grouping);
+  stored.scale_ = format.is_plain() ? Tensor() : shaped_for(grouping, "scale", scale);
+  stored.zero_point_ = zero_point ? shaped_for(grouping, "zero_point", zero_point) : Tensor();
+  return stored;
+}
+
+float Quantization::scale_of(int64_t group) const {
+  if (scale_.dtype() == DType::kFloat32) {
+    return scale_.data<float>()[group];
+  }
+  const uint16_t bits = scale_.data<uint16_t>()[group];
+  return scale_.dtype() == DType::kFloat16 ? float_from_half(bits) : float_from_bfloat(bits);
+}
+
+bool Quantization::has_nonzero_zero_point() const {
+  return zero_point_ && std::any_of(zero_point_.data(), zero_point_.data() + zero_point_.bytes(),
+                                    [](std::byte part) { return part != std::byte{0}; });
+}
+
+QTensor::QTensor(const Quantization& quantization, const Tensor& storage)
+    : Quantization(quantization) {
+  const int64_t needed = format().bytes_for(shape().count());
+  if (storage.bytes() != needed) {
+    throw ValueError("the codes of a ", format().name, " tensor of shape ", shape(), " take ",
+                     needed, " bytes; got ", storage.dtype(), " of shape ", storage.shape());
+  }
+  storage_ = view_of(storage, DType::kUInt8, {needed});
+  if (reinterpret_cast<uintptr_t>(storage_.data()) % size_of(format().unpacked) != 0) {
+    storage_ = storage_.clone();
+  }
+}
+
+QTensor QTensor::of_floats(const Tensor& values) {
+  return {as_stored(format_of(values.dtype()), {values.shape(), {}}, {}), values};
+}
+
+Tensor QTensor::codes() const {
+  if (!format().is_packed()) {
+    return view_of(storage_, format().unpacked, shape());
+  }
+  Tensor codes(format().unpacked, shape());
+  unpack_codes(storage_.data<uint8_t>(), codes.count(), format().bits, format().is_signed(),
+               codes.data<uint8_t>());
+  return codes;
+}
+
+QTensor QTensor::rows(int64_t first, int64_t count) const {
+  Shape part = shape();
+  part[0] = count;
+  const Grouping groups(part, granularity());
+  const auto parameters = [&](const Tensor& all) {
+    return all && granularity().axis == 0 && count > 0
+               ? view_of(all, all.dtype(), groups.parameter_shape(),
+                         first * (all.bytes() / shape()[0]))
+               : all;
+  };
+  return {as_stored(format(), groups, parameters(scale()), parameters(zero_point())),
+          view_of(storage_, DType::kUInt8, {format().bytes_for(part.count())},
+                  format().bytes_for(first * part.count(1, part.rank())))};
+}
+
+}  // namespace samebits

@@ -1,0 +1,69 @@
+// Codes of some Format, with the scales and zero points that give them values.
+#pragma once
+#include "samebits/formats/format.h"
+#include "samebits/formats/grouping.h"
+#include "samebits/tensor/tensor.h"
+
+namespace samebits {
+
+// Everything about a quantized tensor but its codes.
+class Quantization {
+ public:
+  // For a caller's parameters, which are checked and copied. `scale` is float32 and positive.
+  // `zero_point` holds integers, or float32 for PyTorch's float zero points; a single one serves
+  // every group. Afterwards it is int32 or float32, of the scale's shape.
+  Quantization(const Format& format, const Grouping& grouping, const Tensor& scale,
+               const Tensor& zero_point);
+  // For a model's weights, whose parameters are kept as small as they come and may have any value.
+  // Each has an element for each group: a scale of any floating dtype, and a zero point of any
+  // integer one. No zero points means 0, and a plain format has no scales either.
+  static Quantization as_stored(const Format& format, const Grouping& grouping, const Tensor& scale,
+                                const Tensor& zero_point = {});
+
+  const Format& format() const { return *format_; }
+  const Grouping& grouping() const { return grouping_; }
+  const Granularity& granularity() const { return grouping_.granularity(); }
+  const Shape& shape() const { return grouping_.shape(); }
+  const Tensor& scale() const { return scale_; }
+  const Tensor& zero_point() const { return zero_point_; }
+  bool has_float_zero_point() const {
+    return zero_point_ && zero_point_.dtype() == DType::kFloat32;
+  }
+
+  float scale_of(int64_t group) const;
+  // These two are for integer zero points.
+  int64_t zero_point_of(int64_t group) const {
+    return zero_point_ ? zero_point_.integer_at(group) : 0;
+  }
+  bool has_nonzero_zero_point() const;
+
+ private:
+  Quantization(const Format& format, const Grouping& grouping)
+      : format_(&format), grouping_(grouping) {}
+
+  const Format* format_;
+  Grouping grouping_;
+  Tensor scale_;
+  Tensor zero_point_;
+};
+
+class QTensor : public Quantization {
+ public:
+  // `storage` is any tensor of the right number of bytes: the codes in row-major order, packed
+  // without gaps. It is shared, not copied.
+  QTensor(const Quantization& quantization, const Tensor& storage);
+  // Shares a float32, float16 or bfloat16 tensor's elements.
+  static QTensor of_floats(const Tensor& values);
+
+  // uint8, with one axis.
+  const Tensor& storage() const { return storage_; }
+  // The codes, one an element, of dtype format().unpacked. Unless they are packed, they are shared.
+  Tensor codes() const;
+  // Shares a part of the first axis. `first` is a multiple of 8, so that it starts at a whole byte.
+  QTensor rows(int64_t first, int64_t count) const;
+
+ private:
+  Tensor storage_;
+};
+
+}  // namespace samebits

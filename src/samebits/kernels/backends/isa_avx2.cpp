@@ -1,0 +1,11 @@
+#define SAMEBITS_ISA avx2
+#include "samebits/simd/x86/avx2_products.h"
+// The kernels come after the vector types that they are written on.
+#include "samebits/kernels/matmul/avx2_int8_product.h"
+#include "samebits/kernels/table.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+extern constinit const Kernels kTable = make_table("avx2", offset_panel);
+
+}  // namespace samebits::SAMEBITS_ISA

@@ -1,0 +1,13 @@
+#define SAMEBITS_ISA avx512vnni
+#include <immintrin.h>
+// The vector types come after the intrinsics,
+#include "samebits/simd/x86/avx512.h"
+// and the kernels after the vector types.
+#include "samebits/kernels/matmul/int8_product.h"
+#include "samebits/kernels/table.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+extern constinit const Kernels kTable = make_table("avx512vnni");
+
+}  // namespace samebits::SAMEBITS_ISA

@@ -1,0 +1,11 @@
+#define SAMEBITS_ISA neondot
+#include "samebits/simd/arm/neondot_products.h"
+// The kernels come after the vector types that they are written on.
+#include "samebits/kernels/matmul/int8_product.h"
+#include "samebits/kernels/table.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+extern constinit const Kernels kTable = make_table("neondot");
+
+}  // namespace samebits::SAMEBITS_ISA

@@ -1,0 +1,227 @@
+// The int8 matrix product with AVX2 alone, on the codes that avx2_codes.h lays out. The weights are
+// the instruction's unsigned operand, so they are stored with kCodeOffset added.
+#pragma once
+#include "samebits/kernels/matmul/avx2_codes.h"
+#include "samebits/kernels/matmul/int8_finish.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+// A tile's view of its group: slot s of its row r is at [s * kGroupRows + r].
+inline __m256i splat_slot(const int32_t* slots, int64_t slot, int row) {
+  return _mm256_set1_epi32(load_32(slots + slot * kGroupRows + row));
+}
+
+// With the intrinsics, g++ regroups an unrolled loop's additions and copies every sum around.
+inline void add_words(__m256i& sums, __m256i x) {
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(x));
+}
+inline void add_doubles(__m256i& sums, __m256i x) {
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(x));
+}
+
+inline void add_widened(int32_t* sums, __m256i words) {
+  store_256(sums, _mm256_add_epi32(widened_pair_sums(words), load_256(sums)));
+}
+
+template <int Rows, int64_t Chain, int Quads>
+void chain_tile(const int32_t* slots, const int8_t* weights, int32_t* sums) {
+  __m256i low[Rows];
+  __m256i high[Rows];
+  unrolled<Quads>([&]<int Quad>(Count<Quad>) {
+    const I32 columns = load_weight_quads(weights + (Chain * Quads + Quad) * kQuadBytes);
+    unrolled<Rows>([&]<int Row>(Count<Row>) {
+      const __m256i codes = splat_slot(slots, Chain * Quads + Quad, Row);
+      if constexpr (Quad == 0) {
+        const __m256i start = splat_slot(slots, kChunkQuads + Chain, Row);
+        low[Row] = _mm256_maddubs_epi16(columns.low, codes);
+        high[Row] = _mm256_maddubs_epi16(columns.high, codes);
+        add_words(low[Row], start);
+        add_words(high[Row], start);
+      } else {
+        add_words(low[Row], _mm256_maddubs_epi16(columns.low, codes));
+        add_words(high[Row], _mm256_maddubs_epi16(columns.high, codes));
+      }
+      if constexpr (Quad == Quads - 1) {
+        add_widened(sums + Row * kPanelColumns, low[Row]);
+        add_widened(sums + Row * kPanelColumns + kPanelColumns / 2, high[Row]);
+      }
+    });
+  });
+  // Or g++ would carry sums and weights over to the next tile, and run out of registers.
+  asm volatile("" : : : "memory");
+}
+
+template <int Rows>
+void word_tile(const int32_t* slots, const int8_t* weights, int64_t quads, int32_t* sums) {
+  __m256i low[Rows];
+  __m256i high[Rows];
+  unrolled<Rows>([&]<int Row>(Count<Row>) {
+    low[Row] = load_256(sums + Row * kPanelColumns);
+    high[Row] = load_256(sums + Row * kPanelColumns + kPanelColumns / 2);
+  });
+  const auto add = [&](int64_t slot, I32 columns) {
+    unrolled<Rows>([&]<int Row>(Count<Row>) {
+      const __m256i codes = splat_slot(slots, slot, Row);
+      add_doubles(low[Row], _mm256_madd_epi16(columns.low, codes));
+      add_doubles(high[Row], _mm256_madd_epi16(columns.high, codes));
+    });
+  };
+  for (int64_t quad = 0; quad < quads; ++quad) {
+    const I32 bytes = load_weight_quads(weights + quad * kQuadBytes);
+    add(2 * quad, bytes & splat(0x00FF00FF));
+    add(2 * quad + 1, {_mm256_srli_epi16(bytes.low, 8), _mm256_srli_epi16(bytes.high, 8)});
+  }
+  unrolled<Rows>([&]<int Row>(Count<Row>) {
+    store(sums + Row * kPanelColumns, I32{low[Row], high[Row]});
+  });
+}
+
+// Calls body(Count<rows>, its slots, its sums) for each tile of one chunk. Returns the next chunk.
+template <int64_t Slots, typename Body>
+const int32_t* for_each_tile(const int32_t* slots, int64_t rows, int32_t* sums, Body body) {
+  static_assert(kGroupRows == int64_t{2} * kInt8TileRows);
+  constexpr int64_t kGroupSize = Slots * kGroupRows;
+  const int32_t* next = slots + (rows + kGroupRows - 1) / kGroupRows * kGroupSize;
+  for (int64_t step = kInt8TileRows; rows >= kInt8TileRows; rows -= kInt8TileRows) {
+    body(Count<kInt8TileRows>{}, slots, sums);
+    slots += step;
+    step = kGroupSize - step;
+    sums += kInt8TileRows * kPanelColumns;
+  }
+  if (rows > 0) {
+    with_count<kInt8TileRows - 1>(rows, [&](auto height) { body(height, slots, sums); });
+  }
+  return next;
+}
+
+inline void add_remainder(const Remainder& remainder, const int8_t* weights, int32_t* sums) {
+  const __m256i codes = _mm256_set1_epi32(remainder.codes);
+  const I32 columns = load_weight_quads(weights + remainder.first_weight);
+  sums += remainder.first_sum;
+  add_widened(sums, _mm256_maddubs_epi16(columns.low, codes));
+  add_widened(sums + kPanelColumns / 2, _mm256_maddubs_epi16(columns.high, codes));
+}
+
+// sums[rows][16] = the centred codes times one panel
+[[gnu::noinline, gnu::flatten]] inline void multiply_panel(const CodeLayout& layout, int64_t rows,
+                                                           const int8_t* panel, int64_t quads,
+                                                           int32_t* sums) {
+  constexpr int64_t kBytesAhead = 2048;
+  for (int64_t row = 0; row < rows; ++row) {
+    store(sums + row * kPanelColumns, splat(layout.first_sums[row]));
+  }
+  const auto* slots = reinterpret_cast<const int32_t*>(layout.slots);
+  const Remainder* remainder = layout.remainders;
+  for (int64_t quad = 0; quad < quads; quad += kChunkQuads) {
+    const int8_t* weights = panel + quad * kQuadBytes;
+    const int64_t present = smaller(kChunkQuads, quads - quad);
+#pragma GCC unroll 8
+    for (int line = 0; line < kChunkQuads; ++line) {
+      __builtin_prefetch(weights + kBytesAhead + line * kQuadBytes);
+    }
+    const Chunk chunk = layout.chunks[quad / kChunkQuads];
+    for (const Remainder* end = remainder + chunk.remainders; remainder < end; ++remainder) {
+      add_remainder(*remainder, weights, sums);
+    }
+    switch (chunk.form) {
+      case ChunkForm::kOneChain:
+        slots = for_each_tile<kChainSlots>(
+            slots, rows, sums, [=]<int Rows>(Count<Rows>, const int32_t* from, int32_t* to) {
+              chain_tile<Rows, 0, kChunkQuads>(from, weights, to);
+            });
+        break;
+      case ChunkForm::kTwoChains:
+        slots = for_each_tile<kChainSlots>(
+            slots, rows, sums, [=]<int Rows>(Count<Rows>, const int32_t* from, int32_t* to) {
+              chain_tile<Rows, 0, kQuadsPerStep>(from, weights, to);
+              if (present > kQuadsPerStep) {
+                chain_tile<Rows, 1, kQuadsPerStep>(from, weights, to);
+              }
+            });
+        break;
+      case ChunkForm::kWords:
+        slots = for_each_tile<kWordSlots>(
+            slots, rows, sums, [=]<int Rows>(Count<Rows>, const int32_t* from, int32_t* to) {
+              word_tile<Rows>(from, weights, present, to);
+            });
+        break;
+    }
+  }
+}
+
+inline void int8_product(const Int8Product& product) {
+  const CodeLayout layout(product);
+
+  alignas(64) int32_t sums[kBlockRows * kPanelColumns];
+  for (int64_t column = 0; column < product.columns; column += kPanelColumns) {
+    multiply_panel(layout, product.rows, product.panels + column * product.quads * kQuad,
+                   product.quads, sums);
+    for_each_bundle(column, smaller(column + kPanelColumns, product.columns),
+                    [&](auto at) { finish_int8(product, product.rows, sums, at, centre_of); });
+  }
+}
+
+// The fastest form, on zeros that stay in the first-level cache.
+inline int64_t int8_peak(int64_t rounds) {
+  constexpr int64_t kRows = 32;
+  constexpr int64_t kDepth = 384;
+  alignas(64) const uint8_t codes[kDepth] = {};
+  alignas(64) const int8_t panel[kDepth * kPanelColumns] = {};
+  alignas(64) int32_t sums[kRows * kPanelColumns];
+  alignas(64) char scratch[kLayoutBytesPerCode * kRows * kDepth + kLayoutExtraBytes];
+  const RowQuantization parameters[kRows] = {};
+  ChainLimits limits[kDepth / kQuad / kChunkQuads];
+  for (ChainLimits& limit : limits) {
+    limit = kWidestChainLimits;
+  }
+  Int8Product product{};
+  product.codes = codes;
+  product.row_parameters = parameters;
+  product.rows = kRows;
+  product.quads = kDepth / kQuad;
+  product.chain_limits = limits;
+  product.scratch = scratch;
+  const CodeLayout layout(product);
+  for (int64_t round = 0; round < rounds; ++round) {
+    multiply_panel(layout, kRows, panel, product.quads, sums);
+    asm volatile("" : : "r"(sums), "r"(panel) : "memory");
+  }
+  return rounds * 2 * kRows * kPanelColumns * kDepth;
+}
+
+// By Cauchy and Schwarz, a chain fits in int16 if the product of the two norms does.
+inline void lower_limit(int16_t& limit, __m256i weight_norms) {
+  const __m128i largest = _mm_max_epu16(_mm256_castsi256_si128(weight_norms),
+                                        _mm256_extracti128_si256(weight_norms, 1));
+  const int32_t found =
+      ~_mm_cvtsi128_si32(_mm_minpos_epu16(_mm_xor_si128(largest, _mm_set1_epi8(-1)))) & UINT16_MAX;
+  // A sum that saturated stands for the largest that there is.
+  const int32_t half_norm = found == UINT16_MAX ? kChunkQuads * kCodeOffset * kCodeOffset : found;
+  constexpr int32_t kHalvesProduct = INT16_MAX * INT16_MAX / 4;
+  if (int64_t{limit} * half_norm > kHalvesProduct) {
+    limit = static_cast<int16_t>(kHalvesProduct / half_norm);
+  }
+}
+
+[[gnu::flatten]] inline void offset_panel(int8_t* panel, int64_t quads, ChainLimits* limits) {
+  __m256i chunk_norms[2] = {};
+  for (int64_t step = 0; step < quads / kQuadsPerStep; ++step) {
+    __m256i norms[2] = {};
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * kQuadsPerStep; ++i, panel += kQuadBytes / 2) {
+      const __m256i weights = load_256(panel);
+      norms[i % 2] = _mm256_adds_epu16(norms[i % 2], half_squares(weights));
+      store_256(panel, _mm256_xor_si256(weights, _mm256_set1_epi8(INT8_MIN)));
+    }
+    lower_limit(limits[step / 2].steps[step % 2], _mm256_max_epu16(norms[0], norms[1]));
+    if (step % 2 == 1) {
+      lower_limit(limits[step / 2].chunk,
+                  _mm256_max_epu16(_mm256_adds_epu16(chunk_norms[0], norms[0]),
+                                   _mm256_adds_epu16(chunk_norms[1], norms[1])));
+    }
+    chunk_norms[0] = norms[0];
+    chunk_norms[1] = norms[1];
+  }
+}
+
+}  // namespace samebits::SAMEBITS_ISA

@@ -1,0 +1,235 @@
+#include "samebits/ops/conv/convolution.h"
+
+#include <numeric>
+
+#include "samebits/base/checked.h"
+#include "samebits/base/memory.h"
+#include "samebits/ops/conv/patches.h"
+#include "samebits/ops/strided.h"
+
+namespace samebits {
+
+namespace {
+
+static_assert(kPatchSlack <= CodeBlock::kSlack);
+
+template <typename T>
+PixelSource channels_of(const T* images, const Window& window, int64_t channels, int64_t first,
+                        int64_t count) {
+  constexpr int64_t kSize = sizeof(T);
+  const auto* bytes = reinterpret_cast<const std::byte*>(images);
+  return {bytes + first * kSize, count * kSize, channels * kSize,
+          bytes + window.samples * window.input_pixels() * channels * kSize};
+}
+
+RowQuantization parameters_of(const CodeImages& images, int64_t sample) {
+  return images.parameters[images.parameters.size() == 1 ? 0 : sample];
+}
+
+// Calls body(sample, first pixel, pixels) for blocks that each lie within one sample.
+void for_each_pixel_block(ThreadPool& pool, const Window& window, int64_t channels,
+                          FunctionRef<void(int64_t, int64_t, int64_t)> body) {
+  const int64_t pixels = window.output_pixels();
+  const int64_t blocks = ceil_div(pixels, kBlockRows);
+  pool.for_ranges(window.samples * blocks, kBlockRows * channels, [&](int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; ++block) {
+      const int64_t first = block % blocks * kBlockRows;
+      body(block / blocks, block / blocks * pixels + first, std::min(kBlockRows, pixels - first));
+    }
+  });
+}
+
+}  // namespace
+
+Tensor filters_of(ThreadPool& pool, const Tensor& weight, int64_t groups, bool transposed) {
+  const int64_t first = weight.shape()[0];
+  const int64_t second = weight.shape()[1];
+  const int64_t taps = weight.shape().count(2, weight.rank());
+  if (!transposed) {
+    Tensor filters(weight.dtype(), {first, taps, second});
+    transpose(pool, weight.reshaped({first, second, taps}), {0, 2, 1}, filters);
+    return filters;
+  }
+  // It is a convolution with the taps reversed, over an input that is spread out by the stride.
+  const int64_t group_inputs = first / groups;
+  Tensor filters(weight.dtype(), {groups, second, taps, group_inputs});
+  if (filters.count() > 0) {
+    copy_strided(pool, weight.data() + (taps - 1) * size_of(weight.dtype()),
+                 {group_inputs * second * taps, taps, -1, second * taps}, filters);
+  }
+  return filters.reshaped({groups * second, taps, group_inputs});
+}
+
+Convolution::Convolution(const Kernels& kernels, const Shape& filters, int64_t groups)
+    : kernels_(&kernels),
+      outputs_(filters[0]),
+      taps_(filters[1]),
+      group_inputs_(filters[2]),
+      groups_(groups) {}
+
+Convolution::Convolution(const Context& context, const Tensor& filters, int64_t groups)
+    : Convolution(context.kernels, filters.shape(), groups) {
+  if (has_filter_for_each_channel()) {
+    depthwise_ = Tensor(DType::kFloat32, {taps_, outputs_});
+    transpose(context.pool, filters.reshaped({outputs_, taps_}), {1, 0}, depthwise_);
+    return;
+  }
+  for (int64_t first = 0; first < outputs_; first += group_outputs()) {
+    float_panels_.push_back(pack_float_panels(
+        context, {filters.data<float>() + first * depth(), depth(), group_outputs(), 1, depth()}));
+  }
+}
+
+Convolution::Convolution(const Context& context, const Int8Weights& filters, int64_t groups)
+    : Convolution(context.kernels, filters.codes.shape(), groups) {
+  scales_ = filters.scales;
+  largest_sum_ = samebits::largest_sum(
+      depth(), std::count(filters.zero_points.begin(), filters.zero_points.end(), 0) != outputs_);
+  if (has_filter_for_each_channel() && outputs_ >= kPanelColumns && largest_sum_ <= INT32_MAX) {
+    pack_depthwise(filters);
+    return;
+  }
+  for (int64_t first = 0; first < outputs_; first += group_outputs()) {
+    matrices_.emplace_back(context,
+                           WeightView<int8_t>{filters.codes.data<int8_t>() + first * depth(),
+                                              depth(), group_outputs(), 1, depth()},
+                           &filters.scales[first], &filters.zero_points[first]);
+  }
+}
+
+void Convolution::pack_depthwise(const Int8Weights& filters) {
+  depthwise_ = Tensor::zeros(DType::kInt16, {ceil_div(taps_, 2), outputs_, 2});
+  depthwise_sums_.resize(outputs_);
+  for (int64_t channel = 0; channel < outputs_; ++channel) {
+    for (int64_t tap = 0; tap < taps_; ++tap) {
+      const int32_t weight =
+          filters.codes.data<int8_t>()[channel * taps_ + tap] - filters.zero_points[channel];
+      depthwise_.data<int16_t>()[(tap / 2 * outputs_ + channel) * 2 + tap % 2] =
+          static_cast<int16_t>(weight);
+      depthwise_sums_[channel] += weight;
+    }
+  }
+}
+
+void Convolution::run(ThreadPool& pool, const Window& window, const float* images,
+                      const Epilogue& output) const {
+  if (depthwise_) {
+    run_depthwise(pool, window, images, ProductOutput(output));
+    return;
+  }
+  const int64_t pixels = window.samples * window.output_pixels();
+  for_each_product_part(pool, pixels, depth(), group_outputs(), [&](const ProductPart& part) {
+    const auto [column, columns] = part.columns_of(group_outputs());
+    for (int64_t group = 0; group < groups_; ++group) {
+      StridedRows rows{};
+      if (window.is_pointwise()) {
+        rows = {images + part.row * inputs() + group * group_inputs_, inputs()};
+      } else {
+        constexpr int64_t kSize = sizeof(float);
+        const int64_t stride =
+            (ceil_div(depth() * kSize + kPatchSlack, kAlignment) | 1) * kAlignment;
+        std::byte* patches = thread_scratch(checked_mul(part.rows, stride));
+        gather_patches(
+            window, part.row, part.row + part.rows,
+            channels_of(images, window, inputs(), group * group_inputs_, group_inputs_),
+            [](int64_t) { return 0; }, patches, stride);
+        rows = {reinterpret_cast<const float*>(patches), stride / kSize};
+      }
+      kernels_->float_product(
+          {rows.data, rows.stride, part.rows, depth(),
+           float_panels_[group].data<float>() + column * depth(), columns,
+           ProductOutput(output).from(part.row, group * group_outputs() + column).floats()});
+    }
+  });
+}
+
+void Convolution::run(ThreadPool& pool, const Window& window, const CodeImages& images,
+                      const ProductOutput& output) const {
+  if (depthwise_) {
+    run_depthwise(pool, window, images, output);
+    return;
+  }
+  const int64_t pixels = window.output_pixels();
+  for_each_product_part(
+      pool, window.samples * pixels, depth(), group_outputs(), [&](const ProductPart& part) {
+        const auto [column, columns] = part.columns_of(group_outputs());
+        for (int64_t group = 0; group < groups_; ++group) {
+          CodeBlock block(*kernels_, part.rows, depth());
+          if (window.is_pointwise()) {
+            block.take_rows(images.codes + part.row * inputs() + group * group_inputs_, inputs());
+          } else {
+            gather_patches(
+                window, part.row, part.row + part.rows,
+                channels_of(images.codes, window, inputs(), group * group_inputs_, group_inputs_),
+                [&](int64_t sample) { return parameters_of(images, sample).zero_point; },
+                reinterpret_cast<std::byte*>(block.row(0)), block.stride());
+          }
+          for (int64_t row = 0; row < part.rows;) {
+            const int64_t sample = (part.row + row) / pixels;
+            const int64_t end = std::min(part.rows, (sample + 1) * pixels - part.row);
+            std::fill_n(&block.parameters(row), end - row, parameters_of(images, sample));
+            row = end;
+          }
+          block.seal();
+          block.multiply(matrices_[group], column, columns,
+                         output.from(part.row, group * group_outputs() + column));
+        }
+      });
+}
+
+void Convolution::run_depthwise(ThreadPool& pool, const Window& window, const float* images,
+                                const ProductOutput& output) const {
+  for_each_pixel_block(pool, window, outputs_, [&](int64_t, int64_t first, int64_t pixels) {
+    BlockLayout layout;
+    const auto table = layout.add<const float*>(pixels * taps_);
+    const auto zeros = layout.add<float>(outputs_);
+    std::byte* scratch = thread_scratch(layout.bytes());
+    std::fill_n(zeros.in(scratch), outputs_, 0.0F);
+    point_to_taps<float>(window, first, first + pixels, images, outputs_, zeros.in(scratch), taps_,
+                         table.in(scratch));
+    kernels_->float_depthwise({table.in(scratch), pixels, taps_, outputs_, depthwise_.data<float>(),
+                               output.from(first, 0).floats()});
+  });
+}
+
+void Convolution::run_depthwise(ThreadPool& pool, const Window& window, const CodeImages& images,
+                                const ProductOutput& output) const {
+  const int64_t taps = round_up(taps_, 2);
+  for_each_pixel_block(pool, window, outputs_, [&](int64_t sample, int64_t first, int64_t pixels) {
+    const RowQuantization parameters = parameters_of(images, sample);
+    BlockLayout layout;
+    const auto table = layout.add<const uint8_t*>(pixels * taps);
+    const auto zeros = layout.add<uint8_t>(outputs_);
+    std::byte* scratch = thread_scratch(layout.bytes());
+    std::fill_n(zeros.in(scratch), outputs_, static_cast<uint8_t>(parameters.zero_point));
+    point_to_taps<uint8_t>(window, first, first + pixels, images.codes, outputs_, zeros.in(scratch),
+                           taps, table.in(scratch));
+    finish_depthwise({table.in(scratch),
+                      parameters,
+                      pixels,
+                      taps,
+                      outputs_,
+                      depthwise_.data<int16_t>(),
+                      depthwise_sums_.data(),
+                      {}},
+                     output.from(first, 0));
+  });
+}
+
+void Convolution::finish_depthwise(CodeDepthwise job, const ProductOutput& output) const {
+  if (!output.is_wide()) {
+    job.finish = output.for_kernel(scales_.data());
+    kernels_->code_depthwise(job);
+    return;
+  }
+  std::vector<int32_t> sums(job.rows * outputs_);
+  job.finish = ProductOutput(sums.data(), outputs_).for_kernel(nullptr);
+  kernels_->code_depthwise(job);
+  const std::vector<int64_t> wide(sums.begin(), sums.end());
+  for (int64_t row = 0; row < job.rows; ++row) {
+    output.from(row, 0).finish_row(*kernels_, std::span(wide).subspan(row * outputs_, outputs_),
+                                   job.parameters.scale, scales_.data());
+  }
+}
+
+}  // namespace samebits

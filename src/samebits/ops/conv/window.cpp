@@ -1,0 +1,91 @@
+#include "samebits/ops/conv/window.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "samebits/base/checked.h"
+
+namespace samebits {
+
+namespace {
+
+int64_t product_of(const Window& window, int64_t WindowAxis::*size) {
+  int64_t product = 1;
+  for (const WindowAxis& axis : window.axes) {
+    product = checked_mul(product, axis.*size);
+  }
+  return product;
+}
+
+// The input's index that a tap reads along one axis, or why there is none.
+int64_t source_of(const WindowAxis& axis, int64_t output, int64_t tap) {
+  const int64_t at = output * axis.stride + tap * axis.dilation - axis.pad_before;
+  const int64_t length = (axis.input - 1) * axis.input_dilation + 1;
+  if (at < 0 || at >= length) {
+    return at >= length + axis.pad_after ? kPastPadding : kInPadding;
+  }
+  if (axis.input_dilation == 1) {
+    return at;
+  }
+  return at % axis.input_dilation == 0 ? at / axis.input_dilation : kInPadding;
+}
+
+// Goes one axis deeper, from a plane or a line to an index within it.
+int64_t within(int64_t outer, const WindowAxis& axis, int64_t source) {
+  return outer < 0 || source < 0 ? std::min(outer, source) : outer * axis.input + source;
+}
+
+// The outputs [first, last) whose taps all read pixels along this axis.
+std::pair<int64_t, int64_t> interior_of(const WindowAxis& axis) {
+  const int64_t room = axis.input + axis.pad_before - (axis.kernel - 1) * axis.dilation;
+  if (axis.input_dilation != 1 || room <= 0) {
+    return {0, 0};
+  }
+  return {ceil_div(std::max<int64_t>(axis.pad_before, 0), axis.stride),
+          std::min(ceil_div(room, axis.stride), axis.output)};
+}
+
+}  // namespace
+
+int64_t Window::taps() const { return product_of(*this, &WindowAxis::kernel); }
+int64_t Window::input_pixels() const { return product_of(*this, &WindowAxis::input); }
+int64_t Window::output_pixels() const { return product_of(*this, &WindowAxis::output); }
+
+bool Window::is_pointwise() const {
+  return std::all_of(axes.begin(), axes.end(), [](const WindowAxis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.input_dilation == 1 &&
+           axis.pad_before == 0 && axis.output == axis.input;
+  });
+}
+
+void Window::for_each_run(int64_t begin, int64_t end,
+                          FunctionRef<void(const WindowRun&)> visit) const {
+  const auto& [depth, height, width] = axes;
+  const auto [interior_begin, interior_end] = interior_of(width);
+  thread_local std::vector<int64_t> storage;
+  storage.resize(taps());
+  int64_t* const sources = storage.data();
+  for (int64_t first = begin; first < end;) {
+    const int64_t line = first / width.output;
+    const int64_t x = first % width.output;
+    const int64_t plane = line / height.output;
+    int64_t* source = sources;
+    for (int64_t i = 0; i < depth.kernel; ++i) {
+      const int64_t in_plane =
+          within(plane / depth.output, depth, source_of(depth, plane % depth.output, i));
+      for (int64_t j = 0; j < height.kernel; ++j) {
+        const int64_t in_line =
+            within(in_plane, height, source_of(height, line % height.output, j));
+        for (int64_t k = 0; k < width.kernel; ++k) {
+          *source++ = within(in_line, width, source_of(width, x, k));
+        }
+      }
+    }
+    const int64_t count =
+        x >= interior_begin && x < interior_end ? std::min(interior_end - x, end - first) : 1;
+    visit({first, count, sources, width.stride});
+    first += count;
+  }
+}
+
+}  // namespace samebits

@@ -1,0 +1,43 @@
+// 4-bit weights, packed for the product of kernels/matmul/int4_product.h.
+#pragma once
+#include "samebits/ops/matmul/tiled_weights.h"
+
+namespace samebits {
+
+// A block of rows, quantized in groups. It lives in the calling thread's scratch memory.
+class GroupBlock {
+ public:
+  GroupBlock(const Kernels& kernels, int64_t rows, int64_t depth);
+  void quantize_row(int64_t row, const float* x);
+
+ private:
+  friend class Int4Matrix;
+
+  const Kernels& kernels_;
+  int64_t rows_;
+  int64_t groups_;
+  int8_t* codes_;
+  GroupParameters* parameters_;
+};
+
+class Int4Matrix {
+ public:
+  // The depth and the block are multiples of kInt4Group.
+  Int4Matrix(const Context& context, const TiledWeights& weights);
+
+  // `column` is a multiple of kPanelColumns, and `output` starts at this block and that column.
+  void multiply(const GroupBlock& block, int64_t column, int64_t columns,
+                const Epilogue& output) const;
+
+ private:
+  void pack_column(const TiledWeights& weights, int64_t column);
+
+  int64_t groups_;
+  // Each is [panel][group][...]. Scales are float16 if that loses nothing; zero points may be
+  // absent.
+  Tensor nibbles_;
+  Tensor scales_;
+  Tensor zero_points_;
+};
+
+}  // namespace samebits
