@@ -155,21 +155,20 @@ void run_sign(const Call& call) {
 
 }  // namespace
 
-std::vector<Operator> activation_operators() {
-  return {
-      {"LeakyRelu", 1, 1, float32_only, shape_of_first, run_leaky_relu, "alpha"},
-      {"PRelu", 2, 2, float32_only, prelu_shapes, run_prelu},
-      {"ThresholdedRelu", 1, 1, float32_only, shape_of_first, run_thresholded_relu, "alpha"},
-      {"Elu", 1, 1, float32_only, shape_of_first, run_elu, "alpha"},
-      {"Selu", 1, 1, float32_only, shape_of_first, run_selu, "alpha gamma"},
-      {"Celu", 1, 1, float32_only, shape_of_first, run_celu, "alpha"},
-      {"Softplus", 1, 1, float32_only, shape_of_first, run_softplus},
-      {"Mish", 1, 1, float32_only, shape_of_first, run_mish},
-      {"Softsign", 1, 1, float32_only, shape_of_first, run_softsign},
-      {"Sin", 1, 1, float32_only, shape_of_first, run_in_float64<portable_sin>},
-      {"Cos", 1, 1, float32_only, shape_of_first, run_in_float64<portable_cos>},
-      {"Sign", 1, 1, sign_dtype, shape_of_first, run_sign},
-  };
+void add_activation_operators(OperatorTable& table) {
+  table.add("LeakyRelu", 1, 1, float32_only, shape_of_first, run_leaky_relu, elementwise("alpha"));
+  table.add("PRelu", 2, 2, float32_only, prelu_shapes, run_prelu, elementwise());
+  table.add("ThresholdedRelu", 1, 1, float32_only, shape_of_first, run_thresholded_relu,
+            elementwise("alpha"));
+  table.add("Elu", 1, 1, float32_only, shape_of_first, run_elu, elementwise("alpha"));
+  table.add("Selu", 1, 1, float32_only, shape_of_first, run_selu, elementwise("alpha gamma"));
+  table.add("Celu", 1, 1, float32_only, shape_of_first, run_celu, elementwise("alpha"));
+  table.add("Softplus", 1, 1, float32_only, shape_of_first, run_softplus, elementwise());
+  table.add("Mish", 1, 1, float32_only, shape_of_first, run_mish, elementwise());
+  table.add("Softsign", 1, 1, float32_only, shape_of_first, run_softsign, elementwise());
+  table.add("Sin", 1, 1, float32_only, shape_of_first, run_in_float64<portable_sin>, elementwise());
+  table.add("Cos", 1, 1, float32_only, shape_of_first, run_in_float64<portable_cos>, elementwise());
+  table.add("Sign", 1, 1, sign_dtype, shape_of_first, run_sign, elementwise());
 }
 
 }  // namespace samebits

@@ -191,32 +191,39 @@ Dim select_dims(const Dims& x) {
 
 }  // namespace
 
-std::vector<Operator> arithmetic_operators() {
-  return {
-      {"Add", 2, 2, number_dtype, track_elements<add_dims>,
-       run_arithmetic<Binary::kAdd, Wrapping<std::plus<>>>},
-      {"Sub", 2, 2, number_dtype, track_elements<subtract_dims>,
-       run_arithmetic<Binary::kSub, Wrapping<std::minus<>>>},
-      {"Mul", 2, 2, number_dtype, track_elements<multiply_dims>,
-       run_arithmetic<Binary::kMul, Wrapping<std::multiplies<>>>},
-      {"Div", 2, 2, number_dtype, track_elements<divide_dims>,
-       run_arithmetic<Binary::kDiv, Divide>},
-      {"Pow", 2, 2, number_dtype, broadcast_shapes, run_binary<Power>},
-      {"Max", 2, 2, number_dtype, broadcast_shapes,
-       run_arithmetic<Binary::kMax, Extreme<std::greater<>>>},
-      {"Min", 2, 2, number_dtype, broadcast_shapes,
-       run_arithmetic<Binary::kMin, Extreme<std::less<>>>},
-      {"Equal", 2, 2, comparison_dtype, track_elements<compare_dims>, run_binary<std::equal_to<>>},
-      {"Less", 2, 2, comparison_dtype, broadcast_shapes, run_binary<std::less<>>},
-      {"LessOrEqual", 2, 2, comparison_dtype, broadcast_shapes, run_binary<std::less_equal<>>},
-      {"Greater", 2, 2, comparison_dtype, broadcast_shapes, run_binary<std::greater<>>},
-      {"GreaterOrEqual", 2, 2, comparison_dtype, broadcast_shapes,
-       run_binary<std::greater_equal<>>},
-      {"And", 2, 2, logic_dtype, broadcast_shapes, run_binary<std::logical_and<>>},
-      {"Or", 2, 2, logic_dtype, broadcast_shapes, run_binary<std::logical_or<>>},
-      {"Xor", 2, 2, logic_dtype, broadcast_shapes, run_binary<std::not_equal_to<>>},
-      {"Where", 3, 3, where_dtype, track_elements<select_dims>, run_where},
-  };
+void add_arithmetic_operators(OperatorTable& table) {
+  table.add("Add", 2, 2, number_dtype, track_elements<add_dims>,
+            run_arithmetic<Binary::kAdd, Wrapping<std::plus<>>>,
+            {.is_elementwise = true, .combines_codes = true});
+  table.add("Sub", 2, 2, number_dtype, track_elements<subtract_dims>,
+            run_arithmetic<Binary::kSub, Wrapping<std::minus<>>>, elementwise());
+  table.add("Mul", 2, 2, number_dtype, track_elements<multiply_dims>,
+            run_arithmetic<Binary::kMul, Wrapping<std::multiplies<>>>,
+            {.is_elementwise = true, .combines_codes = true});
+  table.add("Div", 2, 2, number_dtype, track_elements<divide_dims>,
+            run_arithmetic<Binary::kDiv, Divide>, elementwise());
+  table.add("Pow", 2, 2, number_dtype, broadcast_shapes, run_binary<Power>, elementwise());
+  table.add("Max", 2, 2, number_dtype, broadcast_shapes,
+            run_arithmetic<Binary::kMax, Extreme<std::greater<>>>, elementwise());
+  table.add("Min", 2, 2, number_dtype, broadcast_shapes,
+            run_arithmetic<Binary::kMin, Extreme<std::less<>>>, elementwise());
+  table.add("Equal", 2, 2, comparison_dtype, track_elements<compare_dims>,
+            run_binary<std::equal_to<>>, elementwise());
+  table.add("Less", 2, 2, comparison_dtype, broadcast_shapes, run_binary<std::less<>>,
+            elementwise());
+  table.add("LessOrEqual", 2, 2, comparison_dtype, broadcast_shapes, run_binary<std::less_equal<>>,
+            elementwise());
+  table.add("Greater", 2, 2, comparison_dtype, broadcast_shapes, run_binary<std::greater<>>,
+            elementwise());
+  table.add("GreaterOrEqual", 2, 2, comparison_dtype, broadcast_shapes,
+            run_binary<std::greater_equal<>>, elementwise());
+  table.add("And", 2, 2, logic_dtype, broadcast_shapes, run_binary<std::logical_and<>>,
+            elementwise());
+  table.add("Or", 2, 2, logic_dtype, broadcast_shapes, run_binary<std::logical_or<>>,
+            elementwise());
+  table.add("Xor", 2, 2, logic_dtype, broadcast_shapes, run_binary<std::not_equal_to<>>,
+            elementwise());
+  table.add("Where", 3, 3, where_dtype, track_elements<select_dims>, run_where, elementwise());
 }
 
 }  // namespace samebits

@@ -76,6 +76,12 @@ void run_attention(const Call& call) {
   }
 }
 
+// Each key has one product with the query, and one with the values.
+double attention_multiply_adds(std::span<const Shape> inputs, const Shape& output) {
+  const Shape& keys = inputs[1];
+  return static_cast<double>(keys[1] * (keys[3] + output[3])) / static_cast<double>(output[3]);
+}
+
 void rotary_shapes(Inference& node) {
   for (int axis = 0; axis < node.rank(1); ++axis) {
     unify(node.shape(1)[axis], node.shape(2)[axis]);
@@ -109,13 +115,13 @@ bool run_packed_attention(const Call& call, std::span<const int64_t> lengths,
   return packed_attention(call.context, inputs_of(call), lengths, padded_length, call.output());
 }
 
-std::vector<Operator> attention_operators() {
-  return {
-      {"Attention", 3, 4, attention_dtype, attention_shapes, run_attention, "", 1, true},
-      {"CachedAttention", kCursor + 1, kCursor + 1, attention_dtype, attention_shapes,
-       run_attention, "", 1, true},
-      {"Rotary", 3, 3, float32_only, rotary_shapes, run_rotary, "", 1, true},
-  };
+void add_attention_operators(OperatorTable& table) {
+  table.add(
+      "Attention", 3, 4, attention_dtype, attention_shapes, run_attention,
+      {.fused = true, .per_token = PerToken::kAttention, .multiply_adds = attention_multiply_adds});
+  table.add("CachedAttention", kCursor + 1, kCursor + 1, attention_dtype, attention_shapes,
+            run_attention, {.fused = true});
+  table.add("Rotary", 3, 3, float32_only, rotary_shapes, run_rotary, {.fused = true});
 }
 
 }  // namespace samebits

@@ -162,17 +162,16 @@ void check_one_or_all(const Inference& node, size_t index, const Dims& shape) {
   }
 }
 
-std::vector<Operator> code_operators() {
-  return {
-      {"MatMulInteger", 2, 4, integer_product_dtype, matmul_integer_shapes, run_matmul_integer},
-      // Between int8 and uint8, moving every code by 128.
-      {"FlipSigns", 1, 1, flipped_dtype, shape_of_first, run_flip, "", 1, true},
-      // The second input has an entry for each code.
-      {"Lookup", 2, 2, uint8_dtype, shape_of_first, run_lookup, "", 1, true},
-      {"Requantize", 1, 1, uint8_dtype, shape_of_first, run_requantize, "", 1, true},
-      {"QuantizedAdd", 2, 2, uint8_dtype, pair_shapes, run_pairs, "", 1, true},
-      {"QuantizedMul", 2, 2, uint8_dtype, pair_shapes, run_pairs, "", 1, true},
-  };
+void add_code_operators(OperatorTable& table) {
+  table.add("MatMulInteger", 2, 4, integer_product_dtype, matmul_integer_shapes, run_matmul_integer,
+            {.is_quantized = true});
+  // Between int8 and uint8, moving every code by 128.
+  table.add("FlipSigns", 1, 1, flipped_dtype, shape_of_first, run_flip, {.fused = true});
+  // The second input has an entry for each code.
+  table.add("Lookup", 2, 2, uint8_dtype, shape_of_first, run_lookup, {.fused = true});
+  table.add("Requantize", 1, 1, uint8_dtype, shape_of_first, run_requantize, {.fused = true});
+  table.add("QuantizedAdd", 2, 2, uint8_dtype, pair_shapes, run_pairs, {.fused = true});
+  table.add("QuantizedMul", 2, 2, uint8_dtype, pair_shapes, run_pairs, {.fused = true});
 }
 
 }  // namespace samebits

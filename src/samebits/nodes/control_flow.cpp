@@ -260,11 +260,10 @@ bool has_node(const Graph& graph, const std::function<bool(const Node&)>& predic
   });
 }
 
-std::vector<Operator> control_flow_operators() {
-  return {
-      {"If", 1, kAnyNumber, if_dtype, if_shapes, run_in_session, "", kAnyNumber},
-      {"Loop", 0, kAnyNumber, loop_dtype, loop_shapes, run_in_session, "carried", kAnyNumber},
-  };
+void add_control_flow_operators(OperatorTable& table) {
+  table.add("If", 1, kAnyNumber, if_dtype, if_shapes, run_in_session, {.max_outputs = kAnyNumber});
+  table.add("Loop", 0, kAnyNumber, loop_dtype, loop_shapes, run_in_session,
+            {.attributes = "carried", .max_outputs = kAnyNumber});
 }
 
 }  // namespace samebits

@@ -206,6 +206,10 @@ void run_unfused(const Call& call) {
   transpose(call.context.pool, result, channels_first_order(rank), call.output());
 }
 
+double filter_size(std::span<const Shape> inputs, const Shape& output) {
+  return static_cast<double>(inputs[Input::kWeight].count()) / static_cast<double>(output.back());
+}
+
 }  // namespace
 
 bool has_plain_float_result(const Node& convolution) {
@@ -231,18 +235,31 @@ Shape channels_first_order(int rank) {
   return order;
 }
 
-std::vector<Operator> convolution_operators() {
+void add_convolution_operators(OperatorTable& table) {
   constexpr std::string_view kAttributes = "auto_pad dilations group kernel_shape pads strides";
-  return {
-      {"Conv", 2, 3, float32_only, convolution_shapes, run_unfused, kAttributes},
-      {"ConvInteger", 2, 4, integer_product_dtype, convolution_shapes, run_unfused, kAttributes},
-      {"ConvTranspose", 2, 3, float32_only, convolution_shapes, run_unfused,
-       "auto_pad dilations group kernel_shape output_padding output_shape pads strides"},
-      {"Convolution", 2, Input::kCount, fused_dtype, fused_shapes, run_fused, "", 1, true,
-       prepare_fused},
-      {"IntegerLinear", 2, Input::kCount, fused_dtype, fused_shapes, run_fused, "", 1, true,
-       prepare_fused},
-  };
+  table.add(
+      "Conv", 2, 3, float32_only, convolution_shapes, run_unfused,
+      {.attributes = kAttributes, .weight_input = 1, .is_convolution = true, .is_layer = true});
+  table.add("ConvInteger", 2, 4, integer_product_dtype, convolution_shapes, run_unfused,
+            {.attributes = kAttributes, .is_convolution = true, .is_quantized = true});
+  table.add("ConvTranspose", 2, 3, float32_only, convolution_shapes, run_unfused,
+            {.attributes =
+                 "auto_pad dilations group kernel_shape output_padding output_shape pads strides",
+             .weight_input = 1,
+             .is_convolution = true,
+             .is_layer = true});
+  table.add("Convolution", 2, Input::kCount, fused_dtype, fused_shapes, run_fused,
+            {.fused = true,
+             .prepare = prepare_fused,
+             .weight_input = 1,
+             .multiply_adds = filter_size,
+             .is_convolution = true,
+             .is_fused_convolution = true});
+  table.add("IntegerLinear", 2, Input::kCount, fused_dtype, fused_shapes, run_fused,
+            {.fused = true,
+             .prepare = prepare_fused,
+             .multiply_adds = filter_size,
+             .is_fused_convolution = true});
 }
 
 }  // namespace samebits

@@ -8,7 +8,7 @@
 //   sums          the result is the exact int32 sums
 //   output_grid   the result is codes
 #pragma once
-#include "samebits/graph/graph.h"
+#include "samebits/nodes/operator.h"
 #include "samebits/ops/requantize.h"
 
 namespace samebits {
@@ -30,7 +30,7 @@ struct ConvolutionInput {
 };
 
 inline bool is_fused_convolution(const Node& node) {
-  return node.op == "Convolution" || node.op == "IntegerLinear";
+  return operator_of(node).is_fused_convolution;
 }
 
 // Whether the result is floats, to which nothing has been done after the bias.

@@ -197,15 +197,21 @@ void gather_nd_shapes(Inference& node) {
   shape.insert(shape.end(), node.shape(0).begin() + batch + depth.value(), node.shape(0).end());
 }
 
-std::vector<Operator> gather_operators() {
-  return {
-      {"TiledEmbedding", 3, 4, tiled_embedding_dtype, tiled_embedding_shapes, run_tiled_embedding,
-       "", 1, true},
-      {"Gather", 2, 2, gather_dtype, gather_shapes, run_gather, "axis"},
-      {"GatherElements", 2, 2, gather_dtype, gather_elements_shapes, run_gather_elements, "axis"},
-      {"GatherND", 2, 2, gather_dtype, gather_nd_shapes, run_gather_nd, "batch_dims"},
-      {"Embedding", 3, 3, embedding_dtype, embedding_shapes, run_embedding, "", 1, true},
-  };
+void add_gather_operators(OperatorTable& table) {
+  table.add("TiledEmbedding", 3, 4, tiled_embedding_dtype, tiled_embedding_shapes,
+            run_tiled_embedding, {.fused = true, .selects = true});
+  table.add("Gather", 2, 2, gather_dtype, gather_shapes, run_gather,
+            {.attributes = "axis",
+             .weight_input = 0,
+             .moves_elements = always,
+             .selects = true,
+             .is_layer = true});
+  table.add("GatherElements", 2, 2, gather_dtype, gather_elements_shapes, run_gather_elements,
+            {.attributes = "axis", .selects = true});
+  table.add("GatherND", 2, 2, gather_dtype, gather_nd_shapes, run_gather_nd,
+            {.attributes = "batch_dims", .selects = true});
+  table.add("Embedding", 3, 3, embedding_dtype, embedding_shapes, run_embedding,
+            {.fused = true, .selects = true, .is_layer = true});
 }
 
 }  // namespace samebits

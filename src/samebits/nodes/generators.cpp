@@ -114,13 +114,11 @@ std::pair<int, int> shape_node_axes(const Node& node, int rank) {
   return {first, std::max(first, bound(node.attributes.integer("end", rank)))};
 }
 
-std::vector<Operator> generator_operators() {
-  return {
-      {"Shape", 1, 1, int64_dtype, shape_shapes, run_shape, "start end"},
-      {"Size", 1, 1, int64_dtype, size_shapes, run_size},
-      {"ConstantOfShape", 1, 1, fill_dtype, fill_shapes, run_fill, "value"},
-      {"Range", 3, 3, range_dtype, range_shapes, run_range},
-  };
+void add_generator_operators(OperatorTable& table) {
+  table.add("Shape", 1, 1, int64_dtype, shape_shapes, run_shape, {.attributes = "start end"});
+  table.add("Size", 1, 1, int64_dtype, size_shapes, run_size);
+  table.add("ConstantOfShape", 1, 1, fill_dtype, fill_shapes, run_fill, {.attributes = "value"});
+  table.add("Range", 3, 3, range_dtype, range_shapes, run_range);
 }
 
 }  // namespace samebits

@@ -24,28 +24,10 @@ std::optional<Clamp> clamp_of(const GraphBuilder& graph, const Node& node) {
   return std::nullopt;
 }
 
-bool is_pool(const Node& node) {
-  return node.op == "MaxPool" || node.op == "AveragePool" || node.op == "GlobalMaxPool" ||
-         node.op == "GlobalAveragePool";
-}
-
-bool is_quantized_operator(const Node& node) {
-  return node.op.ends_with("uantizeLinear") || node.op == "MatMulInteger" ||
-         node.op == "ConvInteger";
-}
-
 bool only_moves_elements(const GraphBuilder& graph, const Node& node) {
-  const std::string& op = node.op;
-  if (op == "Pad") {
-    return node.input(2) == kNoValue || graph.scalar_of(node.input(2)) == 0.0F;
-  }
-  if (op == "Resize") {
-    return node.attributes.text("mode", "nearest") == "nearest" &&
-           node.attributes.text("coordinate_transformation_mode", "") != "tf_crop_and_resize";
-  }
+  const Operator& op = operator_of(node);
   return node.outputs.size() == 1 &&
-         (operator_of(node).run == nullptr || op == "Transpose" || op == "Slice" ||
-          op == "Gather" || op == "MaxPool" || op == "GlobalMaxPool");
+         (op.is_view() || (op.moves_elements != nullptr && op.moves_elements(graph, node)));
 }
 
 }  // namespace samebits

@@ -250,15 +250,17 @@ Shape transpose_order(const Node& node, int rank) {
   return order;
 }
 
-std::vector<Operator> layout_operators() {
-  return {
-      {"Transpose", 1, 1, dtype_of_first, transpose_shapes, run_transpose, "perm"},
-      {"Expand", 2, 2, dtype_of_first, expand_shapes, run_expand},
-      {"Concat", 1, kAnyNumber, concat_dtype, concat_shapes, run_concat, "axis"},
-      {"Split", 1, 2, dtype_of_first, split_shapes, run_split, "axis num_outputs", kAnyNumber},
-      {"Slice", 3, 5, dtype_of_first, slice_shapes, run_slice},
-      {"Trilu", 1, 2, dtype_of_first, trilu_shapes, run_trilu, "upper"},
-  };
+void add_layout_operators(OperatorTable& table) {
+  table.add("Transpose", 1, 1, dtype_of_first, transpose_shapes, run_transpose,
+            {.attributes = "perm", .moves_elements = always});
+  table.add("Expand", 2, 2, dtype_of_first, expand_shapes, run_expand);
+  table.add("Concat", 1, kAnyNumber, concat_dtype, concat_shapes, run_concat,
+            {.attributes = "axis", .combines_codes = true});
+  table.add("Split", 1, 2, dtype_of_first, split_shapes, run_split,
+            {.attributes = "axis num_outputs", .max_outputs = kAnyNumber});
+  table.add("Slice", 3, 5, dtype_of_first, slice_shapes, run_slice,
+            {.moves_elements = always, .selects = true});
+  table.add("Trilu", 1, 2, dtype_of_first, trilu_shapes, run_trilu, {.attributes = "upper"});
 }
 
 }  // namespace samebits

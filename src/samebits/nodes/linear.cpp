@@ -170,12 +170,17 @@ std::vector<LinearLayer> layers_of(const Node& linear) {
   return layers;
 }
 
-std::vector<Operator> linear_operators() {
-  return {
-      {"MatMul", 2, 2, float32_only, matmul_shapes, run_matmul},
-      {"Linear", 1, kAnyNumber, linear_dtype, linear_shapes, run_linear, "", kAnyNumber, true,
-       prepare_linear},
-  };
+void add_linear_operators(OperatorTable& table) {
+  table.add("MatMul", 2, 2, float32_only, matmul_shapes, run_matmul,
+            {.weight_input = 1, .multiply_adds = last_axis_of_first, .is_layer = true});
+  table.add("Linear", 1, kAnyNumber, linear_dtype, linear_shapes, run_linear,
+            {.max_outputs = kAnyNumber,
+             .fused = true,
+             .prepare = prepare_linear,
+             .per_token = PerToken::kLinear,
+             .multiply_adds = last_axis_of_first,
+             .is_layer = true,
+             .quantizes_dynamically = true});
 }
 
 }  // namespace samebits

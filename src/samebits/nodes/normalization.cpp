@@ -176,17 +176,21 @@ void run_rms_norm(const Call& call) {
 
 }  // namespace
 
-std::vector<Operator> normalization_operators() {
-  return {
-      {"RmsNorm", 1, 2, float32_only, layer_norm_shapes, run_rms_norm, "epsilon", 1, true},
-      {"Softmax", 1, 1, float32_only, line_shapes, run_lines<softmax_line>, "axis"},
-      {"LogSoftmax", 1, 1, float32_only, line_shapes, run_lines<log_softmax_line>, "axis"},
-      {"LpNormalization", 1, 1, lp_norm_dtype, line_shapes, run_lines<lp_norm_line>, "axis p"},
-      {"InstanceNormalization", 3, 3, float32_only, group_norm_shapes, run_group_norm, "epsilon"},
-      {"GroupNormalization", 3, 3, float32_only, group_norm_shapes, run_group_norm,
-       "epsilon num_groups"},
-      {"LayerNormalization", 2, 3, float32_only, layer_norm_shapes, run_layer_norm, "axis epsilon"},
-  };
+void add_normalization_operators(OperatorTable& table) {
+  table.add("RmsNorm", 1, 2, float32_only, layer_norm_shapes, run_rms_norm,
+            {.attributes = "epsilon", .fused = true, .per_token = PerToken::kNorm});
+  table.add("Softmax", 1, 1, float32_only, line_shapes, run_lines<softmax_line>,
+            {.attributes = "axis"});
+  table.add("LogSoftmax", 1, 1, float32_only, line_shapes, run_lines<log_softmax_line>,
+            {.attributes = "axis"});
+  table.add("LpNormalization", 1, 1, lp_norm_dtype, line_shapes, run_lines<lp_norm_line>,
+            {.attributes = "axis p"});
+  table.add("InstanceNormalization", 3, 3, float32_only, group_norm_shapes, run_group_norm,
+            {.attributes = "epsilon"});
+  table.add("GroupNormalization", 3, 3, float32_only, group_norm_shapes, run_group_norm,
+            {.attributes = "epsilon num_groups"});
+  table.add("LayerNormalization", 2, 3, float32_only, layer_norm_shapes, run_layer_norm,
+            {.attributes = "axis epsilon", .per_token = PerToken::kNorm});
 }
 
 }  // namespace samebits

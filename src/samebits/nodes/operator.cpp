@@ -175,10 +175,10 @@ std::vector<Tensor> evaluate(const Context& context, const Node& node,
     if (!shape) {
       throw ValueError("in ", node.label(), ", the inputs do not determine the output's shape");
     }
-    outputs.push_back(&results.emplace_back(op.run == nullptr ? arguments[0]->reshaped(*shape)
-                                                              : Tensor(info.dtype, *shape)));
+    outputs.push_back(&results.emplace_back(op.is_view() ? arguments[0]->reshaped(*shape)
+                                                         : Tensor(info.dtype, *shape)));
   }
-  if (op.run != nullptr) {
+  if (!op.is_view()) {
     const StandardFloatMode mode;
     run_operator(op, {context, node, arguments, outputs, prepared});
   }
@@ -209,6 +209,10 @@ DType float32_only(const Inference& node) {
 }
 
 void shape_of_first(Inference& node) { node.output().shape = node.shape(0); }
+
+double last_axis_of_first(std::span<const Shape> inputs, const Shape& /*output*/) {
+  return static_cast<double>(inputs[0].back());
+}
 
 std::array<bool, kMaxRank> mark_axes(std::span<const int64_t> axes, int64_t rank) {
   if (rank > kMaxRank) {

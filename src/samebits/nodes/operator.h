@@ -5,12 +5,17 @@
 // values.
 #pragma once
 #include <span>
+#include <unordered_map>
 
 #include "samebits/graph/graph.h"
 #include "samebits/ops/context.h"
 
 namespace samebits {
 
+class GraphBuilder;
+class WeightCache;
+
+// A node as its dtype and shape rules see it: what is known of its inputs, and outputs to describe.
 class Inference {
  public:
   Inference(const Node& node, std::span<const ValueInfo* const> inputs)
@@ -24,7 +29,7 @@ class Inference {
   const Dims& shape(size_t index) const { return *input(index).shape; }
   int rank(size_t index) const { return static_cast<int>(shape(index).size()); }
   // The elements of an input that holds sizes or axes, with unknown dims where they are not known.
-  // Nothing if not even their number is.
+  // Nothing if the number of elements is unknown too.
   std::optional<Dims> elements(size_t index) const;
   // The same, if all are constants.
   std::optional<Ints> integers(size_t index) const;
@@ -39,6 +44,7 @@ class Inference {
   std::span<const ValueInfo* const> inputs_;
 };
 
+// A node as `run` and `prepare` see it.
 struct Call {
   // An empty Tensor if the input is left out.
   const Tensor& input(size_t index) const;
@@ -48,7 +54,10 @@ struct Call {
   const Node& node;
   std::span<const Tensor* const> inputs;
   std::span<Tensor* const> outputs;
+  // While running: the state that `prepare` made.
   const void* prepared;
+  // While preparing: the packed weights that nodes share.
+  WeightCache* weights = nullptr;
 };
 
 // What an operator makes of its constant inputs at load.
@@ -60,29 +69,80 @@ struct Prepared {
 
 inline constexpr size_t kAnyNumber = SIZE_MAX;
 
-struct Operator {
+// How an operator that is neither element-wise nor a view keeps the tokens of a batch apart, which
+// lets runtime/padding.h leave the padded ones out.
+enum class PerToken : uint8_t { kNo, kLinear, kNorm, kAttention };
+
+// What the rest of the core asks about an operator. A row names the fields that it sets.
+struct OperatorProperties {
+  // The attributes that a file may give it, separated by spaces.
+  std::string_view attributes = {};
+  size_t max_outputs = 1;
+  // The dtypes of the outputs after the first, where they differ from the first's.
+  std::vector<DType> further_dtypes = {};
+  // Made by a pass or from a samebits function; ONNX has no such operator.
+  bool fused = false;
+  Prepared (*prepare)(const Call& call) = nullptr;
+  // The input that may be a stored weight (ValueInfo::weight), which this operator's fused form
+  // packs without widening it.
+  std::optional<size_t> weight_input = {};
+
+  // Each element of the output depends only on the inputs' elements that broadcast to it.
+  bool is_elementwise = false;
+  // The kernels' function that it applies, which can also go into a product's epilogue.
+  std::optional<Unary> kernel_function = {};
+  // Whether each element of a node's output is one of its first input's, or 0. Views need none.
+  bool (*moves_elements)(const GraphBuilder& graph, const Node& node) = nullptr;
+  // It picks from its inputs, and so reads no more bytes of one than it writes.
+  bool selects = false;
+  PerToken per_token = PerToken::kNo;
+  // For a product: how many multiply-adds make one element of the output.
+  double (*multiply_adds)(std::span<const Shape> inputs, const Shape& output) = nullptr;
+
+  bool is_pool = false;
+  bool is_convolution = false;
+  // Its inputs and attributes are those that nodes/convolution.h describes.
+  bool is_fused_convolution = false;
+  // In a file, it stands for a layer: it multiplies by a weight, or looks rows up in one.
+  bool is_layer = false;
+
+  // It is one of ONNX's operators that make or read codes.
+  bool is_quantized = false;
+  // It takes a layer's input to codes or back again.
+  bool converts_input = false;
+  // It quantizes its input by a range that it measures in each run.
+  bool quantizes_dynamically = false;
+  // Passes can run it on codes: of all its inputs, or of the one whose elements it averages.
+  bool combines_codes = false;
+  bool averages_codes = false;
+};
+
+struct Operator : OperatorProperties {
+  // A view's output is its first input's bytes, so there is nothing to run.
+  bool is_view() const { return run == nullptr; }
+
   std::string_view name;
   size_t min_inputs;
   size_t max_inputs;
   DType (*dtype)(const Inference& node);
   void (*shapes)(Inference& node);
-  // Null for a view, whose output is its first input's bytes.
+  // Not called if every output is empty.
   void (*run)(const Call& call);
-  // The attributes that it reads, separated by spaces.
-  std::string_view attributes = {};
-  size_t max_outputs = 1;
-  // Made by a pass or from a samebits function; ONNX has no such operator.
-  bool fused = false;
-  Prepared (*prepare)(const Call& call) = nullptr;
-  // The dtypes of the outputs after the first, where they differ from it.
-  std::vector<DType> further_dtypes = {};
-  // Each element of the output depends only on the inputs' elements that broadcast to it.
-  bool is_elementwise = false;
+};
+
+// Each file of operators adds its rows to this; see registry.cpp.
+struct OperatorTable {
+  void add(std::string_view name, size_t min_inputs, size_t max_inputs,
+           DType (*dtype)(const Inference&), void (*shapes)(Inference&), void (*run)(const Call&),
+           const OperatorProperties& properties = {});
+
+  std::unordered_map<std::string_view, Operator> rows;
 };
 
 // Null if there is none.
 const Operator* find_operator(std::string_view name);
 const Operator& operator_of(const Node& node);
+// In no particular order.
 std::vector<const Operator*> all_operators();
 
 // Checks a node and describes its outputs. An input that is left out is null. Errors are
@@ -107,6 +167,12 @@ Tensor tensor_from_elements(const ValueInfo& info);
 DType dtype_of_first(const Inference& node);
 DType float32_only(const Inference& node);
 void shape_of_first(Inference& node);
+inline bool always(const GraphBuilder& /*graph*/, const Node& /*node*/) { return true; }
+// For a product over its first input's last axis.
+double last_axis_of_first(std::span<const Shape> inputs, const Shape& output);
+inline OperatorProperties elementwise(std::string_view attributes = {}) {
+  return {.attributes = attributes, .is_elementwise = true};
+}
 // Marks each of `axes`. Throws ValueError if one is repeated or out of range.
 std::array<bool, kMaxRank> mark_axes(std::span<const int64_t> axes, int64_t rank);
 Dims unknown_dims(int64_t rank);

@@ -1,6 +1,6 @@
 // Operators that extend a tensor along its axes: Pad and Tile.
+#include "samebits/nodes/builder.h"
 #include "samebits/nodes/choice.h"
-#include "samebits/nodes/operator.h"
 #include "samebits/ops/media/remap.h"
 
 namespace samebits {
@@ -95,6 +95,10 @@ void run_pad(const Call& call) {
   remap(call.context.pool, call.input(kPadded), maps, call.input(kValue), call.output());
 }
 
+bool pads_with_zero(const GraphBuilder& graph, const Node& node) {
+  return node.input(kValue) == kNoValue || graph.scalar_of(node.input(kValue)) == 0.0F;
+}
+
 void tile_shapes(Inference& node) {
   const Dims repeats = node.elements(1).value_or(unknown_dims(node.rank(0)));
   const auto is_negative = [](const Dim& dim) { return dim.is_constant() && dim.value() < 0; };
@@ -121,11 +125,10 @@ void run_tile(const Call& call) {
 
 }  // namespace
 
-std::vector<Operator> pad_operators() {
-  return {
-      {"Pad", 2, 4, pad_dtype, pad_shapes, run_pad, "mode"},
-      {"Tile", 2, 2, dtype_of_first, tile_shapes, run_tile},
-  };
+void add_pad_operators(OperatorTable& table) {
+  table.add("Pad", 2, 4, pad_dtype, pad_shapes, run_pad,
+            {.attributes = "mode", .moves_elements = pads_with_zero});
+  table.add("Tile", 2, 2, dtype_of_first, tile_shapes, run_tile);
 }
 
 }  // namespace samebits

@@ -109,24 +109,22 @@ void run_average(const Call& call) {
 
 }  // namespace
 
-std::vector<Operator> pool_operators() {
-  return {
-      {"MaxPool",
-       1,
-       1,
-       max_dtype,
-       pool_shapes,
-       run_max,
-       "auto_pad ceil_mode dilations kernel_shape pads storage_order strides",
-       2,
-       false,
-       nullptr,
-       {DType::kInt64}},
-      {"GlobalMaxPool", 1, 1, max_dtype, pool_shapes, run_max},
-      {"AveragePool", 1, 1, average_dtype, pool_shapes, run_average,
-       "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides"},
-      {"GlobalAveragePool", 1, 1, average_dtype, pool_shapes, run_average},
-  };
+void add_pool_operators(OperatorTable& table) {
+  table.add("MaxPool", 1, 1, max_dtype, pool_shapes, run_max,
+            {.attributes = "auto_pad ceil_mode dilations kernel_shape pads storage_order strides",
+             .max_outputs = 2,
+             .further_dtypes = {DType::kInt64},
+             .moves_elements = always,
+             .is_pool = true});
+  table.add("GlobalMaxPool", 1, 1, max_dtype, pool_shapes, run_max,
+            {.moves_elements = always, .is_pool = true});
+  table.add(
+      "AveragePool", 1, 1, average_dtype, pool_shapes, run_average,
+      {.attributes = "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides",
+       .is_pool = true,
+       .averages_codes = true});
+  table.add("GlobalAveragePool", 1, 1, average_dtype, pool_shapes, run_average,
+            {.is_pool = true, .averages_codes = true});
 }
 
 }  // namespace samebits

@@ -212,19 +212,24 @@ void run_samples(const Call& call) {
 
 }  // namespace
 
-std::vector<Operator> quantization_operators() {
+void add_quantization_operators(OperatorTable& table) {
   const std::vector<DType> parameters{DType::kFloat32, DType::kUInt8};
-  return {
-      {"QuantizeLinear", 2, 3, quantize_dtype, affine_shapes, run_quantize,
-       "axis block_size output_dtype"},
-      {"DequantizeLinear", 2, 3, dequantize_dtype, affine_shapes, run_dequantize,
-       "axis block_size output_dtype"},
-      {"DynamicQuantizeLinear", 1, 1, dynamic_dtype, dynamic_shapes, run_dynamic, "", 3, false,
-       nullptr, parameters},
-      // What the dynamic linear layer does to a row, for each index of the first axis.
-      {"QuantizeSamples", 1, 1, dynamic_dtype, dynamic_shapes, run_samples, "scaling", 3, true,
-       nullptr, parameters},
-  };
+  table.add(
+      "QuantizeLinear", 2, 3, quantize_dtype, affine_shapes, run_quantize,
+      {.attributes = "axis block_size output_dtype", .is_quantized = true, .converts_input = true});
+  table.add(
+      "DequantizeLinear", 2, 3, dequantize_dtype, affine_shapes, run_dequantize,
+      {.attributes = "axis block_size output_dtype", .is_quantized = true, .converts_input = true});
+  table.add("DynamicQuantizeLinear", 1, 1, dynamic_dtype, dynamic_shapes, run_dynamic,
+            {.max_outputs = 3, .further_dtypes = parameters, .is_quantized = true});
+  // What the dynamic linear layer does to a row, for each index of the first axis.
+  table.add("QuantizeSamples", 1, 1, dynamic_dtype, dynamic_shapes, run_samples,
+            {.attributes = "scaling",
+             .max_outputs = 3,
+             .further_dtypes = parameters,
+             .fused = true,
+             .converts_input = true,
+             .quantizes_dynamically = true});
 }
 
 }  // namespace samebits

@@ -207,22 +207,25 @@ void run_cumsum(const Call& call) {
 
 }  // namespace
 
-std::vector<Operator> reduction_operators() {
+void add_reduction_operators(OperatorTable& table) {
   constexpr std::string_view kAttributes = "keepdims noop_with_empty_axes";
   constexpr std::string_view kPositionAttributes = "axis keepdims select_last_index";
-  return {
-      {"ReduceSum", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kSum>, kAttributes},
-      {"ReduceMean", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kMean>, kAttributes},
-      {"ReduceMax", 1, 2, ordered_dtype, reduce_shapes, run_reduce<Reduction::kMax>, kAttributes},
-      {"ReduceMin", 1, 2, ordered_dtype, reduce_shapes, run_reduce<Reduction::kMin>, kAttributes},
-      {"ReduceProd", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kProduct>,
-       kAttributes},
-      {"ArgMax", 1, 1, position_dtype, position_shapes, run_position<std::greater<>>,
-       kPositionAttributes},
-      {"ArgMin", 1, 1, position_dtype, position_shapes, run_position<std::less<>>,
-       kPositionAttributes},
-      {"CumSum", 2, 2, cumsum_dtype, cumsum_shapes, run_cumsum, "exclusive reverse"},
-  };
+  table.add("ReduceSum", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kSum>,
+            {.attributes = kAttributes});
+  table.add("ReduceMean", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kMean>,
+            {.attributes = kAttributes});
+  table.add("ReduceMax", 1, 2, ordered_dtype, reduce_shapes, run_reduce<Reduction::kMax>,
+            {.attributes = kAttributes});
+  table.add("ReduceMin", 1, 2, ordered_dtype, reduce_shapes, run_reduce<Reduction::kMin>,
+            {.attributes = kAttributes});
+  table.add("ReduceProd", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kProduct>,
+            {.attributes = kAttributes});
+  table.add("ArgMax", 1, 1, position_dtype, position_shapes, run_position<std::greater<>>,
+            {.attributes = kPositionAttributes});
+  table.add("ArgMin", 1, 1, position_dtype, position_shapes, run_position<std::less<>>,
+            {.attributes = kPositionAttributes});
+  table.add("CumSum", 2, 2, cumsum_dtype, cumsum_shapes, run_cumsum,
+            {.attributes = "exclusive reverse"});
 }
 
 }  // namespace samebits

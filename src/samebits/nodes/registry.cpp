@@ -1,76 +1,43 @@
-// The table of operators: one line for each file that defines some.
+// The table of operators, which each file that defines some adds its rows to.
 #include "samebits/nodes/operator.h"
 
 namespace samebits {
 
-using Family = std::vector<Operator>;
-Family activation_operators();
-Family arithmetic_operators();
-Family attention_operators();
-Family code_operators();
-Family control_flow_operators();
-Family convolution_operators();
-Family gather_operators();
-Family generator_operators();
-Family layout_operators();
-Family linear_operators();
-Family normalization_operators();
-Family pad_operators();
-Family pool_operators();
-Family quantization_operators();
-Family reduction_operators();
-Family remainder_operators();
-Family resize_operators();
-Family selection_operators();
-Family tiled_operators();
-Family unary_operators();
-Family view_operators();
+using AddRows = void(OperatorTable& table);
+AddRows add_activation_operators, add_arithmetic_operators, add_attention_operators,
+    add_code_operators, add_control_flow_operators, add_convolution_operators, add_gather_operators,
+    add_generator_operators, add_layout_operators, add_linear_operators,
+    add_normalization_operators, add_pad_operators, add_pool_operators, add_quantization_operators,
+    add_reduction_operators, add_remainder_operators, add_resize_operators, add_selection_operators,
+    add_tiled_operators, add_unary_operators, add_view_operators;
 
 namespace {
 
-Family elementwise(Family family) {
-  for (Operator& op : family) {
-    op.is_elementwise = true;
-  }
-  return family;
-}
-
-const std::map<std::string_view, Operator>& table() {
-  static const auto operators = [] {
-    std::map<std::string_view, Operator> by_name;
-    for (const Family& family : {
-             elementwise(activation_operators()),
-             elementwise(arithmetic_operators()),
-             attention_operators(),
-             code_operators(),
-             control_flow_operators(),
-             convolution_operators(),
-             gather_operators(),
-             generator_operators(),
-             layout_operators(),
-             linear_operators(),
-             normalization_operators(),
-             pad_operators(),
-             pool_operators(),
-             quantization_operators(),
-             reduction_operators(),
-             elementwise(remainder_operators()),
-             resize_operators(),
-             selection_operators(),
-             tiled_operators(),
-             elementwise(unary_operators()),
-             view_operators(),
-         }) {
-      for (const Operator& op : family) {
-        by_name.emplace(op.name, op);
-      }
+const std::unordered_map<std::string_view, Operator>& table() {
+  static const OperatorTable operators = [] {
+    OperatorTable filled;
+    for (AddRows* add_rows :
+         {add_activation_operators, add_arithmetic_operators,    add_attention_operators,
+          add_code_operators,       add_control_flow_operators,  add_convolution_operators,
+          add_gather_operators,     add_generator_operators,     add_layout_operators,
+          add_linear_operators,     add_normalization_operators, add_pad_operators,
+          add_pool_operators,       add_quantization_operators,  add_reduction_operators,
+          add_remainder_operators,  add_resize_operators,        add_selection_operators,
+          add_tiled_operators,      add_unary_operators,         add_view_operators}) {
+      add_rows(filled);
     }
-    return by_name;
+    return filled;
   }();
-  return operators;
+  return operators.rows;
 }
 
 }  // namespace
+
+void OperatorTable::add(std::string_view name, size_t min_inputs, size_t max_inputs,
+                        DType (*dtype)(const Inference&), void (*shapes)(Inference&),
+                        void (*run)(const Call&), const OperatorProperties& properties) {
+  rows.emplace(name, Operator{properties, name, min_inputs, max_inputs, dtype, shapes, run});
+}
 
 const Operator* find_operator(std::string_view name) {
   const auto found = table().find(name);

@@ -58,8 +58,8 @@ void run_mod(const Call& call) {
 
 }  // namespace
 
-std::vector<Operator> remainder_operators() {
-  return {{"Mod", 2, 2, mod_dtype, mod_shapes, run_mod, "fmod"}};
+void add_remainder_operators(OperatorTable& table) {
+  table.add("Mod", 2, 2, mod_dtype, mod_shapes, run_mod, elementwise("fmod"));
 }
 
 }  // namespace samebits

@@ -331,12 +331,20 @@ void run_resize(const Call& call) {
         call.output());
 }
 
+bool copies_nearest(const GraphBuilder& /*graph*/, const Node& node) {
+  const Settings settings(node);
+  return settings.mode == Mode::kNearest && settings.alignment != Alignment::kCrop;
+}
+
 }  // namespace
 
-std::vector<Operator> resize_operators() {
-  return {{"Resize", 1, 4, resize_dtype, resize_shapes, run_resize,
-           "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside "
-           "extrapolation_value keep_aspect_ratio_policy mode nearest_mode"}};
+void add_resize_operators(OperatorTable& table) {
+  table.add(
+      "Resize", 1, 4, resize_dtype, resize_shapes, run_resize,
+      {.attributes = "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside "
+                     "extrapolation_value keep_aspect_ratio_policy mode nearest_mode",
+       .moves_elements = copies_nearest,
+       .averages_codes = true});
 }
 
 }  // namespace samebits

@@ -183,25 +183,14 @@ void run_top_k(const Call& call) {
 
 }  // namespace
 
-std::vector<Operator> selection_operators() {
-  return {
-      {"ScatterElements", 3, 3, scatter_dtype, scatter_shapes<gather_elements_shapes>,
-       run_scatter_elements, "axis reduction"},
-      {"ScatterND", 3, 3, scatter_dtype, scatter_shapes<gather_nd_shapes>, run_scatter_nd,
-       "reduction"},
-      {"NonZero", 1, 1, nonzero_dtype, nonzero_shapes, run_nonzero},
-      {"TopK",
-       2,
-       2,
-       top_k_dtype,
-       top_k_shapes,
-       run_top_k,
-       "axis largest",
-       2,
-       false,
-       nullptr,
-       {DType::kInt64}},
-  };
+void add_selection_operators(OperatorTable& table) {
+  table.add("ScatterElements", 3, 3, scatter_dtype, scatter_shapes<gather_elements_shapes>,
+            run_scatter_elements, {.attributes = "axis reduction"});
+  table.add("ScatterND", 3, 3, scatter_dtype, scatter_shapes<gather_nd_shapes>, run_scatter_nd,
+            {.attributes = "reduction"});
+  table.add("NonZero", 1, 1, nonzero_dtype, nonzero_shapes, run_nonzero);
+  table.add("TopK", 2, 2, top_k_dtype, top_k_shapes, run_top_k,
+            {.attributes = "axis largest", .max_outputs = 2, .further_dtypes = {DType::kInt64}});
 }
 
 }  // namespace samebits

@@ -66,14 +66,16 @@ void run_round_tiles(const Call& call) {
 
 }  // namespace
 
-std::vector<Operator> tiled_operators() {
-  return {
-      // Bytes that hold two codes each, as a tensor with a byte for each code.
-      {"Nibbles", 1, 1, nibbles_dtype, nibbles_shapes, run_nibbles, "shape", 1, true},
-      // Quantizes each tile of the last axis by its own range, and dequantizes it again.
-      {"RoundTiles", 2, 2, round_tiles_dtype, round_tiles_shapes, run_round_tiles, "scaling", 1,
-       true},
-  };
+void add_tiled_operators(OperatorTable& table) {
+  // Bytes that hold two codes each, as a tensor with a byte for each code.
+  table.add("Nibbles", 1, 1, nibbles_dtype, nibbles_shapes, run_nibbles,
+            {.attributes = "shape", .fused = true});
+  // Quantizes each tile of the last axis by its own range, and dequantizes it again.
+  table.add("RoundTiles", 2, 2, round_tiles_dtype, round_tiles_shapes, run_round_tiles,
+            {.attributes = "scaling",
+             .fused = true,
+             .converts_input = true,
+             .quantizes_dynamically = true});
 }
 
 }  // namespace samebits

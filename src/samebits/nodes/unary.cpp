@@ -12,21 +12,9 @@ namespace samebits {
 
 namespace {
 
-struct KernelFunction {
-  std::string_view op;
-  Unary function;
-};
-
-constexpr std::array<KernelFunction, 10> kKernelFunctions{{{"HardSwish", Unary::kHardSwish},
-                                                           {"Silu", Unary::kSilu},
-                                                           {"Relu", Unary::kRelu},
-                                                           {"Gelu", Unary::kGelu},
-                                                           {"Gelu", Unary::kGeluTanh},
-                                                           {"Tanh", Unary::kTanh},
-                                                           {"Sigmoid", Unary::kSigmoid},
-                                                           {"Exp", Unary::kExp},
-                                                           {"Erf", Unary::kErf},
-                                                           {"Sqrt", Unary::kSqrt}}};
+OperatorProperties kernel_function(Unary function) {
+  return {.is_elementwise = true, .kernel_function = function};
+}
 
 void run_kernel(const Call& call) {
   const Unary function = *unary_function_of(call.node);
@@ -130,46 +118,44 @@ std::optional<Unary> unary_function_of(const Node& node) {
   if (node.op == "Gelu" && node.attributes.text("approximate", "none") == "tanh") {
     return Unary::kGeluTanh;
   }
-  for (const KernelFunction& entry : kKernelFunctions) {
-    if (entry.op == node.op) {
-      return entry.function;
-    }
-  }
-  return std::nullopt;
+  return operator_of(node).kernel_function;
 }
 
 std::string_view name_of(Unary function) {
-  for (const KernelFunction& entry : kKernelFunctions) {
-    if (entry.function == function) {
-      return entry.op;
+  for (const Operator* op : all_operators()) {
+    if (op->kernel_function == (function == Unary::kGeluTanh ? Unary::kGelu : function)) {
+      return op->name;
     }
   }
   return "Identity";
 }
 
-std::vector<Operator> unary_operators() {
-  return {
-      {"Relu", 1, 1, float32_only, shape_of_first, run_kernel},
-      {"Gelu", 1, 1, gelu_dtype, shape_of_first, run_kernel, "approximate"},
-      {"Tanh", 1, 1, float32_only, shape_of_first, run_kernel},
-      {"Sigmoid", 1, 1, float32_only, shape_of_first, run_kernel},
-      {"Exp", 1, 1, float32_only, shape_of_first, run_kernel},
-      {"Erf", 1, 1, float32_only, shape_of_first, run_kernel},
-      {"Sqrt", 1, 1, float32_only, shape_of_first, run_kernel},
-      {"HardSwish", 1, 1, float32_only, shape_of_first, run_kernel},
-      {"Silu", 1, 1, float32_only, shape_of_first, run_kernel, "", 1, true},
-      {"Log", 1, 1, float32_only, shape_of_first, run_float<logarithm>},
-      {"Reciprocal", 1, 1, float32_only, shape_of_first, run_float<reciprocal>},
-      {"Round", 1, 1, float32_only, shape_of_first, run_float<round_even>},
-      {"Floor", 1, 1, float32_only, shape_of_first, run_float<round_down>},
-      {"Ceil", 1, 1, float32_only, shape_of_first, run_float<round_up>},
-      {"Neg", 1, 1, signed_dtype, shape_of_first, run_neg},
-      {"Abs", 1, 1, signed_dtype, shape_of_first, run_abs},
-      {"IsNaN", 1, 1, test_dtype, shape_of_first, run_is_nan},
-      {"IsInf", 1, 1, test_dtype, shape_of_first, run_is_inf, "detect_negative detect_positive"},
-      {"Not", 1, 1, not_dtype, shape_of_first, run_not},
-      {"Cast", 1, 1, cast_dtype, cast_shapes, run_cast, "to"},
-  };
+void add_unary_operators(OperatorTable& table) {
+  table.add("Relu", 1, 1, float32_only, shape_of_first, run_kernel, kernel_function(Unary::kRelu));
+  table.add("Gelu", 1, 1, gelu_dtype, shape_of_first, run_kernel,
+            {.attributes = "approximate", .is_elementwise = true, .kernel_function = Unary::kGelu});
+  table.add("Tanh", 1, 1, float32_only, shape_of_first, run_kernel, kernel_function(Unary::kTanh));
+  table.add("Sigmoid", 1, 1, float32_only, shape_of_first, run_kernel,
+            kernel_function(Unary::kSigmoid));
+  table.add("Exp", 1, 1, float32_only, shape_of_first, run_kernel, kernel_function(Unary::kExp));
+  table.add("Erf", 1, 1, float32_only, shape_of_first, run_kernel, kernel_function(Unary::kErf));
+  table.add("Sqrt", 1, 1, float32_only, shape_of_first, run_kernel, kernel_function(Unary::kSqrt));
+  table.add("HardSwish", 1, 1, float32_only, shape_of_first, run_kernel,
+            kernel_function(Unary::kHardSwish));
+  table.add("Silu", 1, 1, float32_only, shape_of_first, run_kernel,
+            {.fused = true, .is_elementwise = true, .kernel_function = Unary::kSilu});
+  table.add("Log", 1, 1, float32_only, shape_of_first, run_float<logarithm>, elementwise());
+  table.add("Reciprocal", 1, 1, float32_only, shape_of_first, run_float<reciprocal>, elementwise());
+  table.add("Round", 1, 1, float32_only, shape_of_first, run_float<round_even>, elementwise());
+  table.add("Floor", 1, 1, float32_only, shape_of_first, run_float<round_down>, elementwise());
+  table.add("Ceil", 1, 1, float32_only, shape_of_first, run_float<round_up>, elementwise());
+  table.add("Neg", 1, 1, signed_dtype, shape_of_first, run_neg, elementwise());
+  table.add("Abs", 1, 1, signed_dtype, shape_of_first, run_abs, elementwise());
+  table.add("IsNaN", 1, 1, test_dtype, shape_of_first, run_is_nan, elementwise());
+  table.add("IsInf", 1, 1, test_dtype, shape_of_first, run_is_inf,
+            elementwise("detect_negative detect_positive"));
+  table.add("Not", 1, 1, not_dtype, shape_of_first, run_not, elementwise());
+  table.add("Cast", 1, 1, cast_dtype, cast_shapes, run_cast, elementwise("to"));
 }
 
 }  // namespace samebits

@@ -93,13 +93,11 @@ void unsqueeze_shapes(Inference& node) {
 
 }  // namespace
 
-std::vector<Operator> view_operators() {
-  return {
-      {"Reshape", 2, 2, dtype_of_first, reshape_shapes, nullptr, "allowzero"},
-      {"Flatten", 1, 1, dtype_of_first, flatten_shapes, nullptr, "axis"},
-      {"Squeeze", 1, 2, dtype_of_first, squeeze_shapes, nullptr},
-      {"Unsqueeze", 2, 2, dtype_of_first, unsqueeze_shapes, nullptr},
-  };
+void add_view_operators(OperatorTable& table) {
+  table.add("Reshape", 2, 2, dtype_of_first, reshape_shapes, nullptr, {.attributes = "allowzero"});
+  table.add("Flatten", 1, 1, dtype_of_first, flatten_shapes, nullptr, {.attributes = "axis"});
+  table.add("Squeeze", 1, 2, dtype_of_first, squeeze_shapes, nullptr);
+  table.add("Unsqueeze", 2, 2, dtype_of_first, unsqueeze_shapes, nullptr);
 }
 
 }  // namespace samebits

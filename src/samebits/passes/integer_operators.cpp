@@ -160,7 +160,7 @@ std::optional<ValueId> make_integer_operator(Rewriter& graph, const Node& node) 
                   [&](ValueId part) { return codes_of(graph, part).has_value(); })) {
     return concatenate(graph, *producer, result->grid);
   }
-  if (op == "AveragePool" || op == "GlobalAveragePool" || op == "Resize") {
+  if (producer != nullptr && operator_of(*producer).averages_codes) {
     return average(graph, *producer, result->grid);
   }
   return make_table(graph, *result);

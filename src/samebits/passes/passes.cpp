@@ -34,8 +34,9 @@ std::vector<NearMiss> simplify(const Context& context, Graph& graph) {
 
 std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
   simplify(context, graph);
-  if (has_node(graph,
-               [](const Node& node) { return node.op.starts_with("Conv") || is_pool(node); })) {
+  if (has_node(graph, [](const Node& node) {
+        return operator_of(node).is_convolution || is_pool(node);
+      })) {
     rewrite(context, graph,
             {move_channel_scales_to_filters, move_channels_last, sink_channels_first});
   }

@@ -3,21 +3,15 @@
 #include <algorithm>
 #include <set>
 
+#include "samebits/nodes/operator.h"
 #include "samebits/quantize/rewrite.h"
 
 namespace samebits {
 
 namespace {
 
-bool is_product(const Node& node) {
-  return node.op == "MatMul" || node.op == "Linear" || node.op == "Conv" ||
-         node.op == "ConvTranspose" || node.op == "Gather" || node.op == "Embedding";
-}
-
 bool prepares_input(const Node& node) {
-  return node.op == "QuantizeLinear" || node.op == "DequantizeLinear" ||
-         node.op == "QuantizeSamples" || node.op == "RoundTiles" ||
-         node.name.ends_with(kSmoothingSuffix);
+  return operator_of(node).converts_input || node.name.ends_with(kSmoothingSuffix);
 }
 
 const Node* producer_of(const Graph& graph, ValueId value) {
@@ -55,7 +49,7 @@ bool describe(Counterpart& part) {
       part.weights = "int4";
     } else if (node.op == "QuantizeLinear") {
       part.activations = "static";
-    } else if (node.op == "Linear" || node.op == "RoundTiles" || node.op == "QuantizeSamples") {
+    } else if (operator_of(node).quantizes_dynamically) {
       part.activations = "dynamic";
     }
   }
@@ -68,7 +62,8 @@ std::optional<Counterpart> find_counterpart(const Graph& quantized, const Layer&
   // ONNX Runtime's quantizer adds a suffix when it replaces a node.
   const auto product =
       std::find_if(quantized.nodes.begin(), quantized.nodes.end(), [&](const Node& node) {
-        return is_product(node) && (node.name == layer.name || node.name == layer.name + "_quant");
+        return operator_of(node).is_layer &&
+               (node.name == layer.name || node.name == layer.name + "_quant");
       });
   if (product == quantized.nodes.end()) {
     return std::nullopt;

@@ -55,7 +55,7 @@ class LayerFinder {
       const Node& node = graph_.nodes[index];
       if (node.op == "MatMul" && weight_rank(node.input(1)) == 2) {
         add_linear(index);
-      } else if (node.op.starts_with("Conv") && weight_rank(node.input(1)) > 2) {
+      } else if (operator_of(node).is_convolution && weight_rank(node.input(1)) > 2) {
         add_convolution(index);
       } else if (node.op == "Gather" && weight_rank(node.input(0)) == 2 &&
                  normalize_axis(node.attributes.integer("axis", 0), 2) == 0) {

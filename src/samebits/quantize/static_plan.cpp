@@ -35,11 +35,10 @@ class StaticPlanner {
  private:
   // The inputs that would be codes, if the node has a form on codes.
   std::vector<ValueId> operands_of(const Node& node) const {
-    if (node.op == "Concat" || node.op == "Add" || node.op == "Mul") {
+    if (operator_of(node).combines_codes) {
       return node.inputs;
     }
-    if (node.outputs.size() == 1 &&
-        (is_pool(node) || node.op == "Resize" || only_moves_elements(values_, node))) {
+    if (operator_of(node).averages_codes || only_moves_elements(values_, node)) {
       return {node.input(0)};
     }
     return {};

@@ -52,20 +52,12 @@ using Shapes = std::unordered_map<ValueId, Shape>;
 
 // How many multiply-adds make one element of the output.
 double depth_of(const Node& node, const Shapes& shapes) {
-  const auto input = [&](size_t index) { return shapes.at(node.inputs[index]); };
-  if (node.op == "Linear" || node.op == "MatMul") {
-    return static_cast<double>(input(0).back());
+  std::vector<Shape> inputs;
+  for (const ValueId input : node.inputs) {
+    inputs.push_back(shapes.contains(input) ? shapes.at(input) : Shape());
   }
-  const Shape& output = shapes.at(node.outputs[0]);
-  if (is_fused_convolution(node)) {
-    return static_cast<double>(input(ConvolutionInput::kWeight).count()) /
-           static_cast<double>(output.back());
-  }
-  if (node.op == "Attention") {
-    return static_cast<double>(input(1)[1] * (input(1)[3] + output[3])) /
-           static_cast<double>(output[3]);
-  }
-  return 0;
+  const auto multiply_adds = operator_of(node).multiply_adds;
+  return multiply_adds != nullptr ? multiply_adds(inputs, shapes.at(node.outputs[0])) : 0;
 }
 
 NodeWork work_of(const Graph& graph, const Node& node, const Shapes& shapes) {
@@ -79,10 +71,8 @@ NodeWork work_of(const Graph& graph, const Node& node, const Shapes& shapes) {
       work.bytes += bytes(output);
     }
   }
-  // An operator that selects reads no more than it writes.
   const double written = work.bytes;
-  const bool selects =
-      node.op.ends_with("Embedding") || node.op.starts_with("Gather") || node.op == "Slice";
+  const bool selects = operator_of(node).selects;
   for (const ValueId input : node.inputs) {
     if (input != kNoValue && !graph.values[input].constant) {
       work.bytes += selects ? std::min(written, bytes(input)) : bytes(input);

@@ -84,7 +84,7 @@ EagerOperand run_eagerly(const Context& context, const std::string& op,
                          const std::vector<EagerOperand>& operands, const Attributes& attributes,
                          const std::optional<Quantization>& output) {
   const StandardFloatMode mode;
-  const bool is_convolution = op.starts_with("Conv");
+  const bool is_convolution = find_operator(op) != nullptr && find_operator(op)->is_convolution;
   EagerGraph graph(context);
   GraphBuilder& builder = graph.builder();
   SourceNode node{{op, "", {}, {}, attributes}, onnx::kNewestOpset, 1};

@@ -87,29 +87,30 @@ std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
     return value == kNoValue ? 0 : shapes_.at(value).rank();
   };
   const int within_token = rank_of(node.input(0)) - axes;
+  const Operator& op = operator_of(node);
   std::vector<ValueId> tokens;
-  if (node.op == "Attention") {
+  if (op.per_token == PerToken::kAttention) {
     tokens = {node.inputs[0], node.inputs[1], node.inputs[2]};
     const auto is_of_batch = [&](ValueId value) { return shapes_.at(value).slice(0, 2) == batch_; };
     return std::all_of(tokens.begin(), tokens.end(), is_of_batch) && is_of_batch(node.outputs[0])
                ? tokens
                : std::vector<ValueId>();
   }
-  if (node.op == "Linear" && within_token > 0) {
+  if (op.per_token == PerToken::kLinear && within_token > 0) {
     tokens = {node.inputs[0]};
     for (const LinearLayer& layer : layers_of(node)) {
       if (layer.residual != kNoValue) {
         tokens.push_back(layer.residual);
       }
     }
-  } else if (node.op == "LayerNormalization" || node.op == "RmsNorm") {
+  } else if (op.per_token == PerToken::kNorm) {
     const int axis = normalize_axis(node.attributes.integer("axis", -1), rank_of(node.input(0)));
     if (axis >= axes && std::max(rank_of(node.input(1)), rank_of(node.input(2))) <= within_token) {
       tokens = {node.inputs[0]};
     }
-  } else if (operator_of(node).run == nullptr) {
+  } else if (op.is_view()) {
     tokens = {node.inputs[0]};
-  } else if (operator_of(node).is_elementwise) {
+  } else if (op.is_elementwise) {
     tokens = elementwise_token_inputs(node);
   }
   const auto has_tokens = [&](ValueId value) { return token_axes(value) > 0; };
@@ -152,6 +153,7 @@ bool PaddingPlan::ignores_padding(const Node& node) const {
 
 PaddingPlan::State PaddingPlan::state_after(const Node& node,
                                             const std::vector<ValueId>& tokens) const {
+  const PerToken kind = operator_of(node).per_token;
   bool takes_packed = false;
   for (size_t index = 0; index < node.inputs.size(); ++index) {
     const ValueId input = node.inputs[index];
@@ -160,13 +162,14 @@ PaddingPlan::State PaddingPlan::state_after(const Node& node,
     }
     takes_packed = true;
     const bool as_tokens = std::count(tokens.begin(), tokens.end(), input) > 0 &&
-                           (node.op != "Attention" || index < 3);
+                           (kind != PerToken::kAttention || index < 3);
     if (states_[input] == State::kSeesPadding || !(as_tokens || ignores_padding(node))) {
       return State::kSeesPadding;
     }
   }
-  // Packing starts at the dear operators, which leaves the mask's own arithmetic whole.
-  if (tokens.empty() || !(takes_packed || node.op == "Linear" || node.op == "Attention")) {
+  // Packing starts at the costly operators, which leaves the mask's own arithmetic whole.
+  if (tokens.empty() ||
+      !(takes_packed || kind == PerToken::kLinear || kind == PerToken::kAttention)) {
     return State::kWhole;
   }
   const bool may_mask = node.op == "Mul" && tokens.size() == 2 &&
@@ -289,7 +292,7 @@ PackedRun::Outcome PackedRun::run(const Context& context, size_t index, const St
     }
     return Outcome::kRunAsUsual;
   }
-  if (step.op->run == nullptr) {
+  if (step.op->is_view()) {
     packed_[node.outputs[0]] = packed(node.inputs[0]).reshaped(packed_shape(node.outputs[0]));
     return Outcome::kDone;
   }
@@ -297,9 +300,10 @@ PackedRun::Outcome PackedRun::run(const Context& context, size_t index, const St
       is_zero_at_padding(values_[tokens[plan_.is_packed(tokens[0]) ? 1 : 0]])) {
     zeroed_.insert(node.outputs[0]);
   }
+  const bool is_attention = step.op->per_token == PerToken::kAttention;
   std::vector<const Tensor*> inputs;
   for (const ValueId input : node.inputs) {
-    const bool is_mask = node.op == "Attention" && inputs.size() == 3;
+    const bool is_mask = is_attention && inputs.size() == 3;
     const bool as_tokens = !is_mask && std::count(tokens.begin(), tokens.end(), input) > 0;
     inputs.push_back(input == kNoValue ? nullptr : as_tokens ? &packed(input) : &values_[input]);
   }
@@ -310,7 +314,7 @@ PackedRun::Outcome PackedRun::run(const Context& context, size_t index, const St
         &(packed_[output] = Tensor(place.dtype, packed_shape(output), arena + place.offset)));
   }
   const Call call{context, node, inputs, outputs, prepared};
-  if (node.op == "Attention") {
+  if (is_attention) {
     return run_packed_attention(call, lengths_, plan_.batch_[1]) ? Outcome::kDone
                                                                  : Outcome::kPaddingIsVisible;
   }

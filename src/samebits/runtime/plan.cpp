@@ -105,7 +105,7 @@ class Planner {
     std::unordered_map<ValueId, size_t> last_use;
     for (size_t time = 0; time < plan_.steps.size(); ++time) {
       const Node& node = graph_.nodes[plan_.steps[time].node];
-      if (plan_.steps[time].op->run == nullptr) {
+      if (plan_.steps[time].op->is_view()) {
         owners_[node.outputs[0]] = owner_of(node.inputs[0]);
       }
       for (const auto* values : {&node.inputs, &node.outputs}) {
@@ -126,7 +126,7 @@ class Planner {
     ArenaLayout arena;
     for (size_t time = 0; time < plan_.steps.size(); ++time) {
       Step& step = plan_.steps[time];
-      for (size_t i = 0; step.op->run != nullptr && i < step.outputs.size(); ++i) {
+      for (size_t i = 0; !step.op->is_view() && i < step.outputs.size(); ++i) {
         Placement& output = step.outputs[i];
         output.offset = arena.take(bytes_of(output.dtype, output.shape));
         dying[last_use.at(graph_.nodes[step.node].outputs[i])].push_back(&output);
