@@ -17,7 +17,7 @@ import samebits as sb
 from race import Files, race_on
 from samebits._base.arrays import Array
 from samebits.data.images import ImageEncoder
-from samebits.hub.model_files import find_model
+from samebits.models.model import open_model
 from timing import alternate, median, speedup
 
 NETWORKS = {
@@ -37,8 +37,8 @@ class ClassifierBench:
         self.pictures = sorted((data / "images").glob("*.jpg"))
 
     def _batches(self, model: str, calibrating: bool) -> Iterator[dict[str, Array]]:
-        files = find_model(model)
-        encoder = ImageEncoder(files, sb.Session(files.onnx).get_inputs()[0])
+        files = open_model(model)
+        encoder = ImageEncoder(files, sb.Session(files.path).get_inputs()[0])
         for index, path in enumerate(self.pictures):
             if (index % _CALIBRATION_STEP == 0) == calibrating:
                 yield encoder.stack([encoder.prepare(path, path.name)])
@@ -64,7 +64,7 @@ class ClassifierBench:
     def agreement(self) -> list[dict[str, Any]]:
         rows = []
         for name, model in NETWORKS.items():
-            source = find_model(model).onnx
+            source = open_model(model).path
             sessions: dict[str, Any] = {"float": sb.Session(source)}
             for kind, path in self._variants(name, source, model).items():
                 if kind == "ort":
@@ -129,7 +129,7 @@ class ClassifierBench:
         """A network's float file, its quantized ones, and an image."""
         logging.getLogger("samebits").setLevel(logging.ERROR)
         model = NETWORKS.get(name, NETWORKS["ResNet-50"])
-        source = find_model(model).onnx if name in NETWORKS else self._random_mobilenet()
+        source = open_model(model).path if name in NETWORKS else self._random_mobilenet()
         return (
             source,
             self._variants(name, source, model),

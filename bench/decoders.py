@@ -20,7 +20,7 @@ from llama_peer import LlamaPeer, write_q4_0
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits.data.tokenizer import load_tokenizer
-from samebits.hub.model_files import find_model
+from samebits.models.model import open_model
 from timing import Times, fastest, median, speedup
 
 MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}
@@ -108,7 +108,7 @@ class DecoderBench:
         """Quantized in a process of its own, with that one's peak memory."""
         folder, (weights, has_data) = self.work / f"{name} {kind}", _OURS[kind]
         if not (folder / "cost.json").exists():
-            source = find_model(MODELS[name]).folder
+            source = open_model(MODELS[name]).folder
             options = {"weights": weights, "data": str(self.calibration) if has_data else None}
             if kind.endswith("table too"):
                 (rules := self.work / "rules.toml").write_text(_ALL_IN_INT4)
@@ -123,18 +123,18 @@ class DecoderBench:
             files = ["config.json", "model.safetensors"]
             write_q4_0(Path(snapshot_download(MODELS[name], allow_patterns=files)), path)
         elif not path.exists():
-            peers.quantize_decoder(find_model(MODELS[name]).onnx, path, kind == "ort")
+            peers.quantize_decoder(open_model(MODELS[name]).path, path, kind == "ort")
         return path
 
     def _ids(self, name: str) -> list[int]:
-        return list(load_tokenizer(find_model(MODELS[name])).encode(self.judged).ids)
+        return list(load_tokenizer(open_model(MODELS[name])).encode(self.judged).ids)
 
     def perplexity(self) -> list[dict[str, Any]]:
         rows = []
         for name, model in MODELS.items():
             ids, threads = self._ids(name), _core.num_threads()
             opened: dict[str, tuple[Callable[[Path, int], Engine], Path, dict[str, float]]] = {
-                "float32": (Ours, find_model(model).folder, {}),
+                "float32": (Ours, open_model(model).folder, {}),
                 **{kind: (Ours, *self._ours(name, kind)) for kind in _OURS},
                 "llama.cpp, Q4_0": (LlamaPeer, self._peer(name, "llama.cpp"), {}),
                 "ONNX Runtime, 4 bits": (OnnxRuntime, self._peer(name, "ort"), {}),

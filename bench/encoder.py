@@ -18,7 +18,7 @@ from metrics import cosines
 from race import Files, int8_peers, race, race_on
 from samebits import _core
 from samebits._base.arrays import Array
-from samebits.hub.model_files import find_model
+from samebits.models.model import open_model
 from timing import median
 
 MODELS = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "BERT-base": "dslim/bert-base-NER"}
@@ -36,7 +36,7 @@ class EncoderBench:
         self.scores = [float(row["score"]) for row in rows]
         self.work = work
         self.tokenizers = {
-            name: Tokenizer.from_file(str(find_model(model).folder / "tokenizer.json"))
+            name: Tokenizer.from_file(str(open_model(model).folder / "tokenizer.json"))
             for name, model in MODELS.items()
         }
         for tokenizer in self.tokenizers.values():
@@ -44,14 +44,14 @@ class EncoderBench:
             tokenizer.enable_padding()
 
     def _files(self, name: str) -> Files:
-        source, folder = find_model(MODELS[name]).onnx, self.work / name
+        source, folder = open_model(MODELS[name]).path, self.work / name
         theirs = peers.quantize(source, folder, peers.TIMED_VARIANTS)
         if not (folder / "samebits").exists():
             sb.quantize_model(MODELS[name], folder / "samebits")
         samples = (self._padded(name, [text]) for text in self.sentences[-_BATCH:])
         return Files(
             source,
-            find_model(folder / "samebits").onnx,
+            open_model(folder / "samebits").path,
             list(theirs.values()),
             openvino_peer.quantize(source, folder / "openvino.xml", samples, is_transformer=True),
         )

@@ -19,7 +19,7 @@ from metrics import cosines
 from samebits._base.arrays import Array
 from samebits.data.samples import read_samples
 from samebits.data.tokenizer import TextEncoder
-from samebits.hub.model_files import ModelFiles, find_model
+from samebits.models.model import Model, open_model
 from timing import alternate, fastest, median, speedup
 
 MODELS = (
@@ -56,7 +56,7 @@ _COLUMNS: report.Columns = {
 Feeds = Mapping[str, Array]
 
 
-def _inputs(files: ModelFiles, session: sb.Session, data: Path) -> tuple[list[Feeds], Feeds]:
+def _inputs(files: Model, session: sb.Session, data: Path) -> tuple[list[Feeds], Feeds]:
     """The samples that accuracy is judged on, and the one that is timed."""
     ports = session.get_inputs()
     if ports[0].name == "pixel_values":
@@ -93,13 +93,13 @@ def _fused_share(session: sb.Session, feeds: Feeds) -> float:
 
 
 def measure(name: str, data: Path, work: Path, rounds: int) -> dict[str, Any]:
-    files = find_model(name)
+    files = open_model(name)
     quantized = sb.quantize_model(name, work / "samebits")
     ours = sb.Session(quantized.output, 1)
     samples, timed = _inputs(files, ours, data)
-    reference = _outputs(peers.open_session(files.onnx, 1), samples)
-    in_float = _outputs(sb.Session(files.onnx, 1), samples)
-    theirs = peers.quantize(files.onnx, work)
+    reference = _outputs(peers.open_session(files.path, 1), samples)
+    in_float = _outputs(sb.Session(files.path, 1), samples)
+    theirs = peers.quantize(files.path, work)
     sessions = {"ours": ours} | {
         f"{mode} {variant}": peers.open_session(theirs[variant], 1, exact=mode == "exact")
         for variant in ("plain", "optimized")

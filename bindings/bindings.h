@@ -49,6 +49,7 @@ auto compute(Body body, const std::optional<std::string>& backend = {}) {
 void bind_calibration(nb::module_& module);
 void bind_rules(nb::module_& module);
 void bind_tasks(nb::module_& module);
+void bind_graphs(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_operators(nb::module_& module);

@@ -1,6 +1,7 @@
 // Language models: building, running and sampling.
 #include "bindings.h"
 #include "samebits/onnx/decoder_builder.h"
+#include "samebits/onnx/onnx.h"
 #include "samebits/ops/sampling.h"
 #include "samebits/runtime/decoder.h"
 
@@ -36,12 +37,12 @@ void build_decoder(const nb::handle fields, const std::vector<fs::path>& weights
   write_decoder(settings, weights, output);
 }
 
-void open_decoder(Decoder* self, const fs::path& path, int64_t context,
+void open_decoder(Decoder* self, LoadedModel& model, const std::string& name, int64_t context,
                   std::optional<int64_t> threads, const std::optional<std::string>& backend) {
   const Kernels& kernels = backend_or_default(backend);
   const int64_t count = threads ? *threads : default_thread_count();
   const nb::gil_scoped_release released;
-  new (self) Decoder(path, context, count, kernels);
+  new (self) Decoder(std::exchange(model.graph, {}), name, context, count, kernels);
 }
 
 int64_t next_token(Decoder& decoder, Decoder::State& state, const std::vector<int64_t>& tokens,
@@ -60,7 +61,8 @@ void bind_decoders(nb::module_& module) {
   module.def("build_decoder", build_decoder);
   nb::class_<Decoder::State>(module, "DecoderState").def(nb::init<>());
   nb::class_<Decoder>(module, "Decoder")
-      .def("__init__", open_decoder, "path"_a, "context"_a, "threads"_a.none(), "backend"_a.none())
+      .def("__init__", open_decoder, "graph"_a, "name"_a, "context"_a, "threads"_a.none(),
+           "backend"_a.none())
       .def_prop_ro("grows_in_place", &Decoder::grows_in_place)
       .def(
           "feed",

@@ -1,7 +1,7 @@
 // Session.
 #include "bindings.h"
 #include "samebits/onnx/lift.h"
-#include "samebits/onnx/model.h"
+#include "samebits/onnx/onnx.h"
 #include "samebits/runtime/describe.h"
 #include "samebits/runtime/session.h"
 
@@ -10,23 +10,6 @@ namespace samebits {
 namespace {
 
 using namespace nb::literals;
-namespace fs = std::filesystem;
-
-nb::object declared_shape(const Port& port) {
-  if (!port.declared) {
-    return nb::none();
-  }
-  nb::list shape;
-  for (const DeclaredDim& dim : *port.declared) {
-    if (const auto* name = std::get_if<std::string>(&dim)) {
-      shape.append(text(*name));
-    } else {
-      shape.append(std::holds_alternative<int64_t>(dim) ? nb::cast(std::get<int64_t>(dim))
-                                                        : nb::none());
-    }
-  }
-  return nb::tuple(shape);
-}
 
 nb::list describe_nodes(const Session& session) {
   nb::list described;
@@ -55,12 +38,12 @@ nb::list describe_operators() {
   return described;
 }
 
-void open_session(Session* self, const fs::path& path, std::optional<int64_t> threads,
+void open_session(Session* self, LoadedModel& model, std::optional<int64_t> threads,
                   const std::optional<std::string>& backend) {
   const Kernels& kernels = backend_or_default(backend);
   const int64_t count = threads ? *threads : default_thread_count();
   const nb::gil_scoped_release released;
-  new (self) Session(path, count, kernels);
+  new (self) Session(std::exchange(model.graph, {}), count, kernels);
 }
 
 std::vector<Tensor> run_session(Session& session, const std::vector<std::string>& names,
@@ -90,18 +73,9 @@ nb::list describe_work(const Session& session, const Feeds& feeds) {
 
 }  // namespace
 
-nb::list describe_ports(const Graph& graph, const std::vector<Port>& ports) {
-  nb::list described;
-  for (const Port& port : ports) {
-    described.append(nb::make_tuple(text(port.name), name_of(graph.values[port.value].dtype),
-                                    declared_shape(port)));
-  }
-  return described;
-}
-
 void bind_models(nb::module_& module) {
   nb::class_<Session>(module, "Session")
-      .def("__init__", open_session, "path"_a, "threads"_a.none(), "backend"_a.none())
+      .def("__init__", open_session, "graph"_a, "threads"_a.none(), "backend"_a.none())
       .def("run", run_session)
       .def("work", describe_work)
       .def_prop_ro("has_padding_mask", &Session::has_padding_mask)

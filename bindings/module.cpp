@@ -37,6 +37,7 @@ NB_MODULE(_core, module) {
   samebits::bind_operators(module);
   samebits::bind_calibration(module);
   samebits::bind_training(module);
+  samebits::bind_graphs(module);
   samebits::bind_models(module);
   samebits::bind_quantizer(module);
   samebits::bind_decoders(module);

@@ -75,11 +75,11 @@ nb::tuple write(ModelQuantizer& quantizer, const fs::path& output,
 }
 
 // By output, then by batch.
-std::vector<std::vector<Tensor>> run_file_layerwise(const fs::path& path,
-                                                    const std::vector<std::string>& names,
-                                                    const std::vector<Feeds>& batches) {
+std::vector<std::vector<Tensor>> run_graph_layerwise(LoadedModel& model,
+                                                     const std::vector<std::string>& names,
+                                                     const std::vector<Feeds>& batches) {
   return compute([&](const Context& context) {
-    Graph graph = read_onnx(path).graph;
+    Graph graph = std::exchange(model.graph, {});
     std::vector<Port> ports;
     for (const std::string& name : names) {
       const auto port = std::find_if(graph.outputs.begin(), graph.outputs.end(),
@@ -101,11 +101,12 @@ std::vector<std::vector<Tensor>> run_file_layerwise(const fs::path& path,
   });
 }
 
-nb::list layer_errors(const fs::path& floats, const fs::path& quantized,
+nb::list layer_errors(LoadedModel& floats, LoadedModel& quantized,
                       const std::vector<Feeds>& samples, const std::vector<std::string>& outputs) {
   nb::list described;
   for (const LayerError& error : compute([&](const Context& context) {
-         return measure_layers(context, floats, quantized, samples, outputs);
+         return measure_layers(context, std::exchange(floats.graph, {}),
+                               std::exchange(quantized.graph, {}), samples, outputs);
        })) {
     described.append(nb::make_tuple(describe(error.layer), error.weights, error.activations,
                                     error.bytes, error.own.signal, error.own.noise, error.effect,
@@ -129,19 +130,15 @@ Tensor compare_along(const Tensor& expected, const Tensor& actual, int axis) {
   return table;
 }
 
-nb::tuple describe_file(const fs::path& path) {
-  const LoadedModel model = compute([&](const Context&) { return read_onnx(path); });
-  return nb::make_tuple(describe_ports(model.graph, model.graph.inputs),
-                        describe_ports(model.graph, model.graph.outputs), model.stored_bytes);
-}
-
 }  // namespace
 
 void bind_quantizer(nb::module_& module) {
   nb::class_<ModelQuantizer>(module, "ModelQuantizer")
       .def("__init__",
-           [](ModelQuantizer* self, const fs::path& source) {
-             compute([&](const Context& context) { new (self) ModelQuantizer(context, source); });
+           [](ModelQuantizer* self, LoadedModel& source, const std::string& name) {
+             compute([&](const Context& context) {
+               new (self) ModelQuantizer(context, std::exchange(source, {}), name);
+             });
            })
       .def("layers", describe_layers)
       .def("default_choices", default_choices)
@@ -149,8 +146,7 @@ void bind_quantizer(nb::module_& module) {
       .def("needs_ranges", &ModelQuantizer::needs_ranges)
       .def("observe", &ModelQuantizer::observe, nb::call_guard<nb::gil_scoped_release>())
       .def("write", write);
-  module.def("describe_file", describe_file);
-  module.def("run_layerwise", run_file_layerwise);
+  module.def("run_layerwise", run_graph_layerwise);
   module.def("layer_errors", layer_errors);
   module.def("compare_along", compare_along);
 }

@@ -138,7 +138,7 @@ def probe_model(
 def loads(model: onnx.ModelProto, path: Path) -> bool:
     path.write_bytes(model.SerializeToString())
     try:
-        _core.Session(path, 1, None)
+        _core.Session(_core.Graph.read(path), 1, None)
     except sb.ModelError:
         return False
     return True

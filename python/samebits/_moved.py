@@ -8,7 +8,7 @@ _MOVED = {
     "_embedder": "tasks.embedder",
     "_errors": "_base.errors",
     "_generator": "tasks.generator",
-    "_model_files": "hub.model_files",
+    "_model_files": "models.model",
     "_observer": "tensor.observer",
     "_qtensor": "tensor.qtensor",
     "_rules": "rules.rule",

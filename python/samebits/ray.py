@@ -3,7 +3,6 @@
 A row's bytes do not depend on its worker or its batch, so Ray may retry and spread work freely.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,7 +11,7 @@ from typing import Any
 from samebits._base.arrays import PathArgument, as_int, as_optional_int, as_path, as_text
 from samebits._base.errors import InvalidValueError, ModelError
 from samebits.data.texts.columns import choose_column
-from samebits.hub.model_files import ModelFiles, find_model
+from samebits.models.model import Model, open_model
 from samebits.tasks.classifier import Classifier
 from samebits.tasks.embedder import Embedder
 
@@ -37,7 +36,7 @@ class _Task:
     model: str
     revision: str | None
     digest: str
-    load: Callable[[ModelFiles], Any]
+    load: Callable[[Model], Any]
     apply: Callable[[Any, list[Any]], pa.Array]
     columns: Sequence[str]
     output_column: str
@@ -66,10 +65,10 @@ class _Worker:
     @cached_property
     def _model(self) -> Any:
         """Loaded at the first batch, so that a failure is reported as that batch's error."""
-        files = find_model(self._task.model, self._task.revision)
-        if files.digest() != self._task.digest:
+        model = open_model(self._task.model, self._task.revision)
+        if model.digest() != self._task.digest:
             raise ModelError(f"'{self._task.model}' on this worker differs from the driver's")
-        return self._task.load(files)
+        return self._task.load(model)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         task = self._task
@@ -85,18 +84,17 @@ class _Worker:
 def _make_task(
     model: PathArgument,
     revision: str | None,
-    load: Callable[[ModelFiles], Any],
+    load: Callable[[Model], Any],
     apply: Callable[[Any, list[Any]], pa.Array],
     columns: Sequence[str],
     output_column: str,
 ) -> _Task:
-    files = find_model(model, revision)
-    apply(load(files), [])  # a bad model or option fails here, before any worker starts
-    path = as_path(model, "the model")
+    opened = open_model(model, revision)
+    apply(load(opened), [])  # a bad model or option fails here, before any worker starts
     return _Task(
-        os.fspath(path.absolute() if path.exists() else model),
+        opened.hub_name or str(as_path(model, "the model").absolute()),
         revision,
-        files.digest(),
+        opened.digest(),
         load,
         apply,
         [as_text(column, "column") for column in columns],

@@ -6,7 +6,7 @@ from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 import samebits as sb
-from samebits.hub.model_files import find_model
+from samebits.models.model import open_model
 from support import MINILM
 
 settings.register_profile(
@@ -33,7 +33,7 @@ def save(tmp_path):
 
 @pytest.fixture(scope="session")
 def minilm():
-    return find_model(MINILM).onnx
+    return open_model(MINILM).path
 
 
 @pytest.fixture(scope="session")

@@ -67,7 +67,7 @@ def assert_one_message(done, text):
 
 def export_in_process(folder):
     """Adds model.onnx to a PyTorch model's folder, without the seconds that a new process takes."""
-    from samebits.models.export_torch import export_folder
+    from samebits.torch._export_checkpoint import export_folder
 
     export_folder(folder, folder)
     return folder

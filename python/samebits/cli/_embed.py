@@ -20,7 +20,7 @@ from samebits.cli._common import (
     working,
 )
 from samebits.data.texts import open_texts
-from samebits.hub.model_files import find_model
+from samebits.models.model import open_model
 from samebits.tasks.embedding_job import EmbeddingJob
 
 
@@ -66,8 +66,8 @@ def embed(
     After a stop or a kill, the same command goes on from where it was, to the same bytes.
     """
     with open_texts(texts, column) as records:
-        files = find_model(model, revision)
-        check_not_an_input(output, texts, files.onnx, ranges or texts)
+        files = open_model(model, revision)
+        check_not_an_input(output, texts, files.path, ranges or texts)
         check_output_name(output, ".npy")
         with working("reading"):
             job = EmbeddingJob(

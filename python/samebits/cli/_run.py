@@ -6,7 +6,7 @@ import typer
 from samebits._base.array_files import read_arrays, write_arrays
 from samebits._base.files import check_not_an_input, replacing
 from samebits.cli._common import Json, Model, Revision, Threads, check_output_name, print_json, say
-from samebits.hub.model_files import find_model
+from samebits.models.model import open_model
 from samebits.runtime.session import Session
 
 
@@ -22,10 +22,10 @@ def run(
 ) -> None:
     """Run a model on arrays."""
     feeds = read_arrays(inputs)
-    files = find_model(model, revision)
-    check_not_an_input(output, inputs, files.onnx)
+    files = open_model(model, revision)
+    check_not_an_input(output, inputs, files.path)
     check_output_name(output, ".npz")
-    session = Session(files.onnx, threads)
+    session = Session(files, threads)
     names = [port.name for port in session.get_outputs()]
     results = dict(zip(names, session.run(None, feeds), strict=True))
     with replacing(output) as file:

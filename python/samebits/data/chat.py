@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 
 
-def special_tokens(files: ModelFiles) -> dict[str, str]:
+def special_tokens(model: Model) -> dict[str, str]:
     """Such as eos_token, by name."""
-    merged = files.config("special_tokens_map.json") | files.config("tokenizer_config.json")
+    merged = model.config("special_tokens_map.json") | model.config("tokenizer_config.json")
     texts = {
         name: value.get("content") if isinstance(value, dict) else value
         for name, value in merged.items()
@@ -19,10 +19,10 @@ def special_tokens(files: ModelFiles) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
-def find_template(files: ModelFiles) -> str | None:
-    if (files.folder / "chat_template.jinja").is_file():
-        return files.text("chat_template.jinja")
-    template = files.config("tokenizer_config.json").get("chat_template")
+def find_template(model: Model) -> str | None:
+    if (model.folder / "chat_template.jinja").is_file():
+        return model.text("chat_template.jinja")
+    template = model.config("tokenizer_config.json").get("chat_template")
     if isinstance(template, list):
         named = (entry for entry in template if isinstance(entry, dict))
         template = next((e.get("template") for e in named if e.get("name") == "default"), None)

@@ -8,8 +8,8 @@ import numpy as np
 from samebits._base.arrays import Array
 from samebits._base.errors import ModelError
 from samebits.data.tokenizer import load_tokenizer
-from samebits.hub.model_files import ModelFiles
 from samebits.models.decoder_config import context_length
+from samebits.models.model import Model
 from samebits.runtime.session import Port
 
 _WINDOW = 256
@@ -41,11 +41,11 @@ def _feeds(ids: list[int], inputs: Sequence[Port]) -> dict[str, Array]:
 
 
 def windows_of(
-    texts: Iterable[str], files: ModelFiles, inputs: Sequence[Port]
+    texts: Iterable[str], model: Model, inputs: Sequence[Port]
 ) -> Iterator[dict[str, Array]]:
     """The texts, a line each, cut into windows that each start with no past."""
-    tokenizer = load_tokenizer(files)
-    window = min(_WINDOW, context_length(files.config("config.json")) or _WINDOW)
+    tokenizer = load_tokenizer(model)
+    window = min(_WINDOW, context_length(model.config()) or _WINDOW)
     waiting: list[int] = []
     for text in texts:
         waiting += tokenizer.encode(f"{text}\n", add_special_tokens=False).ids

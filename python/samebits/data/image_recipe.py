@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from samebits._base.errors import ModelError
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 _FILTERS = ("nearest", "bilinear", "bicubic")
@@ -170,19 +170,19 @@ def _from_transformers(stated: dict[str, Any], model_type: str) -> ImageRecipe:
     return ImageRecipe(resize, size, _filter(config["resample"]), crop, False, scale, steps)
 
 
-def read_image_recipe(files: ModelFiles) -> ImageRecipe | None:
+def read_image_recipe(model: Model) -> ImageRecipe | None:
     """None if the model has no such configuration."""
-    config = files.config("config.json")
+    config = model.config()
     is_timm = "architecture" in config
     name = "config.json" if is_timm else "preprocessor_config.json"
-    if not (files.folder / name).is_file():
+    if not (model.folder / name).is_file():
         return None
     try:
         if is_timm:
             return _from_timm(config.get("pretrained_cfg", config))
-        return _from_transformers(files.config(name), str(config.get("model_type")))
+        return _from_transformers(model.config(name), str(config.get("model_type")))
     except KeyError as error:
         problem = f"it has no {error}"
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         problem = str(error)
-    raise ModelError(f"cannot prepare images as '{files.folder / name}' says: {problem}")
+    raise ModelError(f"cannot prepare images as '{model.folder / name}' says: {problem}")

@@ -15,7 +15,7 @@ from samebits._base.arrays import Array, as_array
 from samebits._base.errors import FileError, InvalidValueError, ModelError
 from samebits._base.files import reading
 from samebits.data.image_recipe import read_image_recipe
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 from samebits.runtime.session import Port
 
 _log = logging.getLogger("samebits")
@@ -136,13 +136,11 @@ def _decode(path: Path, mode: str) -> Array:
 class ImageEncoder:
     """Prepares images as the model's configuration says, on a session's threads if given one."""
 
-    def __init__(
-        self, files: ModelFiles, port: Port, session: "_core.Session | None" = None
-    ) -> None:
-        recipe = read_image_recipe(files)
+    def __init__(self, model: Model, port: Port, session: "_core.Session | None" = None) -> None:
+        recipe = read_image_recipe(model)
         if recipe is None:
             raise ModelError(
-                f"nothing beside '{files.onnx}' says how to resize and normalise its images; add "
+                f"nothing beside '{model.path}' says how to resize and normalise its images; add "
                 "the model's preprocessor_config.json or timm's config.json, or give it arrays "
                 "that are already prepared, to Session or as an .npz file"
             )
@@ -157,7 +155,7 @@ class ImageEncoder:
         fits = all(size in (None, side) for size, side in zip(area, recipe.crop, strict=True))
         if not self._mode or not fits:
             raise ModelError(
-                f"'{files.onnx}' takes {list(port.shape or ())}, but its configuration gives grey "
+                f"'{model.path}' takes {list(port.shape or ())}, but its configuration gives grey "
                 f"or RGB images of {recipe.crop[0]} by {recipe.crop[1]}"
             )
 

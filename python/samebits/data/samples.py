@@ -16,7 +16,7 @@ from samebits.data.decoder_inputs import takes_cache, windows_of
 from samebits.data.images import ImageEncoder, has_image_suffix, images_in, takes_images
 from samebits.data.texts import stream_texts
 from samebits.data.tokenizer import TextEncoder
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 from samebits.runtime.session import Port
 
 _log = logging.getLogger("samebits")
@@ -157,32 +157,32 @@ def _from_feeds(items: Iterable[Any], inputs: Sequence[Port]) -> Iterator[Feeds]
         yield from _split(arrays, inputs, where)
 
 
-def _from_texts(texts: Iterable[str], files: ModelFiles, inputs: Sequence[Port]) -> Iterator[Feeds]:
+def _from_texts(texts: Iterable[str], model: Model, inputs: Sequence[Port]) -> Iterator[Feeds]:
     """One at a time where the model allows it, so that nothing is padded."""
     if takes_cache(inputs):
-        yield from windows_of(texts, files, inputs)
+        yield from windows_of(texts, model, inputs)
         return
-    encoder = TextEncoder(files, inputs, None)
+    encoder = TextEncoder(model, inputs, None)
     size = encoder.fixed_batch or 1
     for batch in batched(map(encoder.tokenize, texts), size):
         yield encoder.pad([batch[row % len(batch)] for row in range(size)])[0]
 
 
 def _from_path(
-    path: Path, files: ModelFiles, inputs: Sequence[Port], column: str | None
+    path: Path, model: Model, inputs: Sequence[Port], column: str | None
 ) -> Iterator[Feeds]:
-    if str(path) != "-" and not os.path.exists(path):  # noqa: PTH110 (as in find_model)
+    if str(path) != "-" and not os.path.exists(path):  # noqa: PTH110 (as in open_model)
         raise FileError(f"cannot read '{path}': No such file or directory")
     are_images = path.is_dir() or has_image_suffix(path)
     takes_texts = any(port.name == "input_ids" for port in inputs)
     if path.suffix.lower() in (".npz", ".npy") and not path.is_dir():
         yield from _from_array_file(path, inputs)
     elif are_images and takes_images(inputs):
-        encoder = ImageEncoder(files, inputs[0])
+        encoder = ImageEncoder(model, inputs[0])
         prepared = (encoder.prepare(image, f"'{image}'") for image in images_in(path))
         yield from map(encoder.stack, batched(prepared, encoder.fixed_batch or _BATCH))
     elif takes_texts and not are_images:
-        yield from _from_texts(stream_texts(path, column), files, inputs)
+        yield from _from_texts(stream_texts(path, column), model, inputs)
     else:
         kind = "a folder" if path.is_dir() else "an image" if are_images else "taken for texts"
         other = "a file of texts or " * takes_texts
@@ -193,7 +193,7 @@ def _from_path(
         )
 
 
-def _from_iterable(data: Any, files: ModelFiles, inputs: Sequence[Port]) -> Iterator[Feeds]:
+def _from_iterable(data: Any, model: Model, inputs: Sequence[Port]) -> Iterator[Feeds]:
     if isinstance(data, Mapping | bytes) or not np.iterable(data):
         raise InvalidTypeError(
             f"data is {type(data).__name__}; "
@@ -204,13 +204,13 @@ def _from_iterable(data: Any, files: ModelFiles, inputs: Sequence[Port]) -> Iter
     items = chain(first, rest)
     if first and isinstance(first[0], str) and any(port.name == "input_ids" for port in inputs):
         texts = (as_text(text, f"data[{index}]") for index, text in enumerate(items))
-        return _from_texts(texts, files, inputs)
+        return _from_texts(texts, model, inputs)
     return _from_feeds(items, inputs)
 
 
 def read_samples(
     data: PathArgument | Iterable[Feeds] | Iterable[str],
-    files: ModelFiles,
+    model: Model,
     inputs: list[Port],
     column: str | None,
 ) -> Iterator[Feeds]:
@@ -220,9 +220,9 @@ def read_samples(
     short is filled by repeating its samples.
     """
     if isinstance(data, str | os.PathLike):
-        batches = _from_path(as_path(data, "data"), files, inputs, column)
+        batches = _from_path(as_path(data, "data"), model, inputs, column)
     else:
-        batches = _from_iterable(data, files, inputs)
+        batches = _from_iterable(data, model, inputs)
     is_empty = True
     for feeds in batches:
         is_empty = False

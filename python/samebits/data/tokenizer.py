@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits._base.arrays import Array
 from samebits._base.errors import InvalidValueError, ModelError
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 from samebits.runtime.session import Port
 
 _log = logging.getLogger("samebits")
@@ -40,25 +40,25 @@ def _fixed_size(inputs: Sequence[Port], axis: int) -> int | None:
     return next((size for size in sizes if size), None)
 
 
-def _check_inputs(files: ModelFiles, inputs: Sequence[Port]) -> None:
+def _check_inputs(model: Model, inputs: Sequence[Port]) -> None:
     names = [port.name for port in inputs]
     if "input_ids" not in names or not set(names) <= set(_TEXT_INPUTS):
         raise ModelError(
-            f"'{files.onnx}' takes {', '.join(names)}; a text encoder takes input_ids, and may "
+            f"'{model.path}' takes {', '.join(names)}; a text encoder takes input_ids, and may "
             f"take {', '.join(_TEXT_INPUTS[1:])}"
         )
 
 
-def load_tokenizer(files: ModelFiles) -> Any:
+def load_tokenizer(model: Model) -> Any:
     from tokenizers import Tokenizer
 
-    path = files.folder / "tokenizer.json"
+    path = model.folder / "tokenizer.json"
     if not path.is_file():
         raise ModelError(
-            f"there is no tokenizer.json beside '{files.onnx}'; quantize into a folder (an output "
+            f"there is no tokenizer.json beside '{model.path}'; quantize into a folder (an output "
             "that does not end in .onnx) to keep the tokenizer with the model"
         )
-    text = files.text(path.name)
+    text = model.text(path.name)
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
@@ -72,21 +72,21 @@ def load_tokenizer(files: ModelFiles) -> Any:
 class TextEncoder:
     """Tokenizes on the calling thread alone, so it stays within any limit on threads."""
 
-    def __init__(self, files: ModelFiles, inputs: Sequence[Port], max_length: int | None) -> None:
-        _check_inputs(files, inputs)
-        self._tokenizer = load_tokenizer(files)
+    def __init__(self, model: Model, inputs: Sequence[Port], max_length: int | None) -> None:
+        _check_inputs(model, inputs)
+        self._tokenizer = load_tokenizer(model)
         self._names = [port.name for port in inputs]
         self.takes_mask = "attention_mask" in self._names
         self.fixed_batch = _fixed_size(inputs, 0)
         self._fixed_length = _fixed_size(inputs, 1)
-        config = files.config("config.json")
+        config = model.config()
         self._pad_id = _size(config.get("pad_token_id")) or 0
         self._first_position = 2 if config.get("model_type") in _OFFSET_POSITIONS else 0
-        self._lowercase = bool(files.config("sentence_bert_config.json").get("do_lower_case"))
-        self.max_length = self._choose_length(files, max_length)
+        self._lowercase = bool(model.config("sentence_bert_config.json").get("do_lower_case"))
+        self.max_length = self._choose_length(model, max_length)
         self._shortest_pair = self._tokenizer.num_special_tokens_to_add(True) + 2
         if self.max_length is not None:
-            side = files.config("tokenizer_config.json").get("truncation_side")
+            side = model.config("tokenizer_config.json").get("truncation_side")
             self._tokenizer.enable_truncation(
                 self.max_length, direction="left" if side == "left" else "right"
             )
@@ -95,8 +95,8 @@ class TextEncoder:
                 "the model states no length, so texts are not cut (--max-length cuts them)"
             )
 
-    def _choose_length(self, files: ModelFiles, asked: int | None) -> int | None:
-        positions = _size(files.config("config.json").get("max_position_embeddings"))
+    def _choose_length(self, model: Model, asked: int | None) -> int | None:
+        positions = _size(model.config().get("max_position_embeddings"))
         limits = [self._fixed_length, positions and positions - self._first_position]
         longest = min((limit for limit in limits if limit), default=_NO_LIMIT)
         shortest = self._tokenizer.num_special_tokens_to_add(False) + 1
@@ -106,8 +106,8 @@ class TextEncoder:
             )
         configured = (
             asked
-            or _size(files.config("sentence_bert_config.json").get("max_seq_length"))
-            or _size(files.config("tokenizer_config.json").get("model_max_length"))
+            or _size(model.config("sentence_bert_config.json").get("max_seq_length"))
+            or _size(model.config("tokenizer_config.json").get("model_max_length"))
         )
         return _size(min(configured or longest, longest))
 

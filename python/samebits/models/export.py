@@ -7,11 +7,12 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from samebits._base.errors import ModelError
 from samebits._base.files import staging_folder, sync
+from samebits.hub.layout import COMPANIONS, VOCABULARIES, WEIGHTS, companions_in, matching
 
 _log = logging.getLogger("samebits")
 
@@ -28,11 +29,14 @@ def cached_export(key: str) -> Path:
     return Path(constants.HF_ASSETS_CACHE) / "samebits" / f"export-{_VERSION}" / key
 
 
-def content_key(folder: Path, names: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(names):
-        with (folder / name).open("rb") as file:
-            digest.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
+def local_key(folder: Path) -> str:
+    """Changes whenever a file of the checkpoint does, and is found without reading any of them."""
+    digest = hashlib.sha256(os.fsencode(folder.resolve()))
+    for name in sorted(matching(folder, (*COMPANIONS, *WEIGHTS, *VOCABULARIES))):
+        status = (folder / name).stat()
+        # A program can set a file's modification time back, but not its change time.
+        stamp = (name.parts, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        digest.update(ascii(stamp).encode())
     return digest.hexdigest()[:32]
 
 
@@ -49,7 +53,7 @@ def _run_exporter(source: Path, staged: Path, shown: str) -> None:
     """In a process of its own, so that the caller gets none of PyTorch's memory, state or noise."""
     done = subprocess.run(
         # -P keeps the working folder, which may be the model's, off the import path.
-        [sys.executable, "-P", "-m", "samebits.models.export_torch", source, staged],
+        [sys.executable, "-P", "-m", "samebits.torch._export_checkpoint", source, staged],
         env=os.environ | {"HF_HUB_OFFLINE": "1"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -71,7 +75,6 @@ def _run_exporter(source: Path, staged: Path, shown: str) -> None:
 
 def export(
     source: Path,
-    companions: Iterable[Path],
     target: Path,
     shown: str,
     build: Callable[[Path], None] | None = None,
@@ -84,7 +87,7 @@ def export(
     with staging_folder(target.parent) as scratch:
         staged = scratch / "export"
         staged.mkdir()
-        for name in companions:
+        for name in companions_in(source):
             (staged / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, staged / name)
         if build is None:

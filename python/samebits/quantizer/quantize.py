@@ -11,7 +11,8 @@ from samebits import _core
 from samebits._base.arrays import PathArgument, as_float, as_path
 from samebits._base.errors import InvalidValueError
 from samebits._base.files import check_not_an_input, check_replaceable, publish, staging_folder
-from samebits.hub.model_files import ModelFiles, companions_in, find_model
+from samebits.hub.layout import companions_in
+from samebits.models.model import Model, open_model
 from samebits.quantizer.choices import Choice, Site, cure_switches, from_rules, to_rules
 from samebits.quantizer.reports.compare import with_layers, with_outputs
 from samebits.quantizer.reports.data import Data, Ports, Samples
@@ -42,7 +43,7 @@ def _check_options(
         raise InvalidValueError(f"{option} data to calibrate on (--data): {_NEEDS_DATA}")
 
 
-def _companions_for(files: ModelFiles, folder: Path) -> set[Path]:
+def _companions_for(files: Model, folder: Path) -> set[Path]:
     if folder.exists() and not folder.is_dir():
         raise InvalidValueError(
             f"the output '{folder}' is a file; name a folder, or a file that ends in .onnx"
@@ -72,7 +73,7 @@ class _Writer:
     """Writes the model with one set of choices after another, to the same path."""
 
     def __init__(
-        self, source: Path, path: Path, samples: Samples, cures: str | Iterable[str] | None
+        self, source: Model, path: Path, samples: Samples, cures: str | Iterable[str] | None
     ) -> None:
         self._cures = cure_switches(cures)
         if samples.source != "data":
@@ -80,7 +81,7 @@ class _Writer:
             if cures is not None and (self._cures[2] or (any(self._cures) and not samples.first)):
                 raise InvalidValueError(f"these cures need data (--data): {_NEEDS_DATA}")
             self._cures = (*self._cures[:2], False, False)
-        self._core = _core.ModelQuantizer(source)
+        self._core = _core.ModelQuantizer(source.graph(), str(source.path))
         self._path, self._samples = path, samples
         self._written: list[Choice] = []
         self.sites = [Site(*layer) for layer in self._core.layers()]
@@ -136,24 +137,24 @@ def quantize_model(
     is_path = isinstance(rules, str | os.PathLike)
     listed = read_rules(as_path(rules, "rules")) if is_path else as_rules(rules)
     target = as_path(output, "output")
-    files = find_model(source, revision)
+    files = open_model(source, revision)
     is_file = target.suffix.lower() == ".onnx"
     model = target if is_file else target / "model.onnx"
     companions = set() if is_file else _companions_for(files, target)
     check_replaceable(model)
-    check_not_an_input(model, files.onnx)
-    ports = Ports(files.onnx)
+    check_not_an_input(model, files.path)
+    ports = Ports(files)
     samples = Samples(data, files, ports, column)
     if min_cosine is not None:
         samples.keep_all()
     with staging_folder(target) as staged:
-        write = _Writer(files.onnx, staged / model.name, samples, cures)
+        write = _Writer(files, staged / model.name, samples, cures)
         ruled = from_rules(listed, write.sites)
         choices = [ruled.get(*pair) for pair in enumerate(write.defaults(weights, activations))]
         samples.warn_if_few()
         summary = None
         if min_cosine is not None:
-            search = Search(files.onnx, ports, samples.first, write, float(min_cosine))
+            search = Search(files, ports, samples.first, write, float(min_cosine))
             choices, summary = search.run(
                 write.sites, choices, write.defaults("int8", "dynamic"), set(ruled)
             )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samebits._base.errors import InvalidValueError
+from samebits.models.model import Model
 from samebits.quantizer.choices import INT4_GROUP, Choice, Site
 from samebits.quantizer.reports.data import Batch, Ports, samples_in
 from samebits.quantizer.reports.layers import examine_layers
@@ -51,7 +52,7 @@ class Found(NamedTuple):
 class Search:
     def __init__(
         self,
-        floats: Path,
+        floats: Model,
         ports: Ports,
         batches: Sequence[Batch],
         write: Callable[[list[Choice]], Path],

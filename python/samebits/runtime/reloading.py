@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 
 
 class Reloading:
@@ -10,9 +10,8 @@ class Reloading:
 
     _arguments: dict[str, Any]
 
-    def _remember(self, files: ModelFiles, **options: Any) -> None:
-        whole_paths = ModelFiles(files.onnx.absolute(), files.folder.absolute())
-        self._arguments = {"model": whole_paths, **options}
+    def _remember(self, model: Model, **options: Any) -> None:
+        self._arguments = {"model": model.absolute(), **options}
 
     def __getstate__(self) -> dict[str, Any]:
         return self._arguments

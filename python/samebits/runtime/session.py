@@ -8,7 +8,7 @@ import numpy as np
 from samebits import _core
 from samebits._base.arrays import Array, PathArgument, as_array, as_optional_int, as_text
 from samebits._base.errors import InvalidTypeError, InvalidValueError
-from samebits.hub.model_files import find_model
+from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
 
 
@@ -61,7 +61,7 @@ class Session(Reloading):
 
     def __init__(
         self,
-        path: PathArgument,
+        path: PathArgument | Model,
         threads: int | None = None,
         *,
         backend: str | None = None,
@@ -71,10 +71,10 @@ class Session(Reloading):
         if not isinstance(skip_padding, bool):
             raise InvalidTypeError(f"skip_padding is {skip_padding!r}; it must be True or False")
         self._skip_padding = skip_padding
-        files = find_model(path, revision)
-        self._remember(files, threads=threads, backend=backend, skip_padding=skip_padding)
+        model = open_model(path, revision)
+        self._remember(model, threads=threads, backend=backend, skip_padding=skip_padding)
         self._core = _core.Session(
-            files.onnx,
+            model.graph(),
             as_optional_int(threads, "threads"),
             None if backend is None else as_text(backend, "backend"),
         )

@@ -12,7 +12,7 @@ from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelErro
 from samebits.data.images import ImageEncoder, takes_images
 from samebits.data.samples import batched
 from samebits.data.tokenizer import TextEncoder
-from samebits.hub.model_files import ModelFiles, find_model
+from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
 from samebits.runtime.session import Session
 from samebits.tasks.labels import read_activation, read_labels
@@ -39,13 +39,13 @@ def _as_texts(item: Any, name: str) -> list[str]:
     )
 
 
-def _choose_output(session: Session, files: ModelFiles) -> str:
+def _choose_output(session: Session, model: Model) -> str:
     names = [port.name for port in session.get_outputs()]
     if "logits" in names:
         return "logits"
     if len(names) > 1 or names[0] in ("last_hidden_state", "sentence_embedding", "features"):
         raise ModelError(
-            f"'{files.onnx}' gives {', '.join(names)}, and a classifier gives logits; "
+            f"'{model.path}' gives {', '.join(names)}, and a classifier gives logits; "
             "use Embedder for vectors, or Session for any output"
         )
     return names[0]
@@ -60,7 +60,7 @@ class Classifier(Reloading):
 
     def __init__(
         self,
-        model: PathArgument | ModelFiles,
+        model: PathArgument | Model,
         *,
         activation: str | None = None,
         max_length: int | None = None,
@@ -68,21 +68,21 @@ class Classifier(Reloading):
         backend: str | None = None,
         revision: str | None = None,
     ) -> None:
-        self._files = files = find_model(model, revision)
+        self._model = model = open_model(model, revision)
         self._remember(
-            files, activation=activation, max_length=max_length, threads=threads, backend=backend
+            model, activation=activation, max_length=max_length, threads=threads, backend=backend
         )
-        self._activation = read_activation(files, activation)
-        self._session = Session(files.onnx, threads, backend=backend)
-        self._output = _choose_output(self._session, files)
-        check_no_head(files)
+        self._activation = read_activation(model, activation)
+        self._session = Session(model, threads, backend=backend)
+        self._output = _choose_output(self._session, model)
+        check_no_head(model)
         self._labels: list[str] = []
         inputs = self._session.get_inputs()
         self._encoder: TextEncoder | ImageEncoder
         if not takes_images(inputs):
-            self._encoder = TextEncoder(files, inputs, as_optional_int(max_length, "max_length"))
+            self._encoder = TextEncoder(model, inputs, as_optional_int(max_length, "max_length"))
         elif max_length is None:
-            self._encoder = ImageEncoder(files, inputs[0], self._session._core)
+            self._encoder = ImageEncoder(model, inputs[0], self._session._core)
         else:
             raise InvalidValueError(f"max_length is {max_length}, but the model takes images")
         #: How many texts of the last call were cut to the model's length.
@@ -168,6 +168,6 @@ class Classifier(Reloading):
             )
         logits = output.reshape(count, -1)
         if len(self._labels) != logits.shape[1]:
-            self._labels = read_labels(self._files, logits.shape[1])
+            self._labels = read_labels(self._model, logits.shape[1])
         usual = "sigmoid" if logits.shape[1] == 1 else "softmax"
         return _core.class_scores(logits, self._activation or usual, self._session._core)

@@ -10,7 +10,7 @@ from samebits import _core
 from samebits._base.arrays import Array, PathArgument, as_list, as_optional_int, as_text
 from samebits._base.errors import InvalidValueError, ModelError
 from samebits.data.tokenizer import TextEncoder, Tokens
-from samebits.hub.model_files import ModelFiles, find_model
+from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
 from samebits.runtime.session import Session
 from samebits.tasks.pooling import Head, read_head
@@ -36,7 +36,7 @@ class Embedder(Reloading):
 
     def __init__(
         self,
-        model: PathArgument | ModelFiles,
+        model: PathArgument | Model,
         *,
         pooling: str | None = None,
         max_length: int | None = None,
@@ -44,21 +44,21 @@ class Embedder(Reloading):
         backend: str | None = None,
         revision: str | None = None,
     ) -> None:
-        files = find_model(model, revision)
+        model = open_model(model, revision)
         self._remember(
-            files, pooling=pooling, max_length=max_length, threads=threads, backend=backend
+            model, pooling=pooling, max_length=max_length, threads=threads, backend=backend
         )
-        head = read_head(files, pooling)
-        self._session = Session(files.onnx, threads, backend=backend)
+        head = read_head(model, pooling)
+        self._session = Session(model, threads, backend=backend)
         self._encoder = TextEncoder(
-            files, self._session.get_inputs(), as_optional_int(max_length, "max_length")
+            model, self._session.get_inputs(), as_optional_int(max_length, "max_length")
         )
-        self._prompt_config = files.config("config_sentence_transformers.json")
+        self._prompt_config = model.config("config_sentence_transformers.json")
         outputs = [port.name for port in self._session.get_outputs()]
         self._output = next((name for name in _TOKEN_OUTPUTS if name in outputs), outputs[0])
         if self._output.endswith("logits"):
             raise ModelError(
-                f"'{files.onnx}' gives {self._output}, not vectors; use Classifier or Session"
+                f"'{model.path}' gives {self._output}, not vectors; use Classifier or Session"
             )
         if _POOLED_OUTPUT in outputs and (head is None or self._output == _POOLED_OUTPUT):
             self._output = _POOLED_OUTPUT

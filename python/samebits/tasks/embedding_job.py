@@ -11,7 +11,7 @@ from typing import Any
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits._base.errors import InvalidValueError
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 from samebits.tasks.embedder import Embedder
 from samebits.tasks.partial_array import open_partial_array
 from samebits.tasks.precision import Precision
@@ -80,7 +80,7 @@ class EmbeddingJob:
 
     def __init__(
         self,
-        files: ModelFiles,
+        model: Model,
         texts: Iterable[str],
         *,
         pooling: str | None,
@@ -95,13 +95,13 @@ class EmbeddingJob:
         self._stored = Precision(precision, ranges)
         whole = _Tally().add_all(texts)
         self.count = whole.count
-        self._embedder = Embedder(files, pooling=pooling, max_length=max_length, threads=threads)
+        self._embedder = Embedder(model, pooling=pooling, max_length=max_length, threads=threads)
         self._prompt = self._embedder._choose_prompt(prompt, prompt_name)
         self._probe = self._embedder._encode([_PROBE], self._prompt, Precision(precision, ranges))
         # All that decides the bytes. The backend and the threads do not.
         self._identity: dict[str, Any] = {
             "arithmetic version": _core.ARITHMETIC_VERSION,
-            "model": files.digest(),
+            "model": model.digest(),
             "input": whole.digest,
             "--pooling": pooling,
             "--max-length": self._embedder.max_length,

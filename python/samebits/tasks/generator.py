@@ -10,8 +10,8 @@ from samebits._base.arrays import PathArgument, as_float, as_int, as_optional_in
 from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
 from samebits.data.chat import find_template, render_chat, special_tokens
 from samebits.data.tokenizer import load_tokenizer
-from samebits.hub.model_files import ModelFiles, find_model
 from samebits.models.decoder_config import context_length
+from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
 from samebits.tasks.generated_text import decoded, until
 
@@ -55,39 +55,40 @@ class Generator(Reloading):
 
     def __init__(
         self,
-        model: PathArgument,
+        model: PathArgument | Model,
         *,
         threads: int | None = None,
         backend: str | None = None,
         revision: str | None = None,
     ) -> None:
-        files = find_model(model, revision)
-        self._remember(files, threads=threads, backend=backend)
-        self._tokenizer = load_tokenizer(files)
-        context = context_length(files.config("config.json"))
+        model = open_model(model, revision)
+        self._remember(model, threads=threads, backend=backend)
+        self._tokenizer = load_tokenizer(model)
+        context = context_length(model.config())
         if context is None:
             raise ModelError(
-                f"there is no config.json with max_position_embeddings beside '{files.onnx}', so "
+                f"there is no config.json with max_position_embeddings beside '{model.path}', so "
                 "the model's context is unknown"
             )
         self.context_length = context
         self._core = _core.Decoder(
-            files.onnx,
+            model.graph(),
+            str(model.path),
             context,
             as_optional_int(threads, "threads"),
             None if backend is None else as_text(backend, "backend"),
         )
         if not self._core.grows_in_place:
             _log.warning("this export's cache cannot grow in place, so long texts will be slow")
-        self._template = find_template(files)
-        self._special = special_tokens(files)
-        self._ends = set(self._ids_of(files, "eos"))
-        self._start = self._ids_of(files, "bos")[:1]
+        self._template = find_template(model)
+        self._special = special_tokens(model)
+        self._ends = set(self._ids_of(model, "eos"))
+        self._start = self._ids_of(model, "bos")[:1]
 
-    def _ids_of(self, files: ModelFiles, role: str) -> list[int]:
+    def _ids_of(self, model: Model, role: str) -> list[int]:
         found = []
         for name in ("generation_config.json", "config.json"):
-            ids = files.config(name).get(f"{role}_token_id")
+            ids = model.config(name).get(f"{role}_token_id")
             found += ids if isinstance(ids, list) else [ids]
         if text := self._special.get(f"{role}_token"):
             found.append(self._tokenizer.token_to_id(text))

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from samebits._base.errors import InvalidValueError, ModelError
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 
 _log = logging.getLogger("samebits")
 
@@ -25,8 +25,8 @@ def _stated_labels(config: dict[str, Any]) -> Any:
     return names
 
 
-def read_labels(files: ModelFiles, count: int) -> list[str]:
-    stated = _stated_labels(files.config("config.json"))
+def read_labels(model: Model, count: int) -> list[str]:
+    stated = _stated_labels(model.config())
     if not stated:
         if count > 1:
             _log.warning("the model names no labels, so they are numbered")
@@ -36,13 +36,13 @@ def read_labels(files: ModelFiles, count: int) -> list[str]:
     names = {index: name for index, name in names.items() if name is not None}
     if set(names) != set(map(str, range(count))):
         raise ModelError(
-            f"the model gives {count} scores, so '{files.folder / 'config.json'}' must name the "
+            f"the model gives {count} scores, so '{model.folder / 'config.json'}' must name the "
             f"labels 0 to {count - 1}; it names {len(names)} labels"
         )
     return [str(names[str(index)]) for index in range(count)]
 
 
-def read_activation(files: ModelFiles, asked: str | None) -> str | None:
+def read_activation(model: Model, asked: str | None) -> str | None:
     """None if nothing says; the number of labels then decides."""
     if asked is not None:
         if asked not in ACTIVATIONS:
@@ -50,10 +50,10 @@ def read_activation(files: ModelFiles, asked: str | None) -> str | None:
                 f"activation is {asked!r}; it must be one of {', '.join(ACTIVATIONS)}"
             )
         return asked
-    config = files.config("config.json")
+    config = model.config()
     section = config.get("sentence_transformers")
     named = (
-        files.config("config_sentence_transformers.json").get("activation_fn")
+        model.config("config_sentence_transformers.json").get("activation_fn")
         or (section.get("activation_fn") if isinstance(section, dict) else None)
         or config.get("sbert_ce_default_activation_function")
     )

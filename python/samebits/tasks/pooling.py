@@ -10,7 +10,7 @@ import numpy as np
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits._base.errors import InvalidValueError, ModelError
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 from samebits.ops.linear import Linear
 
 POOLINGS = ("mean", "cls", "max", "last")
@@ -53,12 +53,12 @@ class Head:
         return vectors
 
 
-def _module_config(files: ModelFiles, folder: str) -> dict[str, Any]:
+def _module_config(model: Model, folder: str) -> dict[str, Any]:
     if Path(folder).is_absolute() or ".." in Path(folder).parts:
         raise ModelError(f"it names '{folder}', which is outside the model's folder")
-    if not (files.folder / folder / "config.json").is_file():
-        raise ModelError(f"'{files.folder / folder}' has no config.json")
-    config: dict[str, Any] = files.config(f"{folder}/config.json".lstrip("/"))
+    if not (model.folder / folder / "config.json").is_file():
+        raise ModelError(f"'{model.folder / folder}' has no config.json")
+    config: dict[str, Any] = model.config(f"{folder}/config.json".lstrip("/"))
     return config
 
 
@@ -77,17 +77,17 @@ def _poolings_of(config: dict[str, Any]) -> list[str]:
     return modes
 
 
-def _dense_steps(files: ModelFiles, folder: str) -> list[Step]:
+def _dense_steps(model: Model, folder: str) -> list[Step]:
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    function = _module_config(files, folder).get("activation_function", "Tanh")
+    function = _module_config(model, folder).get("activation_function", "Tanh")
     activation = str(function).rpartition(".")[2]
     if activation not in ("Identity", "Tanh"):
         raise ModelError(
             f"the module '{folder}' applies {activation}; samebits has Identity and Tanh"
         )
-    path = files.folder / folder / "model.safetensors"
+    path = model.folder / folder / "model.safetensors"
     try:
         weights = load_file(path)
         layer = Linear(weights["linear.weight"], weights.get("linear.bias"))
@@ -102,33 +102,33 @@ def _check_settings(config: dict[str, Any], kind: str) -> None:
             raise ModelError(f"samebits has no {kind} module whose {key} is {config[key]!r}")
 
 
-def _add_module(head: Head, files: ModelFiles, module: Any, pooling: str | None) -> None:
+def _add_module(head: Head, model: Model, module: Any, pooling: str | None) -> None:
     if not isinstance(module, dict):
         raise ModelError(f"it lists {module!r} in place of a module")
     name, folder = str(module.get("type")), str(module.get("path", ""))
     kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else None
     if kind == "Transformer":
-        _check_settings(files.config("sentence_bert_config.json"), kind)
+        _check_settings(model.config("sentence_bert_config.json"), kind)
     elif kind == "Pooling":
         if head.steps or head.poolings:
             raise ModelError("Pooling must follow the Transformer, and come once")
-        config = _module_config(files, folder)
+        config = _module_config(model, folder)
         head.poolings = [pooling] if pooling else _poolings_of(config)
         head.includes_prompt = bool(config.get("include_prompt", True))
     elif kind == "Dense":
-        _check_settings(_module_config(files, folder), kind)
-        head.steps += _dense_steps(files, folder)
+        _check_settings(_module_config(model, folder), kind)
+        head.steps += _dense_steps(model, folder)
     elif kind == "Normalize":
-        if folder and (files.folder / folder / "config.json").is_file():
-            _check_settings(_module_config(files, folder), kind)
+        if folder and (model.folder / folder / "config.json").is_file():
+            _check_settings(_module_config(model, folder), kind)
         head.steps.append(_core.normalize_rows)
     elif kind != "Dropout":
         raise ModelError(f"samebits has no module {name}")
 
 
-def check_no_head(files: ModelFiles) -> None:
+def check_no_head(model: Model) -> None:
     """A classifier's scores are its graph's, so nothing may follow that."""
-    modules = files.config("modules.json", list)
+    modules = model.config("modules.json", list)
     kinds = [str(module.get("type") if isinstance(module, dict) else module) for module in modules]
     if extra := [kind for kind in kinds if not kind.endswith(".Transformer")]:
         raise ModelError(
@@ -136,25 +136,25 @@ def check_no_head(files: ModelFiles) -> None:
         )
 
 
-def read_head(files: ModelFiles, pooling: str | None) -> Head | None:
+def read_head(model: Model, pooling: str | None) -> Head | None:
     """None if neither the model nor the caller says how to pool."""
     if pooling is not None and pooling not in POOLINGS:
         raise InvalidValueError(f"pooling is {pooling!r}; it must be one of {', '.join(POOLINGS)}")
-    modules = files.config("modules.json", list)
+    modules = model.config("modules.json", list)
     if not modules:
         return None if pooling is None else Head([pooling], steps=[_core.normalize_rows])
     head = Head()
     problems = []
     for module in modules:
         try:
-            _add_module(head, files, module, pooling)
+            _add_module(head, model, module, pooling)
         except ModelError as error:
             problems.append(str(error))
     if not problems and not head.poolings:
         problems.append("it has no Pooling module, so the model gives no vector for a text")
     if problems:
         raise ModelError(f"cannot follow modules.json: {'; '.join(problems)}")
-    kept = files.config("config_sentence_transformers.json").get("truncate_dim")
+    kept = model.config("config_sentence_transformers.json").get("truncate_dim")
     if isinstance(kept, int) and kept > 0:
         head.steps.append(lambda vectors: vectors[:, :kept])
     return head

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "samebits/base/float_mode.h"
-#include "samebits/onnx/onnx.h"
 #include "samebits/ops/cast.h"
 #include "samebits/passes/passes.h"
 #include "samebits/quantize/counterpart.h"
@@ -172,13 +171,11 @@ class LayerProbe {
 
 }  // namespace
 
-std::vector<LayerError> measure_layers(const Context& context, const std::filesystem::path& floats,
-                                       const std::filesystem::path& quantized,
+std::vector<LayerError> measure_layers(const Context& context, Graph floats, Graph quantized,
                                        std::span<const Feeds> samples,
                                        const std::vector<std::string>& outputs) {
   const StandardFloatMode mode;
-  return LayerProbe(context, samples, outputs)
-      .run(read_onnx(floats).graph, read_onnx(quantized).graph);
+  return LayerProbe(context, samples, outputs).run(std::move(floats), std::move(quantized));
 }
 
 }  // namespace samebits

@@ -3,7 +3,6 @@
 // A layer's counterpart is run on the float model's own input to it. Its result is then put into
 // the float model, with everything else left exact.
 #pragma once
-#include <filesystem>
 #include <span>
 
 #include "samebits/ops/context.h"
@@ -31,8 +30,7 @@ struct LayerError {
   int64_t uses = 0;
 };
 
-std::vector<LayerError> measure_layers(const Context& context, const std::filesystem::path& floats,
-                                       const std::filesystem::path& quantized,
+std::vector<LayerError> measure_layers(const Context& context, Graph floats, Graph quantized,
                                        std::span<const Feeds> samples,
                                        const std::vector<std::string>& outputs);
 

@@ -36,22 +36,21 @@ std::vector<std::string> cures_of(const Layer& layer, const QuantizedLayer* resu
 
 Graph& ModelQuantizer::graph(const Context& context) {
   if (!graph_) {
-    auto [graph, bytes] = read_onnx(source_);
+    Graph graph = source_.graph;
     if (has_node(graph, [](const Node& node) {
           return operator_of(node).fused || is_quantized_operator(node);
         })) {
-      throw ModelError("'", source_.string(),
+      throw ModelError("'", name_,
                        "' is already quantized; run it as it is, or quantize the float model");
     }
     simplify(context, graph);
-    input_bytes_ = bytes;
     graph_ = std::move(graph);
   }
   return *graph_;
 }
 
-ModelQuantizer::ModelQuantizer(const Context& context, std::filesystem::path source)
-    : source_(std::move(source)) {
+ModelQuantizer::ModelQuantizer(const Context& context, LoadedModel source, std::string name)
+    : source_(std::move(source)), name_(std::move(name)) {
   const StandardFloatMode mode;
   layers_ = find_layers(graph(context));
   for_each_graph(graph(context), [&](const Graph& floats, size_t number) {
@@ -69,7 +68,7 @@ ModelQuantizer::ModelQuantizer(const Context& context, std::filesystem::path sou
   }
   if (std::none_of(layers_.begin(), layers_.end(),
                    [](const Layer& layer) { return layer.refusal.empty(); })) {
-    throw ModelError("'", source_.string(),
+    throw ModelError("'", name_,
                      "' has no linear layer, convolution or embedding table to quantize", reasons);
   }
 }
@@ -121,7 +120,7 @@ QuantizeReport ModelQuantizer::write(const Context& context, const std::filesyst
   Graph floats = std::move(graph(context));
   graph_.reset();
   ranges_.reset();
-  QuantizeReport report{input_bytes_, 0, {}};
+  QuantizeReport report{source_.stored_bytes, 0, {}};
   for_each_graph(floats, [&](Graph& own, size_t number) {
     const size_t first = report.cures.size();
     const auto count = std::count_if(layers_.begin(), layers_.end(),

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "samebits/onnx/onnx.h"
 #include "samebits/quantize/rewrite.h"
 #include "samebits/quantize/samples.h"
 
@@ -20,7 +21,9 @@ struct QuantizeReport {
 class ModelQuantizer {
  public:
   // Throws ModelError if the model is quantized already, or has nothing to quantize.
-  ModelQuantizer(const Context& context, std::filesystem::path source);
+  ModelQuantizer(const Context& context, LoadedModel source, std::string name);
+  ModelQuantizer(const Context& context, const std::filesystem::path& source)
+      : ModelQuantizer(context, read_onnx(source), source.string()) {}
 
   const std::vector<Layer>& layers() const { return layers_; }
 
@@ -38,9 +41,9 @@ class ModelQuantizer {
  private:
   Graph& graph(const Context& context);
 
-  std::filesystem::path source_;
-  int64_t input_bytes_ = 0;
-  // write() uses it up, and it is then read again.
+  LoadedModel source_;
+  std::string name_;
+  // write() uses it up, and it is then copied from the source again.
   std::optional<Graph> graph_;
   std::vector<Layer> layers_;
 

@@ -38,10 +38,13 @@ bool has_port(const std::vector<Port>& ports, std::string_view name) {
 
 Decoder::Decoder(const std::filesystem::path& path, int64_t context, int64_t threads,
                  const Kernels& kernels)
+    : Decoder(read_onnx(path).graph, path.string(), context, threads, kernels) {}
+
+Decoder::Decoder(Graph graph, const std::string& name, int64_t context, int64_t threads,
+                 const Kernels& kernels)
     : context_(context) {
-  Graph graph = read_onnx(path).graph;
   if (!has_port(graph.inputs, "input_ids") || !has_port(graph.outputs, "logits")) {
-    throw ModelError("'", path.string(), "' takes ", port_names(graph.inputs), " and gives ",
+    throw ModelError("'", name, "' takes ", port_names(graph.inputs), " and gives ",
                      port_names(graph.outputs),
                      "; a language model takes input_ids and gives logits");
   }

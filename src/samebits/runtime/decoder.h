@@ -21,6 +21,9 @@ class Decoder {
   // `context` is the most tokens that a sequence may have.
   Decoder(const std::filesystem::path& path, int64_t context, int64_t threads,
           const Kernels& kernels);
+  // `name` stands for the model in messages.
+  Decoder(Graph graph, const std::string& name, int64_t context, int64_t threads,
+          const Kernels& kernels);
 
   // Appends tokens, and returns the logits of the last `wanted` of them, as [wanted, vocabulary].
   // They are the same bytes however the sequence was split into calls.

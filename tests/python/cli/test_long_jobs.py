@@ -16,7 +16,7 @@ import samebits as sb
 import tiny
 from samebits import _core
 from samebits._base.files import publish
-from samebits.hub.model_files import find_model
+from samebits.models.model import open_model
 from samebits.tasks import embedding_job
 from support import DATA, assert_one_message, assert_same_bytes, normal, samebits, token_feeds
 
@@ -72,7 +72,7 @@ def run_job(path, texts, stop_after=None, restart=False, **options):
 
     usual = dict.fromkeys(("max_length", "prompt", "prompt_name", "ranges", "threads"))
     usual |= {"pooling": "mean", "precision": "float32"}
-    job = embedding_job.EmbeddingJob(find_model("model"), texts, **usual | options)
+    job = embedding_job.EmbeddingJob(open_model("model"), texts, **usual | options)
     with contextlib.nullcontext() if stop_after is None else pytest.raises(KeyboardInterrupt):
         return job.run(path, restart, lambda _: advance)
 

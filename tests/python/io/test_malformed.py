@@ -68,7 +68,7 @@ def decoder_model(key_heads, value_heads, repeats=1):
 
 
 def logits_of(path, tokens):
-    decoder = _core.Decoder(path, 256, 1, None)
+    decoder = _core.Decoder(_core.Graph.read(path), str(path), 256, 1, None)
     assert decoder.grows_in_place
     return decoder.feed(_core.DecoderState(), tokens, len(tokens))
 

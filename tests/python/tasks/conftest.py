@@ -2,14 +2,14 @@ import pytest
 import torch
 import transformers
 
-from samebits.hub.model_files import find_model
+from samebits.models.model import open_model
 from support import MINILM
 
 
 @pytest.fixture(scope="session")
 def tiny_bert(tmp_path_factory):
     """Makes the folder of a PyTorch classifier of texts."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(find_model(MINILM).folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(open_model(MINILM).folder)
 
     def make(kind=transformers.BertForSequenceClassification, **settings):
         torch.manual_seed(0)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import samebits as sb
-from samebits.hub.model_files import find_model
+from samebits.models.model import open_model
 from support import SENTENCES, export_in_process, token_feeds
 
 # None in sys.modules makes a package look absent.
@@ -75,7 +75,7 @@ def test_a_repositorys_code_and_pickles_are_never_run(tiny_bert, export_cache, t
     assert not list(export_cache.rglob("*.*"))
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(sb.ModelError, match="pickled"):
-        find_model(folder)
+        open_model(folder)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import transformers
 import decoders
 import samebits as sb
 from samebits import _core
-from samebits.hub.model_files import find_model
+from samebits.models.model import open_model
 from samebits.tasks.generated_text import until
 from support import SENTENCES, assert_same_bytes, cosine, operators, peer_run
 
@@ -64,7 +64,7 @@ def test_logits_match_transformers_and_the_file_runs_in_onnx_runtime(saved, name
     folder, peer = saved(name)
     ours = logits_of(sb.Generator(folder), IDS, [])
     np.testing.assert_allclose(ours, peer(torch.tensor([IDS])).logits[0].detach(), atol=2e-3)
-    session, path = sb.Session(folder), find_model(folder).onnx
+    session, path = sb.Session(folder), open_model(folder).path
     onnx.checker.check_model(path, full_check=True)
     feeds = first_feeds(session, IDS)
     outputs = session.run(None, feeds)

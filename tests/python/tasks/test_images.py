@@ -12,7 +12,7 @@ import samebits as sb
 from samebits import _core
 from samebits.data.image_recipe import ImageRecipe
 from samebits.data.images import ImageEncoder
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 from samebits.runtime.session import Port
 from support import assert_same_bytes
 
@@ -28,7 +28,7 @@ def noise(*shape):
 
 def encoder_for(folder, config, name="preprocessor_config.json", shape=None):
     (folder / name).write_text(json.dumps(config))
-    return ImageEncoder(ModelFiles(folder / "model.onnx", folder), Port("x", "float32", shape))
+    return ImageEncoder(Model(folder / "model.onnx", folder), Port("x", "float32", shape))
 
 
 @settings(max_examples=400)
@@ -155,4 +155,4 @@ def test_a_configuration_that_cannot_be_followed_is_refused(tmp_path, config, me
     with pytest.raises(sb.ModelError, match=message):
         encoder_for(tmp_path, config)
     with pytest.raises(sb.ModelError, match="how to resize"):
-        ImageEncoder(ModelFiles(tmp_path, tmp_path / "bare"), Port("x", "float32", None))
+        ImageEncoder(Model(tmp_path, tmp_path / "bare"), Port("x", "float32", None))

@@ -1,6 +1,7 @@
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import decoders
 import samebits as sb
@@ -31,3 +32,19 @@ def test_a_pickle_keeps_the_options_and_leaves_defaults_to_the_worker(tmp_path, 
     assert len(usual) < 1000 and pickle.loads(usual)._session.threads == 3
     session = pickle.loads(chosen)._session
     assert (session.threads, session.backend) == (2, "portable")
+
+
+def test_released_pickles_still_load(tmp_path, monkeypatch):
+    stored = (Path(__file__).parents[2] / "data/models-v1.pickle").read_bytes()
+    monkeypatch.chdir(tmp_path)
+    tiny.encoder(tmp_path / "encoder")
+    tiny.classifier(tmp_path / "classifier")
+    decoders.save("llama", "checkpoint")
+    sb.quantize_model("checkpoint", "decoder")
+    session, embedder, classifier, generator = pickle.loads(stored)
+    assert session.threads == 2 and session.get_inputs() == sb.Session("encoder").get_inputs()
+    expected = sb.Embedder("encoder", pooling="max", max_length=5).encode(SENTENCES)
+    assert_same_bytes(embedder.encode(SENTENCES), expected)
+    fresh = sb.Classifier("classifier", activation="none", max_length=3)
+    assert classifier.predict(SENTENCES) == fresh.predict(SENTENCES)
+    assert generator.generate("A heron", 8) == sb.Generator("decoder").generate("A heron", 8)

@@ -7,7 +7,7 @@ from PIL import Image
 
 import samebits as sb
 from samebits.data.samples import read_samples
-from samebits.hub.model_files import ModelFiles, find_model
+from samebits.models.model import Model, open_model
 from samebits.runtime.session import Port
 from support import MINILM, assert_same_bytes, normal
 
@@ -26,7 +26,7 @@ def pixels(batch):
 def read(tmp_path):
     config = {"image_processor_type": "ViTImageProcessor", "size": 8, "do_normalize": False}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
-    files = ModelFiles(tmp_path / "model.onnx", tmp_path)
+    files = Model(tmp_path / "model.onnx", tmp_path)
     return lambda data, inputs: read_samples(data, files, inputs, None)
 
 
@@ -78,7 +78,7 @@ def test_a_large_file_of_arrays_is_never_held_whole(read, tmp_path, write, name)
 
 
 def test_texts_come_unpadded_and_are_never_held_whole(tmp_path):
-    files = find_model(MINILM)
+    files = open_model(MINILM)
     (tmp_path / "t.tsv").write_text("text\tfiller\n" + f"a b\t{'x' * 20_000}\nc\t\n" * 400)
     batches = read_samples(tmp_path / "t.tsv", files, TOKENS, "text")
     assert [next(batches)["input_ids"].shape for _ in range(2)] == [(1, 4), (1, 3)]

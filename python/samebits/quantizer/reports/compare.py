@@ -8,7 +8,7 @@ from pathlib import Path
 from samebits._base.arrays import Array, PathArgument
 from samebits._base.errors import ModelError
 from samebits.data.tokenizer import load_tokenizer
-from samebits.hub.model_files import ModelFiles, find_model
+from samebits.models.model import Model, open_model
 from samebits.quantizer.reports.data import Data, Ports, Samples
 from samebits.quantizer.reports.layers import examine_layers, with_times
 from samebits.quantizer.reports.outputs import tally_outputs
@@ -22,7 +22,7 @@ _SWAPPED_RATIO = 1.5
 _MEASUREMENTS = ("snr_db", "effect", "input_outlier", "outlier_channel", "weight_outlier", "bytes")
 
 
-def _decoder_of(files: ModelFiles) -> Callable[[Array], str | None]:
+def _decoder_of(files: Model) -> Callable[[Array], str | None]:
     if not (files.folder / "tokenizer.json").is_file():
         return lambda _: None
     tokenizer = load_tokenizer(files)
@@ -33,11 +33,11 @@ def _decoder_of(files: ModelFiles) -> Callable[[Array], str | None]:
 
 
 def with_outputs(
-    report: Report, files: ModelFiles, quantized: Path, ports: Ports, samples: Samples
+    report: Report, files: Model, quantized: Path, ports: Ports, samples: Samples
 ) -> Report:
     if samples.source is None:
         return report
-    tallies = tally_outputs(files.onnx, quantized, ports, samples.stream())
+    tallies = tally_outputs(files, quantized, ports, samples.stream())
     text_of = _decoder_of(files)
     return dataclasses.replace(
         report,
@@ -52,11 +52,11 @@ def _merged(known: Layer, measured: Layer) -> Layer:
 
 
 def with_layers(
-    report: Report, files: ModelFiles, quantized: Path, ports: Ports, samples: Samples
+    report: Report, files: Model, quantized: Path, ports: Ports, samples: Samples
 ) -> Report:
     if samples.source is None:
         return report
-    layers = [found.layer for found in examine_layers(files.onnx, quantized, ports, samples.first)]
+    layers = [found.layer for found in examine_layers(files, quantized, ports, samples.first)]
     if report.layers:
         layers = [_merged(*pair) for pair in zip(report.layers, layers, strict=True)]
     return dataclasses.replace(report, layers=with_times(layers, quantized, samples.first[0]))
@@ -85,13 +85,13 @@ def compare(
 
     `data` is as for quantize_model. `revision` pins the float model.
     """
-    files, other = find_model(source, revision), find_model(quantized)
-    ports, other_ports = Ports(files.onnx), Ports(other.onnx)
+    files, other = open_model(source, revision), open_model(quantized)
+    ports, other_ports = Ports(files), Ports(other)
     _check_correspondence(ports, other_ports)
     if other_ports.stored_bytes > _SWAPPED_RATIO * ports.stored_bytes:
         _log.warning("'%s' is much the larger; the float model must come first", quantized)
     has_configuration = any(files.folder.glob("*.json"))
-    files = files if has_configuration else ModelFiles(files.onnx, other.folder)
+    files = files if has_configuration else Model(files.path, other.folder)
     samples = Samples(data, files, ports, column)
     if samples.source is None:
         raise ModelError(
@@ -99,6 +99,6 @@ def compare(
             ".npz file of inputs"
         )
     samples.warn_if_few()
-    report = Report(str(other.onnx), ports.stored_bytes, other_ports.stored_bytes, [])
-    report = with_outputs(report, files, other.onnx, ports, samples)
-    return with_layers(report, files, other.onnx, ports, samples)
+    report = Report(str(other.path), ports.stored_bytes, other_ports.stored_bytes, [])
+    report = with_outputs(report, files, other.path, ports, samples)
+    return with_layers(report, files, other.path, ports, samples)

@@ -7,12 +7,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from samebits import _core
 from samebits._base.arrays import Array, PathArgument
 from samebits._base.errors import InvalidValueError, ModelError
 from samebits.data.decoder_inputs import is_cache, takes_cache
 from samebits.data.samples import read_samples
-from samebits.hub.model_files import ModelFiles
+from samebits.models.model import Model
 from samebits.quantizer.reports.sentences import CHECKING, FITTING
 from samebits.runtime.session import Port, as_feeds
 
@@ -54,8 +53,9 @@ def chunks(batches: Iterable[Batch], most_tokens: int = _MOST_TOKENS) -> Iterato
 class Ports:
     """A file's inputs, and the outputs that are judged, read without loading the model."""
 
-    def __init__(self, path: Path) -> None:
-        inputs, outputs, self.stored_bytes = _core.describe_file(path)
+    def __init__(self, model: Model) -> None:
+        graph = model.graph()
+        inputs, outputs, self.stored_bytes = graph.inputs(), graph.outputs(), graph.stored_bytes
         self.inputs = [Port(*port) for port in inputs]
         self.is_decoder = takes_cache(self.inputs)
         self.outputs = list(
@@ -66,9 +66,7 @@ class Ports:
 class Samples:
     """The user's data; without any, built-in texts if the model takes texts; or nothing."""
 
-    def __init__(
-        self, data: Data | None, files: ModelFiles, ports: Ports, column: str | None
-    ) -> None:
+    def __init__(self, data: Data | None, files: Model, ports: Ports, column: str | None) -> None:
         if data is None and column is not None:
             raise InvalidValueError(f"column is {column!r}, but there is no data")
         self._data, self._files, self._ports, self._column = data, files, ports, column

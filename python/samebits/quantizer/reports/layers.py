@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits import _core
+from samebits.models.model import Model
 from samebits.quantizer.reports.data import Batch, Ports, samples_in, tokens_in
 from samebits.quantizer.reports.outputs import decibels
 from samebits.quantizer.reports.report import Layer
@@ -52,10 +53,11 @@ def _within_budget(ports: Ports, batches: Sequence[Batch]) -> list[Batch]:
 
 
 def examine_layers(
-    floats: Path, quantized: Path, ports: Ports, batches: Sequence[Batch]
+    floats: Model, quantized: Path, ports: Ports, batches: Sequence[Batch]
 ) -> list[Examined]:
     """For each layer of the float model, in order."""
     found = []
+    graphs = floats.graph(), _core.Graph.read(quantized)
     for (
         site,
         weights,
@@ -66,7 +68,7 @@ def examine_layers(
         effect,
         *outliers,
         uses,
-    ) in _core.layer_errors(floats, quantized, _within_budget(ports, batches), ports.outputs):
+    ) in _core.layer_errors(*graphs, _within_budget(ports, batches), ports.outputs):
         layer = Layer(*site[:3], weights or "unknown", activations or "unknown")
         if weights:
             layer = dataclasses.replace(

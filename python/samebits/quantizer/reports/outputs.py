@@ -11,6 +11,7 @@ import numpy as np
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits._base.errors import ModelError
+from samebits.models.model import Model
 from samebits.quantizer.reports.data import Batch, Ports, chunks, samples_in
 from samebits.quantizer.reports.report import Output
 
@@ -151,9 +152,9 @@ class Tally:
         )
 
 
-def run_file(path: Path, ports: Ports, chunk: list[Batch]) -> list[list[Array]]:
+def run_graph(graph: _core.Graph, ports: Ports, chunk: list[Batch]) -> list[list[Array]]:
     """By output, then by batch. No whole copy of the model is in memory."""
-    return _core.run_layerwise(path, ports.outputs, chunk)
+    return _core.run_layerwise(graph, ports.outputs, chunk)
 
 
 def in_chunks(ports: Ports, batches: Iterable[Batch]) -> Iterator[list[Batch]]:
@@ -161,12 +162,13 @@ def in_chunks(ports: Ports, batches: Iterable[Batch]) -> Iterator[list[Batch]]:
 
 
 def tally_outputs(
-    floats: Path, quantized: Path, ports: Ports, batches: Iterable[Batch]
+    floats: Model, quantized: Path, ports: Ports, batches: Iterable[Batch]
 ) -> Sequence[Tally]:
     """For each output that ever had elements."""
     tallies = [Tally(name) for name in ports.outputs]
     for chunk in in_chunks(ports, batches):
-        results = (run_file(path, ports, chunk) for path in (floats, quantized))
+        graphs = floats.graph(), _core.Graph.read(quantized)
+        results = (run_graph(graph, ports, chunk) for graph in graphs)
         for tally, exact, rounded in zip(tallies, *results, strict=True):
             for arguments in zip(exact, rounded, chunk, strict=True):
                 tally.add(*arguments)

@@ -1,4 +1,4 @@
-"""The part of an export that needs PyTorch. _export.py runs it as a program."""
+"""Exports a transformers or timm checkpoint to ONNX. models/export.py runs this as a program."""
 
 import inspect
 import json
@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 
 from samebits._base.errors import ModelError
 from samebits.data.image_recipe import read_image_recipe
-from samebits.hub.model_files import VOCABULARIES, ModelFiles, weights_in
+from samebits.hub.layout import VOCABULARIES, weights_in
 from samebits.models.export import MESSAGES
+from samebits.models.model import Model
 from samebits.runtime.session import Session
 
 _OPSET = 20
@@ -71,22 +72,22 @@ def _check_complete(missing: list[str]) -> None:
         )
 
 
-def _name_imagenet_classes(files: ModelFiles, classes: int) -> list[str]:
+def _name_imagenet_classes(exported: Model, classes: int) -> list[str]:
     """timm keeps ImageNet's names in its package, where a later run cannot count on them."""
     from timm.data import ImageNetInfo, infer_imagenet_subset
 
-    config = files.config("config.json")
+    config = exported.config()
     settings = config.get("pretrained_cfg", config)
     subset = infer_imagenet_subset({"num_classes": classes})
     is_named = {"label_names", "labels", "id2label"} & {*config, *settings}
     if is_named or not subset or not re.search(r"in\d+k", str(settings.get("tag"))):
         return []
     config["label_names"] = ImageNetInfo(subset).label_descriptions()
-    (files.folder / "config.json").write_text(json.dumps(config, indent=2))
+    (exported.folder / "config.json").write_text(json.dumps(config, indent=2))
     return [f"the model names no labels; by its tag and size they are timm's for {subset}"]
 
 
-def _load_timm(source: Path, files: ModelFiles) -> _Network:
+def _load_timm(source: Path, exported: Model) -> _Network:
     import timm
 
     model = timm.create_model(f"local-dir:{source}", pretrained=False, exportable=True)
@@ -97,11 +98,11 @@ def _load_timm(source: Path, files: ModelFiles) -> _Network:
         ["pixel_values"],
         ["logits" if classes else "features"],
         tuple(model.pretrained_cfg["input_size"]),
-        _name_imagenet_classes(files, classes),
+        _name_imagenet_classes(exported, classes),
     )
 
 
-def _choose_class(config: Any, files: ModelFiles) -> tuple[Any, list[str]]:
+def _choose_class(config: Any, exported: Model) -> tuple[Any, list[str]]:
     import transformers
 
     name = str((config.architectures or [""])[0])
@@ -113,13 +114,13 @@ def _choose_class(config: Any, files: ModelFiles) -> tuple[Any, list[str]]:
             if named is None:
                 raise ModelError(f"transformers has no {name}, and no repository's code is run")
             return named, outputs
-    if named is not None and named.can_generate() and not files.config("modules.json", list):
+    if named is not None and named.can_generate() and not exported.config("modules.json", list):
         raise ModelError(f"{name} generates text; only encoders and classifiers are exported")
     is_encoder = named is not None and name.endswith("EncoderModel")
     return named if is_encoder else transformers.MODEL_MAPPING[type(config)], ["last_hidden_state"]
 
 
-def _text_inputs(model: Any, source: Path, files: ModelFiles) -> list[str]:
+def _text_inputs(model: Any, source: Path, exported: Model) -> list[str]:
     """Also writes tokenizer.json, for a model that has only a vocabulary."""
     from transformers import AutoTokenizer
 
@@ -128,14 +129,14 @@ def _text_inputs(model: Any, source: Path, files: ModelFiles) -> list[str]:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         has_types = has_types and "token_type_ids" in tokenizer.model_input_names
         if not (source / "tokenizer.json").is_file() and tokenizer.is_fast:
-            tokenizer.backend_tokenizer.save(str(files.folder / "tokenizer.json"))
+            tokenizer.backend_tokenizer.save(str(exported.folder / "tokenizer.json"))
     wanted = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
     return [name for name in wanted if name in inspect.signature(model.forward).parameters]
 
 
-def _image_shape(config: Any, files: ModelFiles) -> tuple[int, ...]:
+def _image_shape(config: Any, exported: Model) -> tuple[int, ...]:
     try:
-        recipe = read_image_recipe(files)
+        recipe = read_image_recipe(exported)
     except ModelError:
         recipe = None  # the model still runs on arrays
     size = recipe.crop if recipe else getattr(config, "image_size", None)
@@ -144,10 +145,10 @@ def _image_shape(config: Any, files: ModelFiles) -> tuple[int, ...]:
     return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
 
 
-def _load_transformers(source: Path, files: ModelFiles) -> _Network:
+def _load_transformers(source: Path, exported: Model) -> _Network:
     import transformers
 
-    stated = files.config("config.json")
+    stated = exported.config()
     if stated.get("model_type") not in transformers.CONFIG_MAPPING or "auto_map" in stated:
         raise ModelError(
             f"its model_type, {stated.get('model_type')!r}, needs code that transformers does not "
@@ -160,7 +161,7 @@ def _load_transformers(source: Path, files: ModelFiles) -> _Network:
         {key: value for key, value in stated.items() if "_implementation" not in key}
     )
     config.use_cache, config.return_dict = False, True
-    kind, outputs = _choose_class(config, files)
+    kind, outputs = _choose_class(config, exported)
     model, report = kind.from_pretrained(
         None,
         config=config,
@@ -172,10 +173,10 @@ def _load_transformers(source: Path, files: ModelFiles) -> _Network:
     unused = ("pooler.",) if outputs == ["last_hidden_state"] else ()
     _check_complete([key for key in report["missing_keys"] if not key.startswith(unused)])
     if model.main_input_name == "pixel_values":
-        return _Network(model, ["pixel_values"], outputs, _image_shape(config, files))
+        return _Network(model, ["pixel_values"], outputs, _image_shape(config, exported))
     if model.main_input_name != "input_ids":
         raise ModelError(f"it takes {model.main_input_name}; only texts and images are exported")
-    return _Network(model, _text_inputs(model, source, files), outputs)
+    return _Network(model, _text_inputs(model, source, exported), outputs)
 
 
 def _example(network: _Network, lengths: tuple[int, ...]) -> tuple[Any, ...]:
@@ -238,18 +239,18 @@ def _reason(error: Exception) -> str:
 
 def export_folder(source: Path, folder: Path) -> list[str]:
     """Adds model.onnx to a folder that has the source's configuration. Returns notes."""
-    files = ModelFiles(folder / "model.onnx", folder)
-    is_timm = "architecture" in files.config("config.json")
-    network = (_load_timm if is_timm else _load_transformers)(source, files)
+    exported = Model(folder / "model.onnx", folder)
+    is_timm = "architecture" in exported.config()
+    network = (_load_timm if is_timm else _load_transformers)(source, exported)
     before = set(folder.iterdir())
     reasons = []
     # The tracer is several times faster and names nodes by module, but PyTorch has deprecated it.
     for dynamo in (False, True):
         try:
-            _write(network, files.onnx, dynamo)
-            _check(network, files.onnx)
+            _write(network, exported.path, dynamo)
+            _check(network, exported.path)
         except Exception as error:  # the exporters raise all kinds
-            reasons.append(_reason(error).replace(f"'{files.onnx}'", "the export"))
+            reasons.append(_reason(error).replace(f"'{exported.path}'", "the export"))
             for path in set(folder.iterdir()) - before:
                 path.unlink()
         else:

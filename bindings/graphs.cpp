@@ -1,0 +1,131 @@
+// Graph, which is read from a file or built node by node.
+//
+// In Python a Graph is a LoadedModel, and a value of one is its number. A function that takes a
+// Graph leaves it empty, so that each weight can be freed as soon as it has been packed or
+// quantized. copy() is cheap, because the copy shares the weights.
+#include <nanobind/stl/variant.h>
+
+#include "bindings.h"
+#include "samebits/nodes/builder.h"
+#include "samebits/onnx/onnx.h"
+
+namespace samebits {
+
+namespace {
+
+using namespace nb::literals;
+using Declared = std::vector<DeclaredDim>;
+
+nb::object declared_shape(const Port& port) {
+  if (!port.declared) {
+    return nb::none();
+  }
+  nb::list shape;
+  for (const DeclaredDim& dim : *port.declared) {
+    const auto* name = std::get_if<std::string>(&dim);
+    shape.append(name != nullptr ? text(*name) : nb::cast(dim));
+  }
+  return nb::tuple(shape);
+}
+
+DType dtype_named(std::string_view name) {
+  for (int index = 0; index <= static_cast<int>(DType::kBool); ++index) {
+    if (name_of(static_cast<DType>(index)) == name) {
+      return static_cast<DType>(index);
+    }
+  }
+  throw TypeError("there is no dtype '", name, "'");
+}
+
+ValueId add_input(LoadedModel& model, const std::string& name, std::string_view dtype,
+                  const std::vector<std::variant<int64_t, std::string>>& sizes) {
+  Dims shape;
+  Declared declared;
+  for (const auto& size : sizes) {
+    const auto* symbol = std::get_if<std::string>(&size);
+    shape.push_back(symbol != nullptr ? Dim::named(*symbol) : Dim(std::get<int64_t>(size)));
+    std::visit([&](const auto& given) { declared.emplace_back(given); }, size);
+  }
+  const ValueId value = model.graph.add_value({dtype_named(dtype), shape, {}, {}}, name);
+  model.graph.inputs.push_back({name, value, declared});
+  return value;
+}
+
+void add_output(LoadedModel& model, const std::string& name, ValueId value,
+                const std::optional<Declared>& declared) {
+  model.graph.outputs.push_back({name, value, declared});
+}
+
+ValueId add_constant(LoadedModel& model, const Tensor& tensor, const std::string& name) {
+  model.stored_bytes += tensor.bytes();
+  return GraphBuilder(model.graph).constant(tensor.clone(), name);
+}
+
+ValueId add_weight(LoadedModel& model, const QTensor& stored, const std::string& name,
+                   bool is_transposed) {
+  model.stored_bytes += stored.storage().bytes();
+  return GraphBuilder(model.graph)
+      .weight(std::make_shared<const QTensor>(stored), name, is_transposed);
+}
+
+std::vector<ValueId> add_node(LoadedModel& model, const std::string& op,
+                              const std::vector<ValueId>& inputs,
+                              const std::map<std::string, Attribute>& attributes,
+                              const std::string& name, size_t outputs) {
+  return GraphBuilder(model.graph)
+      .emit({op, name, inputs, {}, Attributes(attributes.begin(), attributes.end())}, outputs);
+}
+
+// None stands for a size that is not a number, and for a rank that is not known.
+std::optional<std::vector<std::optional<int64_t>>> known_shape(const LoadedModel& model,
+                                                               ValueId value) {
+  const std::optional<Dims>& shape = model.graph.values.at(value).shape;
+  if (!shape) {
+    return std::nullopt;
+  }
+  std::vector<std::optional<int64_t>> sizes;
+  for (const Dim& dim : *shape) {
+    sizes.push_back(dim.is_constant() ? std::optional(dim.value()) : std::nullopt);
+  }
+  return sizes;
+}
+
+}  // namespace
+
+nb::list describe_ports(const Graph& graph, const std::vector<Port>& ports) {
+  nb::list described;
+  for (const Port& port : ports) {
+    described.append(nb::make_tuple(text(port.name), name_of(graph.values[port.value].dtype),
+                                    declared_shape(port)));
+  }
+  return described;
+}
+
+void bind_graphs(nb::module_& module) {
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<LoadedModel>(module, "Graph")
+      .def(nb::init<>())
+      .def_static(
+          "read", [](const std::filesystem::path& path) { return read_onnx(path); }, Released())
+      .def(
+          "write",
+          [](const LoadedModel& model, const std::filesystem::path& path) {
+            return write_onnx(model.graph, path);
+          },
+          Released())
+      .def("copy", [](const LoadedModel& model) { return model; })
+      .def_ro("stored_bytes", &LoadedModel::stored_bytes)
+      .def("inputs",
+           [](const LoadedModel& model) { return describe_ports(model.graph, model.graph.inputs); })
+      .def(
+          "outputs",
+          [](const LoadedModel& model) { return describe_ports(model.graph, model.graph.outputs); })
+      .def("add_input", add_input, "name"_a, "dtype"_a, "shape"_a)
+      .def("add_output", add_output, "name"_a, "value"_a, "shape"_a.none())
+      .def("add_constant", add_constant, "array"_a, "name"_a = "")
+      .def("add_weight", add_weight, "stored"_a, "name"_a, "is_transposed"_a = false)
+      .def("add_node", add_node, "op"_a, "inputs"_a, "attributes"_a, "name"_a = "", "outputs"_a = 1)
+      .def("shape", known_shape);
+}
+
+}  // namespace samebits

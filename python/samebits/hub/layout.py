@@ -1,0 +1,62 @@
+"""Which files of a folder make up a model, in the layout that Hugging Face's repositories use."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from samebits._base.errors import ModelError
+
+ONNX_NAMES = ("model.onnx", "onnx/model.onnx")
+# The tokenizer and the configuration. They are data: no code or pickle is ever fetched or copied.
+COMPANIONS = (
+    "config.json",
+    "config_sentence_transformers.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "modules.json",
+    "preprocessor_config.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.txt",
+    "[0-9]*_*/config.json",
+    "[0-9]*_Dense/model.safetensors",
+)
+WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
+# An export makes tokenizer.json from these if the model has none.
+VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model")
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
+    """The files that match, relative to the folder."""
+    return {path.relative_to(folder) for name in patterns for path in folder.glob(name)}
+
+
+def companions_in(folder: Path) -> set[Path]:
+    return matching(folder, COMPANIONS)
+
+
+def weights_in(folder: Path) -> list[Path]:
+    """A checkpoint's safetensors file, or else its shards."""
+    return sorted(folder.glob(WEIGHTS[0])) or sorted(folder.glob(WEIGHTS[1]))
+
+
+def onnx_in(folder: Path, shown: str) -> Path | None:
+    """`shown` stands for the folder in messages."""
+    usual = [folder / name for name in ONNX_NAMES if (folder / name).is_file()]
+    found = usual[:1] or sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
+    if len(found) > 1:
+        names = ", ".join(str(path.relative_to(folder)) for path in found)
+        raise ModelError(f"'{shown}' holds several ONNX files ({names}); name one of them")
+    return found[0] if found else None
+
+
+def configuration_folder(onnx: Path) -> Path:
+    """An ONNX file's configuration is beside it, or above it if the file is in onnx/."""
+    folder = onnx.absolute().parent
+    if folder.name == "onnx":
+        for name in ("tokenizer.json", "preprocessor_config.json", "config.json"):
+            for candidate in (folder.parent, folder):
+                if (candidate / name).is_file():
+                    return candidate
+    return folder
