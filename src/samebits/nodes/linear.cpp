@@ -61,22 +61,26 @@ Prepared prepare_linear(const Call& call) {
   for (size_t layer = 0; layer < call.node.outputs.size(); ++layer) {
     const Tensor& weight = call.input(input_of(layer, kWeight));
     const auto* bias = call.input(input_of(layer, kBias)).data<float>();
-    const int64_t depth = weight.shape()[0];
-    const int64_t columns = weight.shape().back();
+    const Tensor& scale = call.input(input_of(layer, kScale));
+    const InputTiles input{call.node.attributes.integer("tile_size"), scaling_of(call.node)};
+    std::shared_ptr<const PackedWeight> packed;
     if (const int64_t block = setting_of(call.node, "blocks", layer); block > 0) {
-      const TiledWeights tiled{weight, setting_of(call.node, "depths", layer), block,
-                               call.input(input_of(layer, kScale)),
-                               call.input(input_of(layer, kZeroPoint))};
-      layers->emplace_back(call.context, tiled, call.node.attributes.integer("tile_size"),
-                           scaling_of(call.node), bias);
+      const Shape shape{scale.shape()[0], setting_of(call.node, "depths", layer)};
+      const Format& format = weight.count() == shape.count()
+                                 ? format_of(weight.dtype())
+                                 : format_named(weight.dtype() == DType::kInt8 ? "int4" : "uint4");
+      const Quantization tiled = Quantization::as_stored(format, {shape, {0, block}}, scale,
+                                                         call.input(input_of(layer, kZeroPoint)));
+      packed = std::make_shared<PackedWeight>(call.context, QTensor(tiled, weight), 0, input);
     } else if (weight.dtype() == DType::kInt8) {
-      layers->emplace_back(call.context,
-                           WeightView<int8_t>{weight.data<int8_t>(), depth, columns, columns, 1},
-                           call.input(input_of(layer, kScale)).data<float>(), bias);
+      const Quantization by_output =
+          Quantization::as_stored(format_of(DType::kInt8), {weight.shape(), {1, {}}}, scale);
+      packed = std::make_shared<PackedWeight>(call.context, QTensor(by_output, weight), 1, input);
     } else {
-      layers->emplace_back(
-          call.context, WeightView<float>{weight.data<float>(), depth, columns, columns, 1}, bias);
+      packed =
+          std::make_shared<PackedWeight>(call.context, QTensor::of_floats(weight), 1, std::nullopt);
     }
+    layers->emplace_back(packed, bias);
     consumed.insert(consumed.end(), {input_of(layer, kWeight), input_of(layer, kScale),
                                      input_of(layer, kZeroPoint), input_of(layer, kBias)});
   }
@@ -94,7 +98,7 @@ void run_linear(const Call& call) {
   }
   const Tensor& input = call.input(0);
   Linear::run(call.context.pool,
-              {input.data<float>(), input.shape().count(0, input.rank() - 1), scaling_of(call.node),
+              {input.data<float>(), input.shape().count(0, input.rank() - 1),
                call.input(kShift).data<float>(), call.input(kGain).data<float>()},
               targets);
 }

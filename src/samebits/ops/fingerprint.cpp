@@ -30,7 +30,7 @@ void add_products(const Context& context, const Tensor& x, Digest& digest) {
   const QTensor codes = quantize(context, weight, int8);
   digest.add(dequantize(context, codes));
   for (const RowScaling scaling : {RowScaling::kSymmetric, RowScaling::kAffine}) {
-    digest.add(Linear::from_quantized(context, codes, bias)(context.pool, x, scaling));
+    digest.add(Linear::from_quantized(context, codes, bias, scaling)(context.pool, x));
   }
   digest.add(Linear::from_float(context, weight, bias)(context.pool, x));
 }
@@ -41,8 +41,10 @@ void add_int4_products(const Context& context, const Tensor& x, Digest& digest) 
   const Tensor scales = seeded_uniform({kColumns, kGroups}, 8, 1);
   for (const Tensor& scale :
        {scales, as_float32(context, cast(context.pool, scales, DType::kFloat16), "scale")}) {
-    const Linear layer(context, {nibbles, kGroups * kInt4Group, kInt4Group, scale, {}}, kInt4Group,
-                       RowScaling::kSymmetric, nullptr);
+    const Grouping groups({kColumns, kGroups * kInt4Group}, {0, kInt4Group});
+    const QTensor weight(Quantization::as_stored(format_named("int4"), groups, scale), nibbles);
+    const Linear layer(std::make_shared<PackedWeight>(context, weight, 0, InputTiles{kInt4Group}),
+                       nullptr);
     for (const int64_t rows : {int64_t{1}, kRows}) {
       digest.add(layer(context.pool, Tensor(DType::kFloat32, {rows, layer.depth()}, x.data())));
     }

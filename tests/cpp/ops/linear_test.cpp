@@ -60,7 +60,7 @@ void expect_exact(const Tensor& x, const Tensor& weight, const char* dtype = "in
     const Tensor expected = dynamic_linear_by_definition(x, q, bias, scaling);
     on_every_backend([&](const Context& context) {
       EXPECT_TRUE(
-          Linear::from_quantized(context, q, bias)(context.pool, x, scaling).same_bytes(expected))
+          Linear::from_quantized(context, q, bias, scaling)(context.pool, x).same_bytes(expected))
           << x.shape() << weight.shape();
     });
   }

@@ -22,23 +22,8 @@ Tensor zeroed_weights(DType dtype, const Shape& shape) {
 
 }  // namespace
 
-GroupBlock::GroupBlock(const Kernels& kernels, int64_t rows, int64_t depth)
-    : kernels_(kernels), rows_(rows), groups_(depth / kInt4Group) {
-  BlockLayout layout;
-  const auto codes = layout.add<int8_t>(rows * depth);
-  const auto parameters = layout.add<GroupParameters>(rows * groups_);
-  std::byte* scratch = thread_scratch(layout.bytes());
-  codes_ = codes.in(scratch);
-  parameters_ = parameters.in(scratch);
-}
-
-void GroupBlock::quantize_row(int64_t row, const float* x) {
-  kernels_.quantize_groups(x, groups_, codes_ + row * groups_ * kInt4Group,
-                           parameters_ + row * groups_);
-}
-
 Int4Matrix::Int4Matrix(const Context& context, const TiledWeights& weights)
-    : groups_(weights.depth / kInt4Group) {
+    : kernels_(&context.kernels), groups_(weights.depth / kInt4Group) {
   const int64_t panels = ceil_div(weights.rows(), kPanelColumns);
   const Shape by_group{panels, groups_, kPanelColumns};
   const auto* scales = weights.scale.data<float>();
@@ -95,10 +80,10 @@ void Int4Matrix::multiply(const GroupBlock& block, int64_t column, int64_t colum
                           const Epilogue& output) const {
   const int64_t first = column * groups_;
   const bool are_halves = scales_.dtype() == DType::kFloat16;
-  block.kernels_.int4_product({
-      .codes = block.codes_,
-      .parameters = block.parameters_,
-      .rows = block.rows_,
+  kernels_->int4_product({
+      .codes = block.codes,
+      .parameters = block.parameters,
+      .rows = block.rows,
       .groups = groups_,
       .nibbles = nibbles_.data<int32_t>() + first * kColumnWords,
       .half_scales = are_halves ? scales_.data<uint16_t>() + first : nullptr,

@@ -4,20 +4,10 @@
 
 namespace samebits {
 
-// A block of rows, quantized in groups. It lives in the calling thread's scratch memory.
-class GroupBlock {
- public:
-  GroupBlock(const Kernels& kernels, int64_t rows, int64_t depth);
-  void quantize_row(int64_t row, const float* x);
-
- private:
-  friend class Int4Matrix;
-
-  const Kernels& kernels_;
-  int64_t rows_;
-  int64_t groups_;
-  int8_t* codes_;
-  GroupParameters* parameters_;
+struct GroupBlock {
+  int8_t* codes;
+  GroupParameters* parameters;
+  int64_t rows;
 };
 
 class Int4Matrix {
@@ -32,6 +22,7 @@ class Int4Matrix {
  private:
   void pack_column(const TiledWeights& weights, int64_t column);
 
+  const Kernels* kernels_;
   int64_t groups_;
   // Each is [panel][group][...]. Scales are float16 if that loses nothing; zero points may be
   // absent.

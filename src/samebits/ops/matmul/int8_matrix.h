@@ -59,6 +59,7 @@ class CodeBlock {
   static int64_t bytes_for(int64_t rows, int64_t depth);
 
   uint8_t* row(int64_t index) { return own_codes_ + index * stride_; }
+  int64_t depth() const { return depth_; }
   int64_t stride() const { return stride_; }
   RowQuantization& parameters(int64_t index) { return parameters_[index]; }
   // Fills every row from codes that stand `stride` apart; where it can, it reads them in place.
