@@ -59,6 +59,7 @@ lint: build-tests .venv/test.stamp .venv/lint.stamp
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	cp $(BUILD)/bindings/_core.pyi python/samebits/
 	$(BIN)/mypy
 	$(CONFIGURE) -B build/lint -DSAMEBITS_UNITY=OFF -DSAMEBITS_PYTHON=ON -DSAMEBITS_FUZZ=ON \
 	    -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python $(WITH_CLANG)

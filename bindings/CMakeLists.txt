@@ -10,6 +10,10 @@ samebits_set_flags(_core)
 samebits_unite(_core ${binding_sources})
 install(TARGETS _core LIBRARY DESTINATION samebits)
 
+nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi
+                  PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_core.pyi" DESTINATION samebits)
+
 if(SAMEBITS_TESTS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # The same module with the emulated backends added, for tests on a CPU without VNNI.
   nanobind_add_module(core_with_emulation NB_SUPPRESS_WARNINGS $<TARGET_OBJECTS:_core>)

@@ -1,4 +1,4 @@
-// Arrays in and out, by DLPack's description of them.
+// Converts between Python's arrays, as DLPack describes them, and Tensors.
 #include "bindings.h"
 #include "samebits/ops/cast.h"
 #include "samebits/ops/strided.h"

@@ -8,6 +8,8 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "samebits/graph/graph.h"
@@ -25,15 +27,19 @@ Tensor tensor_from_array(const InputArray& array);
 // The array shares the tensor's elements and may change them.
 nb::object array_from_tensor(const Tensor& tensor);
 
-// Names come from files, so they need not be UTF-8.
-inline nb::object text(std::string_view bytes) {
-  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+// Decodes a name that came from a file, and so may not be valid UTF-8.
+inline nb::str text(std::string_view bytes) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
 }
 
-// Each one's name, dtype and declared shape.
-nb::list describe_ports(const Graph& graph, const std::vector<Port>& ports);
+// Each port's name, dtype and declared shape.
+using DescribedShape =
+    nb::typed<nb::tuple, std::optional<std::variant<int64_t, std::string>>, nb::ellipsis>;
+using DescribedPorts =
+    nb::typed<nb::list, std::tuple<std::string, std::string, std::optional<DescribedShape>>>;
+DescribedPorts describe_ports(const Graph& graph, const std::vector<Port>& ports);
 
-// These need the GIL.
+// The threads and the kernels for calls outside a Session. Call these two with the GIL held.
 std::shared_ptr<ThreadPool> eager_pool();
 const Kernels& backend_or_default(const std::optional<std::string>& name);
 
@@ -44,6 +50,19 @@ auto compute(Body body, const std::optional<std::string>& backend = {}) {
   const Context context{backend_or_default(backend), *pool};
   const nb::gil_scoped_release released;
   return body(context);
+}
+
+// Turns function(context, arguments...) into a binding that takes only the arguments, and runs
+// as compute() does. A lambda must capture nothing.
+template <typename Result, typename... Arguments>
+auto with_context(Result (*function)(const Context&, Arguments...)) {
+  return [function](Arguments... arguments) {
+    return compute([&](const Context& context) { return function(context, arguments...); });
+  };
+}
+template <typename Lambda>
+auto with_context(Lambda lambda) {
+  return with_context(+lambda);
 }
 
 void bind_calibration(nb::module_& module);
@@ -64,9 +83,9 @@ namespace nanobind::detail {
 
 template <>
 struct type_caster<samebits::Tensor> {
-  NB_TYPE_CASTER(samebits::Tensor, const_name("numpy.ndarray"))
+  NB_TYPE_CASTER(samebits::Tensor, const_name("numpy.typing.NDArray[typing.Any]"))
 
-  // Arguments have been through samebits._base.arrays, which explains what cannot be converted.
+  // This gives no reason for failing: samebits._base.arrays has already refused bad arguments.
   bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
     samebits::InputArray array;
     try {

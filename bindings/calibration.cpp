@@ -21,7 +21,7 @@ void make_observer(Observer* self, std::string_view dtype, std::optional<int64_t
                        static_cast<float>(min_scale)});
 }
 
-nb::dict describe(const Observer& observer) {
+nb::typed<nb::dict, nb::str, nb::object> describe(const Observer& observer) {
   const ObserverSettings& settings = observer.settings();
   nb::dict described;
   described["dtype"] = settings.type->name;
@@ -37,96 +37,64 @@ void bind_observer(nb::module_& module) {
   nb::class_<Observer>(module, "Observer")
       .def("__init__", make_observer, "dtype"_a, "axis"_a.none(), "tile_size"_a.none(),
            "calibration"_a, "averaging_constant"_a.none(), "min_scale"_a)
-      .def("update",
-           [](Observer& observer, const Tensor& x) {
-             compute([&](const Context& context) { observer.update(context, x); });
-           })
+      .def("update", with_context([](const Context& context, Observer& observer, const Tensor& x) {
+             observer.update(context, x);
+           }))
       .def("merge", &Observer::merge)
       .def("copy", [](const Observer& observer) { return observer; })
-      .def("calibrate",
-           [](const Observer& observer) {
-             const Calibration result =
-                 compute([&](const Context& context) { return observer.calibrate(context); });
-             return nb::make_tuple(result.low, result.high, result.scale, result.zero_point);
-           })
-      .def("quantize",
-           [](const Observer& observer, const Tensor& x) {
-             return compute([&](const Context& context) { return observer.quantize(context, x); });
-           })
+      .def("calibrate", with_context([](const Context& context, const Observer& observer) {
+             const auto [low, high, scale, zero_point] = observer.calibrate(context);
+             return std::tuple(low, high, scale, zero_point);
+           }))
+      .def("quantize", with_context([](const Context& context, const Observer& observer,
+                                       const Tensor& x) { return observer.quantize(context, x); }))
       .def("describe", describe);
 }
 
-std::pair<Tensor, Tensor> as_pair(const RowRanges& ranges) { return {ranges.max, ranges.min}; }
+std::pair<Tensor, Tensor> search_values(const Context& context, const Tensor& x, int64_t numel,
+                                        int64_t n_bins, double ratio, int64_t bit_width) {
+  const RowRanges ranges = choose_qparams_optimized(context, x, numel, {n_bins, ratio, bit_width});
+  return {ranges.max, ranges.min};
+}
+
+std::pair<Tensor, Tensor> search_rows(const Context& context, const Tensor& table, int64_t n_bins,
+                                      double ratio, int64_t bit_width) {
+  const RowRanges ranges = choose_qparams_rowwise(context, table, {n_bins, ratio, bit_width});
+  return {ranges.max, ranges.min};
+}
+
+Tensor look_up_bags(const Context& context, const Tensor& packed, int64_t bits,
+                    const Tensor& indices, const Tensor& offsets, std::string_view mode,
+                    const std::optional<Tensor>& weights, bool include_last_offset) {
+  return embedding_bag(context, packed, bits, indices, offsets,
+                       {mode, weights.value_or(Tensor()), include_last_offset});
+}
 
 void bind_tables(nb::module_& module) {
-  module.def("choose_qparams_optimized",
-             [](const Tensor& x, int64_t numel, int64_t n_bins, double ratio, int64_t bit_width) {
-               return as_pair(compute([&](const Context& context) {
-                 return choose_qparams_optimized(context, x, numel, {n_bins, ratio, bit_width});
-               }));
-             });
-  module.def("choose_qparams_rowwise",
-             [](const Tensor& table, int64_t n_bins, double ratio, int64_t bit_width) {
-               return as_pair(compute([&](const Context& context) {
-                 return choose_qparams_rowwise(context, table, {n_bins, ratio, bit_width});
-               }));
-             });
-  module.def("pack_rowwise",
-             [](const Tensor& table, int64_t bits, std::string_view method, int64_t first_row) {
-               return compute([&](const Context& context) {
-                 return pack_rowwise(context, table, bits, method, first_row);
-               });
-             });
-  module.def("unpack_rowwise", [](const Tensor& packed, int64_t bits) {
-    return compute([&](const Context& context) { return unpack_rowwise(context, packed, bits); });
-  });
-  module.def(
-      "embedding_bag",
-      [](const Tensor& packed, int64_t bits, const Tensor& indices, const Tensor& offsets,
-         std::string_view mode, const std::optional<Tensor>& weights, bool include_last_offset) {
-        return compute([&](const Context& context) {
-          return embedding_bag(context, packed, bits, indices, offsets,
-                               {mode, weights.value_or(Tensor()), include_last_offset});
-        });
-      },
-      "packed"_a, "bits"_a, "indices"_a, "offsets"_a, "mode"_a, "weights"_a.none(),
-      "include_last_offset"_a);
-}
-
-Stored stored_from(nb::handle item) {
-  if (nb::isinstance<QTensor>(item)) {
-    return nb::cast<const QTensor&>(item);
-  }
-  return nb::isinstance<Observer>(item) ? Stored(nb::cast<const Observer&>(item))
-                                        : Stored(nb::cast<Tensor>(item));
-}
-
-nb::object object_from(Stored& item) {
-  return std::visit([](auto& held) { return nb::cast(std::move(held)); }, item);
+  module.def("choose_qparams_optimized", with_context(search_values));
+  module.def("choose_qparams_rowwise", with_context(search_rows));
+  module.def("pack_rowwise", with_context(pack_rowwise));
+  module.def("unpack_rowwise", with_context(unpack_rowwise));
+  module.def("embedding_bag", with_context(look_up_bags), "packed"_a, "bits"_a, "indices"_a,
+             "offsets"_a, "mode"_a, "weights"_a.none(), "include_last_offset"_a);
 }
 
 void bind_files(nb::module_& module) {
-  module.def("save_items", [](const std::map<std::string, nb::object>& objects,
-                              const std::filesystem::path& path) {
-    StoredItems items;
-    for (const auto& [name, object] : objects) {
-      items.emplace(name, stored_from(object));
-    }
-    save_items(items, path);
-  });
+  module.def("save_items", save_items);
   module.def("load_items", [](const std::filesystem::path& path) {
-    nb::dict objects;
+    nb::typed<nb::dict, nb::str, Stored> objects;
     for (auto& [name, item] : load_items(path)) {
-      objects[text(name)] = object_from(item);
+      objects[text(name)] = std::move(item);
     }
     return objects;
   });
-  module.def("item_to_bytes", [](nb::handle item) {
-    const std::string bytes = items_to_bytes({{"item", stored_from(item)}});
+  module.def("item_to_bytes", [](const Stored& item) {
+    const std::string bytes = items_to_bytes({{"item", item}});
     return nb::bytes(bytes.data(), bytes.size());
   });
   module.def("item_from_bytes", [](const nb::bytes& bytes) {
-    return object_from(items_from_bytes({bytes.c_str(), bytes.size()}).at("item"));
+    return nb::borrow<nb::any>(
+        nb::cast(items_from_bytes({bytes.c_str(), bytes.size()}).at("item")));
   });
 }
 

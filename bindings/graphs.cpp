@@ -92,7 +92,7 @@ std::optional<std::vector<std::optional<int64_t>>> known_shape(const LoadedModel
 
 }  // namespace
 
-nb::list describe_ports(const Graph& graph, const std::vector<Port>& ports) {
+DescribedPorts describe_ports(const Graph& graph, const std::vector<Port>& ports) {
   nb::list described;
   for (const Port& port : ports) {
     described.append(nb::make_tuple(text(port.name), name_of(graph.values[port.value].dtype),

@@ -1,4 +1,4 @@
-// Backends, threads, and what they can do.
+// The backends, the threads of eager calls, and measurements of the CPU's peak speed.
 #include "bindings.h"
 #include "samebits/base/cpu.h"
 #include "samebits/kernels/backends.h"
@@ -21,7 +21,8 @@ std::vector<std::string> backend_names() {
   return names;
 }
 
-// The float product's limit, as Kernels::int8_peak gives the other's.
+// Repeats a float product that fits in the cache, and returns the number of operations done. The
+// caller times it, to find the kernel's peak speed. Kernels::int8_peak does the same for int8.
 int64_t float_peak(int64_t rounds) {
   constexpr int64_t kRows = 24;
   constexpr int64_t kDepth = 256;

@@ -11,7 +11,8 @@ namespace {
 
 using namespace nb::literals;
 
-nb::list describe_nodes(const Session& session) {
+nb::typed<nb::list, std::tuple<nb::str, nb::str, nb::str, std::vector<nb::str>, int>>
+describe_nodes(const Session& session) {
   nb::list described;
   for (const Node& node : session.graph().nodes) {
     const NodeSummary summary = summarize(session.graph(), node);
@@ -21,7 +22,8 @@ nb::list describe_nodes(const Session& session) {
   return described;
 }
 
-nb::list describe_near_misses(const Session& session) {
+nb::typed<nb::list, std::tuple<nb::str, nb::str, nb::str>> describe_near_misses(
+    const Session& session) {
   nb::list described;
   for (const NearMiss& miss : session.near_misses()) {
     described.append(nb::make_tuple(miss.pattern, text(miss.node), miss.reason));
@@ -30,7 +32,7 @@ nb::list describe_near_misses(const Session& session) {
 }
 
 // Each one's name, and its oldest and newest opsets.
-nb::list describe_operators() {
+nb::typed<nb::list, std::tuple<nb::str, int, int>> describe_operators() {
   nb::list described;
   for (const std::string& name : supported_operators()) {
     described.append(nb::make_tuple(name, oldest_opset_of(name), onnx::kNewestOpset));
@@ -59,7 +61,8 @@ std::vector<double> time_nodes(Session& session, const Feeds& feeds) {
   return seconds;
 }
 
-nb::list describe_work(const Session& session, const Feeds& feeds) {
+nb::typed<nb::list, std::pair<double, double>> describe_work(const Session& session,
+                                                             const Feeds& feeds) {
   std::vector<Shape> shapes;
   for (const Tensor& input : check_feeds(session.graph(), feeds)) {
     shapes.push_back(input.shape());

@@ -3,13 +3,18 @@
 
 namespace {
 
-void raise(const char* class_name, const std::exception& error) {
+void raise(const char* class_name, const samebits::Error& error) {
+  using namespace nb::literals;
   // Names inside a damaged file need not be UTF-8.
-  const std::string_view text = error.what();
-  const nb::object message =
-      nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
-  PyErr_SetObject(nb::module_::import_("samebits._base.errors").attr(class_name).ptr(),
-                  message.ptr());
+  const auto decoded = [](std::string_view text) {
+    return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+  };
+  const auto& [action, path, node, reason] = error.fields();
+  const nb::object type = nb::module_::import_("samebits._base.errors").attr(class_name);
+  const nb::object raised =
+      type(decoded(error.what()), "action"_a = action, "path"_a = decoded(path),
+           "node"_a = decoded(node), "reason"_a = decoded(reason));
+  PyErr_SetObject(type.ptr(), raised.ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {

@@ -21,7 +21,7 @@ void bind_rules(nb::module_& module) {
       },
       "name"_a, "argument"_a, nb::rv_policy::reference);
   nb::class_<CalibrationMethod>(module, "CalibrationMethod")
-      .def(nb::init<std::string_view>(), "text"_a)
+      .def(nb::init<std::string_view, const std::string&>(), "text"_a, "argument"_a = "calibration")
       .def_prop_ro("text", &CalibrationMethod::text);
   nb::class_<Rule>(module, "Rule")
       .def(nb::init<>())

@@ -1,4 +1,4 @@
-// What comes before and after a task's graph.
+// The steps around a model in a task: preparing images, pooling tokens and scoring classes.
 #include <nanobind/stl/array.h>
 
 #include "bindings.h"
@@ -14,7 +14,7 @@ namespace {
 
 using namespace nb::literals;
 
-// With a session, the work stays within its threads and backend.
+// Like compute(), but on the threads and the backend of the session, if one is given.
 template <typename Body>
 Tensor compute_beside(const Session* session, Body body) {
   if (session == nullptr) {
@@ -52,16 +52,12 @@ Tensor score(const Tensor& logits, const std::string& activation, const Session*
 }  // namespace
 
 void bind_tasks(nb::module_& module) {
-  module.def("bucket_vectors", [](const Tensor& vectors, const Tensor& ranges, bool is_signed) {
-    const BucketedVectors result = compute([&](const Context& context) {
-      return bucket_vectors(context, vectors, ranges, is_signed);
-    });
-    return std::pair(result.codes, result.clipped);
-  });
-  module.def("binarize_vectors", [](const Tensor& vectors, bool is_signed) {
-    return compute(
-        [&](const Context& context) { return binarize_vectors(context, vectors, is_signed); });
-  });
+  module.def("bucket_vectors", with_context([](const Context& context, const Tensor& vectors,
+                                               const Tensor& ranges, bool is_signed) {
+               const auto [codes, clipped] = bucket_vectors(context, vectors, ranges, is_signed);
+               return std::pair(codes, clipped);
+             }));
+  module.def("binarize_vectors", with_context(binarize_vectors));
   module.def("prepare_image", prepare_image_for, "pixels"_a, "recipe"_a, "session"_a.none());
   module.def("pool_tokens", pool, "hidden"_a, "mask"_a, "mode"_a, "session"_a.none() = nb::none());
   module.def("class_scores", score, "logits"_a, "activation"_a, "session"_a.none());

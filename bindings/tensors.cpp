@@ -18,16 +18,18 @@ void bind_qtensor(nb::module_& module) {
       .def(
           "__init__",
           [](Quantization* self, std::string_view dtype, const std::vector<int64_t>& shape,
-             Optional axis, Optional tile_size, const Tensor& scale, const Tensor& zero_point) {
+             Optional axis, Optional tile_size, const Tensor& scale, const Tensor& zero_point,
+             const std::string& prefix) {
             ThreadPool alone(1);
             const Tensor zeros = is_floating(zero_point.dtype())
                                      ? cast(alone, zero_point, DType::kFloat32)
                                      : zero_point;
             new (self)
                 Quantization(integer_format(dtype), Grouping(Shape(shape), {axis, tile_size}),
-                             cast(alone, scale, DType::kFloat32), zeros);
+                             cast(alone, scale, DType::kFloat32), zeros, prefix);
           },
-          "dtype"_a, "shape"_a, "axis"_a.none(), "tile_size"_a.none(), "scale"_a, "zero_point"_a)
+          "dtype"_a, "shape"_a, "axis"_a.none(), "tile_size"_a.none(), "scale"_a, "zero_point"_a,
+          "prefix"_a = "")
       .def_prop_ro("dtype", [](const Quantization& q) { return q.format().name; })
       .def_prop_ro(
           "shape",
@@ -46,38 +48,29 @@ void bind_qtensor(nb::module_& module) {
            })
       .def("reshape", [](const QTensor& q,
                          const std::vector<int64_t>& shape) { return reshape(q, Shape(shape)); })
-      .def("transpose",
-           [](const QTensor& q, const std::vector<int64_t>& order) {
-             return compute(
-                 [&](const Context& context) { return transpose(context, q, Shape(order)); });
-           })
+      .def("transpose", with_context([](const Context& context, const QTensor& q,
+                                        const std::vector<int64_t>& order) {
+             return transpose(context, q, Shape(order));
+           }))
       .def_prop_ro("code_bytes", [](const QTensor& q) { return q.storage().count(); })
       .def("storage", [](const QTensor& q) { return q.storage().clone(); })
       .def("int_repr",
            [](const QTensor& q) { return q.format().is_packed() ? q.codes() : q.codes().clone(); })
-      .def("dequantize", [](const QTensor& q) {
-        return compute([&](const Context& context) { return dequantize(context, q); });
-      });
+      .def("dequantize", with_context(dequantize));
 
-  module.def("quantize", [](const Tensor& x, const Quantization& quantization) {
-    return compute([&](const Context& context) { return quantize(context, x, quantization); });
-  });
+  module.def("quantize",
+             with_context(
+                 nb::overload_cast<const Context&, const Tensor&, const Quantization&>(quantize)));
   module.def("from_storage", [](const Tensor& storage, const Quantization& quantization) {
     return QTensor(quantization, storage.clone());
   });
-  module.def("from_codes", [](const Tensor& codes, const Quantization& quantization) {
-    return compute(
-        [&](const Context& context) { return from_codes(context, codes, quantization); });
-  });
-  module.def(
-      "calibrate_and_quantize",
-      [](const Tensor& x, std::string_view dtype, Optional axis, Optional tile_size,
-         std::string_view calibration) {
-        return compute([&](const Context& context) {
-          return quantize(context, x, integer_format(dtype), {axis, tile_size}, calibration);
-        });
-      },
-      "x"_a, "dtype"_a, "axis"_a.none(), "tile_size"_a.none(), "calibration"_a);
+  module.def("from_codes", with_context(from_codes));
+  module.def("calibrate_and_quantize",
+             with_context([](const Context& context, const Tensor& x, std::string_view dtype,
+                             Optional axis, Optional tile_size, std::string_view calibration) {
+               return quantize(context, x, integer_format(dtype), {axis, tile_size}, calibration);
+             }),
+             "x"_a, "dtype"_a, "axis"_a.none(), "tile_size"_a.none(), "calibration"_a);
 }
 
 Tensor tanh_of(const Context& context, const Tensor& x) {
@@ -95,13 +88,8 @@ Tensor tanh_of(const Context& context, const Tensor& x) {
 void bind_tensors(nb::module_& module) {
   bind_qtensor(module);
   module.def("to_numpy", [](const Tensor& x) { return x.clone(); });
-
-  module.def("normalize_rows", [](const Tensor& x) {
-    return compute([&](const Context& context) { return normalize_rows(context, x); });
-  });
-  module.def("tanh", [](const Tensor& x) {
-    return compute([&](const Context& context) { return tanh_of(context, x); });
-  });
+  module.def("normalize_rows", with_context(normalize_rows));
+  module.def("tanh", with_context(tanh_of));
 }
 
 }  // namespace samebits

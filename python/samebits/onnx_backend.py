@@ -103,7 +103,9 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> _Pre
         try:
             session = Session(path, options.get("threads"), backend=options.get("backend"))
         except ModelError as error:
-            raise ModelError(str(error).replace(f"'{path}'", "the model")) from None
+            if not error.path:
+                raise
+            raise ModelError(f"cannot load the model: {error.reason}") from None
     return _PreparedModel(session)
 
 

@@ -13,24 +13,28 @@ from typing import BinaryIO
 from samebits._base.errors import FileError, InvalidValueError
 
 
+def _reason(error: OSError) -> str:
+    return error.reason if isinstance(error, FileError) else error.strerror or str(error)
+
+
 @contextmanager
 def reading(source: Path) -> Iterator[None]:
+    """Reports any OSError in the block as a failure to read `source`."""
     try:
         yield
     except OSError as error:
-        raise FileError(f"cannot read '{source}': {error.strerror or error}") from None
+        raise FileError.cannot("read", source, _reason(error)) from None
 
 
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
-    """Names `target` in errors, in place of a temporary file."""
+    """Reports a failed write in the block under the name `target`, not a temporary file's."""
     try:
         yield
     except OSError as error:
-        if str(error).startswith("cannot read"):
+        if isinstance(error, FileError) and error.action == "read":
             raise
-        reason = error.strerror or str(error).rpartition("': ")[2]
-        raise FileError(f"cannot write '{target}': {reason}") from None
+        raise FileError.cannot("write", target, _reason(error)) from None
 
 
 @contextmanager
@@ -68,7 +72,7 @@ def sync(file: BinaryIO) -> None:
 
 def check_replaceable(path: Path) -> None:
     if path.exists() and not path.is_file():
-        raise FileError(f"cannot write '{path}': it exists and is not a regular file")
+        raise FileError.cannot("write", path, "it exists and is not a regular file")
 
 
 def check_not_an_input(output: Path, *inputs: Path) -> None:

@@ -174,7 +174,8 @@ class ImageEncoder:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds
             if isinstance(error, OSError) and error.strerror:
-                raise FileError(f"cannot read {name}: {error.strerror}") from None
+                message = f"cannot read {name}: {error.strerror}"
+                raise FileError(message, action="read") from None
             raise InvalidValueError(f"cannot use {name} as an image: {error}") from None
 
     def stack(self, prepared: Sequence[Array]) -> dict[str, Array]:

@@ -172,7 +172,7 @@ def _from_path(
     path: Path, model: Model, inputs: Sequence[Port], column: str | None
 ) -> Iterator[Feeds]:
     if str(path) != "-" and not os.path.exists(path):  # noqa: PTH110 (as in open_model)
-        raise FileError(f"cannot read '{path}': No such file or directory")
+        raise FileError.cannot("read", path, "No such file or directory")
     are_images = path.is_dir() or has_image_suffix(path)
     takes_texts = any(port.name == "input_ids" for port in inputs)
     if path.suffix.lower() in (".npz", ".npy") and not path.is_dir():

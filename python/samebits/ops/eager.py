@@ -1,6 +1,5 @@
 """What the eager operators share: their operands, and the parameters of a quantized result."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +7,9 @@ import numpy as np
 
 from samebits import _core
 from samebits._base.arrays import Array, as_floats, as_int
-from samebits._base.errors import Error, InvalidTypeError, InvalidValueError, ModelError
+from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
 from samebits.tensor.parameters import make_quantization
 from samebits.tensor.qtensor import QTensor
-
-_NODE_IN_MESSAGE = re.compile(r"^(the model is not valid: )?in a \w+ node, ")
 
 
 def as_operand(value: Any, name: str) -> Array | QTensor:
@@ -52,10 +49,7 @@ def output_parameters(
         dtype = x.dtype if isinstance(x, QTensor) else "uint8"
     elif dtype not in ("uint8", "int8"):
         raise InvalidValueError(f"output_dtype is {dtype!r}; it must be 'uint8' or 'int8'")
-    try:
-        return make_quantization(dtype, (), scale, zero_point)
-    except Error as error:
-        raise type(error)(re.sub("^(?=scale|zero_point)", "output_", str(error))) from None
+    return make_quantization(dtype, (), scale, zero_point, prefix="output_")
 
 
 def run_operator(
@@ -69,5 +63,5 @@ def run_operator(
     try:
         result = _core.run_eagerly(op, cores, attributes, output)
     except (InvalidValueError, ModelError) as error:
-        raise InvalidValueError(_NODE_IN_MESSAGE.sub("", str(error))) from None
+        raise InvalidValueError(error.reason) from None  # the caller knows of no model or node
     return result if output is None else QTensor(result)

@@ -59,7 +59,7 @@ def read_rules(path: Path) -> list[Rule]:
     tables = content.get("rule")
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise InvalidValueError(f"'{path}' has no rule; each one starts with a line [[rule]]")
-    return [_rule(table, f"rule {number} of '{path}'") for number, table in enumerate(tables, 1)]
+    return [_rule(table, f"rules[{index}] of '{path}'") for index, table in enumerate(tables)]
 
 
 def _toml(value: Any) -> str:

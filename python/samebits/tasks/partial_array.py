@@ -108,7 +108,7 @@ class PartialArray:
 def _locked(folder: Path) -> Iterator[BinaryIO]:
     folder.mkdir(parents=True, exist_ok=True)
     if foreign := sorted({path.name for path in folder.iterdir()} - {_ROWS, _STATE, _NEXT_STATE}):
-        raise FileError(f"cannot write '{folder}': it holds '{foreign[0]}', which is not ours")
+        raise FileError.cannot("write", folder, f"it holds '{foreign[0]}', which is not ours")
     (folder / _ROWS).touch()
     file = (folder / _ROWS).open("r+b")
     try:
@@ -119,7 +119,7 @@ def _locked(folder: Path) -> Iterator[BinaryIO]:
         except (BlockingIOError, FileNotFoundError):
             is_ours = False
         if not is_ours:
-            raise FileError(f"cannot write '{folder}': another run is writing it")
+            raise FileError.cannot("write", folder, "another run is writing it")
         yield file
     finally:
         with suppress(OSError):  # whatever counts was synced; a full disk would fail again here

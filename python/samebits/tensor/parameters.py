@@ -28,12 +28,15 @@ def make_quantization(
     zero_point: Any,
     axis: int | None = None,
     tile_size: int | None = None,
+    prefix: str = "",
 ) -> _core.Quantization:
+    """Errors put `prefix` before the names "scale" and "zero_point"."""
     return _core.Quantization(
         as_text(dtype, "dtype"),
         shape,
         as_optional_int(axis, "axis"),
         as_optional_int(tile_size, "tile_size"),
-        _as_parameter(scale, "scale"),
-        _as_parameter(zero_point, "zero_point"),
+        _as_parameter(scale, f"{prefix}scale"),
+        _as_parameter(zero_point, f"{prefix}zero_point"),
+        prefix,
     )

@@ -8,7 +8,7 @@
 namespace samebits {
 
 #if defined(__x86_64__)
-// Each includes the operating system's support for the registers, and FMA and F16C.
+// Each check also requires FMA, F16C, and an operating system that saves the vector registers.
 bool cpu_has_avx2();
 bool cpu_has_avxvnni();
 bool cpu_has_avx512vnni();
@@ -23,7 +23,7 @@ std::string cpu_name();
 // up. `root` stands for "/", so that a test can describe a container.
 std::optional<int> cpu_quota(const std::filesystem::path& root = "/");
 
-// The CPUs in the affinity mask, capped by the quota.
+// The number of CPUs in the process's affinity mask, capped by cpu_quota().
 int available_cpus();
 
 // The machine's memory in bytes, capped by the limits of the process's control groups.

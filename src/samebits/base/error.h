@@ -1,5 +1,5 @@
-// Every failure that a caller can cause is one of these. A message names the value, the cause and
-// what is allowed, because the command line prints it and nothing else.
+// The exceptions for every failure that a caller can cause. A message names the value, the cause
+// and what is allowed, because the command line prints the message and nothing else.
 #pragma once
 #include <sstream>
 #include <stdexcept>
@@ -25,11 +25,38 @@ std::string join(const Range& items, const char* separator = ", ") {
   return text.str();
 }
 
+// The parts of the message "cannot <action> '<path>': in <node>, <reason>". A part that does not
+// apply is empty. Code that words an error differently reads these, and never parses a message.
+struct ErrorFields {
+  std::string action = {};  // "read", "write" or "load"
+  std::string path = {};
+  std::string node = {};  // as Node::label() describes it
+  std::string reason = {};
+};
+
 class Error : public std::runtime_error {
  public:
+  // The arguments are printed one after another, to make the reason.
   template <typename... Parts>
   explicit Error(const std::string& first, const Parts&... rest)
-      : std::runtime_error(concat(first, rest...)) {}
+      : Error(ErrorFields{.reason = concat(first, rest...)}) {}
+  explicit Error(const ErrorFields& fields) : Error(fields, message_of(fields)) {}
+  Error(ErrorFields fields, const std::string& message)
+      : std::runtime_error(message), fields_(std::move(fields)) {}
+
+  const ErrorFields& fields() const { return fields_; }
+  // The fields of an error that reports this one as having arisen in a node, or in a file.
+  ErrorFields in_node(const std::string& node) const { return {.node = node, .reason = what()}; }
+  ErrorFields in_file(const std::string& path) const { return {"load", path, "", what()}; }
+
+ private:
+  static std::string message_of(const ErrorFields& fields) {
+    const auto& [action, path, node, reason] = fields;
+    return (action.empty() ? "" : "cannot " + action + " '" + path + "': ") +
+           (node.empty() ? "" : "in " + node + ", ") + reason;
+  }
+
+  ErrorFields fields_;
 };
 
 // An argument has the right type and a wrong value.

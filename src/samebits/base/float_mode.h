@@ -1,5 +1,6 @@
-// A host library may have switched denormals off or changed the rounding direction. Every entry
-// into the core, and every worker, holds one of these so that it cannot change a result.
+// Another library in the process may have switched denormals off or changed the rounding direction,
+// which would change results. A StandardFloatMode sets IEEE's defaults on its thread for as long as
+// it exists. Every entry into the core holds one, and so does every worker thread.
 #pragma once
 #include <cstdint>
 

@@ -1,4 +1,5 @@
-// A fork copies only the thread that calls it, so whatever another thread held stays held.
+// Surviving fork(). The child has only the thread that called fork(), so a lock that another thread
+// held at that moment would stay locked in the child for ever.
 #pragma once
 
 #include <mutex>
@@ -8,7 +9,7 @@ namespace samebits {
 // Counts the forks that led to this process.
 int fork_generation();
 
-// One lock for the whole process, which a fork waits for. Hold it for moments only.
+// One lock for the whole process. fork() waits until the lock is free, so hold it only briefly.
 std::mutex& fork_safe_mutex();
 
 }  // namespace samebits

@@ -30,7 +30,7 @@ inline uint16_t half_from_float(float value) {
     half = 0x7C00;
   } else if (magnitude >= std::bit_cast<uint32_t>(0x1p-14F)) {
     half = (magnitude - (112U << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
-  } else {  // beside 0.5 a float's last bit is 2^-24, the spacing of subnormal halves
+  } else {  // subnormal: adding 0.5 rounds to a multiple of 2^-24, the spacing of such halves
     half = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
            std::bit_cast<uint32_t>(0.5F);
   }

@@ -8,7 +8,7 @@ namespace samebits {
 
 inline constexpr int64_t kAlignment = 64;
 
-// Counts bytes against memory_limit() for as long as it exists.
+// The bytes added to a MemoryCharge count against memory_limit() until the charge is destroyed.
 class MemoryCharge {
  public:
   MemoryCharge() = default;
@@ -32,7 +32,7 @@ std::shared_ptr<std::byte> allocate(int64_t bytes);
 // A block that is reused from call to call, so that a steady workload allocates nothing.
 class ReusedBuffer {
  public:
-  // The contents do not survive. The block shrinks again once a peak has clearly passed.
+  // Earlier contents are lost. The block shrinks when a request is far smaller than its capacity.
   std::byte* reserve(int64_t bytes);
 
  private:

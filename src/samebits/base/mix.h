@@ -1,4 +1,4 @@
-// The source of counter-based random numbers.
+// A hash that turns a counter into a random number, which then depends on no order of calls.
 #pragma once
 #include <cstdint>
 

@@ -1,5 +1,6 @@
-// Training asks for the same large blocks at every step. The C library gives such blocks back to
-// the system as they are freed, and faulting their pages in again costs a fifth of a step.
+// Keeps freed blocks of memory for reuse. Training asks for the same large blocks at every step.
+// The C library gives such blocks back to the system as they are freed, and faulting their pages
+// in again would cost a fifth of a step.
 #pragma once
 #include <cstddef>
 #include <cstdint>
@@ -7,8 +8,8 @@
 
 namespace samebits {
 
-// While one exists, the large blocks that its thread allocates are kept for reuse when they are
-// freed, whoever frees them. The process keeps at most 64 MiB in this way.
+// While a RecyclingScope exists, the large blocks that its thread allocates are marked to be kept
+// when any thread frees them. The process keeps at most 64 MiB in this way.
 class RecyclingScope {
  public:
   RecyclingScope();
@@ -20,7 +21,7 @@ class RecyclingScope {
   bool was_recycling_;
 };
 
-// For allocate(): a kept block of this size, or else one from `fresh`.
+// Returns a kept block of this size, or else a new one from `fresh`. Only allocate() calls this.
 std::shared_ptr<std::byte> recycled_or(std::shared_ptr<std::byte> (*fresh)(int64_t), int64_t bytes);
 
 }  // namespace samebits

@@ -1,5 +1,5 @@
-// A run reads all of a model's packed weights in order. Most layers are smaller than a huge page,
-// so they get huge pages, and a run few TLB misses, only if they lie side by side.
+// Allocates a model's packed weights side by side, in large blocks called slabs. Most layers are
+// smaller than a huge page, so they can use huge pages, which spare TLB misses, only by sharing.
 #pragma once
 #include <cstddef>
 #include <cstdint>
@@ -9,8 +9,8 @@ namespace samebits {
 
 class Slab;
 
-// While one exists, allocate_weights() on its thread cuts blocks from shared slabs. A slab is freed
-// with its last block, so a scope is for blocks that live equally long.
+// While a SlabScope exists, allocate_weights() on its thread cuts blocks from shared slabs. A slab
+// is freed with its last block, so use one scope for blocks that live equally long.
 class SlabScope {
  public:
   SlabScope();

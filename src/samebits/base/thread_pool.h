@@ -43,7 +43,7 @@ class ThreadPool {
   void abandon_crew_after_fork();
 
   int threads_;
-  // The fork generation in which a job is running: a child does not wait for its parent's.
+  // The fork_generation() of the running job, so that a child can tell a job of its parent's.
   std::atomic<int> busy_in_ = kIdle;
   std::unique_ptr<Crew> crew_;
 };

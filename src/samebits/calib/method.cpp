@@ -89,7 +89,8 @@ double number_in(const std::string& field) {
 
 }  // namespace
 
-CalibrationMethod::CalibrationMethod(std::string_view text) : text_(text) {
+CalibrationMethod::CalibrationMethod(std::string_view text, const std::string& argument)
+    : text_(text) {
   const StandardFloatMode mode;
   const std::vector<std::string> fields = fields_of(text);
   const auto* found = std::find_if(kMethods.begin(), kMethods.end(), [&](const Definition& method) {
@@ -99,12 +100,12 @@ CalibrationMethod::CalibrationMethod(std::string_view text) : text_(text) {
     std::vector<std::string_view> names(kMethods.size());
     std::transform(kMethods.begin(), kMethods.end(), names.begin(),
                    [](const Definition& method) { return method.name; });
-    throw ValueError("calibration is '", text, "'; the methods are ", join(names));
+    throw ValueError(argument, " is '", text, "'; the methods are ", join(names));
   }
   definition_ = found;
   std::transform(fields.begin() + 1, fields.end(), std::back_inserter(numbers_), number_in);
   if (!found->accepts(numbers_)) {
-    throw ValueError("calibration is '", text, "'; it must be ", found->usage);
+    throw ValueError(argument, " is '", text, "'; it must be ", found->usage);
   }
 }
 

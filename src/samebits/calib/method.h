@@ -34,8 +34,8 @@ class CalibrationMethod {
  public:
   struct Definition;
 
-  // Throws ValueError, with the grammar, if the text does not follow it.
-  explicit CalibrationMethod(std::string_view text);
+  // Throws ValueError if the text does not follow the grammar. The message calls it `argument`.
+  explicit CalibrationMethod(std::string_view text, const std::string& argument = "calibration");
 
   const std::string& text() const { return text_; }
   Needs needs() const;

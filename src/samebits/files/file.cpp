@@ -34,7 +34,7 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) {
-    throw FileError("cannot read '", path.string(), "': ", last_error());
+    throw FileError({.action = "read", .path = path, .reason = last_error()});
   }
   struct stat status {};
   std::string problem;
@@ -50,7 +50,7 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   }
   close(descriptor);
   if (!problem.empty()) {
-    throw FileError("cannot read '", path.string(), "': ", problem);
+    throw FileError({.action = "read", .path = path, .reason = problem});
   }
 }
 
@@ -83,7 +83,8 @@ AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
   std::error_code ignored;
   const auto status = std::filesystem::status(path_, ignored);
   if (std::filesystem::exists(status) && !std::filesystem::is_regular_file(status)) {
-    throw FileError("cannot write '", path_.string(), "': it exists and is not a regular file");
+    throw FileError(
+        {.action = "write", .path = path_, .reason = "it exists and is not a regular file"});
   }
   for (int attempt = 0; descriptor_ < 0; ++attempt) {
     temporary_ = path_.parent_path() / concat(".samebits-", getpid(), '-', attempt, ".partial");
@@ -132,7 +133,7 @@ void AtomicFile::commit() {
 
 void AtomicFile::fail() const {
   const std::string reason = last_error();
-  throw FileError("cannot write '", path_.string(), "': ", reason);
+  throw FileError({.action = "write", .path = path_, .reason = reason});
 }
 
 }  // namespace samebits

@@ -92,7 +92,7 @@ Safetensors map_safetensors(const std::filesystem::path& path) {
   try {
     return parse(file->bytes(), file.get());
   } catch (const Error& error) {
-    throw ValueError("cannot load '", path.string(), "': ", error.what());
+    throw ValueError(error.in_file(path));
   }
 }
 

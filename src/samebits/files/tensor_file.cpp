@@ -229,7 +229,7 @@ StoredItems load_items(const std::filesystem::path& path) {
   try {
     return items_from_bytes(file.bytes());
   } catch (const Error& error) {
-    throw ValueError("cannot load '", path.string(), "': ", error.what());
+    throw ValueError(error.in_file(path));
   }
 }
 

@@ -9,7 +9,7 @@ namespace samebits {
 
 namespace {
 
-std::string element_name(const char* name, const Tensor& tensor, int64_t index) {
+std::string element_name(const std::string& name, const Tensor& tensor, int64_t index) {
   if (tensor.rank() == 2) {
     return concat(name, Shape{index / tensor.shape()[1], index % tensor.shape()[1]});
   }
@@ -27,7 +27,7 @@ Shape without_ones(const Shape& shape) {
   return result;
 }
 
-Tensor shaped_for(const Grouping& grouping, const char* name, const Tensor& parameter) {
+Tensor shaped_for(const Grouping& grouping, const std::string& name, const Tensor& parameter) {
   const Shape wanted = grouping.parameter_shape();
   if (without_ones(parameter.shape()) == without_ones(wanted)) {
     return parameter.reshaped(wanted);
@@ -39,27 +39,28 @@ Tensor shaped_for(const Grouping& grouping, const char* name, const Tensor& para
                    wanted.rank() == 0 ? "a single one" : concat("shape ", wanted));
 }
 
-Tensor checked_scale(const Grouping& grouping, const Tensor& given) {
+Tensor checked_scale(const Grouping& grouping, const std::string& name, const Tensor& given) {
   if (given.dtype() != DType::kFloat32) {
-    throw TypeError("scale is ", given.dtype(), "; it must be float32");
+    throw TypeError(name, " is ", given.dtype(), "; it must be float32");
   }
-  Tensor scale = shaped_for(grouping, "scale", given).clone();
+  Tensor scale = shaped_for(grouping, name, given).clone();
   for (int64_t i = 0; i < scale.count(); ++i) {
     const float value = scale.data<float>()[i];
     if (!(value > 0) || !std::isfinite(value) || !std::isfinite(1 / value)) {
-      throw ValueError(element_name("scale", scale, i), " is ", value,
+      throw ValueError(element_name(name, scale, i), " is ", value,
                        " in float32; it must be positive and finite, and so must its inverse");
     }
   }
   return scale;
 }
 
-Tensor checked_zero_point(const Format& format, const Grouping& grouping, const Tensor& given) {
+Tensor checked_zero_point(const Format& format, const Grouping& grouping, const std::string& name,
+                          const Tensor& given) {
   const bool shared = given.rank() == 0;
-  const Tensor source = shared ? given : shaped_for(grouping, "zero_point", given);
+  const Tensor source = shared ? given : shaped_for(grouping, name, given);
   const bool is_float = given.dtype() == DType::kFloat32;
   if (!is_float && !is_integer(given.dtype())) {
-    throw TypeError("zero_point is ", given.dtype(), "; it must hold integers or float32");
+    throw TypeError(name, " is ", given.dtype(), "; it must hold integers or float32");
   }
   Tensor result(is_float ? DType::kFloat32 : DType::kInt32, grouping.parameter_shape());
   for (int64_t i = 0; i < result.count(); ++i) {
@@ -67,16 +68,15 @@ Tensor checked_zero_point(const Format& format, const Grouping& grouping, const 
     if (is_float) {
       const float value = source.data<float>()[at];
       if (!std::isfinite(value)) {
-        throw ValueError(element_name("zero_point", source, at), " is ", value,
-                         "; it must be finite");
+        throw ValueError(element_name(name, source, at), " is ", value, "; it must be finite");
       }
       result.data<float>()[i] = value;
       continue;
     }
     const int64_t value = source.integer_at(at);
     if (value < format.lowest || value > format.highest) {
-      throw ValueError(element_name("zero_point", source, at), " is ", value, ", outside ",
-                       format.name, "'s range of ", format.lowest, " to ", format.highest);
+      throw ValueError(element_name(name, source, at), " is ", value, ", outside ", format.name,
+                       "'s range of ", format.lowest, " to ", format.highest);
     }
     result.data<int32_t>()[i] = static_cast<int32_t>(value);
   }
@@ -91,11 +91,11 @@ Tensor view_of(const Tensor& tensor, DType dtype, const Shape& shape, int64_t of
 }  // namespace
 
 Quantization::Quantization(const Format& format, const Grouping& grouping, const Tensor& scale,
-                           const Tensor& zero_point)
+                           const Tensor& zero_point, const std::string& prefix)
     : Quantization(format, grouping) {
   const StandardFloatMode mode;
-  scale_ = checked_scale(grouping, scale);
-  zero_point_ = checked_zero_point(format, grouping, zero_point);
+  scale_ = checked_scale(grouping, prefix + "scale", scale);
+  zero_point_ = checked_zero_point(format, grouping, prefix + "zero_point", zero_point);
 }
 
 Quantization Quantization::as_stored(const Format& format, const Grouping& grouping,

@@ -11,9 +11,10 @@ class Quantization {
  public:
   // For a caller's parameters, which are checked and copied. `scale` is float32 and positive.
   // `zero_point` holds integers, or float32 for PyTorch's float zero points; a single one serves
-  // every group. Afterwards it is int32 or float32, of the scale's shape.
+  // every group. Afterwards it is int32 or float32, of the scale's shape. Errors put `prefix`
+  // before the two names, as in "output_scale".
   Quantization(const Format& format, const Grouping& grouping, const Tensor& scale,
-               const Tensor& zero_point);
+               const Tensor& zero_point, const std::string& prefix = "");
   // For a model's weights, whose parameters are kept as small as they come and may have any value.
   // Each has an element for each group: a scale of any floating dtype, and a zero point of any
   // integer one. No zero points means 0, and a plain format has no scales either.

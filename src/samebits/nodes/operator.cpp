@@ -128,7 +128,7 @@ std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo
     }
     return std::move(inference.outputs);
   } catch (const Error& error) {
-    throw ValueError("in ", node.label(), ", ", error.what());
+    throw ValueError(error.in_node(node.label()));
   }
 }
 
@@ -141,9 +141,10 @@ void run_operator(const Operator& op, const Call& call) {
   try {
     op.run(call);
   } catch (const Error& error) {
-    throw ValueError("in ", call.node.label(), ", ", error.what());
+    throw ValueError(error.in_node(call.node.label()));
   } catch (const std::bad_alloc&) {
-    throw ValueError("in ", call.node.label(), ", the system has no more memory for the process");
+    throw ValueError(
+        {.node = call.node.label(), .reason = "the system has no more memory for the process"});
   }
 }
 

@@ -432,9 +432,9 @@ LoadedModel read_onnx(const std::filesystem::path& path) {
     Importer(model, loaded.graph, reading).import();
     return loaded;
   } catch (const FileError& error) {
-    throw ModelError(error.what());
+    throw ModelError(error.fields());
   } catch (const std::runtime_error& error) {
-    throw ModelError("cannot load '", path.string(), "': ", error.what());
+    throw ModelError({.action = "load", .path = path, .reason = error.what()});
   }
 }
 

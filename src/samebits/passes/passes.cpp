@@ -19,7 +19,7 @@ std::vector<NearMiss> rewrite(const Context& context, Graph& graph,
   try {
     return Rewriter::apply(context, graph, rules);
   } catch (const ValueError& error) {
-    throw ModelError("the model is not valid: ", error.what());
+    throw ModelError(error.fields(), concat("the model is not valid: ", error.what()));
   }
 }
 

@@ -131,7 +131,7 @@ void Bodies::run(const Node& node, const Step& step, std::vector<Tensor>& values
                                         : outputs[index].reshaped(step.outputs[index].shape);
     }
   } catch (const Error& error) {
-    throw ValueError("in ", node.label(), ", ", error.what());
+    throw ValueError(error.in_node(node.label()));
   }
 }
 

@@ -24,7 +24,7 @@ enum class DType : uint8_t {
   kBool
 };
 
-// NumPy's name.
+// The name that NumPy gives the type.
 std::string_view name_of(DType dtype);
 int64_t size_of(DType dtype);
 bool is_floating(DType dtype);

@@ -32,7 +32,7 @@ class Shape {
   // The number of elements. Throws if a size is negative or the product passes kMostElements.
   int64_t count() const;
   int64_t count(int first, int last) const { return slice(first, last).count(); }
-  // Row-major, in elements.
+  // The strides of a row-major array of this shape, in elements.
   Shape strides() const;
 
   bool operator==(const Shape& other) const;

@@ -14,9 +14,9 @@ class Tensor {
  public:
   // No tensor at all, as for an optional argument that was left out.
   Tensor() = default;
-  // Uninitialised elements.
+  // Allocates the elements, and leaves them uninitialised.
   Tensor(DType dtype, const Shape& shape);
-  // Elements that live elsewhere, aligned for their type. `owner`, if any, keeps them alive.
+  // Borrows elements, which must be aligned for their type. `owner`, if any, keeps them alive.
   Tensor(DType dtype, const Shape& shape, const void* data, std::shared_ptr<const void> owner = {});
 
   static Tensor zeros(DType dtype, const Shape& shape);

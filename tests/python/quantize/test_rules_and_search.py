@@ -34,11 +34,14 @@ def test_a_rules_file_from_windows_reads_the_same(save, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("[[rule]]\nweight_type = 'int8'", "rule 1 .* 'weight_type'; did you mean 'weight_qtype'"),
+        (
+            "[[rule]]\nweight_type = 'int8'",
+            r"rules\[0] .* 'weight_type'; did you mean 'weight_qtype'",
+        ),
         ("[[rules]]", "unknown key 'rules'; did you mean 'rule'"),
         ("", r"starts with a line \[\[rule\]\]"),
         ("[[rule]\n", "not a TOML file"),
-        ("[[rule]]\ntile_size = 'big'", "in rule 1 .*tile_size is 'big'"),
+        ("[[rule]]\ntile_size = 'big'", r"in rules\[0] .*tile_size is 'big'"),
         ("[[rule]]\nmodule_path = 'mid'", "for the rest.*'first', 'middle', 'last'"),
         ("[[rule]]\nop_names = ['conv']", "matches nothing: op_names leaves out .*: linear"),
         ("[[rule]]\nmodule_path = '*mid*'", r"not a regular expression.*write \.\* for any text"),
