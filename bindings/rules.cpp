@@ -12,7 +12,10 @@ void bind_rules(nb::module_& module) {
       .def_ro("lowest", &Format::lowest)
       .def_ro("highest", &Format::highest)
       .def_ro("group_size", &Format::group_size)
-      .def_prop_ro("is_integer", &Format::is_integer);
+      .def_prop_ro("is_integer", &Format::is_integer)
+      .def_prop_ro("largest", [](const Format& format) {
+        return format.table != nullptr ? format.table->largest : static_cast<float>(format.highest);
+      });
   // A rule's formats are those of at most 8 bits.
   module.def(
       "rule_format",
@@ -22,7 +25,10 @@ void bind_rules(nb::module_& module) {
       "name"_a, "argument"_a, nb::rv_policy::reference);
   nb::class_<CalibrationMethod>(module, "CalibrationMethod")
       .def(nb::init<std::string_view, const std::string&>(), "text"_a, "argument"_a = "calibration")
-      .def_prop_ro("text", &CalibrationMethod::text);
+      .def_prop_ro("text", &CalibrationMethod::text)
+      .def_prop_ro("name", &CalibrationMethod::name)
+      .def_prop_ro("numbers", &CalibrationMethod::numbers)
+      .def_prop_ro("factor", &CalibrationMethod::factor);
   nb::class_<Rule>(module, "Rule")
       .def(nb::init<>())
       .def_rw("weight_qtype", &Rule::weight_format, nb::for_setter("format"_a.none()))

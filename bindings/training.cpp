@@ -15,19 +15,10 @@ using namespace nb::literals;
 using Sizes = std::vector<int64_t>;
 using MaybeTensor = std::optional<Tensor>;
 // Values, scale, zero point and mask.
-using Saved = std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor>;
-using Forward = std::tuple<Tensor, Saved, Saved>;
+using Saved = std::tuple<Tensor, MaybeTensor, MaybeTensor, MaybeTensor>;
+using Forward = std::tuple<Tensor, std::optional<Saved>, std::optional<Saved>>;
 
-void make_recipe(Recipe* self, const std::optional<std::string>& type, std::string_view method,
-                 int64_t tile_size, bool channelwise, bool keeps_mask,
-                 const std::optional<std::pair<float, float>>& range) {
-  Recipe recipe{type ? &CodeFormat::named(*type) : nullptr, CalibrationMethod(method), tile_size,
-                channelwise, keeps_mask};
-  if (type && range) {
-    recipe.fix_range(range->first, range->second);
-  }
-  new (self) Recipe(std::move(recipe));
-}
+Side side_of(int number) { return number == 0 ? Side::kLhs : Side::kRhs; }
 
 // Each axis lists the members of WindowAxis in order.
 void make_geometry(ConvGeometry* self, int64_t samples, const std::vector<Sizes>& axes,
@@ -43,26 +34,32 @@ void make_geometry(ConvGeometry* self, int64_t samples, const std::vector<Sizes>
   new (self) ConvGeometry{window, static_cast<int>(axes.size()), channels, outputs, groups};
 }
 
-void make_backward(BackwardPass* self, int side, const Sizes& shape, const MaybeTensor& mask,
-                   const Tensor& output_gradient, const Recipe& other_recipe, const Tensor& values,
-                   const MaybeTensor& scale, const MaybeTensor& zero_point, const Recipe& recipe,
+// `saved` is the other side's operand, with this side's mask.
+void make_backward(BackwardPass* self, const Rule& rule, int side, const Sizes& shape,
+                   const Tensor& output_gradient, const Saved& saved,
                    const std::optional<std::vector<int32_t>>& key) {
-  new (self) BackwardPass{
-      side == 0 ? Side::kLhs : Side::kRhs,
-      Shape(shape),
-      mask.value_or(Tensor()),
-      output_gradient,
-      {values, other_recipe.format, scale.value_or(Tensor()), zero_point.value_or(Tensor())},
-      recipe,
-      key ? std::optional(noise_key(*key, side)) : std::nullopt};
+  const auto& [values, scale, zero_point, mask] = saved;
+  const Format* format = side_of(side) == Side::kLhs ? rule.weight_format : rule.act_format;
+  new (self) BackwardPass{rule,
+                          side_of(side),
+                          Shape(shape),
+                          mask.value_or(Tensor()),
+                          output_gradient,
+                          format != nullptr && scale && zero_point
+                              ? byte_codes(*format, values, *scale, *zero_point)
+                              : QTensor::of_floats(values),
+                          key ? std::optional(noise_key(*key, side)) : std::nullopt};
 }
 
-Saved saved_of(const Operand& operand) {
-  if (operand.format == nullptr) {
-    return {};
+// Scales and zero points are [rows, tiles], also where a row is one tile.
+std::optional<Saved> saved_of(const Operand& operand) {
+  const QTensor& q = operand.values;
+  if (q.format().is_plain()) {
+    return std::nullopt;
   }
-  return {operand.values, operand.scale, operand.zero_point,
-          operand.mask ? MaybeTensor(operand.mask) : std::nullopt};
+  const Shape groups = q.scale().rank() == 2 ? q.scale().shape() : Shape{q.shape()[0], 1};
+  return Saved{q.codes(), q.scale().reshaped(groups), q.zero_point().reshaped(groups),
+               operand.mask ? MaybeTensor(operand.mask) : std::nullopt};
 }
 
 Forward results_of(const ForwardPass& pass) {
@@ -70,15 +67,27 @@ Forward results_of(const ForwardPass& pass) {
 }
 
 void bind_arguments(nb::module_& module) {
-  nb::class_<Recipe>(module, "Recipe")
-      .def("__init__", make_recipe, "type"_a.none(), "method"_a, "tile_size"_a, "channelwise"_a,
-           "keeps_mask"_a, "range"_a.none())
-      .def("is_symmetric",
-           [](const Recipe& recipe) { return recipe.format == nullptr || recipe.is_symmetric(); });
+  nb::class_<OperandRule>(module, "OperandRule")
+      .def_ro("format", &OperandRule::format)
+      .def_ro("method", &OperandRule::method)
+      .def_ro("tile_size", &OperandRule::tile_size)
+      .def_ro("channelwise", &OperandRule::channelwise)
+      .def_ro("keeps_mask", &OperandRule::keeps_mask)
+      .def_prop_ro("is_symmetric", &OperandRule::is_symmetric)
+      .def_prop_ro("is_constant", &OperandRule::is_constant);
+  module.def(
+      "forward_rule",
+      [](const Rule& rule, int side, const MaybeTensor& act_range) {
+        return OperandRule::of_forward(rule, side_of(side), act_range.value_or(Tensor()));
+      },
+      "rule"_a, "side"_a, "act_range"_a = nb::none());
+  module.def("backward_rules", [](const Rule& rule, int side) {
+    return std::pair(OperandRule::of_gradient(rule, side_of(side)),
+                     OperandRule::of_requantized(rule, side_of(side)));
+  });
   nb::class_<ConvGeometry>(module, "ConvGeometry").def("__init__", make_geometry);
   nb::class_<BackwardPass>(module, "BackwardPass")
-      .def("__init__", make_backward, "side"_a, "shape"_a, "mask"_a.none(), "output_gradient"_a,
-           "other_recipe"_a, "values"_a, "scale"_a.none(), "zero_point"_a.none(), "recipe"_a,
+      .def("__init__", make_backward, "rule"_a, "side"_a, "shape"_a, "output_gradient"_a, "saved"_a,
            "key"_a.none());
 }
 
@@ -95,27 +104,33 @@ void write_layer_functions(const std::filesystem::path& path) {
 
 void bind_training(nb::module_& module) {
   bind_arguments(module);
-  module.def("dot_forward", [](const Tensor& lhs, const Tensor& rhs, const Sizes& group_sizes,
-                               const Recipe& lhs_recipe, const Recipe& rhs_recipe) {
-    return results_of(compute([&](const Context& context) {
-      return dot_forward(context, lhs, rhs, group_sizes, lhs_recipe, rhs_recipe);
-    }));
-  });
+  module.def(
+      "dot_forward",
+      [](const Tensor& lhs, const Tensor& rhs, const Sizes& group_sizes, const Rule& rule,
+         const MaybeTensor& act_range) {
+        return results_of(compute([&](const Context& context) {
+          return dot_forward(context, lhs, rhs, group_sizes, rule, act_range.value_or(Tensor()));
+        }));
+      },
+      "lhs"_a, "rhs"_a, "group_sizes"_a, "rule"_a, "act_range"_a.none());
   module.def("dot_backward", [](const BackwardPass& pass, const Sizes& group_sizes) {
     return compute(
         [&](const Context& context) { return dot_backward(context, pass, group_sizes); });
   });
-  module.def("conv_forward", [](const Tensor& lhs, const Tensor& rhs, const ConvGeometry& geometry,
-                                const Recipe& lhs_recipe, const Recipe& rhs_recipe) {
-    return results_of(compute([&](const Context& context) {
-      return conv_forward(context, lhs, rhs, geometry, lhs_recipe, rhs_recipe);
-    }));
-  });
+  module.def(
+      "conv_forward",
+      [](const Tensor& lhs, const Tensor& rhs, const ConvGeometry& geometry, const Rule& rule,
+         const MaybeTensor& act_range) {
+        return results_of(compute([&](const Context& context) {
+          return conv_forward(context, lhs, rhs, geometry, rule, act_range.value_or(Tensor()));
+        }));
+      },
+      "lhs"_a, "rhs"_a, "geometry"_a, "rule"_a, "act_range"_a.none());
   module.def("conv_backward", [](const BackwardPass& pass, const ConvGeometry& geometry) {
     return compute([&](const Context& context) { return conv_backward(context, pass, geometry); });
   });
-  module.def("batch_range", [](const Tensor& x, const Recipe& recipe) {
-    return compute([&](const Context& context) { return batch_range(context, x, recipe); });
+  module.def("batch_range", [](const Tensor& x, const Rule& rule) {
+    return compute([&](const Context& context) { return batch_range(context, x, rule); });
   });
   module.def("moved_range", moved_range);
   module.def("write_layer_functions", write_layer_functions);

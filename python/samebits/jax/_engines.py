@@ -14,9 +14,10 @@ import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 
+from samebits.rules.rule import LHS, RHS, QtRule
 from samebits.training.core import CoreEngine
 from samebits.training.device import DeviceEngine
-from samebits.training.product import LHS, RHS, SAVED_DTYPES, Engine, Product, Recipe, Saved
+from samebits.training.product import SAVED_DTYPES, Engine, Product, Saved
 
 _BATCHED_ROWS = (((2,), (2,)), ((0,), (0,)))
 
@@ -83,8 +84,8 @@ class _CallbackEngine:
         function = partial(CoreEngine().backward, product, side)
         return _call(function, _floats(*product.shape(side)), *arrays)
 
-    def batch_range(self, recipe: Recipe, x: Any) -> Any:
-        return _call(partial(CoreEngine().batch_range, recipe), _floats(2), x)
+    def batch_range(self, rule: QtRule, x: Any) -> Any:
+        return _call(partial(CoreEngine().batch_range, rule), _floats(2), x)
 
     def moved_range(self, *arrays: Any) -> Any:
         return _call(CoreEngine().moved_range, _floats(2), *arrays)

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from samebits import _core
 from samebits._base.errors import InvalidTypeError
 from samebits.jax._engines import run
-from samebits.rules.rule import QtRule
+from samebits.rules.rule import LHS, RHS, QtRule, resolve
 from samebits.training import operators
-from samebits.training.product import LHS, RHS, Product, for_backward, operand_recipe
+from samebits.training.product import Product, for_backward
 
 
 def _forward(product: Product, lhs: Any, rhs: Any, sizes: Any, act_range: Any, key: Any) -> Any:
@@ -66,8 +67,8 @@ class _Call:
         self._range = None if act_range is None else jnp.asarray(act_range, jnp.float32)
         if self._range is not None:
             operators.check_range_shape(self._range)
-            if not _is_traced(act_range):
-                operand_recipe(self.rule, LHS).for_core(np.asarray(act_range))
+            if not _is_traced(act_range):  # the core refuses a range that leaves out 0
+                _core.forward_rule(resolve(self.rule), LHS, np.asarray(act_range, np.float32))
 
     def __call__(
         self, lhs: Any, rhs: Any, sizes: Any, rule: QtRule, geometry: tuple[int, ...]

@@ -12,7 +12,6 @@ from samebits.jax._engines import run
 from samebits.jax._functions import conv_general_qt, dot_general_qt
 from samebits.rules.rule import QtRule
 from samebits.training.layers import choose_rules, layer_words
-from samebits.training.product import LHS, operand_recipe
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -46,7 +45,7 @@ class _QtProduct(nnx.Module):
 
     def _advance_range(self, x: Any) -> Any:
         floats = lax.stop_gradient(x).astype(jnp.float32)
-        seen = run("batch_range", (operand_recipe(self.rule, LHS),), floats)
+        seen = run("batch_range", (self.rule,), floats)
         ends, batches = self.act_range, self.act_batches
         if not self.use_running_average:
             ends[...] = run("moved_range", (), ends[...], batches[...], seen)

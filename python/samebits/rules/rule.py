@@ -20,31 +20,27 @@ _ALIASES = {
     "fp8_e5m2": "float8_e5m2",
 }
 _NAMES_SHOWN = 8
+# The two operands of a product, as the core numbers them: the activation and the weight.
+LHS, RHS = 0, 1
+# Any larger tile size means the same, and this one fits the core's integers.
+LARGEST_TILE = 2**62
 
 
 def _qtype(value: Any, name: str) -> str | None:
-    """A type's name. The dtypes of NumPy, PyTorch and JAX stand for theirs."""
+    """The name of a format, which may be given as a dtype of NumPy, PyTorch or JAX."""
     if value is None:
         return None
     text = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
-    text = _ALIASES.get(text, text)
-    try:
-        _core.Recipe(as_text(text, name), "absmax", 0, True, False, None)
-    except InvalidValueError as error:
-        raise InvalidValueError(str(error).replace("the type", name, 1)) from None
-    return text
+    return _core.rule_format(_ALIASES.get(text, text), name).name
 
 
-def _check_method(value: Any, name: str, qtype: str | None) -> None:
-    try:
-        recipe = _core.Recipe(qtype, as_text(value, name), 0, True, False, None)
-    except InvalidValueError as error:
-        raise InvalidValueError(re.sub("^calibration", name, str(error))) from None
-    is_mse = value.strip().lower() == "mse"
-    if qtype and qtype.startswith("float") and (is_mse or not recipe.is_symmetric()):
+def _check_method(operand: _core.OperandRule, name: str) -> None:
+    if operand.format is None or operand.format.is_integer:
+        return
+    if operand.method.name == "mse" or not operand.is_symmetric:
         raise InvalidValueError(
-            f"{name} is {value!r}, which is for integers; {qtype} takes absmax, rms, percentile "
-            "or a fixed range that is symmetric"
+            f"{name} is {operand.method.text!r}, which is for integers; {operand.format.name} "
+            "takes absmax, rms, percentile or a fixed range that is symmetric"
         )
 
 
@@ -107,12 +103,14 @@ class Rule:
             elif field.name.endswith("tile_size"):
                 self._set(field.name, _tile_size(value, field.name))
             elif field.name.endswith("_calibration_method"):
-                qtype = getattr(self, field.name.replace("calibration_method", "qtype"))
-                _check_method(value, field.name, qtype)
+                as_text(value, field.name)
             elif isinstance(field.default, bool) and not isinstance(value, bool):
                 raise InvalidTypeError(f"{field.name} is {value!r}; it must be True or False")
         if self.act_static_scale and self.act_qtype is None:
             raise InvalidValueError("act_static_scale is set, but act_qtype is None")
+        resolved = resolve(self)
+        _check_method(_core.forward_rule(resolved, RHS), "weight_calibration_method")
+        _check_method(_core.forward_rule(resolved, LHS), "act_calibration_method")
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -149,15 +147,17 @@ class QtRule(Rule):
         for name in ("bwd_weight_grad_tile_size", "bwd_stochastic_rounding"):
             if getattr(self, name) and self.bwd_qtype is None:
                 raise InvalidValueError(f"{name} is set, but bwd_qtype is None")
-        if self.bwd_stochastic_rounding and "int" not in str(self.bwd_qtype):
+        gradient, _ = _core.backward_rules(resolve(self), LHS)
+        _check_method(gradient, "bwd_calibration_method")
+        if self.bwd_stochastic_rounding and gradient.format and not gradient.format.is_integer:
             raise InvalidValueError(
                 f"bwd_stochastic_rounding is for integers, and bwd_qtype is {self.bwd_qtype!r}"
             )
-        # Compilers can carry a string into a graph, and cannot trace the making of one.
+        # torch.compile can carry a rule into a graph only as text, and cannot trace json.dumps.
         self._set("_text", json.dumps(self._changed_options()))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def resolve(rule: Rule) -> _core.Rule:
     """The core's record of a rule, with its formats and methods looked up. Do not change it."""
     resolved = _core.Rule()
@@ -165,8 +165,10 @@ def resolve(rule: Rule) -> _core.Rule:
         if name.endswith("_qtype"):
             setattr(resolved, name, _core.rule_format(value, name))
         elif name.endswith("_calibration_method"):
-            setattr(resolved, name, _core.CalibrationMethod(value))
-        elif name not in ("module_path", "op_names"):
+            setattr(resolved, name, _core.CalibrationMethod(value, name))
+        elif name.endswith("tile_size"):
+            setattr(resolved, name, min(value, LARGEST_TILE))
+        elif hasattr(resolved, name):
             setattr(resolved, name, value)
     return resolved
 

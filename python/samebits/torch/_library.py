@@ -9,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits.rules.rule import LHS, RHS
 from samebits.torch._engines import run
 from samebits.training.product import (
-    LHS,
-    RHS,
     SAVED_DTYPES,
     Product,
     Saved,
     for_backward,
-    operand_recipe,
     rule_from_text,
 )
 
@@ -128,7 +126,7 @@ def advance_range(
     """The static range to quantize x with. While none has been stored, that is x's own."""
     if not training and x.is_cpu and batches > 0:  # on another device, asking would wait for it
         return ends.clone()
-    seen = run(x.device, "batch_range", operand_recipe(rule_from_text(rule), LHS), x)
+    seen = run(x.device, "batch_range", rule_from_text(rule), x)
     if training and not _is_recomputing():
         if across_ranks and _is_distributed():
             seen[0].neg_()

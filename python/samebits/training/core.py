@@ -4,7 +4,8 @@ from typing import Any
 
 from samebits import _core
 from samebits._base.arrays import Array
-from samebits.training.product import LHS, RHS, Product, Recipe, Saved
+from samebits.rules.rule import LHS, RHS, QtRule, resolve
+from samebits.training.product import Product, Saved
 
 
 def _geometry(product: Product) -> _core.ConvGeometry:
@@ -24,36 +25,27 @@ class CoreEngine:
     def forward(
         self, product: Product, lhs: Array, rhs: Array, sizes: Any, act_range: Any
     ) -> tuple[Array, Saved, Saved]:
-        recipes = product.recipe(LHS).for_core(act_range), product.recipe(RHS).for_core()
+        rule = product.resolved()
         if product.is_conv:
-            output, left, right = _core.conv_forward(lhs, rhs, _geometry(product), *recipes)
+            output, *operands = _core.conv_forward(lhs, rhs, _geometry(product), rule, act_range)
         else:
-            output, left, right = _core.dot_forward(
-                lhs, rhs, _group_sizes(product, sizes), *recipes
-            )
-        return output, product.to_save(LHS, Saved(*left)), product.to_save(RHS, Saved(*right))
+            groups = _group_sizes(product, sizes)
+            output, *operands = _core.dot_forward(lhs, rhs, groups, rule, act_range)
+        left, right = (Saved(*parts) if parts else Saved() for parts in operands)
+        return output, product.to_save(LHS, left), product.to_save(RHS, right)
 
     def backward(
         self, product: Product, side: int, gradient: Array, saved: Saved, sizes: Any, key: Any
     ) -> Array:
-        job = _core.BackwardPass(
-            side,
-            product.shape(side),
-            saved.mask,
-            gradient,
-            product.recipe(1 - side).for_core(),
-            saved.values,
-            saved.scale,
-            saved.zero_point,
-            product.gradient_recipe(side).for_core(),
-            None if key is None else key.tolist(),
-        )
+        words = None if key is None else key.tolist()
+        shape = product.shape(side)
+        job = _core.BackwardPass(product.resolved(), side, shape, gradient, saved, words)
         if product.is_conv:
             return _core.conv_backward(job, _geometry(product))
         return _core.dot_backward(job, _group_sizes(product, sizes))
 
-    def batch_range(self, recipe: Recipe, x: Array) -> Array:
-        return _core.batch_range(x, recipe.for_core())
+    def batch_range(self, rule: QtRule, x: Array) -> Array:
+        return _core.batch_range(x, resolve(rule))
 
     def moved_range(self, ends: Array, batches: Array, seen: Array) -> Array:
         return _core.moved_range(ends, int(batches), seen)

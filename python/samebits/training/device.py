@@ -1,14 +1,17 @@
-"""The Engine that runs in a framework's own operations. It follows train/dot.cpp, convolution.cpp
-and recipe.cpp, and is tested against them.
+"""The Engine for GPUs and TPUs, which runs in a framework's own operations.
+
+It follows dot.cpp, convolution.cpp and operand_rule.cpp in train/, and is tested against them.
 """
 
 import math
 from dataclasses import replace
 from typing import Any
 
+from samebits import _core
+from samebits.rules.rule import LHS, RHS, QtRule, resolve
 from samebits.training import device_codes as codes
 from samebits.training.device_codes import Arrays, Operand
-from samebits.training.product import LHS, RHS, SAVED_DTYPES, Product, Recipe, Saved, WindowAxis
+from samebits.training.product import SAVED_DTYPES, Product, Saved, WindowAxis
 
 _AVERAGED_BATCHES = 100
 
@@ -112,23 +115,22 @@ class _Backward:
 
     def __init__(self, xp: Arrays, product: Product, side: int, saved: Saved, key: Any) -> None:
         self._xp, self._product, self._side, self._key = xp, product, side, key
-        self._recipe = product.gradient_recipe(side)
-        own = product.recipe(1 - side)
+        self._rule, requantized = _core.backward_rules(product.resolved(), side)
+        own = _core.forward_rule(product.resolved(), 1 - side)
         rows = product.matrix(1 - side)[0]
         self._fold = self._requantized = None
         if saved.scale is None:
             self._other = Operand(saved.values)
-            if self._recipe.qtype and own.qtype:
-                self._requantized = replace(self._recipe, qtype=own.qtype, method="absmax")
+            self._requantized = requantized if requantized.format else None
         else:
             self._other = Operand(
-                saved.values, own.qtype, saved.scale, saved.zero_point, not own.is_symmetric
+                saved.values, own.format, saved.scale, saved.zero_point, not own.is_symmetric
             )
         self._other = self._other.moved(lambda x: x.reshape(1, rows, 1, -1))
-        if saved.scale is not None and self._recipe.qtype:
+        if saved.scale is not None and self._rule.format:
             self._fold = saved.scale.reshape(-1)
             self._other = replace(self._other, scale=None)
-        if not (self._recipe.is_integer and self._other.is_integer):
+        if not (self._rule.format and self._rule.format.is_integer and self._other.is_integer):
             self._other = Operand(codes.dequantize(xp, self._other))
 
     def _noise(self, shape: tuple[int, int]) -> Any:
@@ -136,11 +138,11 @@ class _Backward:
 
     def _quantize_rows(self, matrix: Any) -> Operand:
         dither = self._noise(matrix.shape)
-        return codes.quantize(self._xp, matrix[None], self._recipe, dither=dither)[0]
+        return codes.quantize(self._xp, matrix[None], self._rule, dither=dither)[0]
 
     def _along_new_axis(self, other: Operand, real: Any = None) -> Operand:
         if self._requantized is None:
-            return _transposed(self._xp, other, self._recipe.tile_size)
+            return _transposed(self._xp, other, self._rule.tile_size)
         columns = self._xp.np.swapaxes(other.values[:, :, 0], 1, 2)
         return codes.quantize(self._xp, columns, self._requantized, real=real)[0]
 
@@ -162,7 +164,7 @@ class _Backward:
             dither = xp.np.swapaxes(groups.spread(dither.T), 1, 2)
         real = None if groups.real is None else groups.real[:, None]
         columns = xp.np.swapaxes(groups.spread(gradient), 1, 2)
-        quantized = codes.quantize(xp, columns, self._recipe, dither=dither, real=real)[0]
+        quantized = codes.quantize(xp, columns, self._rule, dither=dither, real=real)[0]
         inputs = self._along_new_axis(groups.spread_operand(self._other), real)
         return codes.multiply(xp, quantized, inputs)
 
@@ -207,7 +209,8 @@ class DeviceEngine:
     def _quantize(self, product: Product, side: int, x: Any, ends: Any) -> tuple[Operand, Saved]:
         xp = self._xp
         rows, depth = product.matrix(side)
-        operand, outside = codes.quantize(xp, x.reshape(1, rows, depth), product.recipe(side), ends)
+        rule = _core.forward_rule(product.resolved(), side)
+        operand, outside = codes.quantize(xp, x.reshape(1, rows, depth), rule, ends)
         flat = operand.moved(lambda x: x.reshape(rows, -1)[:, :depth])
         mask = (
             None if outside is None else codes.pack_mask(xp, outside.reshape(rows, -1)[:, :depth])
@@ -253,14 +256,15 @@ class DeviceEngine:
             result = xp.np.where(outside, 0.0, result.reshape(rows, depth))
         return result.reshape(product.shape(side))
 
-    def batch_range(self, recipe: Recipe, x: Any) -> Any:
+    def batch_range(self, rule: QtRule, x: Any) -> Any:
         xp = self._xp
         widest = (xp.cast(xp.arange(2), "float32") - 0.5) * math.inf
         if 0 in x.shape:
             return -widest
         whole = x.reshape(1, 1, 1, -1)
         count = xp.np.full_like(whole[..., :1], whole.shape[3])
-        ends = xp.np.concatenate(codes.calibrate(xp, whole, recipe, count), axis=0).reshape(2)
+        operand = _core.forward_rule(resolve(rule), LHS)
+        ends = xp.np.concatenate(codes.calibrate(xp, whole, operand, count), axis=0).reshape(2)
         return xp.np.where(xp.np.all(xp.np.isfinite(x)), ends, widest)
 
     def moved_range(self, ends: Any, batches: Any, seen: Any) -> Any:

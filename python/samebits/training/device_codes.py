@@ -1,6 +1,6 @@
 """Quantizing and multiplying in a framework's own operations, for devices that the core cannot use.
 
-It follows train/operand.cpp and train/product.cpp.
+This module follows train/operand.cpp and train/product.cpp.
 """
 
 import math
@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from samebits._base.errors import InvalidValueError
-from samebits.training.product import MASK_BITS, Recipe
+from samebits._core import Format, OperandRule
+from samebits.training.product import MASK_BITS
 
 _SMALLEST_SCALE = 2.0**-126
-_LARGEST_FLOAT8 = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 # int32 holds this many products of codes, whatever their zero points.
 _CHUNK_DEPTH = 32768
 _MIXERS = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
@@ -47,14 +47,14 @@ class Operand:
     """Every array is [batch, rows, tiles, tile's length], or broadcasts to that."""
 
     values: Any
-    qtype: str | None = None
+    format: Format | None = None
     scale: Any = None
     zero_point: Any = None
     is_affine: bool = False
 
     @property
     def is_integer(self) -> bool:
-        return self.qtype is not None and "int" in self.qtype
+        return self.format is not None and self.format.is_integer
 
     def moved(self, move: Callable[[Any], Any]) -> "Operand":
         arrays = {name: getattr(self, name) for name in ("values", "scale", "zero_point")}
@@ -93,93 +93,101 @@ def _root_mean_square(xp: Arrays, x: Any, largest: Any, counts: Any, axes: tuple
     return xp.cast(xp.np.sqrt(total / xp.np.clip(number, 1, None)) * unit, "float32")
 
 
-def calibrate(xp: Arrays, x: Any, recipe: Recipe, counts: Any) -> tuple[Any, Any]:
+def calibrate(xp: Arrays, x: Any, rule: OperandRule, counts: Any) -> tuple[Any, Any]:
     """The ends of each range of a finite x, whose tiles have `counts` real elements."""
     np = xp.np
-    axes = (3,) if recipe.channelwise else (0, 1, 3)
+    axes = (3,) if rule.channelwise else (0, 1, 3)
     low = np.clip(np.amin(x, axis=axes, keepdims=True), None, 0.0)
     high = np.clip(np.amax(x, axis=axes, keepdims=True), 0.0, None)
-    if recipe.method_name == "minmax":
-        return low * recipe.factor, high * recipe.factor
-    if recipe.method_name == "fixed":
-        ends = [-recipe.factor, *recipe.numbers][-2:]
+    method = rule.method
+    if method.name == "minmax":
+        return low * method.factor, high * method.factor
+    if method.name == "fixed":
+        ends = [-method.factor, *method.numbers][-2:]
         return np.full_like(low, ends[0]), np.full_like(high, ends[1])
     bound = np.maximum(high, -low)
-    if recipe.method_name == "rms":
+    if method.name == "rms":
         bound = _root_mean_square(xp, x, bound, counts, axes)
-    elif recipe.method_name != "absmax":
+    elif method.name != "absmax":
         raise InvalidValueError(
-            f"the calibration {recipe.method!r} runs on the CPU only; on this device use absmax, "
+            f"the calibration {method.text!r} runs on the CPU only; on this device use absmax, "
             "minmax, rms or fixed"
         )
-    return -bound * recipe.factor, bound * recipe.factor
+    return -bound * method.factor, bound * method.factor
 
 
-def _parameters(xp: Arrays, recipe: Recipe, low: Any, high: Any) -> tuple[Any, Any]:
+def _parameters(
+    xp: Arrays, format: Format, is_symmetric: bool, low: Any, high: Any
+) -> tuple[Any, Any]:
     np = xp.np
-    half = 2 ** (recipe.bits - 1)
-    if recipe.is_symmetric:
-        scale = xp.divide(high, _LARGEST_FLOAT8.get(str(recipe.qtype), half - 0.5))
+    half = 2 ** (format.bits - 1)
+    if is_symmetric:
+        scale = xp.divide(high, half - 0.5 if format.is_integer else format.largest)
     else:
         scale = xp.divide(high - low, 2 * half - 1.0)
     scale = np.where(scale < _SMALLEST_SCALE, 1.0, scale)
-    if recipe.is_symmetric:
+    if is_symmetric:
         return scale, np.zeros_like(scale)
     return scale, np.clip(-half - np.round(xp.divide(low, scale)), -half, half - 1)
 
 
-def _encode(xp: Arrays, recipe: Recipe, scaled: Any, zero_point: Any) -> Any:
-    if recipe.is_integer:
-        half = 2 ** (recipe.bits - 1)
+def _encode(xp: Arrays, format: Format, scaled: Any, zero_point: Any) -> Any:
+    if format.is_integer:
+        half = 2 ** (format.bits - 1)
         return xp.cast(xp.np.clip(xp.np.round(scaled) + zero_point, -half, half - 1), "int8")
-    largest = _LARGEST_FLOAT8[str(recipe.qtype)]
-    return xp.bitcast(xp.cast(xp.np.clip(scaled, -largest, largest), str(recipe.qtype)), "int8")
+    clipped = xp.np.clip(scaled, -format.largest, format.largest)
+    return xp.bitcast(xp.cast(clipped, format.name), "int8")
 
 
 def quantize(
-    xp: Arrays, x: Any, recipe: Recipe, act_range: Any = None, dither: Any = None, real: Any = None
+    xp: Arrays,
+    x: Any,
+    rule: OperandRule,
+    act_range: Any = None,
+    dither: Any = None,
+    real: Any = None,
 ) -> tuple[Operand, Any]:
     """x is [batch, rows, depth], and zero where `real` is false. Also says what was clipped."""
     np = xp.np
-    values = tiled(xp, x, recipe.tile_size)
-    if recipe.qtype is None:
+    values = tiled(xp, x, rule.tile_size)
+    if rule.format is None:
         return Operand(values), None
     finite = np.all(np.isfinite(values), axis=3, keepdims=True)
     values = np.where(finite, values, 0.0)
     if act_range is None:
         ones = np.ones_like(x[:1, :1]) if real is None else xp.cast(real, "float32")
-        counts = np.sum(tiled(xp, ones, recipe.tile_size), axis=3, keepdims=True) * finite
-        low, high = calibrate(xp, values, recipe, counts)
-    elif recipe.is_symmetric:
+        counts = np.sum(tiled(xp, ones, rule.tile_size), axis=3, keepdims=True) * finite
+        low, high = calibrate(xp, values, rule, counts)
+    elif rule.is_symmetric:
         high = np.maximum(-act_range[0], act_range[1])
         low = -high
     else:
         low, high = act_range[0], act_range[1]
-    scale, zero_point = _parameters(xp, recipe, low, high)
+    scale, zero_point = _parameters(xp, rule.format, rule.is_symmetric, low, high)
     scaled = values * xp.divide(1.0, scale)
     if dither is not None:
-        scaled = scaled + tiled(xp, dither, recipe.tile_size)
-    codes = _encode(xp, recipe, scaled, zero_point)
-    if recipe.channelwise and not recipe.is_constant:
+        scaled = scaled + tiled(xp, dither, rule.tile_size)
+    codes = _encode(xp, rule.format, scaled, zero_point)
+    if rule.channelwise and not rule.is_constant:
         scale = np.where(np.any(values != 0, axis=3, keepdims=True), scale, 0.0)
     usable = finite & np.isfinite(scale)
     operand = Operand(
         codes,
-        recipe.qtype,
+        rule.format,
         np.where(usable, scale, math.nan),
         xp.cast(np.where(usable, zero_point, 0.0), "int8"),
-        not recipe.is_symmetric,
+        not rule.is_symmetric,
     )
-    return operand, (values < low) | (values > high) if recipe.keeps_mask else None
+    return operand, (values < low) | (values > high) if rule.keeps_mask else None
 
 
 def dequantize(xp: Arrays, operand: Operand) -> Any:
-    if operand.qtype is None:
+    if operand.format is None:
         return operand.values
     if operand.is_integer:
         steps = xp.cast(operand.values, "float32") - xp.cast(operand.zero_point, "float32")
     else:
-        steps = xp.cast(xp.bitcast(operand.values, operand.qtype), "float32")
+        steps = xp.cast(xp.bitcast(operand.values, operand.format.name), "float32")
     return steps if operand.scale is None else steps * operand.scale
 
 

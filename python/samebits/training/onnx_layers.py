@@ -9,8 +9,8 @@ from onnx import helper, numpy_helper
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits._base.errors import InvalidValueError
-from samebits.rules.rule import QtRule
-from samebits.training.product import LHS, RHS, Recipe, Saved, operand_recipe
+from samebits.rules.rule import LHS, RHS, QtRule, resolve
+from samebits.training.product import Saved
 
 DOMAIN = "samebits"
 _CODE_OFFSET = 128
@@ -33,34 +33,34 @@ class TrainedLayer:
         return size if has_tiles else 0
 
 
-def _dynamic_obstacle(layer: TrainedLayer, acts: Recipe, weights: Recipe) -> str | None:
+def _dynamic_obstacle(layer: TrainedLayer, acts: Any, weights: Any) -> str | None:
     instead = "can be exported only with act_static_scale"
-    if acts.bits != 8:
-        return f"act_qtype {acts.qtype!r} {instead}"
-    if acts.method_name not in ("absmax", "minmax") or acts.factor != 1:
-        return f"act_calibration_method {acts.method!r} {instead}"
+    if acts.format.bits != 8:
+        return f"act_qtype {acts.format.name!r} {instead}"
+    if acts.method.name not in ("absmax", "minmax") or acts.method.factor != 1:
+        return f"act_calibration_method {acts.method.text!r} {instead}"
     if not acts.channelwise:
         return f"disable_channelwise_axes {instead}"
     if not weights.is_symmetric and layer.conv_attributes is None:
-        return f"weight_calibration_method {weights.method!r} has zero points, and {instead}"
+        return f"weight_calibration_method {weights.method.text!r} has zero points, and {instead}"
     return None
 
 
 def _obstacle(layer: TrainedLayer) -> str | None:
     rule = layer.rule
-    acts, weights = operand_recipe(rule, LHS), operand_recipe(rule, RHS)
+    acts, weights = _core.forward_rule(resolve(rule), LHS), _core.forward_rule(resolve(rule), RHS)
     for name, recipe in (("weight_qtype", weights), ("act_qtype", acts)):
-        if recipe.qtype and not recipe.is_integer:
-            return f"{name} {recipe.qtype!r} cannot be exported; integer types can"
-    if weights.qtype is None:
+        if recipe.format and not recipe.format.is_integer:
+            return f"{name} {recipe.format.name!r} cannot be exported; integer types can"
+    if weights.format is None:
         return "weight_qtype is None, and a quantized layer in a file has integer weights"
-    if layer.tile_size and acts.qtype:
+    if layer.tile_size and acts.format:
         return f"tile_size {rule.tile_size} can be exported only if act_qtype is None"
     if rule.act_static_scale and layer.act_range is None:
         return "it has no static range yet; run the model in training mode first"
     if not np.isfinite(layer.weight).all():
         return "its weight holds NaN or infinity"
-    return _dynamic_obstacle(layer, acts, weights) if acts.qtype and not acts.is_constant else None
+    return _dynamic_obstacle(layer, acts, weights) if acts.format and not acts.is_constant else None
 
 
 def check_exportable(layer: TrainedLayer) -> None:
@@ -72,12 +72,9 @@ def _quantize(layer: TrainedLayer) -> tuple[Saved, Saved]:
     """By the forward pass itself, on a row of zeros."""
     weight = layer.weight.reshape(1, len(layer.weight), -1)
     row = np.zeros((1, weight.shape[2]), np.float32)
-    acts, weights = (
-        replace(operand_recipe(layer.rule, side), tile_size=layer.tile_size) for side in (LHS, RHS)
-    )
-    recipes = acts.for_core(layer.act_range), weights.for_core()
-    _, inputs, codes = _core.dot_forward(row, weight, [1], *recipes)
-    return Saved(*inputs), Saved(*codes)
+    rule = resolve(replace(layer.rule, tile_size=layer.tile_size or None))
+    _, inputs, codes = _core.dot_forward(row, weight, [1], rule, layer.act_range)
+    return Saved(*(inputs or ())), Saved(*(codes or ()))
 
 
 class LayerWriter:
@@ -105,12 +102,12 @@ class LayerWriter:
         self.nodes.append(helper.make_node(op, inputs, outputs, name, **attributes))
         return outputs if count > 1 else outputs[0]
 
-    def _static_input(self, x: str, recipe: Recipe, saved: Saved) -> str:
+    def _static_input(self, x: str, recipe: Any, saved: Saved) -> str:
         """QuantizeLinear would divide, so it is given x * (1 / scale) and a scale of 1."""
         scale, zero = saved.scale[0, 0], int(saved.zero_point[0, 0])
         x = self._add("Mul", "scaled", [x, self._constant("act_inverse", np.float32(1) / scale)])
-        if recipe.bits < 8:
-            half = 2 ** (recipe.bits - 1)
+        if recipe.format.bits < 8:
+            half = 2 ** (recipe.format.bits - 1)
             low = self._constant("act_lowest", np.float32(-half - zero))
             high = self._constant("act_highest", np.float32(half - 1 - zero))
             x = self._add("Clip", "clipped", [x, low, high])
@@ -122,7 +119,7 @@ class LayerWriter:
         return self._add("DequantizeLinear", "input", [x, *parameters])  # type: ignore[no-any-return]
 
     def _product(self, layer: TrainedLayer, x: str) -> Any:
-        acts = operand_recipe(layer.rule, LHS)
+        acts = _core.forward_rule(resolve(layer.rule), LHS)
         inputs, weights = _quantize(layer)
         codes = weights.values.reshape(layer.weight.shape)
         is_conv = layer.conv_attributes is not None
@@ -134,12 +131,12 @@ class LayerWriter:
             self._constant("weight.int8", codes if is_conv else codes.T),
             self._constant("weight.scale", scale),
         ]
-        if acts.qtype and acts.is_constant:
+        if acts.format and acts.is_constant:
             x = self._static_input(x, acts, inputs)
-        elif acts.qtype and not is_conv:
+        elif acts.format and not is_conv:
             op = "DynamicLinear" if acts.is_symmetric else "DynamicAffineLinear"
             return self._add(op, "", [x, *stored], domain=DOMAIN)
-        elif acts.qtype:
+        elif acts.format:
             op = "QuantizeSamples" if acts.is_symmetric else "QuantizeAffineSamples"
             parts = self._add(op, "codes", [x], 3, domain=DOMAIN)
             x = self._add("DequantizeLinear", "input", parts, axis=0)

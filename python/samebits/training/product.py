@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from samebits import _core
-from samebits.rules.rule import QtRule
+from samebits.rules.rule import LARGEST_TILE, QtRule, resolve
 
-LHS, RHS = 0, 1
 Shape = tuple[int, ...]
 MASK_BITS = 8
 
@@ -29,57 +28,6 @@ class Saved(NamedTuple):
 
 
 SAVED_DTYPES = Saved("int8", "float32", "int8", "uint8")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How one operand is quantized; see train/recipe.h."""
-
-    qtype: str | None
-    method: str
-    tile_size: int
-    channelwise: bool
-    is_static: bool = False
-    clips: bool = False
-
-    @property
-    def method_name(self) -> str:
-        return self.method.partition(",")[0].strip().lower()
-
-    @property
-    def numbers(self) -> list[float]:
-        return [float(field) for field in self.method.split(",")[1:]]
-
-    @property
-    def factor(self) -> float:
-        return (self.numbers or [1.0])[0]
-
-    @property
-    def is_integer(self) -> bool:
-        return self.qtype is not None and "int" in self.qtype
-
-    @property
-    def bits(self) -> int:
-        return int(str(self.qtype)[-1]) if self.is_integer else 8
-
-    @property
-    def is_constant(self) -> bool:
-        return self.is_static or self.method_name == "fixed"
-
-    @functools.cached_property
-    def is_symmetric(self) -> bool:
-        return self.for_core().is_symmetric()
-
-    @functools.cached_property
-    def keeps_mask(self) -> bool:
-        covers_all = self.method_name in ("absmax", "minmax") and self.factor >= 1
-        return self.clips and self.qtype is not None and (self.is_static or not covers_all)
-
-    def for_core(self, act_range: Any = None) -> _core.Recipe:
-        ends = None if act_range is None else (float(act_range[0]), float(act_range[1]))
-        return _core.Recipe(
-            self.qtype, self.method, self.tile_size, self.channelwise, self.keeps_mask, ends
-        )
 
 
 class WindowAxis(NamedTuple):
@@ -101,9 +49,11 @@ def dilated(size: int, dilation: int) -> int:
 
 @dataclass(frozen=True)
 class Product:
-    """`geometry` is, for a dot, how many elements a unit of tile_size and of
-    bwd_weight_grad_tile_size stands for. For a convolution it is the groups, and then for each axis
-    the last five members of WindowAxis.
+    """One call of an operator, without its arrays.
+
+    A dot's `geometry` is two numbers: how many elements of the canonical form one unit of tile_size
+    stands for, and the same for bwd_weight_grad_tile_size. A convolution's is its number of groups,
+    and then for each axis the last five members of WindowAxis.
     """
 
     rule: QtRule
@@ -143,33 +93,30 @@ class Product:
             return (self.lhs_shape[0], *(axis.output for axis in self.axes()), self.rhs_shape[0])
         return (self.lhs_shape[0], self.rhs_shape[1])
 
-    def _tile(self, size: int | None, unit: int) -> int:
-        return 0 if self.is_conv or size is None else min(size * self.geometry[unit], 2**62)
+    def _tile_size(self, size: int | None, unit: int) -> int | None:
+        if self.is_conv or size is None:
+            return None
+        return min(size * self.geometry[unit], LARGEST_TILE) or None
 
-    def recipe(self, side: int) -> Recipe:
-        recipe = operand_recipe(self.rule, side)
-        tile_size = self._tile(self.rule.tile_size, 0)
-        return replace(recipe, tile_size=tile_size) if tile_size else recipe
-
-    def gradient_recipe(self, side: int) -> Recipe:
-        rule = self.rule
-        return Recipe(
-            rule.bwd_qtype,
-            rule.bwd_calibration_method,
-            self._tile(rule.bwd_weight_grad_tile_size, 1) if side == RHS else 0,
-            not rule.disable_channelwise_axes,
-        )
+    def resolved(self) -> _core.Rule:
+        """The rule, with its tile sizes counted in elements of the canonical form."""
+        tile_size = self._tile_size(self.rule.tile_size, 0)
+        gradient_tile_size = self._tile_size(self.rule.bwd_weight_grad_tile_size, 1)
+        return _resolved_with_tiles(self.rule, tile_size, gradient_tile_size)
 
     def saves_codes(self, side: int) -> bool:
-        """Tiles' scales do not fit the axis that backward contracts, so it needs the floats."""
-        recipe = self.recipe(side)
-        is_tiled = not recipe.is_constant and 0 < recipe.tile_size < self.matrix(side)[1]
-        return recipe.qtype is not None and not is_tiled
+        """Tiles' scales do not fit the axis that backward contracts, so tiles save the floats."""
+        operand = _core.forward_rule(resolve(self.rule), side)
+        tile_size = None if operand.is_constant else self._tile_size(self.rule.tile_size, 0)
+        is_tiled = tile_size is not None and tile_size < self.matrix(side)[1]
+        return operand.format is not None and not is_tiled
 
     def saved_shapes(self, side: int) -> Saved:
+        """The sizes may be symbolic here, as they are under torch.compile."""
+        keeps_mask = _core.forward_rule(resolve(self.rule), side).keeps_mask
         rows, depth = self.matrix(side)
         mask = (rows, (depth + MASK_BITS - 1) // MASK_BITS)
-        kept = Saved(mask=mask if self.recipe(side).keeps_mask else None)
+        kept = Saved(mask=mask if keeps_mask else None)
         if not self.saves_codes(side):
             return kept
         return kept._replace(values=(rows, depth), scale=(rows, 1), zero_point=(rows, 1))
@@ -181,16 +128,8 @@ class Product:
 
 
 @functools.lru_cache(maxsize=1024)
-def operand_recipe(rule: QtRule, side: int) -> Recipe:
-    """Without tiles."""
-    return Recipe(
-        (rule.act_qtype, rule.weight_qtype)[side],
-        (rule.act_calibration_method, rule.weight_calibration_method)[side],
-        0,
-        not rule.disable_channelwise_axes,
-        side == LHS and rule.act_static_scale,
-        rule.clip_gradients,
-    )
+def _resolved_with_tiles(rule: QtRule, forward: int | None, gradient: int | None) -> _core.Rule:
+    return resolve(replace(rule, tile_size=forward, bwd_weight_grad_tile_size=gradient))
 
 
 def rule_text(rule: QtRule) -> str:
@@ -203,7 +142,11 @@ def rule_from_text(text: str) -> QtRule:
 
 
 class Engine(Protocol):
-    """The passes. `sizes` is None where the groups are equal, and `key` holds int32 words."""
+    """Runs a product's passes, on the core or on a device.
+
+    `sizes` holds the groups' numbers of rows, or is None if they are equal. `key` is the int32
+    words that seed stochastic rounding.
+    """
 
     def forward(
         self, product: Product, lhs: Any, rhs: Any, sizes: Any, act_range: Any
@@ -214,7 +157,7 @@ class Engine(Protocol):
     ) -> Any:
         """One side's gradient. `saved` is the other side's operand, with this side's mask."""
 
-    def batch_range(self, recipe: Recipe, x: Any) -> Any: ...
+    def batch_range(self, rule: QtRule, x: Any) -> Any: ...
 
     def moved_range(self, ends: Any, batches: Any, seen: Any) -> Any: ...
 

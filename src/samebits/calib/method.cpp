@@ -109,6 +109,10 @@ CalibrationMethod::CalibrationMethod(std::string_view text, const std::string& a
   }
 }
 
+std::string_view CalibrationMethod::name() const { return definition_->name; }
+
+float CalibrationMethod::factor() const { return samebits::factor(numbers_); }
+
 Needs CalibrationMethod::needs() const { return definition_->needs; }
 
 bool CalibrationMethod::reads_data() const { return definition_->choose != fixed; }

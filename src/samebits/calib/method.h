@@ -38,6 +38,10 @@ class CalibrationMethod {
   explicit CalibrationMethod(std::string_view text, const std::string& argument = "calibration");
 
   const std::string& text() const { return text_; }
+  std::string_view name() const;
+  const std::vector<double>& numbers() const { return numbers_; }
+  // The first number, or 1 if there is none.
+  float factor() const;
   Needs needs() const;
   bool reads_data() const;
   ClipRange choose(const Observed& observed) const;

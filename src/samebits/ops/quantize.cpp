@@ -165,6 +165,13 @@ Tensor dequantize(const Context& context, const QTensor& q) {
         dequantize_int32(q, run, to);
         return;
       }
+      if (format.table != nullptr) {
+        for (int64_t i = 0; i < run.count; ++i) {
+          to[i] = format.table->values[codes[run.first - begin + i]] *
+                  scales.data<float>()[run.group + (run.per_element ? i : 0)];
+        }
+        return;
+      }
       const Affine affine{scales.data<float>() + run.group, zero_points.data<float>() + run.group,
                           run.per_element};
       context.kernels.dequantize(codes + (run.first - begin) * code_size, code_type(format),

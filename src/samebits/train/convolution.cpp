@@ -42,37 +42,37 @@ Window transposed(Window window) {
   return window;
 }
 
-// A parameter for each of `rows` rows, as [rows, 1]: that of row source_of(row).
-template <typename T, typename SourceOf>
-Tensor gather_parameters(const Tensor& parameters, int64_t rows, SourceOf source_of) {
-  if (!parameters) {
-    return {};
+// An operand of these values, whose row r has the scale and zero point of source's row row_of(r).
+template <typename RowOf>
+QTensor with_parameters_of(const QTensor& source, const Tensor& values, RowOf row_of) {
+  if (source.format().is_plain()) {
+    return QTensor::of_floats(values);
   }
-  Tensor gathered(parameters.dtype(), {rows, 1});
-  for (int64_t row = 0; row < rows; ++row) {
-    gathered.data<T>()[row] = parameters.data<T>()[source_of(row)];
+  Tensor scale(DType::kFloat32, {values.shape()[0]});
+  Tensor zero_point(DType::kInt8, scale.shape());
+  for (int64_t row = 0; row < scale.count(); ++row) {
+    const int64_t from = row_of(row);
+    scale.data<float>()[row] = source.scale().data<float>()[from];
+    zero_point.data<int8_t>()[row] = source.zero_point().data<int8_t>()[from];
   }
-  return gathered;
+  return byte_codes(source.format(), values, scale, zero_point);
 }
 
 // A row for each output pixel of these samples: its taps, each with these of the channels.
-Operand gather_patches(const Context& context, const Operand& images, const Window& window,
+QTensor gather_patches(const Context& context, const QTensor& images, const Window& window,
                        Span samples, Span channels, int64_t all_channels) {
   const int64_t pixels = window.output_pixels();
   const int64_t taps = window.taps();
   const int64_t rows = samples.count * pixels;
-  const auto sample_of = [&](int64_t row) { return samples.first + row / pixels; };
-  Operand patches{Tensor(images.values.dtype(), {rows, taps * channels.count}), images.format,
-                  gather_parameters<float>(images.scale, rows, sample_of),
-                  gather_parameters<int8_t>(images.zero_point, rows, sample_of)};
-  const int64_t item = size_of(images.values.dtype());
+  Tensor patches(images.format().unpacked, {rows, taps * channels.count});
+  const int64_t item = size_of(patches.dtype());
   const int64_t bytes = channels.count * item;
   const int64_t base = samples.first * pixels;
-  const std::byte* source = images.values.data() + channels.first * item;
+  const std::byte* source = images.storage().data() + channels.first * item;
   const auto gather = [&](const WindowRun& run) {
-    const auto* zeros = images.zero_point.data<int8_t>();
+    const auto* zeros = images.zero_point().data<int8_t>();
     const int blank = zeros == nullptr ? 0 : static_cast<uint8_t>(zeros[run.first / pixels]);
-    std::byte* to = patches.values.data() + (run.first - base) * taps * bytes;
+    std::byte* to = patches.data() + (run.first - base) * taps * bytes;
     for (int64_t index = 0; index < run.count; ++index) {
       for (int64_t tap = 0; tap < taps; ++tap, to += bytes) {
         if (run.taps[tap] < 0) {
@@ -83,14 +83,15 @@ Operand gather_patches(const Context& context, const Operand& images, const Wind
       }
     }
   };
-  context.pool.for_ranges(rows, patches.depth(), [&](int64_t begin, int64_t end) {
+  context.pool.for_ranges(rows, patches.shape()[1], [&](int64_t begin, int64_t end) {
     window.for_each_run(base + begin, base + end, gather);
   });
-  return patches;
+  return with_parameters_of(images, patches,
+                            [&](int64_t row) { return samples.first + row / pixels; });
 }
 
 // `filters_of(group)` has a row for each of the group's outputs.
-Tensor convolve(const Context& context, const Operand& images, const ConvGeometry& geometry,
+Tensor convolve(const Context& context, const QTensor& images, const ConvGeometry& geometry,
                 FunctionRef<Factor(int64_t)> filters_of) {
   Tensor output(DType::kFloat32, geometry.output_shape());
   if (output.count() == 0) {
@@ -103,11 +104,11 @@ Tensor convolve(const Context& context, const Operand& images, const ConvGeometr
   const int64_t step = kPatchElements / std::max<int64_t>(sample_elements, 1) + 1;
   for_each_group(context, geometry.groups, [&](int64_t group) {
     for (int64_t sample = 0; sample < window.samples; sample += step) {
-      const Operand patches =
+      const QTensor patches =
           gather_patches(context, images, window, {sample, std::min(step, window.samples - sample)},
                          {group * channels, channels}, geometry.channels);
       const int64_t corner = sample * window.output_pixels() * geometry.outputs + group * outputs;
-      multiply(context, Factor::of(patches), filters_of(group), 0, output.data<float>() + corner,
+      multiply(context, Factor::of(patches), filters_of(group), output.data<float>() + corner,
                geometry.outputs);
     }
   });
@@ -115,7 +116,7 @@ Tensor convolve(const Context& context, const Operand& images, const ConvGeometr
 }
 
 // From [group][output][tap][channel] to a row of channels for each [group][reversed tap][output].
-Operand reverse_filters(const Operand& filters, const ConvGeometry& geometry) {
+QTensor reverse_filters(const QTensor& filters, const ConvGeometry& geometry) {
   const int64_t taps = geometry.window.taps();
   const int64_t outputs = geometry.outputs / geometry.groups;
   const int64_t channels = geometry.channels / geometry.groups;
@@ -123,23 +124,20 @@ Operand reverse_filters(const Operand& filters, const ConvGeometry& geometry) {
   const auto output_of = [&](int64_t row) {
     return row / (taps * outputs) * outputs + row % outputs;
   };
-  Operand reversed{Tensor(filters.values.dtype(), {rows, channels}),
-                   filters.format,
-                   {},
-                   gather_parameters<int8_t>(filters.zero_point, rows, output_of)};
-  const int64_t bytes = channels * size_of(filters.values.dtype());
+  Tensor reversed(filters.format().unpacked, {rows, channels});
+  const int64_t bytes = channels * size_of(reversed.dtype());
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t tap = taps - 1 - row / outputs % taps;
-    std::memcpy(reversed.values.data() + row * bytes,
-                filters.values.data() + (output_of(row) * taps + tap) * bytes, bytes);
+    std::memcpy(reversed.data() + row * bytes,
+                filters.storage().data() + (output_of(row) * taps + tap) * bytes, bytes);
   }
-  return reversed;
+  return with_parameters_of(filters, reversed, output_of);
 }
 
 Tensor image_gradient(const Context& context, const BackwardPass& pass,
                       const ConvGeometry& geometry) {
-  GradientFactors factors(context, pass, as_matrix(geometry.filter_shape()));
   const Shape matrix = as_matrix(geometry.output_shape());
+  GradientFactors factors(context, pass, as_matrix(geometry.filter_shape()), {matrix[1]});
   const auto fold = [&](int64_t sample, int64_t /*one*/, float* to) {
     const float* from = pass.output_gradient.data<float>() + sample * matrix[1];
     for (int64_t at = 0; at < matrix[1]; at += geometry.outputs) {
@@ -148,14 +146,14 @@ Tensor image_gradient(const Context& context, const BackwardPass& pass,
     }
   };
   if (factors.folded_scales() != nullptr) {
-    factors.set_gradient(RowSource{matrix[0], matrix[1], 1, fold}, tiles_of(matrix[1], 0));
+    factors.set_gradient(RowSource{matrix[0], matrix[1], 1, fold});
   } else {
-    factors.set_gradient(pass.output_gradient.reshaped(matrix), tiles_of(matrix[1], 0));
+    factors.set_gradient(pass.output_gradient.reshaped(matrix));
   }
-  const Operand filters = reverse_filters(factors.other(), geometry);
-  const int64_t depth = filters.rows() / geometry.groups;
+  const QTensor filters = reverse_filters(factors.other().front().values, geometry);
+  const int64_t depth = filters.shape()[0] / geometry.groups;
   return convolve(
-      context, factors.gradient(),
+      context, factors.gradient().front().values,
       {transposed(geometry.window), geometry.rank, geometry.outputs, geometry.channels,
        geometry.groups},
       [&](int64_t group) { return Factor::transposed(filters).with_depth(group * depth, depth); });
@@ -165,29 +163,33 @@ Tensor filter_gradient(const Context& context, const BackwardPass& pass,
                        const ConvGeometry& geometry) {
   const Window& window = geometry.window;
   const int64_t rows = window.samples * window.output_pixels();
-  GradientFactors factors(context, pass, as_matrix(geometry.image_shape()));
+  GradientFactors factors(context, pass, as_matrix(geometry.image_shape()), {rows});
   const float* scales = factors.folded_scales();
   std::vector<float> repeated;
   for (int64_t sample = 0; scales != nullptr && sample < window.samples; ++sample) {
     repeated.insert(repeated.end(), window.output_pixels(), scales[sample]);
   }
   factors.set_transposed_gradient(rows, geometry.outputs,
-                                  scales != nullptr ? repeated.data() : nullptr, tiles_of(rows, 0));
+                                  scales != nullptr ? repeated.data() : nullptr);
   const int64_t channels = geometry.channels / geometry.groups;
   const int64_t outputs = geometry.outputs / geometry.groups;
   const int64_t columns = window.taps() * channels;
   Tensor result(DType::kFloat32, geometry.filter_shape());
   for_each_group(context, geometry.groups, [&](int64_t group) {
-    const Operand patches = gather_patches(context, factors.other(), window, {0, window.samples},
-                                           {group * channels, channels}, geometry.channels);
-    multiply(context, Factor::of(factors.gradient()).with_rows(group * outputs, outputs),
-             Factor::transposed(patches), 0, result.data<float>() + group * outputs * columns,
-             columns);
+    const QTensor patches =
+        gather_patches(context, factors.other().front().values, window, {0, window.samples},
+                       {group * channels, channels}, geometry.channels);
+    multiply(
+        context, Factor::of(factors.gradient().front().values).with_rows(group * outputs, outputs),
+        Factor::transposed(patches), result.data<float>() + group * outputs * columns, columns);
   });
   return result;
 }
 
-void check_geometry(const ConvGeometry& geometry) {
+void check_geometry(const ConvGeometry& geometry, const Rule& rule) {
+  if (rule.tile_size != 0 || rule.bwd_weight_grad_tile_size != 0) {
+    throw ValueError("a convolution has no tiles, so its rule cannot have a tile size");
+  }
   if (geometry.groups < 1 || geometry.channels % geometry.groups != 0 ||
       geometry.outputs % geometry.groups != 0) {
     throw ValueError("the ", geometry.groups, " groups do not divide ", geometry.channels,
@@ -215,23 +217,19 @@ Shape ConvGeometry::output_shape() const {
 }
 
 ForwardPass conv_forward(const Context& context, const Tensor& lhs, const Tensor& rhs,
-                         const ConvGeometry& geometry, const Recipe& lhs_recipe,
-                         const Recipe& rhs_recipe) {
+                         const ConvGeometry& geometry, const Rule& rule, const Tensor& act_range) {
   const StandardFloatMode mode;
   const RecyclingScope recycling;
-  check_geometry(geometry);
+  check_geometry(geometry, rule);
   check_floats(lhs, geometry.image_shape(), "lhs");
   check_floats(rhs, geometry.filter_shape(), "rhs");
-  const Tensor lhs_rows = lhs.reshaped(as_matrix(lhs.shape()));
-  const Tensor rhs_rows = rhs.reshaped(as_matrix(rhs.shape()));
-  const std::vector<Tile> sample = tiles_of(lhs_rows.shape()[1], 0);
-  const std::vector<Tile> filter = tiles_of(rhs_rows.shape()[1], 0);
   ForwardPass pass{{},
-                   quantize_operand(context, lhs_rows, lhs_recipe, sample),
-                   quantize_operand(context, rhs_rows, rhs_recipe, filter)};
-  Operand images = pass.lhs;
-  Operand filters = pass.rhs;
-  make_alike(context, images, sample, filters, filter);
+                   quantize_operand(context, lhs.reshaped(as_matrix(lhs.shape())),
+                                    OperandRule::of_forward(rule, Side::kLhs, act_range)),
+                   quantize_operand(context, rhs.reshaped(as_matrix(rhs.shape())),
+                                    OperandRule::of_forward(rule, Side::kRhs))};
+  const QTensor images = alike_to(context, pass.lhs.values, rule.weight_format);
+  const QTensor filters = alike_to(context, pass.rhs.values, rule.act_format);
   const int64_t outputs = geometry.outputs / geometry.groups;
   pass.output = convolve(context, images, geometry, [&](int64_t group) {
     return Factor::of(filters).with_rows(group * outputs, outputs);
@@ -243,7 +241,7 @@ Tensor conv_backward(const Context& context, const BackwardPass& pass,
                      const ConvGeometry& geometry) {
   const StandardFloatMode mode;
   const RecyclingScope recycling;
-  check_geometry(geometry);
+  check_geometry(geometry, pass.rule);
   check_floats(pass.output_gradient, geometry.output_shape(), "the gradient");
   Tensor result = pass.side == Side::kLhs ? image_gradient(context, pass, geometry)
                                           : filter_gradient(context, pass, geometry);

@@ -20,10 +20,10 @@ struct ConvGeometry {
   int64_t groups;
 };
 
-// The recipes' tile sizes play no part.
+// A convolution has no tiles, so both passes throw ValueError if the rule has a tile size.
 ForwardPass conv_forward(const Context& context, const Tensor& lhs, const Tensor& rhs,
-                         const ConvGeometry& geometry, const Recipe& lhs_recipe,
-                         const Recipe& rhs_recipe);
+                         const ConvGeometry& geometry, const Rule& rule,
+                         const Tensor& act_range = {});
 
 Tensor conv_backward(const Context& context, const BackwardPass& pass,
                      const ConvGeometry& geometry);

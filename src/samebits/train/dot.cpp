@@ -47,14 +47,12 @@ struct Groups {
 };
 
 // Each group of a's rows times factor_for(group), which has `columns` rows.
-Tensor multiply_groups(const Context& context, const Groups& groups, const Operand& a,
-                       FunctionRef<Factor(int64_t)> factor_for, int64_t columns,
-                       int64_t tile_size) {
-  Tensor output(DType::kFloat32, {a.rows(), columns});
+Tensor multiply_groups(const Context& context, const Groups& groups, const QTensor& a,
+                       FunctionRef<Factor(int64_t)> factor_for, int64_t columns) {
+  Tensor output(DType::kFloat32, {a.shape()[0], columns});
   for_each_group(context, groups.count(), [&](int64_t group) {
     multiply(context, Factor::of(a).with_rows(groups.starts[group], groups.sizes[group]),
-             factor_for(group), tile_size, output.data<float>() + groups.starts[group] * columns,
-             columns);
+             factor_for(group), output.data<float>() + groups.starts[group] * columns, columns);
   });
   groups.clear_unused(output);
   return output;
@@ -63,13 +61,9 @@ Tensor multiply_groups(const Context& context, const Groups& groups, const Opera
 Tensor lhs_gradient(const Context& context, const BackwardPass& pass, const Groups& groups) {
   const int64_t columns = pass.output_gradient.shape()[1];
   const int64_t depth = pass.shape[1];
-  GradientFactors factors(context, pass, {groups.count() * columns, depth});
-
-  const std::vector<Tile> whole = tiles_of(columns, 0);
+  GradientFactors factors(context, pass, {groups.count() * columns, depth}, {columns});
   if (factors.needs_requantizing()) {
-    factors.requantize(transposed_matrices(context, factors.other().values.data<float>(),
-                                           groups.count(), columns, depth),
-                       whole);
+    factors.requantize(groups.count());
   }
   const auto fold = [&](int64_t row, int64_t /*one*/, float* to) {
     if (row >= groups.used_rows) {
@@ -81,45 +75,40 @@ Tensor lhs_gradient(const Context& context, const BackwardPass& pass, const Grou
                            to);
   };
   if (factors.folded_scales() != nullptr) {
-    factors.set_gradient(RowSource{pass.shape[0], columns, 1, fold}, whole);
+    factors.set_gradient(RowSource{pass.shape[0], columns, 1, fold});
   } else {
-    factors.set_gradient(groups.without_unused(pass.output_gradient), whole);
+    factors.set_gradient(groups.without_unused(pass.output_gradient));
   }
+  const QTensor& weights = factors.other().front().values;
   const auto weights_of = [&](int64_t group) {
     return factors.needs_requantizing()
-               ? Factor::of(factors.other()).with_rows(group * depth, depth)
-               : Factor::transposed(factors.other()).with_depth(group * columns, columns);
+               ? Factor::of(weights).with_rows(group * depth, depth)
+               : Factor::transposed(weights).with_depth(group * columns, columns);
   };
-  return multiply_groups(context, groups, factors.gradient(), weights_of, depth, 0);
+  return multiply_groups(context, groups, factors.gradient().front().values, weights_of, depth);
 }
 
 Tensor rhs_gradient(const Context& context, const BackwardPass& pass, const Groups& groups) {
   const int64_t rows = pass.output_gradient.shape()[0];
   const int64_t columns = pass.shape[1];
   const int64_t depth = pass.shape[2];
-  GradientFactors factors(context, pass, {rows, depth});
-
-  const std::vector<Tile> tiles = tiles_of(groups.sizes, pass.gradient.tile_size);
+  GradientFactors factors(context, pass, {rows, depth}, {groups.sizes.begin(), groups.sizes.end()});
   if (factors.needs_requantizing()) {
-    factors.requantize(
-        transposed_matrices(context, factors.other().values.data<float>(), 1, rows, depth), tiles);
+    factors.requantize(1);
   }
-  factors.set_transposed_gradient(rows, columns, factors.folded_scales(), tiles);
+  factors.set_transposed_gradient(rows, columns, factors.folded_scales());
 
-  std::vector<int64_t> first_tiles;
-  for (int64_t tile = 0; tile < std::ssize(tiles); ++tile) {
-    if (tiles[tile].number == 0) {
-      first_tiles.push_back(tile);
-    }
-  }
-  const Factor inputs = factors.needs_requantizing() ? Factor::of(factors.other())
-                                                     : Factor::transposed(factors.other());
   Tensor output(DType::kFloat32, pass.shape);
   for_each_group(context, groups.count(), [&](int64_t group) {
-    const auto own = [&](const Factor& factor) {
-      return factor.with_depth(groups.starts[group], groups.sizes[group], first_tiles[group]);
+    const auto cut = [&](const Factor& whole) {
+      return whole.with_depth(groups.starts[group], groups.sizes[group]);
     };
-    multiply(context, own(Factor::of(factors.gradient())), own(inputs), pass.gradient.tile_size,
+    const auto part_of = [&](const std::vector<Operand>& parts) {
+      return parts.size() == 1 ? cut(Factor::of(parts[0].values)) : Factor::of(parts[group].values);
+    };
+    multiply(context, part_of(factors.gradient()),
+             factors.needs_requantizing() ? part_of(factors.other())
+                                          : cut(Factor::transposed(factors.other()[0].values)),
              output.data<float>() + group * columns * depth, depth);
   });
   return output;
@@ -128,31 +117,30 @@ Tensor rhs_gradient(const Context& context, const BackwardPass& pass, const Grou
 }  // namespace
 
 ForwardPass dot_forward(const Context& context, const Tensor& lhs, const Tensor& rhs,
-                        std::span<const int64_t> group_sizes, const Recipe& lhs_recipe,
-                        const Recipe& rhs_recipe) {
+                        std::span<const int64_t> group_sizes, const Rule& rule,
+                        const Tensor& act_range) {
   const StandardFloatMode mode;
   const RecyclingScope recycling;
-  if (lhs.rank() != 2 || rhs.rank() != 3 || lhs_recipe.tile_size != rhs_recipe.tile_size) {
+  if (lhs.rank() != 2 || rhs.rank() != 3) {
     throw ValueError("lhs has shape ", lhs.shape(), " and rhs ", rhs.shape(),
-                     "; they must be [M, K] and [G, N, K], with one tile size");
+                     "; they must be [M, K] and [G, N, K]");
   }
   const Groups groups(group_sizes, lhs.shape()[0]);
   const int64_t columns = rhs.shape()[1];
   const int64_t depth = lhs.shape()[1];
   check_floats(lhs, lhs.shape(), "lhs");
   check_floats(rhs, {groups.count(), columns, depth}, "rhs");
-  const std::vector<Tile> tiles = tiles_of(depth, lhs_recipe.tile_size);
   ForwardPass pass{{},
-                   quantize_operand(context, groups.without_unused(lhs), lhs_recipe, tiles),
+                   quantize_operand(context, groups.without_unused(lhs),
+                                    OperandRule::of_forward(rule, Side::kLhs, act_range)),
                    quantize_operand(context, rhs.reshaped({groups.count() * columns, depth}),
-                                    rhs_recipe, tiles)};
-  Operand inputs = pass.lhs;
-  Operand weights = pass.rhs;
-  make_alike(context, inputs, tiles, weights, tiles);
+                                    OperandRule::of_forward(rule, Side::kRhs))};
+  const QTensor inputs = alike_to(context, pass.lhs.values, rule.weight_format);
+  const QTensor weights = alike_to(context, pass.rhs.values, rule.act_format);
   const auto weights_of = [&](int64_t group) {
     return Factor::of(weights).with_rows(group * columns, columns);
   };
-  pass.output = multiply_groups(context, groups, inputs, weights_of, columns, lhs_recipe.tile_size);
+  pass.output = multiply_groups(context, groups, inputs, weights_of, columns);
   return pass;
 }
 

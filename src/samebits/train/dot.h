@@ -6,12 +6,12 @@
 
 namespace samebits {
 
-// The output is [M, N]. The two recipes have the same tile size.
+// The output is [M, N]. `act_range` is for a rule with act_static_scale.
 ForwardPass dot_forward(const Context& context, const Tensor& lhs, const Tensor& rhs,
-                        std::span<const int64_t> group_sizes, const Recipe& lhs_recipe,
-                        const Recipe& rhs_recipe);
+                        std::span<const int64_t> group_sizes, const Rule& rule,
+                        const Tensor& act_range = {});
 
-// The gradient's tile size cuts each group's rows, and serves for rhs's gradient alone.
+// For rhs's gradient, bwd_weight_grad_tile_size cuts each group's rows into tiles.
 Tensor dot_backward(const Context& context, const BackwardPass& pass,
                     std::span<const int64_t> group_sizes);
 

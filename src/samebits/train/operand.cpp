@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kMaskBits = 8;
 
-// What calibration knows of some values. `low` is NaN if one was not finite.
+// What calibration knows of some values. `low` is NaN if one of them was not finite.
 struct Seen {
   void merge(const Seen& other) {
     low = std::min(low, other.low);
@@ -39,6 +39,33 @@ void mark_outside(const float* row, const Tile& tile, const ClipRange& range, ui
   }
 }
 
+// The zero point is that of int8 codes. The scale is NaN if the range is not finite.
+ScaleAndZero byte_parameters(const ClipRange& range, const Format& format) {
+  if (!std::isfinite(range.symmetric ? range.high : range.high - range.low)) {
+    return {NAN, 0};
+  }
+  if (format.table != nullptr) {
+    const float scale = range.high / format.table->largest;
+    return {scale < kSmallestScale ? 1 : scale, 0};
+  }
+  const ScaleAndZero own = parameters_for(range, format);
+  return {own.scale, own.zero_point - (format.lowest + format.highest + 1) / 2};
+}
+
+// Rounds x * inverse to nearest, ties to even, and saturates.
+void encode(const Kernels& kernels, const Format& format, const float* x, int64_t count,
+            float inverse, float zero_point, uint8_t* codes) {
+  if (const CodeTable* table = format.table) {
+    std::transform(x, x + count, codes, [inverse, nearest = table->nearest](float one) {
+      return nearest(one * inverse);
+    });
+    return;
+  }
+  const auto half = static_cast<float>(1 << (format.bits - 1));
+  kernels.quantize(
+      {x, count, {&inverse, &zero_point, false}, false, -half, half - 1, CodeType::kInt8, codes});
+}
+
 // Calls body(first row, rows) for each strip.
 void for_each_strip(const Context& context, const RowSource& x,
                     FunctionRef<void(int64_t, int64_t)> body) {
@@ -50,38 +77,38 @@ void for_each_strip(const Context& context, const RowSource& x,
       });
 }
 
-bool shares_ranges(const Recipe& recipe) { return !recipe.channelwise && !recipe.static_range; }
+bool shares_ranges(const OperandRule& rule) { return !rule.channelwise && !rule.static_range; }
 
 class Quantizer {
  public:
-  Quantizer(const Context& context, const Shape& shape, const Recipe& recipe,
-            std::span<const Tile> tiles, const std::optional<NoiseKey>& noise)
-      : context_(context),
-        recipe_(recipe),
-        tiles_(tiles),
-        noise_(noise),
-        result_{Tensor(DType::kInt8, shape), recipe.format} {
-    const Shape parameters{result_.rows(), std::ssize(tiles)};
-    result_.scale = Tensor(DType::kFloat32, parameters);
-    result_.zero_point = Tensor(DType::kInt8, parameters);
-    if (recipe.keeps_mask) {
-      result_.mask =
-          Tensor::zeros(DType::kUInt8, {result_.rows(), ceil_div(result_.depth(), kMaskBits)});
+  Quantizer(const Context& context, const Shape& shape, const OperandRule& rule,
+            std::span<const int64_t> widths, const std::optional<NoiseKey>& noise)
+      : context_(context), rule_(rule), rows_(shape[0]), depth_(shape[1]), noise_(noise) {
+    int64_t first = 0;
+    for (const int64_t width : widths) {
+      std::vector<Tile> tiles = tiles_of(width, rule.tile_size);
+      const Shape parameters{rows_, std::ssize(tiles)};
+      parts_.push_back({first, std::move(tiles), Tensor(DType::kInt8, {rows_, width}),
+                        Tensor(DType::kFloat32, parameters), Tensor(DType::kInt8, parameters),
+                        rule.keeps_mask
+                            ? Tensor::zeros(DType::kUInt8, {rows_, ceil_div(width, kMaskBits)})
+                            : Tensor()});
+      first += width;
     }
   }
 
-  Operand run(const float* x) {
-    if (shares_ranges(recipe_)) {
+  std::vector<Operand> run(const float* x) {
+    if (shares_ranges(rule_)) {
       choose_shared_ranges(x);
     }
-    context_.pool.for_ranges(result_.rows(), result_.depth(), [&](int64_t begin, int64_t end) {
-      quantize_rows(begin, end - begin, x + begin * result_.depth());
+    context_.pool.for_ranges(rows_, depth_, [&](int64_t begin, int64_t end) {
+      quantize_rows(begin, end - begin, x + begin * depth_);
     });
-    return result_;
+    return operands();
   }
 
-  // The recipe does not share ranges.
-  Operand run(const RowSource& x) {
+  // Only for a rule whose rows do not share ranges.
+  std::vector<Operand> run(const RowSource& x) {
     for_each_strip(context_, x, [&](int64_t first, int64_t count) {
       BlockLayout layout;
       const auto slot = layout.add<float>(count * x.depth);
@@ -89,15 +116,37 @@ class Quantizer {
       x.fill(first, count, strip);
       quantize_rows(first, count, strip);
     });
-    return result_;
+    return operands();
   }
 
  private:
+  // An operand that is being made of x's columns from `first` on.
+  struct Part {
+    int64_t first;
+    std::vector<Tile> tiles;
+    Tensor codes;
+    Tensor scale;
+    Tensor zero_point;
+    Tensor mask;
+  };
+
+  std::vector<Operand> operands() const {
+    std::vector<Operand> operands;
+    for (const Part& part : parts_) {
+      operands.push_back(
+          {byte_codes(*rule_.format, part.codes, part.scale, part.zero_point, rule_.tile_size),
+           part.mask});
+    }
+    return operands;
+  }
+
   void quantize_rows(int64_t first, int64_t count, const float* x) {
-    std::vector<float> dithered(noise_ ? result_.depth() : 0);
-    for (int64_t row = first; row < first + count; ++row, x += result_.depth()) {
-      for (int64_t tile = 0; tile < std::ssize(tiles_); ++tile) {
-        quantize_tile(row, x, tile, dithered.data());
+    std::vector<float> dithered(noise_ ? depth_ : 0);
+    for (int64_t row = first; row < first + count; ++row, x += depth_) {
+      for (Part& part : parts_) {
+        for (int64_t tile = 0; tile < std::ssize(part.tiles); ++tile) {
+          quantize_tile(part, row, x + part.first, tile, dithered.data());
+        }
       }
     }
   }
@@ -115,18 +164,22 @@ class Quantizer {
   }
 
   ClipRange choose(const Seen& seen) const {
-    return recipe_.method.choose({seen.low, seen.high, seen.summary, recipe_.format->type()});
+    return rule_.method.choose({seen.low, seen.high, seen.summary, *rule_.format});
   }
 
-  // A row that is not finite takes no part, so that it spoils no other.
+  // The nth tiles of all rows and parts share a range. A tile that is not finite is left out, so
+  // that it spoils no other.
   void choose_shared_ranges(const float* x) {
     std::vector<Seen> totals;
-    for (const Tile& tile : tiles_) {
-      totals.resize(std::max(std::ssize(totals), tile.number + 1));
-      for (int64_t row = 0; row < result_.rows(); ++row) {
-        const Seen seen = observe(x + row * result_.depth(), tile, recipe_.method.needs());
-        if (!std::isnan(seen.low)) {
-          totals[tile.number].merge(seen);
+    for (const Part& part : parts_) {
+      totals.resize(std::max(totals.size(), part.tiles.size()));
+      for (size_t tile = 0; tile < part.tiles.size(); ++tile) {
+        for (int64_t row = 0; row < rows_; ++row) {
+          const Seen seen =
+              observe(x + row * depth_ + part.first, part.tiles[tile], rule_.method.needs());
+          if (!std::isnan(seen.low)) {
+            totals[tile].merge(seen);
+          }
         }
       }
     }
@@ -135,104 +188,102 @@ class Quantizer {
     }
   }
 
-  ClipRange range_for(const Tile& tile, const Seen& seen) const {
+  ClipRange range_for(int64_t tile, const Seen& seen) const {
     if (std::isnan(seen.low)) {
       return {NAN, NAN, true};
     }
-    if (recipe_.static_range) {
-      return *recipe_.static_range;
+    if (rule_.static_range) {
+      return *rule_.static_range;
     }
-    return shared_.empty() ? choose(seen) : shared_[tile.number];
+    return shared_.empty() ? choose(seen) : shared_[tile];
   }
 
-  void quantize_tile(int64_t row, const float* x, int64_t index, float* dithered) {
-    const Tile& tile = tiles_[index];
-    const bool has_own_range = shared_.empty() && !recipe_.static_range;
-    const Seen seen = observe(x, tile, has_own_range ? recipe_.method.needs() : Needs::kRangeOnly);
-    const ClipRange range = range_for(tile, seen);
-    const auto [scale, zero_point] = recipe_.format->parameters_for(range);
+  // x is the part's stretch of the row.
+  void quantize_tile(Part& part, int64_t row, const float* x, int64_t index, float* dithered) {
+    const Tile& tile = part.tiles[index];
+    const bool has_own_range = shared_.empty() && !rule_.static_range;
+    const Seen seen = observe(x, tile, has_own_range ? rule_.method.needs() : Needs::kRangeOnly);
+    const ClipRange range = range_for(index, seen);
+    const auto [scale, zero_point] = byte_parameters(range, *rule_.format);
     // Zeros alone would have the scale 1, which folded into a gradient would drown the other rows.
-    const bool is_blank = has_own_range && recipe_.method.reads_data() && seen.low == seen.high;
-    result_.scale.data<float>()[row * std::ssize(tiles_) + index] = is_blank ? 0 : scale;
-    result_.zero_point.data<int8_t>()[row * std::ssize(tiles_) + index] =
-        static_cast<int8_t>(zero_point);
+    const bool is_blank = has_own_range && rule_.method.reads_data() && seen.low == seen.high;
+    const int64_t group = row * std::ssize(part.tiles) + index;
+    part.scale.data<float>()[group] = is_blank ? 0 : scale;
+    part.zero_point.data<int8_t>()[group] = static_cast<int8_t>(zero_point);
 
-    const int64_t first = row * result_.depth() + tile.first;
     const float* values = x + tile.first;
     float inverse = 1 / scale;
     if (noise_) {
-      const NoiseKey key{noise_->counter + static_cast<uint32_t>(first), noise_->salt};
-      context_.kernels.dither(values, tile.count, std::exchange(inverse, 1), key, dithered);
+      const auto element = static_cast<uint32_t>(row * depth_ + part.first + tile.first);
+      context_.kernels.dither(values, tile.count, std::exchange(inverse, 1),
+                              {noise_->counter + element, noise_->salt}, dithered);
       values = dithered;
     }
-    recipe_.format->encode(context_.kernels, values, tile.count, inverse, zero_point,
-                           result_.values.data<int8_t>() + first);
-    if (result_.mask && (seen.low < range.low || seen.high > range.high)) {
-      mark_outside(x, tile, range, result_.mask.data<uint8_t>() + row * result_.mask.shape()[1]);
+    encode(context_.kernels, *rule_.format, values, tile.count, inverse,
+           static_cast<float>(zero_point),
+           part.codes.data<uint8_t>() + row * part.codes.shape()[1] + tile.first);
+    if (part.mask && (seen.low < range.low || seen.high > range.high)) {
+      mark_outside(x, tile, range, part.mask.data<uint8_t>() + row * part.mask.shape()[1]);
     }
   }
 
   const Context& context_;
-
-  const Recipe& recipe_;
-  std::span<const Tile> tiles_;
+  const OperandRule& rule_;
+  int64_t rows_;
+  int64_t depth_;
   std::optional<NoiseKey> noise_;
-  // By the tiles' numbers; empty if every row has its own.
+  // One for each tile of a row; empty if every row has ranges of its own.
   std::vector<ClipRange> shared_;
-  Operand result_;
+  std::vector<Part> parts_;
 };
 
 }  // namespace
 
-std::vector<Tile> tiles_of(std::span<const int64_t> group_sizes, int64_t tile_size) {
+std::vector<Tile> tiles_of(int64_t depth, int64_t tile_size) {
   std::vector<Tile> tiles;
-  int64_t first = 0;
-  for (int64_t left : group_sizes) {
-    for (int64_t number = 0; number == 0 || left > 0; ++number) {
-      const int64_t count = tile_size > 0 ? std::min(tile_size, left) : left;
-      tiles.push_back({first, count, number});
-      first += count;
-      left -= count;
-    }
+  for (int64_t first = 0; tiles.empty() || first < depth; first += tiles.back().count) {
+    tiles.push_back({first, std::min(tile_size > 0 ? tile_size : depth, depth - first)});
   }
   return tiles;
 }
 
-Operand quantize_operand(const Context& context, const Tensor& x, const Recipe& recipe,
-                         std::span<const Tile> tiles, const std::optional<NoiseKey>& noise) {
-  return recipe.format == nullptr
-             ? Operand{x}
-             : Quantizer(context, x.shape(), recipe, tiles, noise).run(x.data<float>());
+QTensor byte_codes(const Format& format, const Tensor& codes, const Tensor& scale,
+                   const Tensor& zero_point, int64_t tile_size) {
+  static const Format& int8 = format_of(DType::kInt8);
+  if (codes.dtype() != DType::kInt8 || codes.rank() != 2 || scale.dtype() != DType::kFloat32 ||
+      zero_point.dtype() != DType::kInt8) {
+    throw ValueError("the saved operand is ", codes.dtype(), codes.shape(),
+                     "; it must be an int8 matrix, with float32 scales and int8 zero points");
+  }
+  const bool is_tiled = tile_size > 0 && tile_size < codes.shape()[1];
+  const Grouping grouping(codes.shape(), {0, is_tiled ? std::optional(tile_size) : std::nullopt});
+  return {Quantization::as_stored(format.is_integer() ? int8 : format, grouping, scale, zero_point),
+          codes};
 }
 
-Operand quantize_operand(const Context& context, const RowSource& x, const Recipe& recipe,
-                         std::span<const Tile> tiles, const std::optional<NoiseKey>& noise) {
-  if (recipe.format != nullptr && !shares_ranges(recipe)) {
-    return Quantizer(context, {x.rows, x.depth}, recipe, tiles, noise).run(x);
+Operand quantize_operand(const Context& context, const Tensor& x, const OperandRule& rule) {
+  return quantize_parts(context, x, rule, std::array{x.shape()[1]}).front();
+}
+
+std::vector<Operand> quantize_parts(const Context& context, const Tensor& x,
+                                    const OperandRule& rule, std::span<const int64_t> widths,
+                                    const std::optional<NoiseKey>& noise) {
+  return rule.format == nullptr
+             ? std::vector{Operand{QTensor::of_floats(x)}}
+             : Quantizer(context, x.shape(), rule, widths, noise).run(x.data<float>());
+}
+
+std::vector<Operand> quantize_parts(const Context& context, const RowSource& x,
+                                    const OperandRule& rule, std::span<const int64_t> widths,
+                                    const std::optional<NoiseKey>& noise) {
+  if (rule.format != nullptr && !shares_ranges(rule)) {
+    return Quantizer(context, {x.rows, x.depth}, rule, widths, noise).run(x);
   }
   Tensor whole(DType::kFloat32, {x.rows, x.depth});
   for_each_strip(context, x, [&](int64_t first, int64_t count) {
     x.fill(first, count, whole.data<float>() + first * x.depth);
   });
-  return quantize_operand(context, whole, recipe, tiles, noise);
-}
-
-Operand dequantize_operand(const Context& context, const Operand& operand,
-                           std::span<const Tile> tiles) {
-  if (operand.format == nullptr) {
-    return operand;
-  }
-  Tensor floats = Tensor(DType::kFloat32, operand.values.shape());
-  context.pool.for_ranges(operand.rows(), operand.depth(), [&](int64_t begin, int64_t end) {
-    for (int64_t at = begin * std::ssize(tiles); at < end * std::ssize(tiles); ++at) {
-      const Tile& tile = tiles[at % std::ssize(tiles)];
-      const int64_t first = at / std::ssize(tiles) * operand.depth() + tile.first;
-      operand.format->decode(context.kernels, operand.values.data<int8_t>() + first, tile.count,
-                             operand.scale ? operand.scale.data<float>()[at] : 1,
-                             operand.zero_point.data<int8_t>()[at], floats.data<float>() + first);
-    }
-  });
-  return {floats};
+  return quantize_parts(context, whole, rule, widths, noise);
 }
 
 void clip_gradient(const Context& context, const Tensor& mask, Tensor& gradient) {

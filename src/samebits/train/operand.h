@@ -1,46 +1,42 @@
 // An operand of a training product, as a matrix whose rows run along the contracted axis.
+//
+// While training, every code takes one byte, so integer codes of any width are held as int8. An
+// unsigned format's codes and zero points are moved down together into the signed range, which
+// changes no value. So a symmetric range always has the zero point 0.
 #pragma once
 #include "samebits/base/function_ref.h"
-#include "samebits/train/recipe.h"
+#include "samebits/formats/qtensor.h"
+#include "samebits/train/operand_rule.h"
 
 namespace samebits {
 
-// A stretch of every row that has parameters of its own.
+// A stretch of every row.
 struct Tile {
   int64_t first;
   int64_t count;
-  // Its place within its group. Without channel-wise scales, tiles of one number share a range.
-  int64_t number;
 };
 
-// Cuts consecutive groups of these sizes into tiles; a group has at least one, and its last may be
-// short. A tile size of 0 leaves the groups whole.
-std::vector<Tile> tiles_of(std::span<const int64_t> group_sizes, int64_t tile_size);
-inline std::vector<Tile> tiles_of(int64_t depth, int64_t tile_size) {
-  return tiles_of({&depth, 1}, tile_size);
-}
+// There is at least one tile, and the last may be short. A tile size of 0 leaves the row whole.
+std::vector<Tile> tiles_of(int64_t depth, int64_t tile_size);
 
 struct Operand {
-  int64_t rows() const { return values.shape()[0]; }
-  int64_t depth() const { return values.shape()[1]; }
-  bool is_integer() const { return format != nullptr && format->is_integer(); }
-
-  // [rows, depth]: int8 codes, or float32 if there is no format.
-  Tensor values;
-  const CodeFormat* format = nullptr;
-  // float32 and int8, [rows, tiles]. A tile that is not finite has the scale NaN. No scale means 1.
-  Tensor scale = {};
-  Tensor zero_point = {};
+  // [rows, depth]: plain float32, or codes with a float32 scale and an int8 zero point for each
+  // tile of each row. A tile that is not finite has the scale NaN.
+  QTensor values;
   // uint8 [rows, depth / 8], lowest bit first: set where an element was outside its range.
   Tensor mask = {};
 };
 
-// x is float32 [rows, depth]. With `noise`, rounding is stochastic.
-Operand quantize_operand(const Context& context, const Tensor& x, const Recipe& recipe,
-                         std::span<const Tile> tiles, const std::optional<NoiseKey>& noise = {});
+// An operand's values from their parts. `codes` is int8 [rows, depth]. Throws ValueError if the
+// parts do not fit each other.
+QTensor byte_codes(const Format& format, const Tensor& codes, const Tensor& scale,
+                   const Tensor& zero_point, int64_t tile_size = 0);
 
-// A float32 matrix that is made `strip` rows at a time, so that they are still in the cache when
-// they are quantized. fill(first, count, to) writes them, on any thread.
+// x is float32 [rows, depth].
+Operand quantize_operand(const Context& context, const Tensor& x, const OperandRule& rule);
+
+// A float32 matrix that is made `strip` rows at a time, so that the rows are still in the cache
+// when they are quantized. fill(first, count, to) writes them, on any thread.
 struct RowSource {
   int64_t rows;
   int64_t depth;
@@ -48,12 +44,15 @@ struct RowSource {
   FunctionRef<void(int64_t, int64_t, float*)> fill;
 };
 
-Operand quantize_operand(const Context& context, const RowSource& x, const Recipe& recipe,
-                         std::span<const Tile> tiles, const std::optional<NoiseKey>& noise = {});
-
-// An operand in float stays as it is.
-Operand dequantize_operand(const Context& context, const Operand& operand,
-                           std::span<const Tile> tiles);
+// Cuts x's columns into consecutive parts of these widths, and makes an operand of each, so that no
+// tile spans two groups of a ragged dot. An x that stays in float is not cut. With `noise`,
+// rounding is stochastic.
+std::vector<Operand> quantize_parts(const Context& context, const Tensor& x,
+                                    const OperandRule& rule, std::span<const int64_t> widths,
+                                    const std::optional<NoiseKey>& noise = {});
+std::vector<Operand> quantize_parts(const Context& context, const RowSource& x,
+                                    const OperandRule& rule, std::span<const int64_t> widths,
+                                    const std::optional<NoiseKey>& noise = {});
 
 // Zeroes the elements that `mask`, if there is one, marks. The gradient has the operand's elements.
 void clip_gradient(const Context& context, const Tensor& mask, Tensor& gradient);

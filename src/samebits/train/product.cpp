@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "samebits/ops/matmul/int8_matrix.h"
+#include "samebits/ops/quantize.h"
 
 namespace samebits {
 
@@ -14,29 +15,31 @@ constexpr int64_t kGroupsPerThread = 4;
 
 template <typename T>
 WeightView<T> view_of(const Factor& factor) {
-  const int64_t stride = factor.operand->depth();
+  const int64_t stride = factor.operand->shape()[1];
   const T* corner =
-      factor.operand->values.data<T>() + factor.first_row * stride + factor.first_column;
+      factor.operand->storage().data<T>() + factor.first_row * stride + factor.first_column;
   return {corner, factor.depth, factor.rows, factor.is_transposed ? stride : 1,
           factor.is_transposed ? 1 : stride};
 }
 
 int64_t parameter_of(const Factor& factor, int64_t row) {
-  return (factor.first_row + row) * factor.operand->zero_point.shape()[1] + factor.first_tile;
+  const Shape& groups = factor.operand->scale().shape();
+  return (factor.first_row + row) * (groups.rank() == 2 ? groups[1] : 1) + factor.first_tile;
 }
 
 float scale_of(const Factor& factor, int64_t row) {
-  return factor.is_transposed ? 1 : factor.operand->scale.data<float>()[parameter_of(factor, row)];
+  return factor.is_transposed ? 1
+                              : factor.operand->scale().data<float>()[parameter_of(factor, row)];
 }
 
 int32_t zero_of(const Factor& factor, int64_t row) {
   return factor.is_transposed
              ? 0
-             : factor.operand->zero_point.data<int8_t>()[parameter_of(factor, row)];
+             : factor.operand->zero_point().data<int8_t>()[parameter_of(factor, row)];
 }
 
 const int8_t* depth_zeros_of(const Factor& factor) {
-  return factor.operand->zero_point.data<int8_t>() + factor.first_row;
+  return factor.operand->zero_point().data<int8_t>() + factor.first_row;
 }
 
 bool has_depth_zeros(const Factor& factor) {
@@ -79,7 +82,7 @@ class TileProduct {
   TileProduct(const Context& context, const Factor& a, const Factor& b)
       : kernels_(context.kernels), a_(a), b_(b), has_depth_zeros_(has_depth_zeros(b)) {
     for (const Tile& chunk : tiles_of(a.depth, kChunkDepth)) {
-      chunks_.push_back(pack(context, b.with_depth(chunk.first, chunk.count, b.first_tile)));
+      chunks_.push_back(pack(context, b.with_depth(chunk.first, chunk.count)));
     }
   }
 
@@ -89,8 +92,7 @@ class TileProduct {
     const bool is_wide = chunks_.size() > 1 || has_depth_zeros_;
     std::vector<int64_t> totals(is_wide ? part.rows * columns : 0);
     for (int64_t chunk = 0; chunk < std::ssize(chunks_); ++chunk) {
-      multiply_block(kernels_,
-                     a_.with_depth(chunk * kChunkDepth, chunks_[chunk].depth(), a_.first_tile),
+      multiply_block(kernels_, a_.with_depth(chunk * kChunkDepth, chunks_[chunk].depth()),
                      chunks_[chunk], part, ProductOutput(sums, columns));
       std::transform(totals.begin(), totals.end(), sums, totals.begin(), std::plus<>());
     }
@@ -133,8 +135,8 @@ void multiply_tiles(const Context& context, const Factor& a, const Factor& b, in
                     float* output, int64_t stride) {
   std::vector<TileProduct> tiles;
   for (const Tile& tile : tiles_of(a.depth, tile_size)) {
-    tiles.emplace_back(context, a.with_depth(tile.first, tile.count, a.first_tile + tile.number),
-                       b.with_depth(tile.first, tile.count, b.first_tile + tile.number));
+    tiles.emplace_back(context, a.with_depth(tile.first, tile.count),
+                       b.with_depth(tile.first, tile.count));
   }
   for_each_product_part(context.pool, a.rows, a.depth, b.rows, [&](const ProductPart& part) {
     const auto [column, columns] = part.columns_of(b.rows);
@@ -170,10 +172,12 @@ void multiply_floats(const Context& context, const Factor& a, const Factor& b, f
 
 }  // namespace
 
-Factor Factor::of(const Operand& operand) { return {&operand, operand.rows(), operand.depth()}; }
+Factor Factor::of(const QTensor& operand) {
+  return {&operand, operand.shape()[0], operand.shape()[1]};
+}
 
-Factor Factor::transposed(const Operand& operand) {
-  return {&operand, operand.depth(), operand.rows(), true};
+Factor Factor::transposed(const QTensor& operand) {
+  return {&operand, operand.shape()[1], operand.shape()[0], true};
 }
 
 Factor Factor::with_rows(int64_t first, int64_t count) const {
@@ -183,30 +187,31 @@ Factor Factor::with_rows(int64_t first, int64_t count) const {
   return part;
 }
 
-Factor Factor::with_depth(int64_t first, int64_t count, int64_t tile) const {
+Factor Factor::with_depth(int64_t first, int64_t count) const {
   Factor part = *this;
   (is_transposed ? part.first_row : part.first_column) += first;
   part.depth = count;
-  part.first_tile = tile;
+  part.first_tile = part.first_column / operand->granularity().tile_size.value_or(INT64_MAX);
   return part;
 }
 
-void make_alike(const Context& context, Operand& a, std::span<const Tile> a_tiles, Operand& b,
-                std::span<const Tile> b_tiles) {
-  if (!a.is_integer() || !b.is_integer()) {
-    a = dequantize_operand(context, a, a_tiles);
-    b = dequantize_operand(context, b, b_tiles);
-  }
+QTensor alike_to(const Context& context, const QTensor& operand, const Format* other) {
+  const bool are_integers =
+      operand.format().is_integer() && other != nullptr && other->is_integer();
+  return are_integers || operand.format().is_plain()
+             ? operand
+             : QTensor::of_floats(dequantize(context, operand));
 }
 
-void multiply(const Context& context, const Factor& a, const Factor& b, int64_t tile_size,
-              float* output, int64_t output_stride) {
+void multiply(const Context& context, const Factor& a, const Factor& b, float* output,
+              int64_t output_stride) {
+  const int64_t tile_size = a.operand->granularity().tile_size.value_or(0);
   if (a.rows == 0 || b.rows == 0) {
     return;
   }
-  if (a.depth > 0 && !a.operand->is_integer()) {
+  if (a.depth > 0 && !a.operand->format().is_integer()) {
     multiply_floats(context, a, b, output, output_stride);
-  } else if (a.depth > 0 && (tile_size == 0 || tile_size >= a.depth) && !has_depth_zeros(b)) {
+  } else if (a.depth > 0 && tile_size == 0 && !has_depth_zeros(b)) {
     const Int8Matrix matrix = pack(context, b);
     const ProductOutput whole(Epilogue{.output = output, .output_stride = output_stride});
     for_each_product_part(context.pool, a.rows, a.depth, b.rows, [&](const ProductPart& part) {

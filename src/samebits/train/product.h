@@ -6,33 +6,33 @@ namespace samebits {
 
 // Part of an operand, seen as rows that run along the contracted axis. It owns nothing.
 struct Factor {
-  static Factor of(const Operand& operand);
-  // The operand's columns as rows. Its scales, one a row, must have been folded into the other
-  // factor; its zero points then lie along the depth.
-  static Factor transposed(const Operand& operand);
+  static Factor of(const QTensor& operand);
+  // The operand's columns as rows. The operand's scales, one a row, must have been folded into the
+  // other factor; its zero points then lie along the depth.
+  static Factor transposed(const QTensor& operand);
 
   Factor with_rows(int64_t first, int64_t count) const;
-  Factor with_depth(int64_t first, int64_t count, int64_t first_tile = 0) const;
+  Factor with_depth(int64_t first, int64_t count) const;
 
-  const Operand* operand;
+  const QTensor* operand;
   int64_t rows;
   int64_t depth;
   bool is_transposed = false;
-  // Where it starts in the operand's own matrix, and among its tiles.
+  // Where the factor starts in the operand's own matrix, and among a row's tiles.
   int64_t first_row = 0;
   int64_t first_column = 0;
   int64_t first_tile = 0;
 };
 
-// A product is either of integers or of floats, so a pair that is anything else is dequantized.
-void make_alike(const Context& context, Operand& a, std::span<const Tile> a_tiles, Operand& b,
-                std::span<const Tile> b_tiles);
+// A product is either of integers or of floats. So an operand is dequantized, unless both it and
+// the other operand, whose format is given, hold integers. A null format stands for float32.
+QTensor alike_to(const Context& context, const QTensor& operand, const Format* other);
 
-// output[i * output_stride + j] = the product of a's row i and b's row j. Only b may be transposed.
-// Integer sums are exact within a tile, and the tiles are added by one chain of fused
-// multiply-adds.
-void multiply(const Context& context, const Factor& a, const Factor& b, int64_t tile_size,
-              float* output, int64_t output_stride);
+// output[i * output_stride + j] = the product of a's row i and b's row j. Only b may be transposed;
+// otherwise b has a's tiles. Integer sums are exact within a tile, and the tiles are added by one
+// chain of fused multiply-adds.
+void multiply(const Context& context, const Factor& a, const Factor& b, float* output,
+              int64_t output_stride);
 
 // Calls body(group) for products that are independent: side by side if there are enough of them to
 // keep the threads busy, else one after another, each on all threads.

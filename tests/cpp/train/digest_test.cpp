@@ -9,43 +9,42 @@ namespace samebits {
 
 namespace {
 
-struct Recipes {
-  Recipe lhs;
-  Recipe rhs;
-  Recipe gradient;
-  bool is_stochastic = false;
-};
-
-Recipe recipe(const char* type, const char* method, int64_t tile_size = 0) {
-  return {&CodeFormat::named(type), CalibrationMethod(method), tile_size, true, true};
+Rule rule_of(const char* act, const char* act_method, const char* weight, const char* weight_method,
+             const char* bwd, const char* bwd_method, bool is_stochastic = false,
+             int64_t tile_size = 0) {
+  return {.weight_format = &format_named(weight),
+          .act_format = &format_named(act),
+          .tile_size = tile_size,
+          .weight_method = CalibrationMethod(weight_method),
+          .act_method = CalibrationMethod(act_method),
+          .bwd_format = bwd != nullptr ? &format_named(bwd) : nullptr,
+          .bwd_method = CalibrationMethod(bwd_method),
+          .bwd_weight_grad_tile_size = tile_size,
+          .bwd_stochastic_rounding = is_stochastic};
 }
 
-std::vector<Recipes> all_recipes(int64_t tile_size) {
+std::vector<Rule> all_rules(int64_t tile_size) {
   return {
-      {recipe("int8", "absmax"), recipe("int8", "absmax"), recipe("int8", "absmax")},
-      {recipe("uint5", "minmax,0.8"), recipe("int3", "minmax"), recipe("int8", "rms,2"), true},
-      {recipe("int8", "percentile,90", tile_size), recipe("int4", "mse", tile_size),
-       recipe("int6", "absmax", tile_size), true},
-      {recipe("int4", "fixed,-0.5,0.75"), recipe("int2", "rms,1.5"), {}},
-      {recipe("float8_e4m3fn", "absmax,0.9"), recipe("float8_e4m3fn", "absmax"),
-       recipe("float8_e5m2", "absmax")},
+      rule_of("int8", "absmax", "int8", "absmax", "int8", "absmax"),
+      rule_of("uint5", "minmax,0.8", "int3", "minmax", "int8", "rms,2", true),
+      rule_of("int8", "percentile,90", "int4", "mse", "uint6", "absmax", true, tile_size),
+      rule_of("int4", "fixed,-0.5,0.75", "int2", "rms,1.5", nullptr, "absmax"),
+      rule_of("float8_e4m3fn", "absmax,0.9", "float8_e4m3fn", "absmax", "float8_e5m2", "absmax"),
   };
 }
 
-void add_passes(const std::array<Tensor, 2>& inputs, const Recipes& recipes,
-                const ForwardPass& forward, FunctionRef<Tensor(const BackwardPass&)> backward,
-                Digest& digest) {
+void add_passes(const std::array<Tensor, 2>& inputs, const Rule& rule, const ForwardPass& forward,
+                FunctionRef<Tensor(const BackwardPass&)> backward, Digest& digest) {
   constexpr std::array<int32_t, 2> kKey{7, -3};
   const std::array<Operand, 2> saved{forward.lhs, forward.rhs};
   digest.add(forward.output);
   for (const int side : {0, 1}) {
-    const Operand& other = saved[1 - side];
-    const bool is_tiled = other.scale.shape()[1] > 1;
-    digest.add(
-        backward({static_cast<Side>(side), inputs[side].shape(), saved[side].mask,
-                  seeded_uniform(forward.output.shape(), 3, 1),
-                  is_tiled ? Operand{inputs[1 - side], other.format} : other, recipes.gradient,
-                  recipes.is_stochastic ? std::optional(noise_key(kKey, side)) : std::nullopt}));
+    const QTensor& other = saved[1 - side].values;
+    digest.add(backward(
+        {rule, static_cast<Side>(side), inputs[side].shape(), saved[side].mask,
+         seeded_uniform(forward.output.shape(), 3, 1),
+         other.granularity().tile_size ? QTensor::of_floats(inputs[1 - side]) : other,
+         rule.bwd_stochastic_rounding ? std::optional(noise_key(kKey, side)) : std::nullopt}));
   }
 }
 
@@ -54,10 +53,9 @@ TEST(TrainingDigest, OfARaggedDotIsTheCommittedOne) {
   const std::array<int64_t, 3> sizes{70, 0, 19};
   on_every_backend([&](const Context& context) {
     Digest digest;
-    for (const Recipes& recipes : all_recipes(32)) {
+    for (const Rule& rule : all_rules(32)) {
       add_passes(
-          inputs, recipes,
-          dot_forward(context, inputs[0], inputs[1], sizes, recipes.lhs, recipes.rhs),
+          inputs, rule, dot_forward(context, inputs[0], inputs[1], sizes, rule),
           [&](const BackwardPass& pass) { return dot_backward(context, pass, sizes); }, digest);
     }
     EXPECT_EQ(digest.hex(), "a404c56ef23ffd3f");
@@ -74,10 +72,9 @@ TEST(TrainingDigest, OfAConvolutionIsTheCommittedOne) {
                           seeded_uniform(geometry.filter_shape(), 2, 1)};
   on_every_backend([&](const Context& context) {
     Digest digest;
-    for (const Recipes& recipes : all_recipes(0)) {
+    for (const Rule& rule : all_rules(0)) {
       add_passes(
-          inputs, recipes,
-          conv_forward(context, inputs[0], inputs[1], geometry, recipes.lhs, recipes.rhs),
+          inputs, rule, conv_forward(context, inputs[0], inputs[1], geometry, rule),
           [&](const BackwardPass& pass) { return conv_backward(context, pass, geometry); }, digest);
     }
     EXPECT_EQ(digest.hex(), "ba0b2e5ca9853d91");
