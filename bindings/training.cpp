@@ -93,9 +93,12 @@ void bind_arguments(nb::module_& module) {
 
 void write_layer_functions(const std::filesystem::path& path) {
   onnx::Model model;
-  for (const RowScaling scaling : {RowScaling::kSymmetric, RowScaling::kAffine}) {
-    model.functions.push_back(onnx::dynamic_linear_function(scaling));
-    model.functions.push_back(onnx::quantize_samples_function(scaling));
+  for (const int64_t scaling : {0, 1}) {
+    for (const auto& [op, inputs] :
+         {std::pair("DynamicLinear", 3), std::pair("QuantizeSamples", 1)}) {
+      const Node node{op, "", std::vector<ValueId>(inputs), {}, {{"scaling", scaling}}};
+      model.functions.push_back(onnx::operator_function_for(node)->function);
+    }
   }
   onnx::serialize_model(model, path, onnx::kLargestFile);
 }

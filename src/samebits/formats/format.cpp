@@ -58,6 +58,10 @@ const Format& integer_format(std::string_view name) {
   return format_named(name, "dtype", [](const Format& format) { return format.is_integer(); });
 }
 
+const Format& integer_format(int64_t bits, bool is_signed) {
+  return integer_format(concat(is_signed ? "int" : "uint", bits));
+}
+
 const Format& format_of(DType dtype) { return format_named(name_of(dtype)); }
 
 }  // namespace samebits

@@ -51,6 +51,7 @@ using FormatFilter = bool (*)(const Format& format);
 const Format& format_named(std::string_view name, std::string_view argument = "dtype",
                            FormatFilter filter = nullptr);
 const Format& integer_format(std::string_view name);
+const Format& integer_format(int64_t bits, bool is_signed);
 // The format whose codes are this type's elements. Throws ValueError if there is none.
 const Format& format_of(DType dtype);
 std::span<const Format> all_formats();

@@ -132,8 +132,23 @@ QTensor::QTensor(const Quantization& quantization, const Tensor& storage)
   }
 }
 
+QTensor QTensor::of_codes(const Quantization& quantization, const Tensor& codes) {
+  const Format& format = quantization.format();
+  if (!format.is_packed()) {
+    return {quantization, codes};
+  }
+  Tensor storage(DType::kUInt8, {format.bytes_for(codes.count())});
+  pack_codes(codes.data<uint8_t>(), codes.count(), format.bits, storage.data<uint8_t>());
+  return {quantization, storage};
+}
+
 QTensor QTensor::of_floats(const Tensor& values) {
   return {as_stored(format_of(values.dtype()), {values.shape(), {}}, {}), values};
+}
+
+int64_t QTensor::stored_bytes() const {
+  return storage_.bytes() + (scale() ? scale().bytes() : 0) +
+         (zero_point() ? zero_point().bytes() : 0);
 }
 
 Tensor QTensor::codes() const {

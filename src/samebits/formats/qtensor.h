@@ -53,11 +53,15 @@ class QTensor : public Quantization {
   // `storage` is any tensor of the right number of bytes: the codes in row-major order, packed
   // without gaps. It is shared, not copied.
   QTensor(const Quantization& quantization, const Tensor& storage);
+  // From one code an element, of dtype format().unpacked. Unless they are packed, they are shared.
+  static QTensor of_codes(const Quantization& quantization, const Tensor& codes);
   // Shares a float32, float16 or bfloat16 tensor's elements.
   static QTensor of_floats(const Tensor& values);
 
   // uint8, with one axis.
   const Tensor& storage() const { return storage_; }
+  // Of the codes, the scales and the zero points.
+  int64_t stored_bytes() const;
   // The codes, one an element, of dtype format().unpacked. Unless they are packed, they are shared.
   Tensor codes() const;
   // Shares a part of the first axis. `first` is a multiple of 8, so that it starts at a whole byte.

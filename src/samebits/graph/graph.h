@@ -34,8 +34,8 @@ struct ValueInfo {
   // For a small integer or bool tensor of at most one axis.
   std::optional<Dims> elements;
   Tensor constant;
-  // A float32 constant may have this instead, and so stay as small as it is stored. The value is
-  // what dequantizing gives, transposed if `is_transposed`. See nodes/weights.h.
+  // A float32 constant may have this instead, and so stay as small as it is stored. Its elements
+  // are what dequantizing gives, transposed if `is_transposed`. See nodes/weights.h.
   std::shared_ptr<const QTensor> weight = {};
   bool is_transposed = false;
 };

@@ -3,6 +3,7 @@
 
 #include "samebits/nodes/codes.h"
 #include "samebits/nodes/operator.h"
+#include "samebits/nodes/weights.h"
 #include "samebits/nodes/window_settings.h"
 #include "samebits/ops/conv/convolution.h"
 #include "samebits/ops/strided.h"
@@ -103,10 +104,9 @@ struct PackedLayer {
   std::optional<Requantizer> requantizer;
 };
 
-Convolution pack_filters(const Call& call) {
+Convolution pack_filters(const Call& call, const Tensor& weight) {
   const int64_t groups = groups_of(call.node);
-  const Tensor filters =
-      filters_of(call.context.pool, call.input(Input::kWeight), groups, is_transposed(call.node));
+  const Tensor filters = filters_of(call.context.pool, weight, groups, is_transposed(call.node));
   if (filters.dtype() == DType::kFloat32) {
     return {call.context, filters, groups};
   }
@@ -117,9 +117,13 @@ Convolution pack_filters(const Call& call) {
 }
 
 Prepared prepare_fused(const Call& call) {
-  const Shape& weight = call.input(Input::kWeight).shape();
-  auto layer = std::make_shared<PackedLayer>(
-      PackedLayer{settings_of(call.node, weight), weight.rank() - 2, pack_filters(call), {}, {}});
+  const Tensor filters =
+      call.weights == nullptr
+          ? call.input(Input::kWeight)
+          : elements_of(call.context, (*call.weights)[call.node.input(Input::kWeight)]);
+  const Shape& weight = filters.shape();
+  auto layer = std::make_shared<PackedLayer>(PackedLayer{
+      settings_of(call.node, weight), weight.rank() - 2, pack_filters(call, filters), {}, {}});
   const Convolution& convolution = layer->convolution;
   const Tensor& bias = call.input(Input::kBias);
   const auto* scale = call.input(Input::kScale).data<float>();

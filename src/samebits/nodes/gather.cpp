@@ -3,8 +3,10 @@
 
 #include <cstring>
 
+#include "samebits/base/half.h"
+#include "samebits/base/memory.h"
 #include "samebits/nodes/operator.h"
-#include "samebits/ops/matmul/tiled_weights.h"
+#include "samebits/nodes/weights.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {
@@ -83,54 +85,62 @@ void run_gather_nd(const Call& call) {
               [&](int64_t i) { return slice_at(call.input(0).shape(), indices, batch, i); });
 }
 
-// Embedding(int8 table [rows, size], scale [rows], ids): the rows, dequantized.
-DType embedding_dtype(const Inference& node) {
-  node.expect(0, {DType::kInt8});
-  node.expect(1, {DType::kFloat32});
-  node.expect(2, {DType::kInt64, DType::kInt32});
-  return DType::kFloat32;
-}
+// Embedding(table, ids) is a Gather of rows from a weight, which dequantizes only those rows.
+// Its table is a product's packed weight if the two are tied, and else a copy of the weight.
+using Table = std::variant<std::shared_ptr<const PackedWeight>, QTensor>;
 
-void embedding_shapes(Inference& node) {
-  if (node.rank(0) != 2 || node.shape(1) != slice(node.shape(0), 0, 1)) {
-    throw ValueError("a table of shape ", node.shape(0), " cannot have scales of shape ",
-                     node.shape(1));
+Prepared prepare_embedding(const Call& call) {
+  if (auto packed = call.weights->tied_table(call.node.input(0))) {
+    return {std::make_shared<Table>(std::move(packed)), {0}};
   }
-  node.output().shape.emplace(node.shape(2)).push_back(node.shape(0)[1]);
+  const QTensor& table = *(*call.weights)[call.node.input(0)].weight;
+  const auto own = [](const Tensor& part) { return part ? part.clone() : part; };
+  const Quantization quantization = Quantization::as_stored(
+      table.format(), table.grouping(), own(table.scale()), own(table.zero_point()));
+  return {std::make_shared<Table>(QTensor(quantization, own(table.storage()))), {0}};
 }
 
-void run_embedding(const Call& call) {
-  const Tensor& table = call.input(0);
+void read_table_row(const Kernels& kernels, const QTensor& table, int64_t row, float* to) {
+  const Format& format = table.format();
   const int64_t size = table.shape()[1];
-  call.context.pool.for_ranges(call.input(2).count(), size, [&](int64_t begin, int64_t end) {
-    constexpr float kZeroPoint = 0;
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t row = index_at(call.input(2), i, table.shape()[0]);
-      call.context.kernels.dequantize(table.data() + row * size, CodeType::kInt8, size,
-                                      {call.input(1).data<float>() + row, &kZeroPoint, false},
-                                      call.output().data<float>() + i * size);
-    }
+  // Every eighth code starts at a whole byte.
+  const int64_t skipped = format.is_packed() ? row * size % 8 : 0;
+  const uint8_t* codes = table.storage().data<uint8_t>() + format.bytes_for(row * size - skipped);
+  if (format.unpacked == DType::kFloat32) {
+    std::memcpy(to, codes, size * sizeof(float));
+    return;
+  }
+  if (format.is_plain()) {
+    const auto* halves = reinterpret_cast<const uint16_t*>(codes);
+    std::transform(halves, halves + size, to,
+                   format.unpacked == DType::kFloat16 ? float_from_half : float_from_bfloat);
+    return;
+  }
+  if (format.is_packed()) {
+    auto* bytes = reinterpret_cast<uint8_t*>(thread_scratch(skipped + size));
+    unpack_codes(codes, skipped + size, format.bits, format.is_signed(), bytes);
+    codes = bytes + skipped;
+  }
+  table.grouping().for_each_run(row * size, (row + 1) * size, [&](const GroupRun& run) {
+    const float scale = table.scale_of(run.group);
+    const auto zero_point = static_cast<float>(table.zero_point_of(run.group));
+    const int64_t at = run.first - row * size;
+    kernels.dequantize(codes + at, format.is_signed() ? CodeType::kInt8 : CodeType::kUInt8,
+                       run.count, {&scale, &zero_point, false}, to + at);
   });
 }
 
-// TiledEmbedding(codes, scale, ids, zero point), with a table as in TiledWeights.
-DType tiled_embedding_dtype(const Inference& node) {
-  node.expect(2, {DType::kInt64, DType::kInt32});
-  return DType::kFloat32;
-}
-
-void tiled_embedding_shapes(Inference& node) {
-  node.output().shape.emplace(node.shape(2)).emplace_back(node.node.attributes.integer("depth"));
-}
-
-void run_tiled_embedding(const Call& call) {
-  const Attributes& attributes = call.node.attributes;
-  const TiledWeights table{call.input(0), attributes.integer("depth"), attributes.integer("block"),
-                           call.input(1), call.input(3)};
-  call.context.pool.for_ranges(call.input(2).count(), table.depth, [&](int64_t begin, int64_t end) {
+void run_embedding(const Call& call) {
+  const auto& table = *static_cast<const Table*>(call.prepared);
+  const auto* own = std::get_if<QTensor>(&table);
+  const int64_t rows = own != nullptr ? own->shape()[0] : std::get<0>(table)->columns();
+  const int64_t size = call.output().shape().back();
+  call.context.pool.for_ranges(call.input(1).count(), size, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      table.dequantize_row(call.context.kernels, index_at(call.input(2), i, table.rows()),
-                           call.output().data<float>() + i * table.depth);
+      const int64_t row = index_at(call.input(1), i, rows);
+      float* to = call.output().data<float>() + i * size;
+      own != nullptr ? read_table_row(call.context.kernels, *own, row, to)
+                     : std::get<0>(table)->read_row(row, to);
     }
   });
 }
@@ -198,8 +208,6 @@ void gather_nd_shapes(Inference& node) {
 }
 
 void add_gather_operators(OperatorTable& table) {
-  table.add("TiledEmbedding", 3, 4, tiled_embedding_dtype, tiled_embedding_shapes,
-            run_tiled_embedding, {.fused = true, .selects = true});
   table.add("Gather", 2, 2, gather_dtype, gather_shapes, run_gather,
             {.attributes = "axis",
              .weight_input = 0,
@@ -210,8 +218,8 @@ void add_gather_operators(OperatorTable& table) {
             {.attributes = "axis", .selects = true});
   table.add("GatherND", 2, 2, gather_dtype, gather_nd_shapes, run_gather_nd,
             {.attributes = "batch_dims", .selects = true});
-  table.add("Embedding", 3, 3, embedding_dtype, embedding_shapes, run_embedding,
-            {.fused = true, .selects = true, .is_layer = true});
+  table.add("Embedding", 2, 2, gather_dtype, gather_shapes, run_embedding,
+            {.fused = true, .prepare = prepare_embedding, .selects = true, .is_layer = true});
 }
 
 }  // namespace samebits

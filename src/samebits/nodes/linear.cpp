@@ -11,16 +11,12 @@ namespace {
 
 // The node's first inputs, and then each layer's.
 enum Shared : uint8_t { kInput, kShift, kGain, kShared };
-enum Slot : uint8_t { kWeight, kScale, kZeroPoint, kBias, kResidual, kSlots };
+enum Slot : uint8_t { kWeight, kBias, kResidual, kSlots };
 
-size_t input_of(size_t layer, Slot slot) { return kShared + layer * kSlots + slot; }
-
-int64_t setting_of(const Node& node, const char* name, size_t layer) {
-  return (*node.attributes.find_as<Ints>(name))[layer];
-}
+size_t slot_of(size_t layer, Slot slot) { return kShared + layer * kSlots + slot; }
 
 Unary activation_of(const Node& node, size_t layer) {
-  return static_cast<Unary>(setting_of(node, "activations", layer));
+  return static_cast<Unary>((*node.attributes.find_as<Ints>("activations"))[layer]);
 }
 
 ValueError mismatch(const Dims& a, const Dims& b) {
@@ -41,16 +37,14 @@ DType linear_dtype(const Inference& node) {
 void linear_shapes(Inference& node) {
   const Dims& input = node.shape(0);
   for (size_t layer = 0; layer < node.outputs.size(); ++layer) {
-    const int64_t depth = setting_of(node.node, "depths", layer);
-    const Dims weight = depth > 0 ? Dims{depth, node.shape(input_of(layer, kScale))[0]}
-                                  : node.shape(input_of(layer, kWeight));
+    const Dims& weight = node.shape(slot_of(layer, kWeight));
     if (input.empty() || differ(input.back(), weight[0])) {
       throw mismatch(input, weight);
     }
     Dims& shape = node.outputs[layer].shape.emplace(input);
     shape.back() = weight[1];
-    if (node.has(input_of(layer, kResidual))) {
-      unify(product(shape), product(node.shape(input_of(layer, kResidual))));
+    if (node.has(slot_of(layer, kResidual))) {
+      unify(product(shape), product(node.shape(slot_of(layer, kResidual))));
     }
   }
 }
@@ -59,30 +53,10 @@ Prepared prepare_linear(const Call& call) {
   auto layers = std::make_shared<std::vector<Linear>>();
   std::vector<size_t> consumed;
   for (size_t layer = 0; layer < call.node.outputs.size(); ++layer) {
-    const Tensor& weight = call.input(input_of(layer, kWeight));
-    const auto* bias = call.input(input_of(layer, kBias)).data<float>();
-    const Tensor& scale = call.input(input_of(layer, kScale));
-    const InputTiles input{call.node.attributes.integer("tile_size"), scaling_of(call.node)};
-    std::shared_ptr<const PackedWeight> packed;
-    if (const int64_t block = setting_of(call.node, "blocks", layer); block > 0) {
-      const Shape shape{scale.shape()[0], setting_of(call.node, "depths", layer)};
-      const Format& format = weight.count() == shape.count()
-                                 ? format_of(weight.dtype())
-                                 : format_named(weight.dtype() == DType::kInt8 ? "int4" : "uint4");
-      const Quantization tiled = Quantization::as_stored(format, {shape, {0, block}}, scale,
-                                                         call.input(input_of(layer, kZeroPoint)));
-      packed = std::make_shared<PackedWeight>(call.context, QTensor(tiled, weight), 0, input);
-    } else if (weight.dtype() == DType::kInt8) {
-      const Quantization by_output =
-          Quantization::as_stored(format_of(DType::kInt8), {weight.shape(), {1, {}}}, scale);
-      packed = std::make_shared<PackedWeight>(call.context, QTensor(by_output, weight), 1, input);
-    } else {
-      packed =
-          std::make_shared<PackedWeight>(call.context, QTensor::of_floats(weight), 1, std::nullopt);
-    }
-    layers->emplace_back(packed, bias);
-    consumed.insert(consumed.end(), {input_of(layer, kWeight), input_of(layer, kScale),
-                                     input_of(layer, kZeroPoint), input_of(layer, kBias)});
+    layers->emplace_back(
+        call.weights->matrix(call.node.inputs[slot_of(layer, kWeight)], input_of(call.node).tiles),
+        call.input(slot_of(layer, kBias)).data<float>());
+    consumed.insert(consumed.end(), {slot_of(layer, kWeight), slot_of(layer, kBias)});
   }
   return {layers, consumed};
 }
@@ -93,7 +67,7 @@ void run_linear(const Call& call) {
   targets.clear();
   for (size_t layer = 0; layer < layers.size(); ++layer) {
     targets.push_back({&layers[layer], activation_of(call.node, layer),
-                       call.input(input_of(layer, kResidual)).data<float>(),
+                       call.input(slot_of(layer, kResidual)).data<float>(),
                        call.outputs[layer]->data<float>()});
   }
   const Tensor& input = call.input(0);
@@ -125,51 +99,35 @@ Node make_linear_node(std::string name, const LinearInput& input,
                       const std::vector<LinearLayer>& layers) {
   std::vector<ValueId> inputs{input.value, input.shift, input.gain};
   Ints activations;
-  Ints depths;
-  Ints blocks;
   for (const LinearLayer& layer : layers) {
-    inputs.insert(inputs.end(),
-                  {layer.weight, layer.scale, layer.zero_point, layer.bias, layer.residual});
+    inputs.insert(inputs.end(), {layer.weight, layer.bias, layer.residual});
     activations.push_back(static_cast<int64_t>(layer.activation));
-    depths.push_back(layer.depth);
-    blocks.push_back(layer.block);
   }
-  return {"Linear",
-          std::move(name),
-          inputs,
-          {},
-          {{"scaling", static_cast<int64_t>(input.scaling)},
-           {"tile_size", input.tile_size},
-           {"activations", activations},
-           {"depths", depths},
-           {"blocks", blocks}}};
+  Node node{"Linear", std::move(name), inputs, {}, {{"activations", activations}}};
+  if (input.tiles) {
+    node.attributes["scaling"] = static_cast<int64_t>(input.tiles->scaling);
+    node.attributes["tile_size"] = input.tiles->tile_size;
+  }
+  return node;
 }
 
 LinearInput input_of(const Node& linear) {
-  return {linear.inputs[kInput], scaling_of(linear), linear.attributes.integer("tile_size"),
-          linear.inputs[kShift], linear.inputs[kGain]};
-}
-
-int weight_bits(const Graph& graph, const LinearLayer& layer) {
-  const Value& weight = graph.values[layer.weight];
-  if (layer.block > 0 &&
-      product(*weight.shape) != graph.values[layer.scale].shape->front() * layer.depth) {
-    return 4;
+  LinearInput input{linear.inputs[kInput], {}, linear.inputs[kShift], linear.inputs[kGain]};
+  if (linear.attributes.contains("tile_size")) {
+    input.tiles = {linear.attributes.integer("tile_size"), scaling_of(linear)};
   }
-  return static_cast<int>(8 * size_of(weight.dtype));
+  return input;
 }
 
-RowScaling scaling_of(const Node& linear) {
-  return static_cast<RowScaling>(linear.attributes.integer("scaling"));
+RowScaling scaling_of(const Node& node) {
+  return static_cast<RowScaling>(node.attributes.integer("scaling", 0));
 }
 
 std::vector<LinearLayer> layers_of(const Node& linear) {
   std::vector<LinearLayer> layers;
   for (size_t layer = 0; layer < linear.outputs.size(); ++layer) {
-    const auto at = [&](Slot slot) { return linear.inputs[input_of(layer, slot)]; };
-    layers.push_back({at(kWeight), at(kScale), at(kZeroPoint), setting_of(linear, "depths", layer),
-                      setting_of(linear, "blocks", layer), at(kBias), at(kResidual),
-                      activation_of(linear, layer)});
+    const auto at = [&](Slot slot) { return linear.inputs[slot_of(layer, slot)]; };
+    layers.push_back({at(kWeight), at(kBias), at(kResidual), activation_of(linear, layer)});
   }
   return layers;
 }

@@ -1,6 +1,7 @@
 #include "samebits/nodes/operator.h"
 
 #include "samebits/base/float_mode.h"
+#include "samebits/nodes/weights.h"
 #include "samebits/ops/cast.h"
 
 namespace samebits {
@@ -148,7 +149,8 @@ void run_operator(const Operator& op, const Call& call) {
   }
 }
 
-Prepared prepare(const Context& context, const Graph& graph, const Node& node) {
+Prepared prepare(const Context& context, const Graph& graph, const Node& node,
+                 WeightCache* shared) {
   const Operator& op = operator_of(node);
   if (op.prepare == nullptr) {
     return {};
@@ -158,7 +160,8 @@ Prepared prepare(const Context& context, const Graph& graph, const Node& node) {
     inputs.push_back(input == kNoValue ? nullptr : &graph.values[input].constant);
   }
   const StandardFloatMode mode;
-  return op.prepare({context, node, inputs, {}, nullptr});
+  WeightCache own(context, graph);
+  return op.prepare({context, node, inputs, {}, nullptr, shared != nullptr ? shared : &own});
 }
 
 std::vector<Tensor> evaluate(const Context& context, const Node& node,

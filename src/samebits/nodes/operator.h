@@ -152,8 +152,10 @@ std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo
 // Calls `run`, and adds the node's name to its errors.
 void run_operator(const Operator& op, const Call& call);
 
-// What the node's operator makes of its constant inputs, if anything.
-Prepared prepare(const Context& context, const Graph& graph, const Node& node);
+// What the node's operator makes of its constant inputs, if anything. Nodes that are prepared with
+// one cache share their packed weights.
+Prepared prepare(const Context& context, const Graph& graph, const Node& node,
+                 WeightCache* shared = nullptr);
 
 // Runs a node whose inputs are all constants, into tensors of its own.
 std::vector<Tensor> evaluate(const Context& context, const Node& node,

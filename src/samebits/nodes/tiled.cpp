@@ -1,7 +1,8 @@
-// Operators for weights of 4 bits, and for scales that each serve a tile of a row.
+// Operators for codes of fewer than 8 bits, and for scales that each serve a tile of a row.
+#include "samebits/nodes/tiled.h"
+
 #include <algorithm>
 
-#include "samebits/base/checked.h"
 #include "samebits/base/memory.h"
 #include "samebits/formats/format.h"
 #include "samebits/nodes/linear.h"
@@ -11,23 +12,32 @@ namespace samebits {
 
 namespace {
 
-void nibbles_shapes(Inference& node) {
-  const Shape shape(*node.node.attributes.find_as<Ints>("shape"));
-  if (const Dim bytes = product(node.shape(0)); bytes != ceil_div(shape.count(), 2)) {
-    throw ValueError("4-bit codes of shape ", shape, " take ", ceil_div(shape.count(), 2),
-                     " bytes, and there are ", bytes);
+bool has_signed_codes(const Node& unpack) { return unpack.attributes.integer("signed") != 0; }
+
+DType unpack_dtype(const Inference& node) {
+  node.expect(0, {DType::kUInt8, DType::kInt8});
+  return has_signed_codes(node.node) ? DType::kInt8 : DType::kUInt8;
+}
+
+void unpack_shapes(Inference& node) {
+  const std::optional<Ints> sizes = node.integers(1);
+  const std::optional<Ints> bits = node.integers(2);
+  if (!sizes || !bits || bits->size() != 1 || bits->front() >= 8 || !node.input(2).constant) {
+    throw ValueError("its shape and its number of bits, under 8, must be constants");
+  }
+  const Shape shape(*sizes);
+  const Format& format = integer_format(bits->front(), has_signed_codes(node.node));
+  if (const Dim bytes = product(node.shape(0)); bytes != format.bytes_for(shape.count())) {
+    throw ValueError(std::string(format.name), " codes of shape ", shape, " take ",
+                     format.bytes_for(shape.count()), " bytes, and there are ", bytes);
   }
   node.output().shape = dims_of(shape);
 }
 
-DType nibbles_dtype(const Inference& node) {
-  node.expect(0, {DType::kInt8, DType::kUInt8});
-  return node.input(0).dtype;
-}
-
-void run_nibbles(const Call& call) {
-  unpack_codes(call.input(0).data<uint8_t>(), call.output().count(), 4,
-               call.output().dtype() == DType::kInt8, call.output().data<uint8_t>());
+void run_unpack(const Call& call) {
+  unpack_codes(call.input(0).data<uint8_t>(), call.output().count(),
+               static_cast<int>(call.input(2).integer_at(0)), has_signed_codes(call.node),
+               call.output().data<uint8_t>());
 }
 
 DType round_tiles_dtype(const Inference& node) {
@@ -66,10 +76,20 @@ void run_round_tiles(const Call& call) {
 
 }  // namespace
 
+ValueId emit_unpack(GraphBuilder& graph, ValueId bytes, const Format& format, const Shape& shape) {
+  return graph.emit(
+      "Unpack",
+      {bytes, graph.integers({shape.begin(), shape.end()}), graph.integers({format.bits})},
+      {{"signed", int64_t{format.is_signed() ? 1 : 0}}});
+}
+
+const Format& unpacked_format(const GraphBuilder& graph, const Node& unpack) {
+  return integer_format(graph[unpack.input(2)].constant.integer_at(0), has_signed_codes(unpack));
+}
+
 void add_tiled_operators(OperatorTable& table) {
-  // Bytes that hold two codes each, as a tensor with a byte for each code.
-  table.add("Nibbles", 1, 1, nibbles_dtype, nibbles_shapes, run_nibbles,
-            {.attributes = "shape", .fused = true});
+  table.add("Unpack", 3, 3, unpack_dtype, unpack_shapes, run_unpack,
+            {.attributes = "signed", .fused = true});
   // Quantizes each tile of the last axis by its own range, and dequantizes it again.
   table.add("RoundTiles", 2, 2, round_tiles_dtype, round_tiles_shapes, run_round_tiles,
             {.attributes = "scaling",

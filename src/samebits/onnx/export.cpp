@@ -2,12 +2,13 @@
 #include <set>
 
 #include "samebits/nodes/control_flow.h"
-#include "samebits/nodes/linear.h"
 #include "samebits/nodes/onnx_dtype.h"
 #include "samebits/nodes/operator.h"
+#include "samebits/nodes/tiled.h"
 #include "samebits/onnx/functions.h"
 #include "samebits/onnx/onnx.h"
 #include "samebits/onnx/stored_constants.h"
+#include "samebits/onnx/stored_weights.h"
 
 namespace samebits {
 
@@ -59,7 +60,7 @@ struct File {
 class Exporter {
  public:
   Exporter(const Graph& graph, File& file)
-      : graph_(graph), names_(graph.values.size()), file_(file) {}
+      : graph_(lower_weights(graph)), names_(graph_.values.size()), file_(file) {}
 
   onnx::Model export_model() {
     model_.opsets[""] = onnx::kWrittenOpset;
@@ -171,7 +172,8 @@ class Exporter {
     node.op = function.name;
     node.domain = function.domain;
     std::erase(node.inputs, "");
-    node.attributes.clear();
+    std::erase_if(node.attributes,
+                  [&](const auto& own) { return !function.defaults.contains(own.first); });
     model_.opsets[function.domain] = onnx::kFunctionVersion;
     if (std::none_of(model_.functions.begin(), model_.functions.end(),
                      [&](const onnx::Function& added) { return added.name == function.name; })) {
@@ -179,34 +181,29 @@ class Exporter {
     }
   }
 
-  static bool is_plain_int8_linear(const Node& node) {
-    if (node.op != "Linear" || node.outputs.size() != 1) {
-      return false;
-    }
-    const LinearLayer layer = layers_of(node).front();
-    return layer.scale != kNoValue && layer.block == 0 && input_of(node).shift == kNoValue &&
-           input_of(node).gain == kNoValue && layer.bias == kNoValue &&
-           layer.residual == kNoValue && layer.activation == Unary::kIdentity;
-  }
-
-  // An initializer of 4 bits. Equal bytes are stored once only if their shapes are equal too.
+  // ONNX has types of its own for 4 bits. Equal bytes are stored once only if their shapes are
+  // equal too.
   void add_nibbles(const Node& node) {
     const Value& packed = graph_.values[node.input(0)];
-    const Shape shape(*node.attributes.find_as<Ints>("shape"));
-    const auto stored = file_.nibbles.find(packed.constant);
+    const Value& codes = graph_.values[node.outputs[0]];
+    const Shape shape = concrete(*codes.shape).value();
+    const Tensor bytes(codes.dtype, {packed.constant.count()}, packed.constant.data(),
+                       packed.constant.owner());
+    const auto stored = file_.nibbles.find(bytes);
     std::string& name = names_[node.outputs[0]];
     if (stored && model_.nibble_shapes.at(*stored) == shape) {
       name = *stored;
       return;
     }
     name = value_names_.claim(packed.name);
-    model_.initializers.emplace_back(name, packed.constant);
+    model_.initializers.emplace_back(name, bytes);
     model_.nibble_shapes[name] = shape;
-    file_.nibbles.add(name, packed.constant);
+    file_.nibbles.add(name, bytes);
   }
 
   void add_node(const Node& node) {
-    if (node.op == "Nibbles") {
+    if (node.op == "Unpack" && graph_.values[node.input(0)].constant &&
+        unpacked_format(GraphBuilder(graph_), node).bits == 4) {
       add_nibbles(node);
       return;
     }
@@ -223,21 +220,15 @@ class Exporter {
     }
     if (!node.bodies.empty()) {
       add_bodies(node, written);
-    } else if (is_plain_int8_linear(node)) {
-      call_function(onnx::dynamic_linear_function(scaling_of(node)), written);
-    } else if (node.op == "QuantizeSamples") {
-      call_function(onnx::quantize_samples_function(scaling_of(node)), written);
-    } else if (node.op == "RoundTiles") {
-      call_function(onnx::round_tiles_function(scaling_of(node)), written);
-    } else if (node.op == "Embedding") {
-      call_function(onnx::embedding_function(), written);
+    } else if (const onnx::OperatorFunction* own = onnx::operator_function_for(node)) {
+      call_function(own->function, written);
     } else if (operator_of(node).fused) {
       throw ValueError(node.label(), " has no form in ONNX; write a graph before fusing it");
     }
     model_.nodes.push_back(std::move(written));
   }
 
-  const Graph& graph_;
+  Graph graph_;
   std::vector<std::string> names_;
   File& file_;
   UniqueNames& value_names_ = file_.value_names;

@@ -1,17 +1,10 @@
 #include "samebits/onnx/functions.h"
 
+#include "samebits/kernels/kernels.h"
 #include "samebits/nodes/onnx_dtype.h"
 
 namespace samebits::onnx {
 namespace {
-
-Node constant(const char* name, Tensor value) {
-  return {"Constant", {}, {name}, {{"value", std::move(value)}}};
-}
-
-Node cast(const char* from, const char* to, DType dtype) {
-  return {"Cast", {from}, {to}, {{"to", onnx_code(dtype)}}};
-}
 
 // Each of these two makes `exact_scale`.
 std::vector<Node> symmetric_scale() {
@@ -40,10 +33,6 @@ std::vector<Node> affine_zero_point() {
       {"Neg", {"scaled_low"}, {"exact_zero_point"}},
       {"Round", {"exact_zero_point"}, {"zero_point"}},
   };
-}
-
-void append(Function& function, const std::vector<Node>& nodes) {
-  function.nodes.insert(function.nodes.end(), nodes.begin(), nodes.end());
 }
 
 // From `x` to `codes`, with a `scale` and a float `zero_point` for each row.
@@ -84,13 +73,11 @@ void poison_scales(Function& function) {
                    });
 }
 
-Function make_quantize_samples(RowScaling scaling) {
-  Function function{scaling == RowScaling::kAffine ? "QuantizeAffineSamples" : "QuantizeSamples",
-                    kFunctionDomain,
-                    {"samples"},
-                    {"sample_codes", "sample_scales", "sample_zero_points"},
-                    {{"", kWrittenOpset}},
-                    {{"Flatten", {"samples"}, {"x"}}}};
+// (x [samples, ...]) -> uint8 codes like x, scale [samples], uint8 zero point [samples]
+Function make_quantize_samples(const char* name, RowScaling scaling) {
+  Function function =
+      make_function(name, {"samples"}, {"sample_codes", "sample_scales", "sample_zero_points"},
+                    {{"Flatten", {"samples"}, {"x"}}});
   quantize_rows(function, scaling);
   poison_scales(function);
   append(function,
@@ -106,13 +93,11 @@ Function make_quantize_samples(RowScaling scaling) {
   return function;
 }
 
-// Zeros fill the last tile; they widen no range.
-Function make_round_tiles(RowScaling scaling) {
-  Function function{scaling == RowScaling::kAffine ? "RoundAffineTiles" : "RoundTiles",
-                    kFunctionDomain,
-                    {"values", "tile_size"},
-                    {"y"},
-                    {{"", kWrittenOpset}},
+// (x [..., size], int64 tile size [1]) -> x, quantized tile by tile and dequantized again. Zeros
+// fill the last tile; they widen no range.
+Function make_round_tiles(const char* name, RowScaling scaling) {
+  Function function =
+      make_function(name, {"values", "tile_size"}, {"y"},
                     {
                         constant("none", Tensor::of(Ints{0})),
                         constant("any", Tensor::of(Ints{-1})),
@@ -123,7 +108,7 @@ Function make_round_tiles(RowScaling scaling) {
                         {"Pad", {"values", "pads", "", "any"}, {"padded"}},
                         {"Concat", {"any", "tile_size"}, {"tiles_shape"}, {{"axis", int64_t{0}}}},
                         {"Reshape", {"padded", "tiles_shape"}, {"x"}},
-                    }};
+                    });
   quantize_rows(function, scaling);
   poison_scales(function);
   append(function,
@@ -138,26 +123,13 @@ Function make_round_tiles(RowScaling scaling) {
   return function;
 }
 
-std::optional<RowScaling> scaling_with_body(const Function& function,
-                                            const Function& (*body_for)(RowScaling)) {
-  for (const RowScaling scaling : {RowScaling::kSymmetric, RowScaling::kAffine}) {
-    if (same_definition(function, body_for(scaling))) {
-      return scaling;
-    }
-  }
-  return std::nullopt;
-}
-
+// (x [..., in], int8 weight [in, out], scale [out]) -> y [..., out]
+//
 // Two detours keep ONNX Runtime right. The weight is moved to uint8, because its AVX2 kernel for
 // uint8 x int8 saturates. The scales meet in a MatMul, because it would fuse a Mul into an operator
 // that reads only the first row's scale.
-Function make_dynamic_linear(RowScaling scaling) {
-  Function function{scaling == RowScaling::kAffine ? "DynamicAffineLinear" : "DynamicLinear",
-                    kFunctionDomain,
-                    {"x", "weight", "weight_scale"},
-                    {"y"},
-                    {{"", kWrittenOpset}},
-                    {}};
+Function make_dynamic_linear(const char* name, RowScaling scaling) {
+  Function function = make_function(name, {"x", "weight", "weight_scale"}, {"y"});
   quantize_rows(function, scaling);
   append(
       function,
@@ -183,53 +155,85 @@ Function make_dynamic_linear(RowScaling scaling) {
   return function;
 }
 
-}  // namespace
-
-const Function& dynamic_linear_function(RowScaling scaling) {
-  static const Function symmetric = make_dynamic_linear(RowScaling::kSymmetric);
-  static const Function affine = make_dynamic_linear(RowScaling::kAffine);
-  return scaling == RowScaling::kAffine ? affine : symmetric;
+// (int8 table [rows, size], scale [rows], ids [...]) -> y [..., size]
+Function make_embedding() {
+  return make_function("Embedding", {"table", "scale", "ids"}, {"y"},
+                       {
+                           constant("last_axis", Tensor::of(Ints{-1})),
+                           {"Gather", {"table", "ids"}, {"codes"}},
+                           cast("codes", "float_codes", DType::kFloat32),
+                           {"Gather", {"scale", "ids"}, {"row_scales"}},
+                           {"Unsqueeze", {"row_scales", "last_axis"}, {"scales"}},
+                           {"Mul", {"float_codes", "scales"}, {"y"}},
+                       });
 }
 
-std::optional<RowScaling> as_dynamic_linear(const Function& function) {
-  return scaling_with_body(function, dynamic_linear_function);
+// (uint8 bytes, int64 shape, int64 bits [1]) -> codes of that shape, a byte each. Eight codes fill
+// `bits` bytes, and each code lies within two neighbouring ones.
+Function make_unpack(const char* name, bool is_signed) {
+  return make_function(
+      name, {"bytes", "shape", "bits"}, {"codes"},
+      {
+          constant("none", Tensor::of(Ints{0})),
+          constant("any", Tensor::of(Ints{-1})),
+          constant("eight", Tensor::of(Ints{8})),
+          constant("places", Tensor::of(Ints{0, 1, 2, 3, 4, 5, 6, 7})),
+          constant("wide_powers", Tensor::of(Ints{1, 2, 4, 8, 16, 32, 64, 128, 256})),
+          cast("wide_powers", "powers", DType::kInt32),
+          {"Concat", {"none", "bits"}, {"pads"}, {{"axis", int64_t{0}}}},
+          {"Pad", {"bytes", "pads"}, {"padded"}},
+          {"Shape", {"padded"}, {"size"}},
+          {"Mod", {"size", "bits"}, {"spare"}},
+          {"Sub", {"size", "spare"}, {"whole"}},
+          {"Slice", {"padded", "none", "whole"}, {"words"}},
+          {"Concat", {"any", "bits"}, {"words_shape"}, {{"axis", int64_t{0}}}},
+          {"Reshape", {"words", "words_shape"}, {"byte_rows"}},
+          cast("byte_rows", "rows", DType::kInt32),
+          {"Mul", {"places", "bits"}, {"offsets"}},
+          {"Div", {"offsets", "eight"}, {"first_bytes"}},
+          {"Sub", {"first_bytes", "any"}, {"next_bytes"}},
+          {"Mod", {"next_bytes", "bits"}, {"second_bytes"}},
+          {"Gather", {"rows", "first_bytes"}, {"low"}, {{"axis", int64_t{1}}}},
+          {"Gather", {"rows", "second_bytes"}, {"high"}, {{"axis", int64_t{1}}}},
+          {"Gather", {"powers", "eight"}, {"byte_span"}},
+          {"Mul", {"high", "byte_span"}, {"raised"}},
+          {"Add", {"low", "raised"}, {"pairs"}},
+          {"Mod", {"offsets", "eight"}, {"shifts"}},
+          {"Gather", {"powers", "shifts"}, {"divisors"}},
+          {"Div", {"pairs", "divisors"}, {"shifted"}},
+          {"Gather", {"powers", "bits"}, {"span"}},
+          {"Add", {"bits", "any"}, {"sign_bit"}},
+          is_signed ? Node{"Gather", {"powers", "sign_bit"}, {"offset"}}
+                    : Node{"Sub", {"span", "span"}, {"offset"}},
+          {"Add", {"shifted", "offset"}, {"offset_codes"}},
+          {"Mod", {"offset_codes", "span"}, {"masked"}},
+          {"Sub", {"masked", "offset"}, {"wide_codes"}},
+          cast("wide_codes", "code_rows", is_signed ? DType::kInt8 : DType::kUInt8),
+          {"Reshape", {"code_rows", "any"}, {"padded_codes"}},
+          {"ReduceProd", {"shape"}, {"count"}},
+          {"Slice", {"padded_codes", "none", "count"}, {"flat_codes"}},
+          {"Reshape", {"flat_codes", "shape"}, {"codes"}},
+      });
 }
 
-const Function& quantize_samples_function(RowScaling scaling) {
-  static const Function symmetric = make_quantize_samples(RowScaling::kSymmetric);
-  static const Function affine = make_quantize_samples(RowScaling::kAffine);
-  return scaling == RowScaling::kAffine ? affine : symmetric;
-}
-
-std::optional<RowScaling> as_quantize_samples(const Function& function) {
-  return scaling_with_body(function, quantize_samples_function);
-}
-
-const Function& round_tiles_function(RowScaling scaling) {
-  static const Function symmetric = make_round_tiles(RowScaling::kSymmetric);
-  static const Function affine = make_round_tiles(RowScaling::kAffine);
-  return scaling == RowScaling::kAffine ? affine : symmetric;
-}
-
-std::optional<RowScaling> as_round_tiles(const Function& function) {
-  return scaling_with_body(function, round_tiles_function);
-}
-
-const Function& embedding_function() {
-  static const Function function{"Embedding",
-                                 kFunctionDomain,
-                                 {"table", "scale", "ids"},
-                                 {"y"},
-                                 {{"", kWrittenOpset}},
-                                 {
-                                     constant("last_axis", Tensor::of(Ints{-1})),
-                                     {"Gather", {"table", "ids"}, {"codes"}},
-                                     cast("codes", "float_codes", DType::kFloat32),
-                                     {"Gather", {"scale", "ids"}, {"row_scales"}},
-                                     {"Unsqueeze", {"row_scales", "last_axis"}, {"scales"}},
-                                     {"Mul", {"float_codes", "scales"}, {"y"}},
-                                 }};
-  return function;
+const std::vector<OperatorFunction>& operator_functions() {
+  constexpr RowScaling kSymmetric = RowScaling::kSymmetric;
+  constexpr RowScaling kAffine = RowScaling::kAffine;
+  const auto with = [](RowScaling scaling) {
+    return Attributes{{"scaling", static_cast<int64_t>(scaling)}};
+  };
+  static const std::vector<OperatorFunction> functions{
+      {make_dynamic_linear("DynamicLinear", kSymmetric), "DynamicLinear", with(kSymmetric)},
+      {make_dynamic_linear("DynamicAffineLinear", kAffine), "DynamicLinear", with(kAffine)},
+      {make_quantize_samples("QuantizeSamples", kSymmetric), "QuantizeSamples", with(kSymmetric)},
+      {make_quantize_samples("QuantizeAffineSamples", kAffine), "QuantizeSamples", with(kAffine)},
+      {make_round_tiles("RoundTiles", kSymmetric), "RoundTiles", with(kSymmetric)},
+      {make_round_tiles("RoundAffineTiles", kAffine), "RoundTiles", with(kAffine)},
+      {make_embedding(), "StoredEmbedding"},
+      {make_unpack("UnpackSigned", true), "Unpack", {{"signed", int64_t{1}}}},
+      {make_unpack("UnpackUnsigned", false), "Unpack", {{"signed", int64_t{0}}}},
+  };
+  return functions;
 }
 
 bool same_definition(const Function& a, const Function& b) {
@@ -239,6 +243,55 @@ bool same_definition(const Function& a, const Function& b) {
   };
   return a.inputs == b.inputs && a.outputs == b.outputs &&
          std::equal(a.nodes.begin(), a.nodes.end(), b.nodes.begin(), b.nodes.end(), same_node);
+}
+
+}  // namespace
+
+const OperatorFunction* operator_function_like(const Function& function) {
+  for (const OperatorFunction& own : operator_functions()) {
+    if (same_definition(own.function, function)) {
+      return &own;
+    }
+  }
+  return nullptr;
+}
+
+const OperatorFunction* operator_function_for(const samebits::Node& node) {
+  for (const OperatorFunction& own : operator_functions()) {
+    if (own.op != node.op) {
+      continue;
+    }
+    Attributes fixed = node.attributes;
+    std::erase_if(fixed, [&](const auto& entry) { return !own.attributes.contains(entry.first); });
+    const auto left_out = std::count(node.inputs.begin(), node.inputs.end(), kNoValue);
+    if (fixed.key() == own.attributes.key() &&
+        std::ssize(node.inputs) - left_out == std::ssize(own.function.inputs)) {
+      return &own;
+    }
+  }
+  return nullptr;
+}
+
+Function make_function(const char* name, std::vector<std::string> inputs,
+                       std::vector<std::string> outputs, std::vector<Node> nodes) {
+  return {name,
+          kFunctionDomain,
+          std::move(inputs),
+          std::move(outputs),
+          {{"", kWrittenOpset}},
+          std::move(nodes)};
+}
+
+void append(Function& function, const std::vector<Node>& nodes) {
+  function.nodes.insert(function.nodes.end(), nodes.begin(), nodes.end());
+}
+
+Node constant(const char* name, Tensor value) {
+  return {"Constant", {}, {name}, {{"value", std::move(value)}}};
+}
+
+Node cast(const char* from, const char* to, DType dtype) {
+  return {"Cast", {from}, {to}, {{"to", onnx_code(dtype)}}};
 }
 
 }  // namespace samebits::onnx

@@ -4,7 +4,6 @@
 // is exactly the one here, so a file always means what it says. Released bodies never change: a new
 // formula takes a new name.
 #pragma once
-#include "samebits/kernels/kernels.h"
 #include "samebits/onnx/model.h"
 
 namespace samebits::onnx {
@@ -12,22 +11,23 @@ namespace samebits::onnx {
 inline constexpr const char* kFunctionDomain = "samebits";
 inline constexpr int64_t kFunctionVersion = 1;
 
-// (x [..., in], int8 weight [in, out], scale [out]) -> y [..., out]
-const Function& dynamic_linear_function(RowScaling scaling);
-// Which of the two that is, if either.
-std::optional<RowScaling> as_dynamic_linear(const Function& function);
+// Ties a function to the operator that runs it, for the reader and the writer alike.
+struct OperatorFunction {
+  Function function;
+  std::string op;
+  // What the body fixes. The node's other attributes are the call's: those in function.defaults.
+  Attributes attributes = {};
+};
 
-// (x [samples, ...]) -> uint8 codes like x, scale [samples], uint8 zero point [samples]
-const Function& quantize_samples_function(RowScaling scaling);
-std::optional<RowScaling> as_quantize_samples(const Function& function);
+// The function with just this body, or for a node of this operator and these attributes; else null.
+const OperatorFunction* operator_function_like(const Function& function);
+const OperatorFunction* operator_function_for(const samebits::Node& node);
 
-// (x [..., size], int64 tile size [1]) -> x, quantized tile by tile and dequantized again
-const Function& round_tiles_function(RowScaling scaling);
-std::optional<RowScaling> as_round_tiles(const Function& function);
-
-// (int8 table [rows, size], scale [rows], ids [...]) -> y [..., size]
-const Function& embedding_function();
-
-bool same_definition(const Function& a, const Function& b);
+// For writing bodies.
+Function make_function(const char* name, std::vector<std::string> inputs,
+                       std::vector<std::string> outputs, std::vector<Node> nodes = {});
+void append(Function& function, const std::vector<Node>& nodes);
+Node constant(const char* name, Tensor value);
+Node cast(const char* from, const char* to, DType dtype);
 
 }  // namespace samebits::onnx

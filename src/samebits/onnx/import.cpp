@@ -4,13 +4,14 @@
 #include <unordered_map>
 
 #include "samebits/base/limits.h"
-#include "samebits/nodes/linear.h"
 #include "samebits/nodes/onnx_dtype.h"
+#include "samebits/nodes/tiled.h"
 #include "samebits/onnx/functions.h"
 #include "samebits/onnx/graph_budget.h"
 #include "samebits/onnx/import_bodies.h"
 #include "samebits/onnx/lift.h"
 #include "samebits/onnx/onnx.h"
+#include "samebits/onnx/stored_weights.h"
 #include "samebits/onnx/widen.h"
 
 namespace samebits {
@@ -238,8 +239,7 @@ class Importer {
         if (function == nullptr && !is_supported_operator(full_name(node))) {
           ++missing[full_name(node)];
         } else if (function != nullptr && seen.insert(function).second &&
-                   !as_dynamic_linear(*function) && !as_quantize_samples(*function) &&
-                   !as_round_tiles(*function)) {
+                   onnx::operator_function_like(*function) == nullptr) {
           bodies.push_back(&function->nodes);
         }
       }
@@ -259,14 +259,14 @@ class Importer {
     if (packed == model_.nibble_shapes.end()) {
       return reading_.widener.source(builder_, stored);
     }
-    const ValueId codes = builder_.emit(
-        "Nibbles", {stored}, {{"shape", Ints(packed->second.begin(), packed->second.end())}});
+    const ValueId codes = emit_unpack(
+        builder_, stored, integer_format(4, tensor.dtype() == DType::kInt8), packed->second);
     nibbles_[codes] = packed->first;
     return codes;
   }
 
   bool is_initializer(ValueId value) const {
-    return builder_[value].constant || nibbles_.contains(value);
+    return builder_[value].is_fixed() || nibbles_.contains(value);
   }
 
   // They are widened to bytes, which only some operators cannot tell.
@@ -354,42 +354,30 @@ class Importer {
     }
   }
 
-  // Whether inputs `first` and the next are a constant int8 matrix and the scales along one axis.
-  bool has_int8_weights(const SourceNode& node, size_t first, int scaled_axis) const {
-    if (node.inputs.size() != 3 ||
-        std::count(node.inputs.begin(), node.inputs.end(), kNoValue) > 0) {
-      return false;
+  // The one node that a call stands for, if the function is one of samebits' own.
+  std::optional<Node> own_operator(const onnx::Function& function, const SourceNode& call) {
+    const onnx::OperatorFunction* own = onnx::operator_function_like(function);
+    if (own == nullptr) {
+      return std::nullopt;
     }
-    const Tensor& codes = builder_[node.inputs[first]].constant;
-    const Tensor& scale = builder_[node.inputs[first + 1]].constant;
-    return codes && scale && codes.dtype() == DType::kInt8 && codes.rank() == 2 &&
-           scale.dtype() == DType::kFloat32 && scale.shape() == Shape{codes.shape()[scaled_axis]};
+    Node node{own->op, call.name, call.inputs, {}, own->attributes};
+    for (const auto& [name, example] : own->function.defaults) {
+      const Attributes& given =
+          call.attributes.contains(name) ? call.attributes : function.defaults;
+      if (!given.contains(name) || given.at(name).index() != example.index()) {
+        throw ValueError("in ", call.label(), ", the attribute '", name,
+                         "' is missing or has the wrong type");
+      }
+      node.attributes[name] = given.at(name);
+    }
+    return raise_weights(builder_, node);
   }
 
   std::vector<ValueId> call(const onnx::Function& function, const SourceNode& node,
                             const Scope& caller) {
     builder_.set_node_name(node.name);
-    if (const std::optional<RowScaling> scaling = as_dynamic_linear(function)) {
-      if (!has_int8_weights(node, 1, 1)) {
-        throw ValueError(
-            "in ", node.label(),
-            ", the weight must be a constant int8 matrix with a float32 scale for each column");
-      }
-      return builder_.emit(make_linear_node(node.name, {node.inputs[0], *scaling},
-                                            {{node.inputs[1], node.inputs[2]}}),
-                           1);
-    }
-    if (const std::optional<RowScaling> scaling = as_quantize_samples(function)) {
-      return builder_.emit(
-          {"QuantizeSamples", "", node.inputs, {}, {{"scaling", static_cast<int64_t>(*scaling)}}},
-          function.outputs.size());
-    }
-    if (const std::optional<RowScaling> scaling = as_round_tiles(function)) {
-      return {
-          builder_.emit("RoundTiles", node.inputs, {{"scaling", static_cast<int64_t>(*scaling)}})};
-    }
-    if (same_definition(function, onnx::embedding_function()) && has_int8_weights(node, 0, 0)) {
-      return {builder_.emit("Embedding", node.inputs)};
+    if (std::optional<Node> own = own_operator(function, node)) {
+      return builder_.emit(std::move(*own), function.outputs.size());
     }
     if (caller.depth == kDeepestNesting) {
       throw ValueError("the function '", function.name, "' calls itself, or is nested more than ",

@@ -86,7 +86,7 @@ class BodyImporter {
       const ValueId source = outer_.find(name);
       if (source == kNoValue) {
         given[name] = kNoValue;
-      } else if (graph_.values[source].constant) {
+      } else if (graph_.values[source].is_fixed()) {
         given[name] = body->add_value(graph_.values[source], graph_.values[source].name);
       } else {
         take(name, source);

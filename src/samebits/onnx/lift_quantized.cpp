@@ -3,6 +3,7 @@
 #include "samebits/base/checked.h"
 #include "samebits/nodes/convolution.h"
 #include "samebits/nodes/onnx_dtype.h"
+#include "samebits/nodes/tiled.h"
 #include "samebits/onnx/model.h"
 
 namespace samebits {
@@ -126,7 +127,7 @@ ValueId lift_matmul_nbits(GraphBuilder& graph, const SourceNode& node) {
   }
   const int64_t blocks = ceil_div(depth, block);
   const auto matrix = [&](ValueId bytes, int64_t columns) {
-    return bits == 4 ? graph.emit("Nibbles", {bytes}, {{"shape", Ints{rows, columns}}})
+    return bits == 4 ? emit_unpack(graph, bytes, integer_format(bits, false), {rows, columns})
                      : graph.emit("Reshape", {bytes, graph.integers({rows, columns})});
   };
   ValueId zero_points = kNoValue;

@@ -70,35 +70,32 @@ WireWriter tensor_message(std::string_view name, const Tensor& tensor, ExternalD
   return message;
 }
 
+// In AttributeProto's numbers, for each alternative of Attribute.
+constexpr std::array kAttributeTypes{AttributeType::kInt,    AttributeType::kFloat,
+                                     AttributeType::kString, AttributeType::kInts,
+                                     AttributeType::kFloats, AttributeType::kTensor};
+
 WireWriter attribute_message(std::string_view name, const Attribute& value) {
   WireWriter message;
   message.text(AttributeField::kName, name);
   if (const auto* integer = std::get_if<int64_t>(&value)) {
-    return message.integer(AttributeField::kInt, *integer)
-        .integer(AttributeField::kType, AttributeType::kInt);
-  }
-  if (const auto* real = std::get_if<float>(&value)) {
-    return message.real(AttributeField::kFloat, *real)
-        .integer(AttributeField::kType, AttributeType::kFloat);
-  }
-  if (const auto* text = std::get_if<std::string>(&value)) {
-    return message.text(AttributeField::kString, *text)
-        .integer(AttributeField::kType, AttributeType::kString);
-  }
-  if (const auto* tensor = std::get_if<Tensor>(&value)) {
-    return message.message(AttributeField::kTensor, tensor_message("", *tensor, nullptr))
-        .integer(AttributeField::kType, AttributeType::kTensor);
-  }
-  if (const auto* integers = std::get_if<Ints>(&value)) {
+    message.integer(AttributeField::kInt, *integer);
+  } else if (const auto* real = std::get_if<float>(&value)) {
+    message.real(AttributeField::kFloat, *real);
+  } else if (const auto* text = std::get_if<std::string>(&value)) {
+    message.text(AttributeField::kString, *text);
+  } else if (const auto* tensor = std::get_if<Tensor>(&value)) {
+    message.message(AttributeField::kTensor, tensor_message("", *tensor, nullptr));
+  } else if (const auto* integers = std::get_if<Ints>(&value)) {
     for (const int64_t item : *integers) {
       message.integer(AttributeField::kInts, item);
     }
-    return message.integer(AttributeField::kType, AttributeType::kInts);
+  } else {
+    for (const float item : std::get<std::vector<float>>(value)) {
+      message.real(AttributeField::kFloats, item);
+    }
   }
-  for (const float item : std::get<std::vector<float>>(value)) {
-    message.real(AttributeField::kFloats, item);
-  }
-  return message.integer(AttributeField::kType, AttributeType::kFloats);
+  return message.integer(AttributeField::kType, kAttributeTypes.at(value.index()));
 }
 
 void add_texts(WireWriter& message, int number, const std::vector<std::string>& texts) {
@@ -116,7 +113,9 @@ void add_opsets(WireWriter& message, int number, const Opsets& opsets) {
 
 WireWriter graph_message(const Model& model, ExternalData* external);
 
-void add_nodes(WireWriter& parent, int number, const std::vector<Node>& nodes) {
+// `arguments` are the attributes of the function that the nodes are in.
+void add_nodes(WireWriter& parent, int number, const std::vector<Node>& nodes,
+               const Attributes& arguments = {}) {
   for (const Node& node : nodes) {
     WireWriter message;
     add_texts(message, NodeField::kInput, node.inputs);
@@ -124,6 +123,14 @@ void add_nodes(WireWriter& parent, int number, const std::vector<Node>& nodes) {
     message.text(NodeField::kName, node.name).text(NodeField::kOpType, node.op);
     for (const auto& [name, value] : node.attributes) {
       message.message(NodeField::kAttribute, attribute_message(name, value));
+    }
+    for (const auto& [name, argument] : node.references) {
+      message.message(
+          NodeField::kAttribute,
+          WireWriter()
+              .text(AttributeField::kName, name)
+              .text(AttributeField::kReference, argument)
+              .integer(AttributeField::kType, kAttributeTypes.at(arguments.at(argument).index())));
     }
     for (const auto& [name, subgraph] : node.subgraphs) {
       message.message(NodeField::kAttribute,
@@ -182,7 +189,10 @@ WireWriter function_message(const Function& function) {
   message.text(FunctionField::kName, function.name);
   add_texts(message, FunctionField::kInput, function.inputs);
   add_texts(message, FunctionField::kOutput, function.outputs);
-  add_nodes(message, FunctionField::kNode, function.nodes);
+  add_nodes(message, FunctionField::kNode, function.nodes, function.defaults);
+  for (const auto& [name, value] : function.defaults) {
+    message.message(FunctionField::kDefault, attribute_message(name, value));
+  }
   add_opsets(message, FunctionField::kOpsetImport, function.opsets);
   return message.text(FunctionField::kDomain, function.domain);
 }

@@ -23,6 +23,12 @@ ValueId in_float32(GraphBuilder& graph, ValueId value) {
   if (!graph[value].constant) {
     return cast_to(graph, value, DType::kFloat32);
   }
+  // A matrix or a filter stays as small as it is, until some node needs it in float32.
+  if (graph.rank(value) >= 2 && is_narrow(graph[value].dtype) &&
+      graph[value].constant.count() > 0) {
+    return graph.weight(std::make_shared<QTensor>(QTensor::of_floats(graph[value].constant)),
+                        graph[value].name);
+  }
   ThreadPool caller(1);
   return graph.constant(cast(caller, graph[value].constant, DType::kFloat32), graph[value].name);
 }

@@ -191,13 +191,7 @@ QTensor from_codes(const Context& context, const Tensor& codes, const Quantizati
     check_codes(codes, format);
   }
   const Tensor narrow = cast(context.pool, codes, format.unpacked);
-  Tensor storage = storage_for(quantization);
-  if (format.is_packed()) {
-    pack_codes(narrow.data<uint8_t>(), narrow.count(), format.bits, storage.data<uint8_t>());
-  } else {
-    std::copy_n(narrow.data(), narrow.bytes(), storage.data());
-  }
-  return {quantization, storage};
+  return QTensor::of_codes(quantization, format.is_packed() ? narrow : narrow.clone());
 }
 
 }  // namespace samebits

@@ -25,13 +25,13 @@ bool is_by_channel(const Rewriter& graph, ValueId value, ValueId images) {
 }
 
 bool has_constant_parameters(const Rewriter& graph, const Node& layer) {
-  return graph[layer.input(1)].constant &&
+  return graph[layer.input(1)].is_fixed() &&
          (layer.input(2) == kNoValue || graph[layer.input(2)].constant);
 }
 
 ValueId scaled_weight(Rewriter& graph, const Node& layer, ValueId gains) {
   const ValueId weight = layer.input(1);
-  const Shape& shape = graph[weight].constant.shape();
+  const Shape shape = concrete(*graph[weight].shape).value();
   const int64_t groups = layer.attributes.integer("group", 1);
   const bool transposed = layer.op == "ConvTranspose";
   const Ints by_output =
@@ -74,7 +74,7 @@ std::optional<ValueId> fold_into_weights(Rewriter& graph, const Node& node) {
     const Node* found = graph.producer(result);
     if (found == nullptr || (found->op != "Conv" && found->op != "ConvTranspose") ||
         !graph.is_used_once(result) || !has_constant_parameters(graph, *found) ||
-        !is_by_channel(graph, other, result) || graph[found->input(1)].constant.count() == 0) {
+        !is_by_channel(graph, other, result) || product(*graph[found->input(1)].shape) == 0) {
       continue;
     }
     Node layer = *found;

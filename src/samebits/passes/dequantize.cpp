@@ -163,13 +163,4 @@ std::optional<ValueId> move_codes(Rewriter& graph, const Node& node) {
       move(graph, moved, codes->value));
 }
 
-std::optional<ValueId> fold_dequantized_constant(Rewriter& graph, const Node& node) {
-  const bool is_constant = (node.op == "DequantizeLinear" || node.op == "Nibbles") &&
-                           std::all_of(node.inputs.begin(), node.inputs.end(), [&](ValueId input) {
-                             return input == kNoValue || graph[input].constant;
-                           });
-  return is_constant ? std::optional(graph.compute(node.op, node.inputs, node.attributes))
-                     : std::nullopt;
-}
-
 }  // namespace samebits

@@ -27,6 +27,22 @@ bool append_step(Rewriter& graph, const Node& node, ValueId result, ValueId othe
   return graph.same_shape(result, other);
 }
 
+// An input that is rounded in tiles meets a weight in tiles as integers, if the tiles line up.
+LinearInput input_for(Rewriter& graph, const Node& product, const Value& matrix) {
+  const Node* rounded = graph.producer(product.input(0), "RoundTiles");
+  if (rounded == nullptr || !matrix.is_transposed || !matrix.weight->granularity().tile_size) {
+    return {product.input(0)};
+  }
+  const int64_t depth = matrix.weight->shape()[1];
+  const int64_t block = *matrix.weight->granularity().tile_size;
+  const int64_t tile_size = std::min(graph[rounded->input(1)].constant.integer_at(0), depth);
+  if (block < depth && block % tile_size != 0) {
+    graph.report(kIntegerLayer, product, "a tile of its input spans several blocks of its weight");
+    return {product.input(0)};
+  }
+  return {rounded->input(0), InputTiles{tile_size, scaling_of(*rounded)}};
+}
+
 }  // namespace
 
 // A gain for each output, such as a layer scale, would keep the residual out of the epilogue.
@@ -38,7 +54,7 @@ std::optional<ValueId> fold_gain_into_matrix(Rewriter& graph, const Node& node) 
     ValueId unbiased = result;
     ValueId bias = kNoValue;
     if (const Node* sum = graph.producer(result, "Add")) {
-      std::tie(unbiased, bias) = either_order(*sum)[graph[sum->input(0)].constant ? 1 : 0];
+      std::tie(unbiased, bias) = either_order(*sum)[graph[sum->input(0)].is_fixed() ? 1 : 0];
     }
     const Node* product = graph.producer(unbiased, "MatMul");
     if (product == nullptr || !graph.is_used_once(unbiased) ||
@@ -47,7 +63,7 @@ std::optional<ValueId> fold_gain_into_matrix(Rewriter& graph, const Node& node) 
       continue;
     }
     const ValueId matrix = product->input(1);
-    if (graph[matrix].constant && graph.rank(matrix) == 2 && graph.is_used_once(matrix)) {
+    if (graph[matrix].is_fixed() && graph.rank(matrix) == 2 && graph.is_used_once(matrix)) {
       const ValueId row = graph.compute("Reshape", {gain, graph.integers({-1})});
       graph.set_node_name(product->name);
       const ValueId scaled =
@@ -60,15 +76,21 @@ std::optional<ValueId> fold_gain_into_matrix(Rewriter& graph, const Node& node) 
 }
 
 std::optional<ValueId> make_linear(Rewriter& graph, const Node& node) {
-  if (node.op != "MatMul" || !graph[node.input(1)].constant || graph.rank(node.input(1)) != 2) {
+  if (node.op != "MatMul" || !graph[node.input(1)].is_fixed() || graph.rank(node.input(1)) != 2) {
     return std::nullopt;
   }
-  return graph.emit(make_linear_node(node.name, {node.input(0)}, {{node.input(1)}}), 1).front();
+  ValueId matrix = node.input(1);
+  if (graph[matrix].weight && !has_scales_by(graph[matrix], 1)) {
+    matrix = graph.constant(elements_of(graph.context(), graph[matrix]), graph[matrix].name);
+  }
+  return graph
+      .emit(make_linear_node(node.name, input_for(graph, node, graph[matrix]), {{matrix}}), 1)
+      .front();
 }
 
 std::optional<ValueId> absorb_smoothing(Rewriter& graph, const Node& node) {
   const Node* step = node.op == "Linear" ? graph.producer(node.input(0)) : nullptr;
-  if (step == nullptr || layers_of(node).front().scale == kNoValue ||
+  if (step == nullptr || !input_of(node).tiles ||
       !graph.is_vector_for(step->input(1) == kNoValue ? step->input(0) : step->input(1),
                            step->input(0))) {
     return std::nullopt;
@@ -103,7 +125,7 @@ std::optional<ValueId> extend_linear(Rewriter& graph, const Node& node) {
 void merge_sibling_linears(Graph& graph) {
   std::vector<Node> nodes;
   // By input and precision: where the first such node stands.
-  std::map<std::tuple<ValueId, RowScaling, int64_t, ValueId, ValueId, int>, size_t> eldest;
+  std::map<std::tuple<ValueId, std::string, ValueId, ValueId, const Format*>, size_t> eldest;
   std::map<size_t, std::vector<LinearLayer>> layers_at;
   for (Node& node : graph.nodes) {
     // Without a residual a layer needs only its input, so it can move up to its eldest sibling.
@@ -114,10 +136,10 @@ void merge_sibling_linears(Graph& graph) {
       continue;
     }
     const LinearInput input = input_of(node);
-    const auto [place, is_first] =
-        eldest.try_emplace({input.value, input.scaling, input.tile_size, input.shift, input.gain,
-                            weight_bits(graph, own[0])},
-                           nodes.size());
+    const auto [place, is_first] = eldest.try_emplace(
+        {input.value, make_linear_node("", input, {}).attributes.key(), input.shift, input.gain,
+         &weight_of(graph.values[own[0].weight]).weight->format()},
+        nodes.size());
     layers_at[place->second].push_back(own[0]);
     if (is_first) {
       nodes.push_back(std::move(node));

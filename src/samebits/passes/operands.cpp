@@ -74,7 +74,7 @@ const Node* quantize_samples_of(Rewriter& graph, const Node& node) {
 
 bool is_fixed(Rewriter& graph, ValueId x) {
   const auto is_constant = [&](ValueId value) {
-    return value == kNoValue || graph[value].constant;
+    return value == kNoValue || graph[value].is_fixed();
   };
   const Node* dequantize = graph.producer(x, "DequantizeLinear");
   return is_constant(x) ||

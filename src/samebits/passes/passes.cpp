@@ -1,6 +1,7 @@
 #include "samebits/passes/passes.h"
 
 #include "samebits/nodes/control_flow.h"
+#include "samebits/nodes/weights.h"
 #include "samebits/passes/rules.h"
 
 namespace samebits {
@@ -23,6 +24,23 @@ std::vector<NearMiss> rewrite(const Context& context, Graph& graph,
   }
 }
 
+// A weight whose reader was not fused after all, or that is an output, is needed in float32.
+void widen_unpacked_weights(const Context& context, Graph& graph) {
+  std::vector<int> uses = graph.count_uses();
+  for (const Node& node : graph.nodes) {
+    for (const ValueId input : node.inputs) {
+      if (input != kNoValue && operator_of(node).prepare != nullptr) {
+        --uses[input];
+      }
+    }
+  }
+  for (size_t id = 0; id < uses.size(); ++id) {
+    if (uses[id] > 0 && graph.values[id].weight) {
+      graph.values[id].constant = elements_of(context, graph.values[id]);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<NearMiss> simplify(const Context& context, Graph& graph) {
@@ -42,18 +60,19 @@ std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
   }
   std::vector<NearMiss> near_misses;
   if (has_node(graph, is_quantized_operator)) {
-    near_misses = rewrite(context, graph,
-                          {make_tiled_linear, make_tiled_embedding, quantize_to_unsigned,
-                           quantize_before_moving, join_equal_codes, move_codes, make_integer_layer,
-                           add_integer_bias, requantize_sums, make_integer_operator});
+    near_misses =
+        rewrite(context, graph,
+                {quantize_to_unsigned, quantize_before_moving, join_equal_codes, move_codes,
+                 make_integer_layer, add_integer_bias, requantize_sums, make_integer_operator});
     std::erase_if(near_misses, [](const NearMiss& miss) { return miss.pattern != kIntegerLayer; });
   }
-  for (NearMiss& miss :
-       rewrite(context, graph,
-               {fold_dequantized_constant, fuse_attention, share_heads, fuse_rotary, fuse_rms_norm,
-                fuse_silu, make_linear, absorb_smoothing, extend_linear, extend_convolution})) {
+  for (NearMiss& miss : rewrite(context, graph,
+                                {keep_weight_stored, make_embedding, fuse_attention, share_heads,
+                                 fuse_rotary, fuse_rms_norm, fuse_silu, make_linear,
+                                 absorb_smoothing, extend_linear, extend_convolution})) {
     near_misses.push_back(std::move(miss));
   }
+  widen_unpacked_weights(context, graph);
   merge_sibling_linears(graph);
   return near_misses;
 }

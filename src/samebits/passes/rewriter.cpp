@@ -1,6 +1,8 @@
 #include "samebits/passes/rewriter.h"
 
 #include "samebits/base/float_mode.h"
+#include "samebits/nodes/layout.h"
+#include "samebits/nodes/weights.h"
 
 namespace samebits {
 
@@ -54,6 +56,12 @@ void Rewriter::visit(Node node) {
     changed_ = true;
     return;
   }
+  const Operator& op = operator_of(node);
+  for (size_t index = 0; op.prepare == nullptr && index < node.inputs.size(); ++index) {
+    if (index != op.weight_input && widen(node.inputs[index])) {
+      node.inputs[index] = canonical(node.inputs[index]);
+    }
+  }
   set_node_name(node.name);
   for (const RewriteRule rule : rules_) {
     if (const std::optional<ValueId> replacement =
@@ -66,6 +74,53 @@ void Rewriter::visit(Node node) {
   graph_.nodes.push_back(std::move(node));
 }
 
+bool Rewriter::widen(ValueId id) {
+  Value* value = id == kNoValue ? nullptr : &graph_.values[id];
+  if (value == nullptr || !value->weight || value->constant) {
+    return false;
+  }
+  value->constant = elements_of(context_, *value);
+  return true;
+}
+
+// A node that only renames or transposes a matrix gives the same weight. That also keeps a float32
+// table that is tied to a product from being held twice.
+bool Rewriter::fold_weight(const Node& node) {
+  if (node.op != "Transpose" && node.op != "Cast") {
+    return false;
+  }
+  Value& input = graph_.values[node.input(0)];
+  Value& output = graph_.values[node.outputs[0]];
+  const bool swaps_axes =
+      node.op == "Transpose" && rank(node.input(0)) == 2 && transpose_order(node, 2) == Shape{1, 0};
+  if (swaps_axes && input.constant.count() > kMergedConstantBytes && !input.weight &&
+      input.dtype == DType::kFloat32 && !is_used_once(node.input(0))) {
+    input.weight = weight_of(input).weight;
+  }
+  if (!input.weight || output.dtype != DType::kFloat32 || (node.op != "Cast" && !swaps_axes)) {
+    return false;
+  }
+  output = {ValueInfo::of_weight(input.weight, input.is_transposed != swaps_axes),
+            output.name.empty() ? input.name : output.name};
+  return true;
+}
+
+std::vector<Tensor> Rewriter::evaluated(const Node& node) const {
+  std::deque<ValueInfo> widened;
+  std::vector<const ValueInfo*> inputs = input_infos(node);
+  for (const ValueInfo*& input : inputs) {
+    if (input != nullptr && !input->constant && input->weight) {
+      input = &widened.emplace_back(ValueInfo::of_constant(elements_of(context_, *input)));
+    }
+  }
+  return evaluate(context_, node, inputs);
+}
+
+bool Rewriter::are_fixed(std::span<const ValueId> values) const {
+  return std::all_of(values.begin(), values.end(),
+                     [&](ValueId id) { return id == kNoValue || graph_.values[id].is_fixed(); });
+}
+
 bool Rewriter::fold(const Node& node) {
   const auto become = [&](ValueId output, Tensor tensor) {
     static_cast<ValueInfo&>(graph_.values[output]) = ValueInfo::of_constant(std::move(tensor));
@@ -76,16 +131,16 @@ bool Rewriter::fold(const Node& node) {
     return true;
   }
   // Weights stay codes until the integer rules have seen them.
-  if (node.op == "DequantizeLinear") {
+  if (node.op == "DequantizeLinear" || !are_fixed(node.inputs)) {
     return false;
   }
-  const std::vector<const ValueInfo*> inputs = input_infos(node);
+  if (fold_weight(node)) {
+    return true;
+  }
   int64_t allowed = 0;
-  for (const ValueInfo* input : inputs) {
-    if (input != nullptr && !input->constant) {
-      return false;
-    }
-    allowed += input == nullptr ? 0 : input->constant.bytes() * kFoldGrowth;
+  for (const ValueInfo* input : input_infos(node)) {
+    allowed +=
+        input == nullptr ? 0 : bytes_of(input->dtype, *concrete(*input->shape)) * kFoldGrowth;
   }
   for (const ValueId output : node.outputs) {
     const Value& value = graph_.values[output];
@@ -95,7 +150,7 @@ bool Rewriter::fold(const Node& node) {
       return false;
     }
   }
-  std::vector<Tensor> results = evaluate(context_, node, inputs);
+  std::vector<Tensor> results = evaluated(node);
   for (size_t index = 0; index < results.size(); ++index) {
     become(node.outputs[index], std::move(results[index]));
     if (graph_.values[node.outputs[index]].name.empty()) {
@@ -174,8 +229,7 @@ bool Rewriter::is_used_once(ValueId value) const {
 
 ValueId Rewriter::compute(std::string op, std::vector<ValueId> inputs, Attributes attributes) {
   const Node node{std::move(op), "", std::move(inputs), {kNoValue}, std::move(attributes)};
-  return constant(evaluate(context_, node, input_infos(node)).front(),
-                  graph_.values[node.inputs[0]].name);
+  return constant(evaluated(node).front(), graph_.values[node.inputs[0]].name);
 }
 
 bool Rewriter::is_vector_for(ValueId value, ValueId x) const {

@@ -31,6 +31,8 @@ class Rewriter : public GraphBuilder {
   // stays valid while the rule runs.
   const Node* producer(ValueId value, std::string_view op = "");
   bool is_used_once(ValueId value) const;
+  // Whether each is a constant or a weight, or is left out.
+  bool are_fixed(std::span<const ValueId> values) const;
   // Evaluates a node of constants at once, and returns its result as a constant.
   ValueId compute(std::string op, std::vector<ValueId> inputs, Attributes attributes = {});
   const Context& context() const { return context_; }
@@ -49,6 +51,10 @@ class Rewriter : public GraphBuilder {
 
   bool sweep();
   void visit(Node node);
+  // Gives a weight its elements in float32 too, and returns whether it lacked them.
+  bool widen(ValueId id);
+  std::vector<Tensor> evaluated(const Node& node) const;
+  bool fold_weight(const Node& node);
   bool fold(const Node& node);
   bool merge_with_twin(const Node& node);
   ValueId canonical(ValueId value);

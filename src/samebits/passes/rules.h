@@ -31,9 +31,9 @@ std::optional<ValueId> share_heads(Rewriter& graph, const Node& node);
 // rotary.cpp
 std::optional<ValueId> fuse_rotary(Rewriter& graph, const Node& node);
 
-// tiled.cpp
-std::optional<ValueId> make_tiled_linear(Rewriter& graph, const Node& node);
-std::optional<ValueId> make_tiled_embedding(Rewriter& graph, const Node& node);
+// weights.cpp
+std::optional<ValueId> keep_weight_stored(Rewriter& graph, const Node& node);
+std::optional<ValueId> make_embedding(Rewriter& graph, const Node& node);
 
 // linear.cpp
 std::optional<ValueId> fold_gain_into_matrix(Rewriter& graph, const Node& node);
@@ -56,7 +56,6 @@ std::optional<ValueId> quantize_before_moving(Rewriter& graph, const Node& node)
 std::optional<ValueId> join_equal_codes(Rewriter& graph, const Node& node);
 std::optional<ValueId> move_channel_scales_to_filters(Rewriter& graph, const Node& node);
 std::optional<ValueId> move_codes(Rewriter& graph, const Node& node);
-std::optional<ValueId> fold_dequantized_constant(Rewriter& graph, const Node& node);
 
 // integer_layers.cpp
 inline constexpr const char* kIntegerLayer = "integer layer";

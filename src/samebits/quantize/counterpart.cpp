@@ -36,6 +36,11 @@ bool describe(Counterpart& part) {
         continue;
       }
       const Tensor& constant = part.graph.values[input].constant;
+      if (const QTensor* weight = part.graph.values[input].weight.get()) {
+        part.bytes += weight->stored_bytes();
+        part.weights = weight->format().is_plain() ? part.weights : weight->format().name;
+        continue;
+      }
       if (!constant) {
         return false;
       }
@@ -45,7 +50,7 @@ bool describe(Counterpart& part) {
       }
     }
     known.insert(node.outputs.begin(), node.outputs.end());
-    if (node.op == "Nibbles") {
+    if (node.op == "Unpack") {
       part.weights = "int4";
     } else if (node.op == "QuantizeLinear") {
       part.activations = "static";

@@ -8,6 +8,7 @@
 #include "samebits/nodes/control_flow.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/nodes/operator.h"
+#include "samebits/nodes/weights.h"
 #include "samebits/onnx/onnx.h"
 #include "samebits/passes/passes.h"
 #include "samebits/quantize/layer_walk.h"
@@ -44,6 +45,13 @@ Graph& ModelQuantizer::graph(const Context& context) {
                        "' is already quantized; run it as it is, or quantize the float model");
     }
     simplify(context, graph);
+    for_each_graph(graph, [&](Graph& own, size_t /*number*/) {
+      for (Value& value : own.values) {
+        if (value.weight) {
+          value = {ValueInfo::of_constant(elements_of(context, value)), value.name};
+        }
+      }
+    });
     graph_ = std::move(graph);
   }
   return *graph_;

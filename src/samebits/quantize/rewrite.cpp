@@ -19,8 +19,6 @@ bool has_zero_points(const WeightGrids& grids) {
   return std::count(zeros.data<int8_t>(), zeros.data<int8_t>() + zeros.count(), 0) != zeros.count();
 }
 
-Tensor as_list(const Tensor& tensor) { return tensor.reshaped({tensor.count()}); }
-
 Tensor with_offsets(const Tensor& bias, const std::vector<double>& offsets) {
   std::vector<float> sums(offsets.size());
   for (size_t i = 0; i < sums.size(); ++i) {
@@ -145,46 +143,18 @@ class GraphWriter : GraphBuilder {
     return once(concat(&result, role), [&] { return constant(make(), weight_name_ + role); });
   }
 
-  ValueId row_scales(const QuantizedLayer& result) {
-    return stored(result, ".scale", [&] { return as_list(result.grids.scale); });
-  }
-
-  ValueId dequantized(const QuantizedLayer& result, ValueId codes, int64_t axis) {
-    const ValueId zero_point =
-        stored(result, ".zero_point", [&] { return as_list(result.grids.zero_point); });
-    return emit("DequantizeLinear", {codes, row_scales(result), zero_point}, {{"axis", axis}});
-  }
-
-  ValueId nibbles(const Tensor& packed, const Shape& shape, const char* role) {
-    return emit("Nibbles", {constant(packed, weight_name_ + role)},
-                {{"shape", Ints(shape.begin(), shape.end())}});
-  }
-
-  // The weight as [rows, columns], dequantized tile by tile.
-  ValueId tiled_weight(const QuantizedLayer& result, const Shape& shape) {
-    return once(concat(&result, "tiles"), [&] {
+  ValueId weight_value(const QuantizedLayer& result, const Tensor& codes, const Shape& shape,
+                       const Granularity& granularity, bool is_transposed = false) {
+    std::shared_ptr<const QTensor>& weight = weights_[{&result, granularity.axis == 0}];
+    if (!weight) {
       const WeightGrids& grids = result.grids;
-      std::vector<ValueId> inputs;
-      if (result.is_nibbles()) {
-        const ValueId halves =
-            constant(cast(context_.pool, grids.scale, DType::kFloat16), weight_name_ + ".scale");
-        inputs = {nibbles(result.codes, shape, ".int4"),
-                  emit("Cast", {halves}, {{"to", onnx_code(DType::kFloat32)}})};
-      } else {
-        inputs = {constant(result.codes, weight_name_ + ".int8"),
-                  constant(grids.scale, weight_name_ + ".scale")};
-      }
-      if (has_zero_points(grids) && result.is_nibbles()) {
-        Tensor packed(DType::kInt8, {grids.type->bytes_for(grids.zero_point.count())});
-        pack_codes(grids.zero_point.data<uint8_t>(), grids.zero_point.count(), 4,
-                   packed.data<uint8_t>());
-        inputs.push_back(nibbles(packed, grids.zero_point.shape(), ".zero_point"));
-      } else if (has_zero_points(grids)) {
-        inputs.push_back(constant(grids.zero_point, weight_name_ + ".zero_point"));
-      }
-      return emit("DequantizeLinear", inputs,
-                  {{"axis", int64_t{1}}, {"block_size", grids.tile_size}});
-    });
+      weight = std::make_shared<QTensor>(
+          Quantization::as_stored(*grids.type, {shape, granularity},
+                                  cast(context_.pool, grids.scale, grids.type->scale_dtype),
+                                  grids.zero_point),
+          codes);
+    }
+    return GraphBuilder::weight(weight, weight_name_, is_transposed);
   }
 
   bool is_plain(const QuantizedLayer& result) const {
@@ -194,11 +164,20 @@ class GraphWriter : GraphBuilder {
 
   void write_embedding(const Node& node, const Layer& layer, const QuantizedLayer& result) {
     if (is_plain(result)) {
-      const ValueId codes = stored(result, ".int8", [&] { return result.codes; });
-      finish({"Embedding", "", {codes, row_scales(result), node.input(1)}, {}, {}}, node);
+      finish({"Embedding",
+              "",
+              {weight_value(result, result.codes, layer.shape, {0, {}}), node.input(1)},
+              {},
+              {}},
+             node);
       return;
     }
-    Node lookup{"Gather", node.name, {tiled_weight(result, layer.shape), node.input(1)}, {}, {}};
+    Node lookup{"Gather",
+                node.name,
+                {weight_value(result, result.codes, layer.shape, {0, result.grids.tile_size}),
+                 node.input(1)},
+                {},
+                {}};
     if (result.smoothing.gain.empty()) {
       finish(lookup, node);
       return;
@@ -229,23 +208,27 @@ class GraphWriter : GraphBuilder {
   Node linear_node(ValueId x, const Layer& layer, const LayerChoice& choice,
                    const QuantizedLayer& result) {
     const auto matrix = [&] {
-      return stored(result, ".int8", [&] { return swap_first_axes(context_, result.codes); });
+      return weight_value(result, swap_first_axes(context_, result.codes), layer.shape, {1, {}});
     };
     const bool is_dynamic = choice.activations == Activations::kDynamic;
     if (is_dynamic && is_plain(result)) {
-      return make_linear_node("", {x, choice.scaling()}, {{matrix(), row_scales(result)}});
+      return make_linear_node("", {x, InputTiles{0, choice.scaling()}}, {{matrix()}});
     }
     if (!is_dynamic && !result.is_nibbles() && result.grids.tiles() == 1 &&
         !tied_.contains(&result)) {
-      return {"MatMul", "", {x, dequantized(result, matrix(), 1)}, {}, {}};
+      return {"MatMul", "", {x, matrix()}, {}, {}};
     }
     if (is_dynamic) {
       const int64_t tile_size = result.is_nibbles() ? kInt4Group : result.grids.tile_size;
       x = emit("RoundTiles", {x, integers({tile_size})},
                {{"scaling", static_cast<int64_t>(choice.scaling())}});
     }
-    const ValueId weight = tiled_weight(result, {layer.shape[1], layer.shape[0]});
-    return {"MatMul", "", {x, emit("Transpose", {weight})}, {}, {}};
+    return {"MatMul",
+            "",
+            {x, weight_value(result, result.codes, {layer.shape[1], layer.shape[0]},
+                             {0, result.grids.tile_size}, true)},
+            {},
+            {}};
   }
 
   void write_linear(const Node& node, const Layer& layer, const LayerChoice& choice,
@@ -286,16 +269,17 @@ class GraphWriter : GraphBuilder {
   void write_convolution(Node node, const Layer& layer, const LayerChoice& choice,
                          const QuantizedLayer& result) {
     const bool is_transposed = node.op == "ConvTranspose";
-    const ValueId codes = stored(result, ".int8", [&] {
+    const Tensor codes = [&] {
       Shape shape = layer.shape;
       std::swap(shape[0], shape[is_transposed ? 1 : 0]);
       return is_transposed ? swap_first_axes(context_, result.codes.reshaped(shape))
                            : result.codes.reshaped(shape);
-    });
+    }();
     const Tensor bias =
         with_offsets(node.input(2) == kNoValue ? Tensor() : graph_.values[node.input(2)].constant,
                      result.offsets);
-    node.inputs = {node.input(0), dequantized(result, codes, is_transposed ? 1 : 0)};
+    node.inputs = {node.input(0),
+                   weight_value(result, codes, layer.shape, {is_transposed ? 1 : 0, {}})};
     if (bias && choice.activations == Activations::kStatic) {
       node.inputs.push_back(
           int32_bias(bias, grid_of(old_[layer.node].input(0)).scale, result.grids.scale));
@@ -319,6 +303,7 @@ class GraphWriter : GraphBuilder {
   std::map<size_t, size_t> layers_;
   std::set<const QuantizedLayer*> tied_;
   std::map<std::string, ValueId> made_;
+  std::map<std::pair<const QuantizedLayer*, bool>, std::shared_ptr<const QTensor>> weights_;
   std::string weight_name_;
 };
 

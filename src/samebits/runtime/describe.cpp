@@ -10,13 +10,24 @@ namespace samebits {
 
 namespace {
 
-std::string_view precision_of(const Graph& graph, const LinearLayer& layer) {
-  const int bits = weight_bits(graph, layer);
-  return bits > 8 ? "float32" : format_named(concat("int", bits)).name;
+// The precision is that of the arithmetic. Beside float arithmetic, narrower weights get a note.
+NodeSummary summary_for(const Value& value, bool is_integer) {
+  if (!value.weight) {
+    return {name_of(value.dtype), {}};
+  }
+  const Format& format = value.weight->format();
+  if (is_integer) {
+    return {integer_format(format.bits, true).name, {}};
+  }
+  NodeSummary summary{name_of(value.dtype), {}};
+  if (format.unpacked != value.dtype) {
+    summary.fused.push_back(concat(format.name, " weights"));
+  }
+  return summary;
 }
 
 NodeSummary summarize_convolution(const Graph& graph, const Node& node) {
-  NodeSummary summary{name_of(graph.values[node.input(ConvolutionInput::kWeight)].dtype), {}};
+  NodeSummary summary = summary_for(graph.values[node.input(ConvolutionInput::kWeight)], false);
   const auto note = [&](bool present, std::string_view step) {
     if (present) {
       summary.fused.emplace_back(step);
@@ -62,7 +73,10 @@ double depth_of(const Node& node, const Shapes& shapes) {
 
 NodeWork work_of(const Graph& graph, const Node& node, const Shapes& shapes) {
   const auto bytes = [&](ValueId value) {
-    return static_cast<double>(bytes_of(graph.values[value].dtype, shapes.at(value)));
+    const QTensor* weight = graph.values[value].weight.get();
+    return static_cast<double>(weight != nullptr
+                                   ? weight->stored_bytes()
+                                   : bytes_of(graph.values[value].dtype, shapes.at(value)));
   };
   NodeWork work;
   for (const ValueId output : node.outputs) {
@@ -103,12 +117,8 @@ NodeSummary summarize(const Graph& graph, const Node& node) {
   }
   const auto dtype = [&](ValueId value) { return name_of(graph.values[value].dtype); };
   if (node.op == "Embedding") {
-    return {dtype(node.input(0)), {}};
-  }
-  if (node.op == "TiledEmbedding") {
-    const LinearLayer table{node.input(0), node.input(1), kNoValue,
-                            node.attributes.integer("depth"), 1};
-    return {precision_of(graph, table), {}};
+    const Value& table = graph.values[node.input(0)];
+    return summary_for(table, table.weight->format().is_integer());
   }
   if (node.op.ends_with("Attention") && node.input(3) != kNoValue) {
     return {dtype(node.outputs[0]), {"mask"}};
@@ -120,7 +130,9 @@ NodeSummary summarize(const Graph& graph, const Node& node) {
     return {dtype(node.outputs[0]), {}};
   }
   const std::vector<LinearLayer> layers = layers_of(node);
-  NodeSummary summary{precision_of(graph, layers[0]), {}, layers.size()};
+  NodeSummary summary =
+      summary_for(graph.values[layers[0].weight], input_of(node).tiles.has_value());
+  summary.layers = layers.size();
   const auto note = [&](bool present, std::string_view step) {
     if (present && std::count(summary.fused.begin(), summary.fused.end(), step) == 0) {
       summary.fused.emplace_back(step);

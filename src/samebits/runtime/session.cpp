@@ -1,10 +1,14 @@
 #include "samebits/runtime/session.h"
 
 #include <chrono>
+#include <numeric>
+#include <utility>
 
 #include "samebits/base/float_mode.h"
 #include "samebits/base/fork.h"
 #include "samebits/base/slabs.h"
+#include "samebits/files/file.h"
+#include "samebits/nodes/weights.h"
 #include "samebits/onnx/onnx.h"
 #include "samebits/passes/passes.h"
 #include "samebits/runtime/bodies.h"
@@ -14,6 +18,16 @@ namespace samebits {
 namespace {
 
 constexpr size_t kMostCachedPlans = 64;
+
+// The value keeps its shape and its format. Pages of a mapped file leave the process's memory even
+// if another graph still holds them.
+void drop_data(Value& value) {
+  release_pages(std::exchange(value.constant, {}));
+  if (value.weight) {
+    release_pages(value.weight->storage());
+    value.weight = without_data(*value.weight);
+  }
+}
 
 }  // namespace
 
@@ -38,18 +52,24 @@ Session::Session(Graph graph, const Context& context)
 
 void Session::prepare_weights() {
   const SlabScope slabs;
+  WeightCache weights(context_, graph_);
   std::vector<int> uses = graph_.count_uses();
-  for (Node& node : graph_.nodes) {
-    Prepared prepared = prepare(context_, graph_, node);
-    if (!node.bodies.empty()) {
-      prepared.state = std::make_shared<Bodies>(context_, node, near_misses_);
-    }
-    for (const size_t index : prepared.consumed) {
-      if (const ValueId input = node.inputs[index]; input != kNoValue && --uses[input] == 0) {
-        graph_.values[input].constant = {};
+  // A lookup comes last, since it reads its table in a product's layout if the two are tied.
+  std::vector<size_t> order(graph_.nodes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_partition(order.begin(), order.end(),
+                        [&](size_t index) { return !operator_of(graph_.nodes[index]).selects; });
+  prepared_.resize(order.size());
+  for (const size_t index : order) {
+    Node& node = graph_.nodes[index];
+    Prepared prepared = prepare(context_, graph_, node, &weights);
+    prepared_[index] = node.bodies.empty() ? std::move(prepared.state)
+                                           : std::make_shared<Bodies>(context_, node, near_misses_);
+    for (const size_t slot : prepared.consumed) {
+      if (const ValueId input = node.inputs[slot]; input != kNoValue && --uses[input] == 0) {
+        drop_data(graph_.values[input]);
       }
     }
-    prepared_.push_back(std::move(prepared.state));
     for (auto& [name, attribute] : node.attributes) {
       if (auto* tensor = std::get_if<Tensor>(&attribute)) {
         *tensor = tensor->clone();
@@ -58,9 +78,9 @@ void Session::prepare_weights() {
   }
   // A mapped file that someone overwrites would change the weights, or crash the process.
   for (Value& value : graph_.values) {
-    if (value.constant) {
-      value.constant = value.constant.clone();
-    }
+    Tensor own = value.constant ? value.constant.clone() : Tensor();
+    drop_data(value);
+    value.constant = std::move(own);
   }
 }
 

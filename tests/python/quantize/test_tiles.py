@@ -107,7 +107,7 @@ def test_a_table_and_its_transpose_are_stored_once(save, tmp_path, qtype, data):
     sb.quantize_model(save(model), path, data=data, rules=sb.Rule(".*", (), qtype, "int8"))
     assert sum(np.prod(t.dims) == 200 * 64 for t in onnx.load(path).graph.initializer) == 1
     session = sb.Session(path)
-    assert {"TiledEmbedding", "Linear"} <= set(operators(session))
+    assert {"Embedding", "Linear"} <= set(operators(session))
     (ours,) = session.run(None, feeds)
     assert cosine(ours, peer_run(model, feeds)[0]).min() > (0.999 if qtype == "int8" else 0.95)
     np.testing.assert_allclose(ours, peer_run(path, feeds)[0], atol=1e-3)
