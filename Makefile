@@ -1,7 +1,8 @@
 # Every target installs what it needs: Python packages into .venv, system packages through apt.
 PYTHON ?= python3
-# A folder with stsb-dev.csv, for `make bench` and `make models`; see docs/performance.md.
-DATA ?= ../shared/data
+# The folder of public data sets that docs/performance.md lists. `make models` and `make losses`
+# need it. Without it, `make bench` skips some tables.
+DATA ?= data
 # ON compiles each layer as one file, which is faster from cold and slower after an edit.
 UNITY ?= OFF
 FUZZ_SECONDS ?= 1200
@@ -40,22 +41,24 @@ test: build-tests .venv/test.stamp
 test-packages: .venv/build.stamp
 	scripts/test_packages.sh
 
-# The wheel alone, from what is compiled already.
+# Like test-packages, but for the wheel alone, made from the objects that are compiled already.
 test-wheel: build-tests
 	scripts/test_packages.sh $(filter -C%,$(call editable,ON))
 
-bench: build .venv/test.stamp .venv/bench.stamp
+# Only the tables that need data use the peers of the bench group, which take long to install.
+bench: build .venv/test.stamp $(if $(shell test -d "$(DATA)" && echo yes),.venv/bench.stamp)
 	$(BIN)/python bench/run.py --data "$(DATA)" $(BENCH_FLAGS)
 
 models: build .venv/test.stamp
 	$(BIN)/python bench/models.py --data "$(DATA)" $(BENCH_FLAGS)
 
 losses: build .venv/test.stamp
-	$(BIN)/python bench/training_losses.py "$(DATA)/shakespeare.txt"
+	$(BIN)/python bench/training_losses.py --data "$(DATA)"
 
 lint: build-tests .venv/test.stamp .venv/lint.stamp
 	scripts/need.sh clang clang-format clang-tidy-22 g++-aarch64-linux-gnu
 	$(BIN)/python scripts/check_layers.py $(BUILD)
+	$(BIN)/lint-imports --no-cache
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -98,7 +101,7 @@ test-threads: .venv/build.stamp
 	build/threads/tests/cpp/thread_tests --gtest_brief=1 --gtest_filter='-Fork.*'
 
 # The corpus grows from run to run. An input that fails is left in build/fuzz.
-# The entropic schedule would take most of the time for itself.
+# libFuzzer's entropic schedule is off, because computing it would take most of the time.
 fuzz: build-sanitized build/fuzz/corpus
 	for name in model tensors; do \
 	    build/clang/tests/fuzz/fuzz_$$name build/fuzz/corpus/$$name -artifact_prefix=build/fuzz/ \
@@ -130,7 +133,7 @@ test-no-avx: build-tests
 	    scripts/test_on_cpu.sh $(BUILD) x86_64 max,-$$feature portable 'Fingerprint.Is*' || exit; \
 	done
 
-# $(call editable,ON or OFF): builds what changed, with or without the tests, and installs it.
+# $(call editable,ON) builds what changed, with the C++ tests, and installs it. OFF leaves them out.
 editable = $(INSTALL) --no-build-isolation --reinstall-package samebits --editable . \
     -Cbuild-dir=$(BUILD) -Ccmake.define.SAMEBITS_TESTS=$(1) -Ccmake.define.SAMEBITS_WERROR=$(WERROR) \
     -Ccmake.define.SAMEBITS_UNITY=$(UNITY)

@@ -14,6 +14,7 @@ import numpy as np
 import openvino_peer
 import peers
 import samebits as sb
+from data_folder import IMAGES, SST2
 from race import Files, race_on
 from samebits._base.arrays import Array
 from samebits.data.images import ImageEncoder
@@ -34,7 +35,7 @@ _OPENVINO_IMAGES = 4
 class ClassifierBench:
     def __init__(self, data: Path, work: Path) -> None:
         self.data, self.work = data, work
-        self.pictures = sorted((data / "images").glob("*.jpg"))
+        self.pictures = sorted((data / IMAGES).glob("*.jpg"))
 
     def _batches(self, model: str, calibrating: bool) -> Iterator[dict[str, Array]]:
         files = open_model(model)
@@ -44,7 +45,7 @@ class ClassifierBench:
                 yield encoder.stack([encoder.prepare(path, path.name)])
 
     def _variants(self, name: str, source: Path, model: str) -> dict[str, Path]:
-        """Quantizes in each way, unless that was done."""
+        """The model's quantized files, by kind. Those that the work folder has are reused."""
         kinds = ["dynamic"] + ["dynamic, with data"] * (name == "ViT-base")
         kinds += ["static", "ort"] * (name != "ViT-base")
         files = {kind: self.work / f"{name} {kind}.onnx" for kind in kinds}
@@ -95,7 +96,7 @@ class ClassifierBench:
         return rows
 
     def sentiment(self) -> list[dict[str, Any]]:
-        with (self.data / "sst2-dev.csv").open(encoding="utf-8", newline="") as file:
+        with (self.data / SST2).open(encoding="utf-8", newline="") as file:
             examples = list(csv.DictReader(file))
         sb.quantize_model(SENTIMENT, self.work / "sst2")
         rows = []

@@ -15,6 +15,7 @@ from scipy.special import logsumexp
 
 import peers
 import samebits as sb
+from data_folder import WIKITEXT
 from footprint import probe
 from llama_peer import LlamaPeer, write_q4_0
 from samebits import _core
@@ -28,7 +29,7 @@ _WINDOW = 512
 _WINDOWS = 8
 _PROMPT = 128
 _DECODED = 32
-# The weights' type, and whether it gets the calibration text.
+# For each of our rows: the weights' format, and whether the quantizer gets calibration text.
 _OURS = {
     "int8": ("int8", False),
     "int4, no data": ("int4", False),
@@ -99,13 +100,13 @@ def _weight_bytes(path: Path) -> int:
 
 class DecoderBench:
     def __init__(self, data: Path, work: Path) -> None:
-        text = (data / "wikitext2-dev.txt").read_text("utf-8")
+        text = (data / WIKITEXT).read_text("utf-8")
         self.judged, self.work = text[: len(text) // 20], work
         self.calibration = work / "calibration.txt"
         self.calibration.write_text(text[-len(text) // 4 :][:40_000], "utf-8")
 
     def _ours(self, name: str, kind: str) -> tuple[Path, dict[str, float]]:
-        """Quantized in a process of its own, with that one's peak memory."""
+        """Quantizes in a new process. Returns the output folder and that process's peak memory."""
         folder, (weights, has_data) = self.work / f"{name} {kind}", _OURS[kind]
         if not (folder / "cost.json").exists():
             source = open_model(MODELS[name]).folder

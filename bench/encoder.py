@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 import openvino_peer
 import peers
 import samebits as sb
+from data_folder import STSB
 from footprint import probe
 from metrics import cosines
 from race import Files, int8_peers, race, race_on
@@ -24,13 +25,13 @@ from timing import median
 MODELS = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "BERT-base": "dslim/bert-base-NER"}
 _SHAPES = {"MiniLM": [(1, 16), (1, 128), (8, 128)], "BERT-base": [(1, 128), (8, 128)]}
 _BATCH = 32
-# Speed is measured on every so-manyth batch. These are 39% padding, as all of them are.
+# Speed is measured on every eleventh batch. Those are 39% padding, like the whole file.
 _BATCH_STEP = 11
 
 
 class EncoderBench:
     def __init__(self, data: Path, work: Path) -> None:
-        with (data / "stsb-dev.csv").open(encoding="utf-8", newline="") as file:
+        with (data / STSB).open(encoding="utf-8", newline="") as file:
             rows = list(csv.DictReader(file))
         self.sentences = [row[name] for name in ("sentence1", "sentence2") for row in rows]
         self.scores = [float(row["score"]) for row in rows]

@@ -13,7 +13,7 @@ _FIRST_TOKENS = 16
 
 
 def _peak_mb() -> float:
-    # Unlike getrusage, this does not inherit the parent's peak.
+    # getrusage would include the peak of the parent process, and VmHWM does not.
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
@@ -63,8 +63,15 @@ def quantize(source: Path, options: dict[str, Any]) -> dict[str, float]:
     return {"peak_mb": _peak_mb()}
 
 
+def generate(model: Path, tokens: int) -> dict[str, float]:
+    import samebits
+
+    samebits.Generator(model).generate("The ferry to the island leaves at", tokens)
+    return {"peak_mb": _peak_mb()}
+
+
 def probe(job: str, path: Path, detail: object) -> dict[str, float]:
-    """Starts such a process. `job` is "pack", "quantize" or an engine's name."""
+    """Runs this file in a new process. `job` is "pack", "quantize", "generate" or an engine."""
     output = subprocess.check_output([sys.executable, __file__, job, path, str(detail)])
     figures: dict[str, float] = json.loads(output)
     return figures
@@ -76,6 +83,8 @@ if __name__ == "__main__":
         result = pack_table(Path(path), int(detail))
     elif job == "quantize":
         result = quantize(Path(path), json.loads(detail))
+    elif job == "generate":
+        result = generate(Path(path), int(detail))
     else:
         result = run_model(job, Path(path), Path(detail))
     print(json.dumps(result))

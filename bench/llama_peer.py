@@ -27,7 +27,7 @@ def _in_pairs(weight: Array, heads: int) -> Array:
 
 
 def _describe(writer: Any, config: dict[str, Any]) -> int:
-    """Returns the number of blocks."""
+    """Writes the architecture's metadata, and returns the number of blocks."""
     is_gpt2 = config["model_type"] == "gpt2"
     width = config["n_embd" if is_gpt2 else "hidden_size"]
     blocks: int = config["n_layer" if is_gpt2 else "num_hidden_layers"]
@@ -48,7 +48,7 @@ def _describe(writer: Any, config: dict[str, Any]) -> int:
 
 
 def write_q4_0(checkpoint: Path, output: Path) -> None:
-    """For GPT-2 or Llama with tied embeddings. Its own quantizer picks each tensor's type."""
+    """Converts GPT-2, or a Llama with tied embeddings. llama.cpp picks each tensor's type."""
     llama_cpp.llama_log_set(_ignore_log, None)
     config = json.loads((checkpoint / "config.json").read_bytes())
     family, floats = config["model_type"], output.with_suffix(".float")

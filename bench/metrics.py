@@ -1,4 +1,4 @@
-"""Measures of accuracy that do not rest on samebits."""
+"""Measures of accuracy that are computed without samebits."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from samebits._base.arrays import Array
 
 
 def cosines(a: Array, b: Array) -> Array:
-    """One for each row."""
+    """The cosine between each row of a and the same row of b."""
     x, y = a.astype(np.float64), b.astype(np.float64)
     result: Array = (x * y).sum(axis=1) / np.sqrt((x * x).sum(axis=1) * (y * y).sum(axis=1))
     return result

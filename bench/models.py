@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import data_folder
 import peers
 import report
 import samebits as sb
@@ -45,12 +46,12 @@ _COLUMNS: report.Columns = {
     "float error": lambda row: f"{row['float_error']:.0e}",
     "size": report.text("size", ".1%"),
     "cosine": report.text("cosine", ".5f"),
-    "its cosine": report.text("peer_cosine", ".5f"),
-    "per channel": report.text("per_channel_cosine", ".5f"),
+    "ONNX Runtime's cosine": report.text("peer_cosine", ".5f"),
+    "ONNX Runtime's cosine, per channel": report.text("per_channel_cosine", ".5f"),
     "ms": report.text("ms", ".1f"),
-    "against its exact int8": report.ratio("vs_exact"),
-    "against its default": report.ratio("vs_default"),
-    "fused": report.text("fused", ".1%"),
+    "speed-up over ONNX Runtime's exact mode": report.ratio("vs_exact"),
+    "over ONNX Runtime's default": report.ratio("vs_default"),
+    "time in fused operators": report.text("fused", ".1%"),
 }
 
 Feeds = Mapping[str, Array]
@@ -60,10 +61,10 @@ def _inputs(files: Model, session: sb.Session, data: Path) -> tuple[list[Feeds],
     """The samples that accuracy is judged on, and the one that is timed."""
     ports = session.get_inputs()
     if ports[0].name == "pixel_values":
-        images = sorted((data / "images").iterdir())[:_IMAGES]
+        images = sorted((data / data_folder.IMAGES).iterdir())[:_IMAGES]
         samples = [next(read_samples(image, files, ports, None)) for image in images]
         return samples, samples[0]
-    with (data / "stsb-dev.csv").open(encoding="utf-8", newline="") as file:
+    with (data / data_folder.STSB).open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     pairs = [(row["sentence1"], row["sentence2"]) for row in rows[:: len(rows) // _PAIRS][:_PAIRS]]
     texts = [text for pair in pairs for text in pair]
@@ -143,12 +144,11 @@ def _render(result: Mapping[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="has stsb-dev.csv and images/")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="see docs/performance.md")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", nargs="+", choices=MODELS, help="renew these rows alone")
     arguments = parser.parse_args()
-    if missing := [n for n in ("stsb-dev.csv", "images") if not (arguments.data / n).exists()]:
-        parser.error(f"'{arguments.data}' has no {missing[0]}; see docs/encoders.md")
+    data_folder.require(arguments.data, data_folder.STSB, data_folder.IMAGES)
     result = report.describe_run()
     saved = report.saved_path(result, RESULTS)
     earlier = json.loads(saved.read_bytes())["models"] if arguments.only and saved.exists() else []

@@ -33,7 +33,7 @@ def quantize(
 
 
 class OpenVinoSession:
-    """With `feeds`, it is compiled for their shapes alone, which is its fastest."""
+    """With `feeds`, the model is compiled for their shapes alone, which OpenVINO runs fastest."""
 
     def __init__(self, path: Path, threads: int, feeds: Mapping[str, Array] | None = None) -> None:
         core = openvino.Core()

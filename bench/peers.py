@@ -50,7 +50,7 @@ def quantize(
 
 
 def quantize_static(source: Path, output: Path, batches: Iterable[dict[str, Any]]) -> None:
-    """uint8 activations and int8 weights by channel, after the preparation that it recommends."""
+    """uint8 activations and int8 weights by channel, after ONNX Runtime's own preparation."""
     from onnxruntime import quantization
 
     remaining = iter(batches)

@@ -1,4 +1,4 @@
-"""One model in every engine: a row of the speed table."""
+"""Times one model in every engine, to make a row of the speed table."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -49,12 +49,12 @@ def race_on(work: str, files: Files, feeds: Feeds, threads: int, rounds: int) ->
     ours = sb.Session(files.ours, threads)
     sessions = {"ours": ours, **int8_peers(files, threads, feeds)}
     sessions["our float"] = sb.Session(files.source, threads)
-    sessions["its float"] = peers.open_session(files.source, threads)
+    sessions["ONNX Runtime's float"] = peers.open_session(files.source, threads)
     calls: dict[str, Callable[[], object]] = {
         name: partial(session.run, None, feeds) for name, session in sessions.items()
     }
     row, times = race(work, calls | PEAKS, threads, rounds)
     return row | {
         "share": speedup(times["ours"], run_at_limit(ours, feeds, times, threads)),
-        "vs_float": speedup(times["our float"], times["its float"]),
+        "vs_float": speedup(times["our float"], times["ONNX Runtime's float"]),
     }

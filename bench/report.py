@@ -36,11 +36,11 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "work": text("work"),
             "threads": text("threads"),
             "ms": text("ms", ".1f"),
-            "against ONNX Runtime, exact": ratio("vs_exact"),
-            "against its default": ratio("vs_default"),
-            "against OpenVINO": ratio("vs_openvino"),
+            "speed-up over ONNX Runtime's exact mode": ratio("vs_exact"),
+            "over ONNX Runtime's default": ratio("vs_default"),
+            "over OpenVINO": ratio("vs_openvino"),
             "share of the limit": lambda row: f"{row['share'][1]:.0%}" if "share" in row else "",
-            "float32 against ONNX Runtime's": lambda row: (
+            "in float32, over ONNX Runtime": lambda row: (
                 ratio("vs_float")(row) if "vs_float" in row else ""
             ),
         },
@@ -60,15 +60,15 @@ _TABLES: dict[str, tuple[str, Columns]] = {
         {
             "model": text("model"),
             "load to first result, ms": text("first_ms", ".0f"),
-            "of ONNX Runtime's time": text("first_ms_share", ".0%"),
+            "share of ONNX Runtime's time": text("first_ms_share", ".0%"),
             "peak memory, MB": text("peak_mb", ".0f"),
-            "of its memory": text("peak_mb_share", ".0%"),
+            "share of ONNX Runtime's memory": text("peak_mb_share", ".0%"),
         },
     ),
     "growth": (
         "Growth at ten times the usual size",
         {
-            "ten times the": text("grown"),
+            "what is ten times larger": text("grown"),
             "arithmetic": times("operations"),
             "run time": times("run"),
             "load time": times("load_ms"),
@@ -89,12 +89,12 @@ _TABLES: dict[str, tuple[str, Columns]] = {
         {"weights": text("kind"), "accuracy": text("accuracy", ".2%")},
     ),
     "convolutions": (
-        "Convolutional networks against our own float32, one thread",
+        "Convolutional networks: int8 against samebits in float32, one thread",
         {
             "model": text("model"),
             "float32, ms": text("ms", ".1f"),
-            "static activations": ratio("static"),
-            "dynamic activations": ratio("dynamic"),
+            "speed-up with static activations": ratio("static"),
+            "with dynamic activations": ratio("dynamic"),
         },
     ),
     "perplexity": (
@@ -104,7 +104,7 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "weights": text("kind"),
             "MB": text("mb", ".1f"),
             "perplexity": text("perplexity", ".2f"),
-            "rise": text("rise", "+.1%"),
+            "rise over float32": text("rise", "+.1%"),
             "peak memory to quantize, MB": lambda row: (
                 f"{row['peak_mb']:.0f}" if "peak_mb" in row else ""
             ),
@@ -116,8 +116,8 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "phase": text("phase"),
             "threads": text("threads"),
             "tokens/s": text("rate", ".0f"),
-            "against ONNX Runtime": ratio("vs_ort"),
-            "against llama.cpp": ratio("vs_llama"),
+            "speed-up over ONNX Runtime": ratio("vs_ort"),
+            "over llama.cpp": ratio("vs_llama"),
             "share of memory bandwidth": lambda row: (
                 f"{row['bandwidth'][1]:.0%}" if row["bandwidth"] else ""
             ),
@@ -128,11 +128,11 @@ _TABLES: dict[str, tuple[str, Columns]] = {
         {
             "M×K×N": text("shape"),
             "GOP/s": text("gops", ".0f"),
-            "limit": text("limit_gops", ".0f"),
+            "limit, GOP/s": text("limit_gops", ".0f"),
             "share of the limit": lambda row: "{1:.0%} ({0:.0%}–{2:.0%})".format(*row["share"]),
-            "against ONNX Runtime's default": ratio("vs_default"),
-            "against fbgemm": ratio("vs_fbgemm"),
-            "against oneDNN": ratio("vs_onednn"),
+            "speed-up over ONNX Runtime's default": ratio("vs_default"),
+            "over fbgemm": ratio("vs_fbgemm"),
+            "over oneDNN": ratio("vs_onednn"),
         },
     ),
     "tensors": (
@@ -140,7 +140,7 @@ _TABLES: dict[str, tuple[str, Columns]] = {
         {
             "work": text("work"),
             "samebits": text("rate"),
-            "against PyTorch": ratio("vs_torch"),
+            "speed-up over PyTorch": ratio("vs_torch"),
             "share of memory bandwidth": text("bandwidth", ".0%"),
         },
     ),
@@ -151,8 +151,8 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "minmax": text("minmax", ".4f"),
             "greedy": text("greedy", ".4f"),
             "best": text("best", ".4f"),
-            "best is lower by": text("gain", ".1%"),
-            "rows where it is worse": text("worse_rows"),
+            "best is lower than greedy by": text("gain", ".1%"),
+            "rows where best is worse": text("worse_rows"),
         },
     ),
     "table_memory": (
@@ -160,23 +160,48 @@ _TABLES: dict[str, tuple[str, Columns]] = {
         {
             "table, MB": text("table_mb", ",.0f"),
             "output, MB": text("output_mb", ".0f"),
-            "peak beside the output, MB": text("beside_mb", ".0f"),
+            "peak memory without the output, MB": text("beside_mb", ".0f"),
         },
     ),
     "training": (
         "A layer's forward and backward pass, all int8, one thread",
         {
             "layer": text("layer"),
-            "from": text("framework"),
+            "framework": text("framework"),
             "ms": text("ms", ".1f"),
-            "against PyTorch's float32": ratio("vs_float"),
-            "against Qwix": lambda row: ratio("vs_qwix")(row) if row["vs_qwix"] else "",
+            "speed-up over PyTorch's float32": ratio("vs_float"),
+            "over Qwix": lambda row: ratio("vs_qwix")(row) if row["vs_qwix"] else "",
             "share of the limit": lambda row: f"{row['share'][1]:.0%}",
-            "the limit against float32": lambda row: f"{row['limit_vs_float'][1]:.2f}×",
-            "saved activations": lambda row: f"{row['saved']:.1%}" if row["saved"] else "",
+            "speed-up at the limit": lambda row: f"{row['limit_vs_float'][1]:.2f}×",
+            "saved activations, of float32's": lambda row: (
+                f"{row['saved']:.1%}" if row["saved"] else ""
+            ),
+        },
+    ),
+    "trained_layer": (
+        "A layer trained with int4 groups, against one from `--weights int4`, one thread",
+        {
+            "M×K×N": text("shape"),
+            "trained file, of the float size": text("size", ".1%"),
+            "`--weights int4` file, of the float size": text("quantized_size", ".1%"),
+            "ms": text("ms", ".2f"),
+            "speed-up over `--weights int4`": ratio("vs_quantized"),
+        },
+    ),
+    "checkpoint_memory": (
+        "SmolLM2-1.7B: memory",
+        {
+            "job": text("job"),
+            "checkpoint, MB": text("checkpoint_mb", ",.0f"),
+            "peak memory, MB": text("peak_mb", ",.0f"),
+            "peak over the checkpoint's size": lambda row: f"{row['share']:.2f}×",
         },
     ),
 }
+
+
+def title(key: str) -> str:
+    return _TABLES[key][0]
 
 
 def describe_run() -> dict[str, Any]:
@@ -208,10 +233,20 @@ def table(columns: Columns, results: Iterable[Row]) -> list[str]:
 
 def render(result: Mapping[str, Any]) -> str:
     lines = heading(result)
-    for key, (title, columns) in _TABLES.items():
+    for key, (name, columns) in _TABLES.items():
         if key in result:
-            lines += ["", f"### {title}", "", *table(columns, result[key])]
+            peers = result.get("other_peers", {}).get(key)
+            lines += ["", f"### {name}", "", *([f"Against {peers}.", ""] if peers else [])]
+            lines += table(columns, result[key])
     return "\n".join(lines) + "\n"
+
+
+def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """A table that was not measured again stays, with the versions of the peers that it had."""
+    kept = [key for key in _TABLES if key in old and key not in new]
+    peers = {key: old.get("other_peers", {}).get(key, old["peers"]) for key in kept}
+    others = {key: versions for key, versions in peers.items() if versions != new["peers"]}
+    return {**old, **new, "other_peers": others}
 
 
 def publish(
@@ -220,12 +255,11 @@ def publish(
     page: Path = PAGE,
     render: Callable[[Row], str] = render,
 ) -> None:
-    """Replaces the figures that were measured. This CPU's others stay if the peers are the same."""
+    """Stores the tables in `result` in place of this CPU's earlier ones, and rewrites the page."""
     folder.mkdir(exist_ok=True)
     path = saved_path(result, folder)
     old = json.loads(path.read_bytes()) if path.exists() else {}
-    kept = old if old.get("peers") == result["peers"] else {}
-    path.write_text(json.dumps({**kept, **result}, indent=1, ensure_ascii=False) + "\n", "utf-8")
+    path.write_text(json.dumps(_merged(old, result), indent=1, ensure_ascii=False) + "\n", "utf-8")
     tables = "\n".join(render(json.loads(p.read_bytes())) for p in sorted(folder.glob("*.json")))
     between_markers = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
     page.write_text(

@@ -1,4 +1,7 @@
-"""`make bench`: measures samebits beside its peers, and renews docs/performance.md."""
+"""`make bench`: measures samebits beside its peers, and renews docs/performance.md.
+
+A table whose data is missing is skipped, and keeps the figures that it had.
+"""
 
 import argparse
 import tempfile
@@ -8,30 +11,53 @@ from pathlib import Path
 from typing import Any
 
 import chart
+import data_folder
 import growth
 import products
 import report
 import tensors
 import training_speed
-from classifiers import ClassifierBench
-from encoder import EncoderBench
+import weight_memory
+from data_folder import IMAGES, SST2, STSB, WIKITEXT
 from samebits import _core
 
 Rows = list[dict[str, Any]]
-_NEEDED = ("stsb-dev.csv", "sst2-dev.csv", "wikitext2-dev.txt", "images")
+
+# The other tables need no data.
+_DATA_NEEDED = {
+    "accuracy": [STSB],
+    "speed": [STSB, IMAGES],
+    "footprint": [STSB],
+    "agreement": [IMAGES],
+    "sentiment": [SST2],
+    "convolutions": [IMAGES],
+    "perplexity": [WIKITEXT],
+    "generation": [WIKITEXT],
+}
 
 
 def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows]]:
-    """Nothing is downloaded or quantized before a section needs it."""
+    """The function that measures each table. Nothing is downloaded before one is called."""
+
+    # These three import OpenVINO or llama.cpp, which a run without data does not install.
+    @cache
+    def encoder() -> Any:
+        from encoder import EncoderBench
+
+        return EncoderBench(data, work)
+
+    @cache
+    def classifiers() -> Any:
+        from classifiers import ClassifierBench
+
+        return ClassifierBench(data, work)
 
     @cache
     def decoder() -> Any:
-        from decoders import DecoderBench  # only it needs llama.cpp
+        from decoders import DecoderBench
 
         return DecoderBench(data, work)
 
-    encoder = cache(lambda: EncoderBench(data, work))
-    classifiers = cache(lambda: ClassifierBench(data, work))
     thread_counts = sorted({1, _core.num_threads()})
     return {
         "accuracy": lambda: encoder().accuracy(),
@@ -53,29 +79,53 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
         "table_errors": tensors.table_errors,
         "table_memory": tensors.table_memory,
         "training": lambda: training_speed.measure(rounds),
+        "trained_layer": lambda: weight_memory.trained_layer(work, rounds),
+        "checkpoint_memory": lambda: weight_memory.checkpoint_memory(work),
     }
+
+
+def skipped_note(data: Path, skipped: dict[str, list[str]]) -> str:
+    names = dict.fromkeys(name for absent in skipped.values() for name in absent)
+    return "\n".join(
+        [
+            "These tables need data, and are skipped:",
+            *(f"  {report.title(key)}: {', '.join(absent)}" for key, absent in skipped.items()),
+            data_folder.how_to_get(data, names),
+        ]
+    )
 
 
 def main() -> None:
     names = list(sections(Path(), Path(), 0))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="see docs/performance.md")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="see docs/performance.md")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", nargs="+", choices=names, default=names, help="renew these alone")
-    parser.add_argument("--work", type=Path, help="keeps quantized files, and reuses those it has")
+    parser.add_argument(
+        "--only", nargs="+", choices=names, default=names, help="these tables alone"
+    )
+    parser.add_argument("--work", type=Path, help="a folder that keeps quantized files for reuse")
     arguments = parser.parse_args()
-    if missing := [name for name in _NEEDED if not (arguments.data / name).exists()]:
-        parser.error(f"'{arguments.data}' lacks {', '.join(missing)}; see docs/performance.md")
+    skipped = {
+        name: absent
+        for name in arguments.only
+        if (absent := data_folder.missing(arguments.data, _DATA_NEEDED.get(name, [])))
+    }
+    if len(skipped) == len(arguments.only):
+        raise SystemExit(skipped_note(arguments.data, skipped))
+    if skipped:
+        print(skipped_note(arguments.data, skipped), end="\n\n", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         work = arguments.work or Path(scratch)
         work.mkdir(exist_ok=True)
         measures = sections(arguments.data, work, arguments.rounds)
-        for name in arguments.only:
+        for name in (name for name in arguments.only if name not in skipped):
             result = report.describe_run() | {name: measures[name]()}
             print(report.render(result), flush=True)
             report.publish(result)
             if name == "speed":
                 chart.draw(result, report.PAGE.with_name("speed.svg"))
+    if skipped:
+        print(f"Skipped for lack of data, as listed at the top: {', '.join(skipped)}")
 
 
 if __name__ == "__main__":

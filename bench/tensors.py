@@ -21,8 +21,8 @@ _MAPPED_TABLE_BYTES = 4 << 30
 
 _BANDWIDTH_BYTES = 128 << 20
 
-# The label, the unit, how many of it one call handles and the bytes that each moves, then our call
-# and PyTorch's.
+# The row's label, the unit of work, the units in one call, the bytes moved for each unit, our
+# call, and PyTorch's call.
 Case = tuple[str, str, int, int, Callable[[], object], Callable[[], object]]
 
 

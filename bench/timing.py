@@ -1,4 +1,4 @@
-"""The method of every figure: contenders take turns, and each round gives one ratio."""
+"""How every speed is measured: contenders take turns, and each round gives one ratio."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ Times = dict[str, list[float]]
 _PEAK_ROUNDS = 1000
 
 _TURN_SECONDS = 0.06
-# A call of this many seconds refills the caches many times by itself.
+# A call that takes more seconds than this overwrites the caches anyway, so it gets no warm-up.
 _NEEDS_NO_WARM_UP = 0.15
 # A peer's idle threads spin for a while, and would take the next contender's core.
 _SETTLE_SECONDS = 0.06
@@ -64,14 +64,14 @@ PEAKS = {"int8": run_peak, "float32": run_float_peak}
 def at_limit(
     peak_seconds: list[float], operations: float, peak: Callable[[int], int] = _core.int8_peak
 ) -> list[float]:
-    """How long the operations would take in each round, at the rate of run_peak or its kin."""
+    """How long the operations would take in each round, at the peak rate measured in it."""
     return [seconds * operations / peak(1) / _PEAK_ROUNDS for seconds in peak_seconds]
 
 
 def run_at_limit(
     session: sb.Session, feeds: Mapping[str, Any], times: Times, threads: int = 1
 ) -> list[float]:
-    """The same for all of a run's products. `times` has the rounds of PEAKS."""
+    """at_limit for all the products in one run of a session. `times` must include PEAKS."""
     operations = {"int8": 0.0, "float32": 0.0}
     for node, (count, _) in zip(session._core.nodes(), session._core.work(feeds), strict=True):
         operations["float32" if node[2] == "float32" else "int8"] += count / threads

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+import data_folder
 import report
 import samebits.torch
 
@@ -114,11 +115,13 @@ def publish(rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def main() -> None:
-    from training_common import text_argument
+    from training_common import Text
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=text_argument, help="Tiny Shakespeare")
-    publish(list(measure(parser.parse_args().text)))
+    parser.add_argument("--data", type=Path, default=Path("data"), help="see docs/performance.md")
+    data = parser.parse_args().data
+    data_folder.require(data, data_folder.SHAKESPEARE)
+    publish(list(measure(Text(data / data_folder.SHAKESPEARE))))
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def _jax_steps(x: torch.Tensor, weight: torch.Tensor) -> dict[str, Step]:
 
 
 def _saved_activation_bytes(layer: nn.Module, x: torch.Tensor) -> int:
-    """What autograd holds for backward that grows with the batch."""
+    """The bytes that autograd saves for the backward pass, leaving out the weights."""
 
     def held(batch: torch.Tensor) -> int:
         saved: list[torch.Tensor] = []

@@ -1,7 +1,8 @@
 """Checks the rules of docs/architecture.md that a compiler cannot.
 
-A layer includes only itself and the layers before it, and code that was compiled for a wide
-instruction set defines nothing outside its own namespace.
+A C++ layer includes only itself and the layers before it, and code that was compiled for a wide
+instruction set defines nothing outside its own namespace. The order of the Python packages is in
+pyproject.toml, where import-linter reads it.
 """
 
 import re
@@ -30,7 +31,7 @@ def layer_problems(source: Path) -> Iterator[str]:
 
 
 def leak_problems(build: Path) -> Iterator[str]:
-    """The linker keeps one copy of a shared inline function, and might keep the wide one."""
+    """Finds shared inline functions, of which the linker might keep a copy that needs AVX-512."""
     objects = sorted(build.glob("CMakeFiles/samebits.dir/**/isa_*.o"))
     if not objects:
         yield f"{build} has no compiled backends"
