@@ -22,7 +22,7 @@ extern "C" {
 typedef int32_t samebits_status;
 enum {
   SAMEBITS_OK = 0,
-  SAMEBITS_VALUE_ERROR = 1, /* a wrong argument or input, or a limit was passed */
+  SAMEBITS_VALUE_ERROR = 1, /* a wrong argument or input, or a limit was exceeded */
   SAMEBITS_TYPE_ERROR = 2,  /* an input has the wrong dtype */
   SAMEBITS_MODEL_ERROR = 3, /* the model is missing, malformed or unsupported */
   SAMEBITS_SYSTEM_ERROR = 4 /* anything else */
@@ -59,20 +59,20 @@ typedef struct samebits_tensor {
 typedef struct samebits_session samebits_session;
 typedef struct samebits_result samebits_result;
 
-/* The library's 1000 * SAMEBITS_API_MAJOR + SAMEBITS_API_MINOR. */
+/* 1000 * SAMEBITS_API_MAJOR + SAMEBITS_API_MINOR, as they were when the library was built. */
 int32_t samebits_api_version(void);
 
-/* Libraries with the same number compute the same bits. */
+/* Libraries with the same arithmetic version compute the same bits. */
 int32_t samebits_arithmetic_version(void);
 
-/* Why this thread's last failed call failed. Valid until its next one fails. */
+/* The message of this thread's last failed call. Valid until another call fails on this thread. */
 const char* samebits_last_error(void);
 
-/* `path` is an ONNX file. With 0 threads, SAMEBITS_THREADS or else the usable CPUs decide. */
+/* Loads an ONNX file. 0 threads means SAMEBITS_THREADS, or else one for each usable CPU. */
 samebits_status samebits_session_open(const char* path, int32_t threads,
                                       samebits_session** session);
 
-/* No run may be in progress. Results stay valid. NULL is ignored. */
+/* Frees a session, which no thread may be running. Its results stay valid. NULL is ignored. */
 void samebits_session_close(samebits_session* session);
 
 /* Each returns an array of *count descriptions, which the session owns. */

@@ -9,7 +9,7 @@ import samebits.ray
 
 
 def location(name: str) -> str:
-    """Workers need not share this process's working folder."""
+    """Makes a local path absolute, since Ray's workers may have another working folder."""
     return name if "://" in name else str(Path(name).absolute())
 
 
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("model", help="a Hugging Face name, or a folder that every machine has")
     parser.add_argument("source", type=location, help="a Parquet file, or a folder of them")
     parser.add_argument("output", type=location, help="a new folder")
-    parser.add_argument("--column", default="text", help="the one that holds the texts")
+    parser.add_argument("--column", default="text", help="the column that holds the texts")
     parser.add_argument("--workers", type=int, help="by default, as many as Ray sees fit")
     arguments = parser.parse_args()
 

@@ -20,7 +20,7 @@ CONTEXT, WIDTH, HEADS, BLOCKS, BATCH = 64, 96, 3, 2, 16
 STEPS = 1000
 
 
-# A range that leaves out a third of Gaussian values.
+# A deliberately narrow range, which clips a third of Gaussian values.
 TIGHT = replace(INT8, act_calibration_method="rms,1", weight_calibration_method="rms,1")
 # Each rule, and the share of the steps that are taken in float before it applies.
 RULES = {

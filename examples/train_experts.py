@@ -40,7 +40,7 @@ class Experts(nnx.Module):
         return samebits.jax.ragged_dot_qt(rows, weights, sizes, self.rule, key=self.noise())
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Also returns a penalty that is least when the experts have equal shares."""
+        """Returns the output, and a penalty that is least when the experts get equal shares."""
         gates = jax.nn.softmax(self.router(x))
         choices = gates.argmax(1)
         order, sizes = jnp.argsort(choices), jnp.bincount(choices, length=EXPERTS)

@@ -10,7 +10,8 @@ import numpy as np
 
 import samebits as sb
 
-# Rounding gradients to the nearest code loses the small ones, which make up most of a softmax's.
+# Gradients are rounded stochastically. Rounding to nearest would turn the small ones into 0, and
+# most of a softmax's gradients are small.
 INT8 = sb.QtRule(
     weight_qtype="int8", act_qtype="int8", bwd_qtype="int8", bwd_stochastic_rounding=True
 )
@@ -21,7 +22,7 @@ _FEWEST_CHARACTERS = 1000
 
 
 class Text:
-    """The last tenth is kept for validation."""
+    """A text file as character ids. The last tenth is kept for validation."""
 
     def __init__(self, path: Path) -> None:
         characters = np.frombuffer(path.read_text("utf-8").encode("utf-32-le"), np.uint32)

@@ -1,4 +1,4 @@
-"""Runs the main job with an installed samebits, in an empty folder, with no framework at hand."""
+"""Quantizes MiniLM and embeds texts with an installed samebits, where no framework is installed."""
 
 import importlib.util
 import json

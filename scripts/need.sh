@@ -7,7 +7,7 @@ if ! command -v apt-get >/dev/null; then
   exit 0
 fi
 
-# Targets may run side by side, and apt does not wait for another of itself.
+# Make may run targets side by side, and apt fails if another apt is running, so take a lock.
 exec 9<"$0"
 flock 9
 

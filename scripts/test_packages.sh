@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs each package into a clean environment outside the checkout, and runs the main job there.
+# Installs each package into a clean environment outside the checkout, and tries it there.
 #   test_packages.sh             builds the sdist, a wheel from it, and the last commit through git
 #   test_packages.sh OPTION...   builds only the wheel, from the checkout, with these -C options
 set -euo pipefail

@@ -1,4 +1,4 @@
-"""A pickle names the module of its class, so the modules' names in earlier releases still work."""
+"""Keeps the module names of earlier releases importable, because old pickles refer to them."""
 
 import importlib
 import sys

@@ -17,7 +17,7 @@ from samebits._base.errors import InvalidValueError
 from samebits._base.files import reading
 
 _DAMAGE = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
-# Read in pieces, so that a header alone cannot claim memory.
+# Arrays are read in pieces, so that a header with a false size cannot exhaust the memory.
 _PIECE_BYTES = 2**24
 
 
@@ -98,7 +98,7 @@ def read_one_array(path: Path) -> Array:
 
 
 def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
-    """As numpy.savez, but for any names, and with no time stamp: equal arrays, equal files."""
+    """Like numpy.savez, but takes any names and writes no time, so the bytes are reproducible."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:

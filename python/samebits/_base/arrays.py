@@ -108,7 +108,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_list(value: Any, name: str, of: str) -> list[Any]:
-    # A set has no order for the results to follow.
+    # A set is refused because it has no order for the results to follow.
     if isinstance(value, str | bytes | Set | Mapping) or not np.iterable(value):
         raise InvalidTypeError(f"{name} is {type(value).__name__}; it must be a list of {of}")
     return list(value)
@@ -120,4 +120,4 @@ def as_path(value: Any, name: str) -> Path:
     text = os.fsdecode(value)
     if "\0" in text:
         raise InvalidValueError(f"{name} is {text!r}; a path cannot hold NUL")
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's method raises on ~nobody)

@@ -48,7 +48,7 @@ def staging_folder(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C and SIGTERM wait until the block ends."""
+    """Delays Ctrl-C and SIGTERM until the block ends."""
     received: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {
@@ -81,7 +81,7 @@ def check_not_an_input(output: Path, *inputs: Path) -> None:
 
 
 def publish(targets: Mapping[Path, Path]) -> None:
-    """Renames each staged file to its target, in order. All that may fail is done first."""
+    """Renames each staged file to its target, in order, after every step that may fail."""
     for staged, target in targets.items():
         check_replaceable(target)
         with staged.open("rb") as file:

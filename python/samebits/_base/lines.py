@@ -1,4 +1,4 @@
-"""From a text file's bytes to its lines."""
+"""Decodes text files, whole or line by line."""
 
 import codecs
 import io
@@ -21,7 +21,7 @@ _PIECE = 2**16
 
 
 def _encoding_of(start: bytes) -> str:
-    """By the byte order mark, which decoding then drops unless it is UTF-8's."""
+    """The encoding that the byte order mark names. Python's codec drops any mark but UTF-8's."""
     return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8")
 
 
@@ -35,7 +35,7 @@ class Lines:
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
         encoding, self._path = _encoding_of(file.read(4)), path
-        # Bad bytes of UTF-8 are let through, to be found in their line.
+        # Invalid UTF-8 is let through here, so that __iter__ can report the line's number.
         errors = "surrogateescape" if encoding == "utf-8" else "strict"
         self._text = io.TextIOWrapper(file, encoding, errors, newline="\n")
         self._text.seek(0)

@@ -10,5 +10,5 @@ def backends() -> list[str]:
 
 
 def set_num_threads(n: int) -> None:
-    """Sets the threads of eager calls. A Session has its own; SAMEBITS_THREADS is the default."""
+    """Sets the number of threads for calls outside a Session. SAMEBITS_THREADS is the default."""
     _core.set_num_threads(as_int(n, "threads"))

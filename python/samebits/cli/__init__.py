@@ -1,4 +1,4 @@
-"""The samebits command. Results go to stdout; a mistake is one message on stderr."""
+"""The samebits command. Results go to stdout, and an error is one message on stderr."""
 
 import io
 import logging
@@ -63,22 +63,22 @@ def _options(
 
 
 class _Notes(logging.Handler):
-    """Looks stderr up each time, because a progress bar takes it over while it shows."""
+    """Prints log records. sys.stderr is looked up each time, because progress bars replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(f"note: {_common.printable(record.getMessage())}", file=sys.stderr)
 
 
 def main() -> None:
-    # By variables, so that a run on local files need not import the hub's client.
+    # The hub's client is set up through variables, so that a run on local files need not import it.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Names need not fit the locale, and a full disk must be an error like any other.
+        # Escapes what the locale cannot encode. Line buffering makes a full disk fail in print().
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     logging.getLogger("samebits").addHandler(_Notes())
-    # As Ctrl-C does, this lets temporary files be removed.
+    # SIGTERM becomes an exception, like Ctrl-C, so that temporary files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         _app(prog_name="samebits")
@@ -86,5 +86,5 @@ def main() -> None:
         sys.exit("error: there is not enough memory for this model and these inputs")
     except (Error, OSError) as error:
         with suppress(OSError):
-            sys.stdout.close()  # if that is what failed, Python would try again at exit
+            sys.stdout.close()  # if stdout failed, Python would flush it and fail again at exit
         sys.exit(f"error: {_common.printable(str(error))}")

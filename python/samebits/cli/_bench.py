@@ -34,7 +34,7 @@ def _made_up_input(port: Port, batch: int, tokens: int) -> Array:
     ]
     if "float" in port.dtype:
         return np.random.default_rng(0).standard_normal(shape).astype(port.dtype.removeprefix("b"))
-    # 1 keeps every token visible, and 0 is an index into any table.
+    # A mask of ones hides no token. Other integers are 0, which is a valid index into any table.
     return np.full(shape, "mask" in port.name.lower(), port.dtype)
 
 
@@ -49,7 +49,7 @@ def _time_runs(session: Session, feeds: dict[str, Array], seconds: float) -> lis
 
 
 def _rate(work: Callable[[], float]) -> float:
-    """The best of some bursts, since a CPU's wide units take a while to reach their speed."""
+    """Work done per second in the best of several calls, since vector units start slowly."""
     best, end = 0.0, time.perf_counter() + _PEAK_SECONDS
     while not best or time.perf_counter() < end:
         start = time.perf_counter()
@@ -58,7 +58,7 @@ def _rate(work: Callable[[], float]) -> float:
 
 
 def _limits() -> tuple[float, float, float]:
-    """One core's int8 and float32 operations a second, and the bytes that it moves in cache."""
+    """One core's peak rates per second: int8 operations, float32 operations, and cached bytes."""
     source, target = np.ones((2, _COPIED_BYTES), np.uint8)
 
     def copy() -> float:

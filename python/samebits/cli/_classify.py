@@ -26,9 +26,9 @@ _log = logging.getLogger("samebits")
 
 
 def _texts_in(argument: str, column: str | None) -> list[str]:
-    """Only its spelling makes an argument a file, so a text is one in any working folder."""
+    """The file's texts if the argument is spelled like a path, or else the argument itself."""
     path = Path(argument)
-    exists = os.path.exists(argument)  # noqa: PTH110 (Path's raises for a long text)
+    exists = os.path.exists(argument)  # noqa: PTH110 (Path.exists raises on a long text)
     has_suffix = path.suffix.lower() in SUFFIXES
     if argument == "-" or column is not None or (exists and (has_suffix or os.sep in argument)):
         return read_texts(path, column)

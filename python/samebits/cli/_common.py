@@ -17,7 +17,7 @@ from rich.text import Text
 from samebits._base.errors import InvalidValueError
 from samebits.data.texts import SUFFIXES
 
-# Long texts go first in each chunk, so the speed is an average over several chunks.
+# The time left is estimated over a long period, because each chunk starts with its slowest texts.
 _SPEED_SECONDS = 600
 _ANY_WIDTH = 10_000
 _FORMATS = (*SUFFIXES, ".npy", ".npz", ".safetensors", ".pt", ".xlsx")
@@ -45,7 +45,7 @@ Json = Annotated[bool, typer.Option("--json", help="Prints the result as JSON.")
 
 
 def check_output_name(output: Path, suffix: str) -> None:
-    """Any name will do, unless it promises what will not be written."""
+    """Refuses a name whose suffix suggests a format other than the one that will be written."""
     if str(output) == "-":
         raise InvalidValueError(f"the output cannot be standard output; name an {suffix} file")
     if output.suffix.lower() in _FORMATS and output.suffix.lower() != suffix:
@@ -80,16 +80,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         table.add_column(title, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
-    # In a file or a pipe a name stays whole, to be searched for or copied into a rule.
+    # Only a terminal folds long names. In a file they stay whole, so that they can be searched for.
     Console(width=None if sys.stdout.isatty() else _ANY_WIDTH).print(table)
 
 
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], Callable[[int], None]]]:
-    """Gives a function that starts the bar at a count, and gives one that advances it.
-
-    The bar shows only on a terminal.
-    """
+    """A bar on a terminal. Yields start(done), which shows it and returns advance(count)."""
     console = Console(stderr=True)
     columns = (
         "{task.description}",

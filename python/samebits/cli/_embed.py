@@ -51,7 +51,8 @@ def embed(
         typer.Option(help="A float, a byte or a bit for each value."),
     ] = "float32",
     ranges: Annotated[
-        Path | None, typer.Option(help="An .npy file of float vectors, which int8 codes then span.")
+        Path | None,
+        typer.Option(help="An .npy file of float vectors that sets the range of int8 codes."),
     ] = None,
     max_length: MaxLength = None,
     restart: Annotated[
@@ -63,7 +64,7 @@ def embed(
 ) -> None:
     """Embed texts: row i of the output is text i of the input.
 
-    After a stop or a kill, the same command goes on from where it was, to the same bytes.
+    If the job is interrupted, run the same command again. It resumes, and gives the same bytes.
     """
     with open_texts(texts, column) as records:
         files = open_model(model, revision)

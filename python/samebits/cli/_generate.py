@@ -10,7 +10,7 @@ from samebits.tasks.generator import Generator
 
 
 def _shown(piece: str) -> str:
-    """A model's text keeps its lines, and must not drive a terminal."""
+    """On a terminal, escapes the control characters in generated text, but not tabs or newlines."""
     if not sys.stdout.isatty():
         return piece
     return "".join(c if c in "\n\t" or c.isprintable() else printable(c) for c in piece)
@@ -19,7 +19,7 @@ def _shown(piece: str) -> str:
 def generate(
     model: Model,
     prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="The text to go on from.")
+        str | None, typer.Argument(metavar="PROMPT", help="The text to continue.")
     ] = None,
     chat: Annotated[
         bool | None,

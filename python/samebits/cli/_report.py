@@ -25,7 +25,7 @@ _CHANNELS_SHOWN = 8
 
 
 def check_page(page: Path | None) -> None:
-    """Before the work, and so that a slip cannot overwrite a model or the data."""
+    """Checks --report before any work. Requiring .html keeps a slip from overwriting a model."""
     if page is not None:
         check_replaceable(page)
         if page.suffix.lower() not in (".html", ".htm"):

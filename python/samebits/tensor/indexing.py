@@ -1,4 +1,4 @@
-"""NumPy's indexing, as far as a quantized tensor can follow it."""
+"""Indexes a quantized tensor as NumPy would, wherever the scales can follow the codes."""
 
 from typing import Any
 

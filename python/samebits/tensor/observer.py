@@ -12,10 +12,10 @@ from samebits.tensor.qtensor import QTensor
 class Observer:
     """Gives the parameters that `quantize` would give for all its batches at once.
 
-    Their order, their sizes and how observers were merged do not matter, unless it keeps a moving
-    average: with `averaging_constant`, each batch moves the range that fraction of the way to its
-    own. `min_scale` is a floor under the scales; PyTorch's observers use 2**-23. Threads may share
-    an observer, and `samebits.save` and pickle store it.
+    The batches' order and sizes, and how observers were merged, do not matter. The exception is a
+    moving average: with `averaging_constant`, each batch moves the range that fraction of the way
+    to the batch's own range. `min_scale` is the smallest scale to give; PyTorch's observers use
+    2**-23. Threads may share an observer, and `samebits.save` and pickle can store one.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class Observer:
             return self._core.calibrate()[2:]
 
     def quantize(self, x: Any) -> QTensor:
-        """Quantizes x with those parameters, without observing it."""
+        """Quantizes x with the parameters that qparams() gives. x is not added as a batch."""
         values = as_floats(x, "x")
         with self._lock:
             return QTensor(self._core.quantize(values))

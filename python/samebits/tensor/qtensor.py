@@ -9,7 +9,7 @@ from samebits._base.arrays import Array, as_int
 from samebits._base.errors import InvalidTypeError
 from samebits.tensor import indexing, torch_tensors
 
-# A longer array of parameters is shown by its ends.
+# repr() shows only the least and the greatest of more parameters than this.
 _SHOWN_PARAMETERS = 6
 
 
@@ -38,9 +38,7 @@ class QTensor:
 
     def __init__(self, core: Any) -> None:
         if not isinstance(core, _core.QTensor):
-            raise InvalidTypeError(
-                "a QTensor is made by samebits.quantize and its kin, not directly"
-            )
+            raise InvalidTypeError("a QTensor is made by samebits.quantize, not directly")
         self._core: _core.QTensor = core
 
     @property
@@ -72,7 +70,7 @@ class QTensor:
         return self._core.zero_point()
 
     def int_repr(self) -> Array:
-        """The codes, one an element. Codes of fewer than 8 bits come as int8 or uint8."""
+        """The codes, one to an element. Codes of fewer than 8 bits come as int8 or uint8."""
         return self._core.int_repr()
 
     def dequantize(self) -> Array:

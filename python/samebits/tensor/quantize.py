@@ -1,4 +1,4 @@
-"""Between floats, codes and quantized tensors."""
+"""Makes quantized tensors from floats or from codes, and turns codes back into floats."""
 
 from typing import Any
 
@@ -35,9 +35,9 @@ def quantize(
 ) -> QTensor:
     """Chooses the parameters from x itself, which must be finite.
 
-    `axis` keeps a scale for each of its indices. `tile_size` splits the last axis into tiles with
-    a scale each; the last tile may be short. `calibration` is absmax[,f], minmax[,f], rms,f,
-    fixed,b, fixed,lo,hi, percentile,p or mse.
+    `axis` keeps a scale for each of its indices. `tile_size`, the group size, splits the last axis
+    into tiles with a scale each; the last tile may be short. `calibration` is "absmax[,f]",
+    "minmax[,f]", "rms,f", "fixed,b", "fixed,lo,hi", "percentile,p" or "mse".
     """
     return QTensor(
         _core.calibrate_and_quantize(

@@ -13,7 +13,6 @@
 #include <array>
 #include <cstring>
 #include <fstream>
-#include <limits>
 #include <sstream>
 #include <thread>
 #include <vector>
@@ -26,24 +25,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::optional<int> quota_of_group(const fs::path& group) {
-  int64_t quota = 0;
-  int64_t period = 0;
-  // "max" in version 2 fails to parse and -1 in version 1 is negative: both mean no limit.
-  if (std::ifstream unified(group / "cpu.max"); unified) {
-    unified >> quota >> period;
-  } else {
-    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
-    std::ifstream(group / "cpu.cfs_period_us") >> period;
-  }
-  if (quota <= 0 || period <= 0) {
-    return std::nullopt;
-  }
-  return static_cast<int>(
-      std::min<int64_t>(ceil_div(quota, period), std::numeric_limits<int>::max()));
-}
-
-// The folders of the groups whose limits bind the process, in version 1 or 2.
+// The folders of the control groups, of version 1 or 2, whose limits apply to this process.
 std::vector<fs::path> control_groups(const fs::path& root, const std::string& controller) {
   std::vector<fs::path> folders;
   std::ifstream groups(root / "proc/self/cgroup");
@@ -59,7 +41,7 @@ std::vector<fs::path> control_groups(const fs::path& root, const std::string& co
         concat(',', controllers, ',').find(concat(',', controller, ',')) == std::string::npos) {
       continue;
     }
-    // A parent's limit binds too, and a container may see its own group as the mount's root.
+    // A parent's limit applies too, and a container may see its own group as the mount's root.
     const fs::path mount = root / "sys/fs/cgroup" / (controllers.empty() ? "" : controller);
     for (fs::path group = fs::path(path).relative_path(); !group.empty();
          group = group.parent_path()) {
@@ -148,8 +130,17 @@ std::string cpu_name() { return "AArch64"; }
 std::optional<int> cpu_quota(const fs::path& root) {
   std::optional<int> tightest;
   for (const fs::path& group : control_groups(root, "cpu")) {
-    if (const std::optional<int> quota = quota_of_group(group)) {
-      tightest = std::min(*quota, tightest.value_or(*quota));
+    int64_t quota = 0;
+    int64_t period = 0;
+    // "max" in version 2 fails to parse and -1 in version 1 is negative: both mean no limit.
+    if (std::ifstream unified(group / "cpu.max"); unified) {
+      unified >> quota >> period;
+    } else {
+      std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+      std::ifstream(group / "cpu.cfs_period_us") >> period;
+    }
+    if (quota > 0 && period > 0) {
+      tightest = std::min<int64_t>(ceil_div(quota, period), tightest.value_or(INT32_MAX));
     }
   }
   return tightest;

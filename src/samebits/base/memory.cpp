@@ -60,7 +60,7 @@ std::shared_ptr<std::byte> allocate_fresh(int64_t bytes) {
     advise_huge_pages(start, size);
   }
 #ifdef ASAN_POISON_MEMORY_REGION
-  // Or the padding would hide a short overrun from AddressSanitizer.
+  // Poisons the padding, which would otherwise hide a short overrun from AddressSanitizer.
   ASAN_POISON_MEMORY_REGION(block, start - block);
   ASAN_POISON_MEMORY_REGION(start + bytes, block + padded - (start + bytes));
 #endif

@@ -20,7 +20,7 @@ struct Block {
   int64_t bytes = 0;
 };
 
-// Nobody waits for the lock, so a fork that catches it held only ends the recycling.
+// No thread waits for the lock. If a fork leaves it locked, the child merely stops recycling.
 class KeptBlocks {
  public:
   std::shared_ptr<std::byte> take(int64_t bytes) {
@@ -53,7 +53,7 @@ class KeptBlocks {
 
  private:
   std::mutex mutex_;
-  // The latest first: it is the likeliest to be in a cache.
+  // The most recently freed block comes first, since it is the likeliest to be in a cache.
   std::array<Block, kMostKeptBlocks> blocks_;
 };
 
@@ -68,7 +68,7 @@ std::shared_ptr<std::byte> recycled_or(std::shared_ptr<std::byte> (*fresh)(int64
   if (!is_recycling || bytes < kSmallestKept || bytes > kMostKeptBytes / 2) {
     return fresh(bytes);
   }
-  // Shared with the blocks in use, which may outlive the statics.
+  // Each block in use shares this list, because a block may be freed after statics are destroyed.
   static const auto kept = std::make_shared<KeptBlocks>();
   Block block{kept->take(bytes), bytes};
   if (!block.memory) {

@@ -40,7 +40,7 @@ double twice_atanh(double s) {
   return 2 * s * horner(kSeries, s * s);
 }
 
-// Taylor's coefficients in x^2: of cos(x) from the power 0, and of sin(x) / x from the power 1.
+// The Taylor coefficients, in x^2, of cos(x) if `power` is 0, and of sin(x) / x if it is 1.
 constexpr std::array<double, kSineTerms> alternating_series(int power) {
   std::array<double, kSineTerms> series{1};
   for (int term = 1; term < kSineTerms; ++term) {
@@ -56,13 +56,13 @@ struct Angle {
   double rest;
 };
 
-// Multiplies x >= 0 by 2 / pi in integers. Of that constant it takes the 128 bits that matter at
-// x's exponent: those before them add whole turns.
+// Splits x >= 0 into quarter turns and a rest, by multiplying it by 2 / pi in integers. Only 128
+// bits of 2 / pi matter at x's exponent, because the higher bits add whole turns.
 Angle reduce_angle(float x) {
   constexpr int kDigits = std::numeric_limits<float>::digits;
   constexpr int kWord = 64;
   constexpr int kFractionBits = 126;
-  // The fraction's first 256 bits, lowest word first, and then the whole part.
+  // The first 256 bits after the point of 2 / pi, lowest word first, and then the whole part.
   constexpr std::array<uint64_t, 5> kTwoOverPi{0xFE5163ABDEBBC561, 0xDB6295993C439041,
                                                0xFC2757D1F534DDC0, 0xA2F9836E4E441529, 0};
   if (x < std::numbers::pi / 4) {

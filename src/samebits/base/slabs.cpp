@@ -21,10 +21,10 @@ thread_local SlabScope* innermost_scope = nullptr;
 
 }  // namespace
 
-// Mapped directly, since the C library's memory may already have small pages behind it.
+// A slab comes straight from mmap, because malloc's memory may already be backed by small pages.
 class Slab {
  public:
-  // It has no room if the system refuses.
+  // If mmap fails, the slab is empty and has room for nothing.
   explicit Slab(int64_t bytes) {
     const int64_t size = checked_add(bytes, kHugePageBytes);
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -46,7 +46,7 @@ class Slab {
     return start_ + std::exchange(used_, round_up(used_ + bytes, kAlignment));
   }
 
-  // Gives back what was not cut, which includes the rest of the last huge page.
+  // Unmaps the part that was never used, which includes the rest of the last huge page.
   void close() { unmap_from(round_up(used_, sysconf(_SC_PAGESIZE))); }
 
  private:

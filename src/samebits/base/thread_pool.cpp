@@ -49,7 +49,8 @@ bool spin_until(Condition condition) {
 
 }  // namespace
 
-// Something to wait for. Ringing costs no system call while the waiters are still spinning.
+// A condition variable whose waiters spin before they sleep. While they are still spinning, ring()
+// costs no system call.
 class Bell {
  public:
   template <typename Condition>
@@ -119,7 +120,8 @@ class ThreadPool::Crew {
     }
   }
 
-  // The job's fields are read only after a claim: an unfinished task keeps the job alive.
+  // Claims and runs tasks until none is left. task_ and count_ are read only after a claim, when
+  // run() is sure to be waiting for that task.
   void drain() {
     for (int64_t left = unclaimed_; left > 0; left = unclaimed_) {
       if (unclaimed_.compare_exchange_weak(left, left - 1)) {
@@ -172,7 +174,7 @@ ThreadPool::~ThreadPool() { abandon_crew_after_fork(); }
 
 void ThreadPool::abandon_crew_after_fork() {
   if (crew_ && crew_->predates_fork()) {
-    // Its threads do not exist here and its locks may be held, so it cannot be destroyed.
+    // In a forked child the crew's threads are gone and its locks may be held, so it is leaked.
     [[maybe_unused]] const Crew* leaked = crew_.release();
   }
 }

@@ -11,13 +11,12 @@ struct BucketedVectors {
   int64_t clipped;
 };
 
-// Cuts each dimension's range, from the least to the greatest of its `ranges` [count, size], into
-// 255 steps, and gives the step of each value of `vectors` [rows, size]. int8 codes are 128 less.
+// code = floor((x - low) / ((high - low) / 255)), clamped to 0..255, less 128 if signed. x is from
+// `vectors` [rows, size]; low and high are the extremes of its column in `ranges` [count, size].
 BucketedVectors bucket_vectors(const Context& context, const Tensor& vectors, const Tensor& ranges,
                                bool is_signed);
 
-// A bit for each value, set if it is positive, the first in a byte's highest. int8 bytes are 128
-// less.
+// Packs `x > 0` as numpy.packbits does. If signed, 128 is subtracted from each byte.
 Tensor binarize_vectors(const Context& context, const Tensor& vectors, bool is_signed);
 
 }  // namespace samebits
