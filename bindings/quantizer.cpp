@@ -1,122 +1,38 @@
 // The quantizer, and the measurements of what it loses.
-#include <nanobind/stl/tuple.h>
-
 #include "bindings.h"
-#include "samebits/onnx/onnx.h"
+#include "samebits/api/quantize_model.h"
 #include "samebits/quantize/layer_errors.h"
-#include "samebits/quantize/quantize_model.h"
 #include "samebits/runtime/layerwise.h"
 
 namespace samebits {
 
 namespace {
 
-namespace fs = std::filesystem;
-// The members of LayerChoice, with names for the activations and the methods.
-using Choice = std::tuple<int, std::string, int64_t, std::string, std::string, bool>;
-
-constexpr std::array<std::string_view, 3> kActivationNames{"float", "dynamic", "static"};
-
-Activations activations_named(std::string_view name) {
-  const auto* found = std::find(kActivationNames.begin(), kActivationNames.end(), name);
-  if (found == kActivationNames.end()) {
-    throw ValueError("activations is '", name, "'; it must be one of ", join(kActivationNames));
-  }
-  return static_cast<Activations>(found - kActivationNames.begin());
-}
-
-nb::tuple describe(const Layer& layer) {
-  return nb::make_tuple(text(layer.name), layer.op,
-                        std::vector(layer.shape.begin(), layer.shape.end()), layer.refusal);
-}
-
-nb::list describe_layers(const ModelQuantizer& quantizer) {
-  nb::list described;
-  for (const Layer& layer : quantizer.layers()) {
-    described.append(describe(layer));
-  }
-  return described;
-}
-
-std::vector<Choice> default_choices(const ModelQuantizer& quantizer, int bits,
-                                    std::string_view activations) {
-  std::vector<Choice> choices;
-  for (const Layer& layer : quantizer.layers()) {
-    const LayerChoice choice = default_choice(layer, bits, activations_named(activations));
-    choices.emplace_back(choice.weight_bits,
-                         kActivationNames[static_cast<size_t>(choice.activations)],
-                         choice.tile_size, choice.weight_method.text(),
-                         choice.activation_method.text(), choice.is_signed);
-  }
-  return choices;
-}
-
-void choose(ModelQuantizer& quantizer, const std::vector<Choice>& given) {
-  std::vector<LayerChoice> choices;
-  choices.reserve(given.size());
-  for (const auto& [bits, activations, tile_size, weight_method, activation_method, is_signed] :
-       given) {
-    choices.push_back({bits, activations_named(activations), tile_size,
-                       CalibrationMethod(weight_method), CalibrationMethod(activation_method),
-                       is_signed});
-  }
-  compute([&](const Context& context) { quantizer.choose(context, choices); });
-}
-
-nb::tuple write(ModelQuantizer& quantizer, const fs::path& output,
-                const std::vector<Feeds>& samples,
-                const std::tuple<bool, bool, bool, bool>& cures) {
-  const QuantizeReport report = compute([&](const Context& context) {
-    return quantizer.write(
-        context, output, samples,
-        {std::get<0>(cures), std::get<1>(cures), std::get<2>(cures), std::get<3>(cures)});
-  });
-  return nb::make_tuple(report.input_bytes, report.output_bytes, report.cures);
-}
-
-// By output, then by batch.
-std::vector<std::vector<Tensor>> run_graph_layerwise(LoadedModel& model,
+// The result is indexed by output, then by batch.
+std::vector<std::vector<Tensor>> run_graph_layerwise(const Context& context, LoadedModel& model,
                                                      const std::vector<std::string>& names,
                                                      const std::vector<Feeds>& batches) {
-  return compute([&](const Context& context) {
-    Graph graph = std::exchange(model.graph, {});
-    std::vector<Port> ports;
-    for (const std::string& name : names) {
-      const auto port = std::find_if(graph.outputs.begin(), graph.outputs.end(),
-                                     [&](const Port& output) { return output.name == name; });
-      if (port == graph.outputs.end()) {
-        throw ValueError("the model has no output '", name, "'");
-      }
-      ports.push_back(*port);
+  Graph graph = std::exchange(model.graph, {});
+  const std::vector<Port> ports = std::exchange(graph.outputs, {});
+  for (const std::string& name : names) {
+    const auto port = std::find_if(ports.begin(), ports.end(),
+                                   [&](const Port& output) { return output.name == name; });
+    if (port == ports.end()) {
+      throw ValueError("the model has no output '", name, "'");
     }
-    graph.outputs = ports;
-    std::vector<std::vector<Tensor>> results(names.size());
-    run_layerwise(context, std::move(graph), batches,
-                  [&](size_t output, std::span<const Tensor> tensors) {
-                    for (const Tensor& tensor : tensors) {
-                      results[output].push_back(tensor.clone());
-                    }
-                  });
-    return results;
-  });
-}
-
-nb::list layer_errors(LoadedModel& floats, LoadedModel& quantized,
-                      const std::vector<Feeds>& samples, const std::vector<std::string>& outputs) {
-  nb::list described;
-  for (const LayerError& error : compute([&](const Context& context) {
-         return measure_layers(context, std::exchange(floats.graph, {}),
-                               std::exchange(quantized.graph, {}), samples, outputs);
-       })) {
-    described.append(nb::make_tuple(describe(error.layer), error.weights, error.activations,
-                                    error.bytes, error.own.signal, error.own.noise, error.effect,
-                                    error.input_outlier, error.outlier_channel,
-                                    error.weight_outlier, error.uses));
+    graph.outputs.push_back(*port);
   }
-  return described;
+  std::vector<std::vector<Tensor>> results(names.size());
+  run_layerwise(context, std::move(graph), batches,
+                [&](size_t output, std::span<const Tensor> tensors) {
+                  for (const Tensor& tensor : tensors) {
+                    results[output].push_back(tensor.clone());
+                  }
+                });
+  return results;
 }
 
-// Rows of signal, noise and cosine.
+// Each row has the signal, the noise and the cosine of one index of the axis.
 Tensor compare_along(const Tensor& expected, const Tensor& actual, int axis) {
   const nb::gil_scoped_release released;
   const std::vector<Difference> differences = differences_along(expected, actual, axis);
@@ -130,24 +46,65 @@ Tensor compare_along(const Tensor& expected, const Tensor& actual, int axis) {
   return table;
 }
 
+void bind_quantizer_records(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Layer>(module, "Layer")
+      .def_prop_ro("name", [](const Layer& layer) { return text(layer.name); })
+      .def_ro("op", &Layer::op)
+      .def_prop_ro("shape",
+                   [](const Layer& own) { return Ints(own.shape.begin(), own.shape.end()); })
+      .def_ro("refusal", &Layer::refusal)
+      .def("default_rule", default_rule)
+      .def("fit_rule", fit_rule);
+  nb::class_<Cures>(module, "Cures")
+      .def(nb::init<bool, bool, bool, bool>(), "smooth"_a, "bias"_a, "gptq"_a, "gptq_for_int8"_a);
+  nb::class_<QuantizeReport>(module, "QuantizeReport")
+      .def_ro("input_bytes", &QuantizeReport::input_bytes)
+      .def_ro("output_bytes", &QuantizeReport::output_bytes)
+      .def_ro("cures", &QuantizeReport::cures);
+  nb::class_<LayerError>(module, "LayerError")
+      .def_ro("layer", &LayerError::layer)
+      .def_ro("weights", &LayerError::weights)
+      .def_ro("activations", &LayerError::activations)
+      .def_ro("bytes", &LayerError::bytes)
+      .def_prop_ro("signal", [](const LayerError& error) { return error.own.signal; })
+      .def_prop_ro("noise", [](const LayerError& error) { return error.own.noise; })
+      .def_ro("effect", &LayerError::effect)
+      .def_ro("input_outlier", &LayerError::input_outlier)
+      .def_ro("outlier_channel", &LayerError::outlier_channel)
+      .def_ro("weight_outlier", &LayerError::weight_outlier)
+      .def_ro("uses", &LayerError::uses);
+}
+
 }  // namespace
 
 void bind_quantizer(nb::module_& module) {
+  using Batches = const std::vector<Feeds>&;
+  bind_quantizer_records(module);
   nb::class_<ModelQuantizer>(module, "ModelQuantizer")
-      .def("__init__",
-           [](ModelQuantizer* self, LoadedModel& source, const std::string& name) {
-             compute([&](const Context& context) {
-               new (self) ModelQuantizer(context, std::exchange(source, {}), name);
-             });
-           })
-      .def("layers", describe_layers)
-      .def("default_choices", default_choices)
-      .def("choose", choose)
+      .def("__init__", with_context([](const Context& context, ModelQuantizer* self,
+                                       LoadedModel& source, const std::string& name) {
+             new (self) ModelQuantizer(context, std::exchange(source, {}), name);
+           }))
+      .def("layers", &ModelQuantizer::layers, nb::rv_policy::copy)
+      .def("choose",
+           with_context([](const Context& context, ModelQuantizer& self,
+                           const std::vector<Rule>& rules) { self.choose(context, rules); }))
       .def("needs_ranges", &ModelQuantizer::needs_ranges)
       .def("observe", &ModelQuantizer::observe, nb::call_guard<nb::gil_scoped_release>())
-      .def("write", write);
-  module.def("run_layerwise", run_graph_layerwise);
-  module.def("layer_errors", layer_errors);
+      .def("write", with_context([](const Context& context, ModelQuantizer& self,
+                                    const std::filesystem::path& output, Batches samples,
+                                    const Cures& cures) {
+             return self.write(context, output, samples, cures);
+           }));
+  module.def("weight_formats", weight_formats, nb::rv_policy::reference);
+  module.def("run_layerwise", with_context(run_graph_layerwise));
+  module.def("layer_errors",
+             with_context([](const Context& context, LoadedModel& floats, LoadedModel& quantized,
+                             Batches samples, const std::vector<std::string>& outputs) {
+               return measure_layers(context, std::exchange(floats.graph, {}),
+                                     std::exchange(quantized.graph, {}), samples, outputs);
+             }));
   module.def("compare_along", compare_along);
 }
 

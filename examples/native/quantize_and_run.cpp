@@ -1,6 +1,6 @@
 // Quantizes a text encoder to int8, and prints the start of its first output for some token ids.
+#include <samebits/api/quantize_model.h>
 #include <samebits/kernels/backends.h>
-#include <samebits/quantize/quantize_model.h>
 #include <samebits/runtime/session.h>
 
 #include <cstdio>

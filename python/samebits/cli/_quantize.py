@@ -6,6 +6,9 @@ import typer
 from samebits.cli._common import Column, Json, Model, Revision, say, working
 from samebits.cli._report import Data, Page, check_page, show
 from samebits.quantizer.quantize import quantize_model
+from samebits.rules.rules_file import WEIGHT_FORMATS
+
+WeightFormat = Literal[WEIGHT_FORMATS]  # type: ignore[valid-type]
 
 
 def quantize(
@@ -18,7 +21,7 @@ def quantize(
             help="A file that ends in .onnx, or a folder, which also gets the tokenizer.",
         ),
     ],
-    weights: Annotated[Literal["int8", "int4"], typer.Option(help="The weights' type.")] = "int8",
+    weights: Annotated[WeightFormat, typer.Option(help="The weights' format.")] = "int8",
     activations: Annotated[
         Literal["dynamic", "static", "float"],
         typer.Option(
@@ -39,7 +42,7 @@ def quantize(
         str | None,
         typer.Option(
             help="Some of smooth,bias,gptq, or none. By default the first two, and with --data "
-            "also gptq for int4."
+            "also gptq for weights under 8 bits."
         ),
     ] = None,
     page: Page = None,

@@ -80,9 +80,9 @@ def show(report: Report, page: Path | None, as_json: bool, every_layer: bool) ->
         return
     before, after = size_text(report.input_bytes), size_text(report.output_bytes)
     say(f"size     {before} -> {after} ({report.output_bytes / report.input_bytes:.1%})")
-    for weights in ("int4", "int8"):
-        if counts := Counter(layer.op for layer in report.layers if layer.weights == weights):
-            say(f"{weights:<8} {', '.join(f'{count} {op}' for op, count in counts.items())}")
+    for weights in sorted({layer.weights for layer in report.layers} - {"float", "unknown"}):
+        counts = Counter(layer.op for layer in report.layers if layer.weights == weights)
+        say(f"{weights:<8} {', '.join(f'{count} {op}' for op, count in counts.items())}")
     for layer in report.layers:
         if layer.reason is not None:
             say(f"float    {layer.name} {layer.shape}: {layer.reason}")

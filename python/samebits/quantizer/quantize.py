@@ -9,19 +9,20 @@ from pathlib import Path
 
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_float, as_path
-from samebits._base.errors import InvalidValueError
+from samebits._base.errors import InvalidTypeError, InvalidValueError
 from samebits._base.files import check_not_an_input, check_replaceable, publish, staging_folder
 from samebits.hub.layout import companions_in
 from samebits.models.model import Model, open_model
-from samebits.quantizer.choices import Choice, Site, cure_switches, from_rules, to_rules
+from samebits.quantizer.layer_rules import default_rules, matched_rules, named_rules
 from samebits.quantizer.reports.compare import with_layers, with_outputs
 from samebits.quantizer.reports.data import Data, Ports, Samples
 from samebits.quantizer.reports.report import Layer, Report
 from samebits.quantizer.search import Search
-from samebits.rules.rule import Rule, as_rules
-from samebits.rules.rules_file import read_rules, rules_text
+from samebits.rules.rule import Rule, as_rules, resolve
+from samebits.rules.rules_file import WEIGHT_FORMATS, read_rules, rules_text
 
 _log = logging.getLogger("samebits")
+_CURES = ("smooth", "bias", "gptq")
 _NEEDS_DATA = "a folder of images, a file of texts, an .npz file, or an iterable of inputs"
 
 
@@ -29,13 +30,15 @@ def _check_options(
     weights: str, activations: str, min_cosine: float | None, data: Data | None
 ) -> None:
     for name, value, allowed in (
-        ("weights", weights, ("int8", "int4")),
+        ("weights", weights, WEIGHT_FORMATS),
         ("activations", activations, ("dynamic", "static", "float")),
     ):
         if value not in allowed:
             raise InvalidValueError(f"{name} is {value!r}; it must be one of {', '.join(allowed)}")
-    if weights == "int4" and activations == "static":
-        raise InvalidValueError("int4 weights take dynamic or float activations, not static ones")
+    if weights != "int8" and activations == "static":
+        raise InvalidValueError(
+            f"{weights} weights take dynamic or float activations, not static ones"
+        )
     if min_cosine is not None and not 0 < as_float(min_cosine, "min_cosine") <= 1:
         raise InvalidValueError(f"min_cosine is {min_cosine}; it must be above 0 and at most 1")
     if data is None and (activations == "static" or min_cosine is not None):
@@ -57,55 +60,68 @@ def _companions_for(files: Model, folder: Path) -> set[Path]:
     return companions
 
 
-def _layer(site: Site, choice: Choice, cures: list[str]) -> Layer:
+def _chosen_cures(cures: str | Iterable[str] | None, samples: Samples) -> _core.Cures:
+    # The built-in sentences show outliers and means, but not the correlations that GPTQ needs.
+    has_data = samples.source == "data"
+    if cures is None:
+        return _core.Cures(smooth=True, bias=True, gptq=has_data, gptq_for_int8=False)
+    if not isinstance(cures, Iterable):
+        raise InvalidTypeError(f"cures is {cures!r}; it must be a list of names, or None")
+    names = [name.strip() for name in cures.split(",")] if isinstance(cures, str) else list(cures)
+    for name in names:
+        if name not in _CURES and names != ["none"]:
+            raise InvalidValueError(
+                f"cures has {name!r}; give some of {', '.join(_CURES)}, or none"
+            )
+    smooth, bias, gptq = (name in names for name in _CURES)
+    if not has_data and (gptq or ((smooth or bias) and not samples.first)):
+        raise InvalidValueError(f"these cures need data (--data): {_NEEDS_DATA}")
+    return _core.Cures(smooth=smooth, bias=bias, gptq=gptq, gptq_for_int8=gptq)
+
+
+def _described(layer: _core.Layer, rule: Rule, cures: list[str]) -> Layer:
+    activations = "static" if rule.act_static_scale else "dynamic" if rule.act_qtype else "float"
     return Layer(
-        *site[:3],
-        choice.weights,
-        choice.activations,
-        affine=choice.activations == "dynamic" and choice.activation_method == "minmax",
-        reason=None if choice.weight_bits else site.refusal or "a rule or the search leaves it so",
-        tile_size=choice.tile_size or None,
+        layer.name,
+        layer.op,
+        layer.shape,
+        rule.weight_qtype or "float",
+        activations,
+        affine=activations == "dynamic" and rule.act_calibration_method == "minmax",
+        reason=None if rule.weight_qtype else layer.refusal or "a rule or the search leaves it so",
+        tile_size=rule.tile_size,
         cures=cures,
     )
 
 
 class _Writer:
-    """Writes the model with one set of choices after another, to the same path."""
+    """Writes the model to one path, as often as it is called with a rule for each layer."""
 
-    def __init__(
-        self, source: Model, path: Path, samples: Samples, cures: str | Iterable[str] | None
-    ) -> None:
-        self._cures = cure_switches(cures)
-        if samples.source != "data":
-            # A few sentences show outliers and means, but not correlations.
-            if cures is not None and (self._cures[2] or (any(self._cures) and not samples.first)):
-                raise InvalidValueError(f"these cures need data (--data): {_NEEDS_DATA}")
-            self._cures = (*self._cures[:2], False, False)
+    def __init__(self, path: Path, samples: Samples, cures: _core.Cures) -> None:
+        source = samples.ports.model
         self._core = _core.ModelQuantizer(source.graph(), str(source.path))
-        self._path, self._samples = path, samples
-        self._written: list[Choice] = []
-        self.sites = [Site(*layer) for layer in self._core.layers()]
+        self._path, self._samples, self._cures = path, samples, cures
+        self._written: list[Rule] = []
+        self.layers = self._core.layers()
 
-    def defaults(self, weights: str, activations: str) -> list[Choice]:
-        bits = int(weights.removeprefix("int"))
-        return [Choice(*choice) for choice in self._core.default_choices(bits, activations)]
-
-    def __call__(self, choices: list[Choice]) -> Path:
-        if choices == self._written:
+    def __call__(self, rules: list[Rule]) -> Path:
+        if rules == self._written:
             return self._path
-        self._core.choose(choices)
+        self._core.choose([resolve(rule) for rule in rules])
         if self._core.needs_ranges() and self._samples.source == "data":
             for batch in self._samples.stream():
                 self._core.observe(batch)
-        before, after, cures = self._core.write(self._path, self._samples.first, self._cures)
-        layers = [_layer(*parts) for parts in zip(self.sites, choices, cures, strict=True)]
-        self.report = Report("", before, after, layers)
-        self._written = choices
+        result = self._core.write(self._path, self._samples.first, self._cures)
+        layers = [
+            _described(*parts) for parts in zip(self.layers, rules, result.cures, strict=True)
+        ]
+        self.report = Report("", result.input_bytes, result.output_bytes, layers)
+        self._written = rules
         return self._path
 
 
 def _publish_all(staged: Path, model: Path) -> None:
-    """The model goes last: until it is there, the folder does not look complete."""
+    """Moves the model last, so that the folder does not look complete before it is."""
     written = [path for path in staged.rglob("*") if path.is_file()]
     written.sort(key=lambda path: path == staged / model.name)
     publish({path: model.parent / path.relative_to(staged) for path in written})
@@ -143,29 +159,30 @@ def quantize_model(
     companions = set() if is_file else _companions_for(files, target)
     check_replaceable(model)
     check_not_an_input(model, files.path)
-    ports = Ports(files)
-    samples = Samples(data, files, ports, column)
+    samples = Samples(data, Ports(files), column)
     if min_cosine is not None:
         samples.keep_all()
     with staging_folder(target) as staged:
-        write = _Writer(files, staged / model.name, samples, cures)
-        ruled = from_rules(listed, write.sites)
-        choices = [ruled.get(*pair) for pair in enumerate(write.defaults(weights, activations))]
+        write = _Writer(staged / model.name, samples, _chosen_cures(cures, samples))
+        layers = write.layers
+        matched = matched_rules(layers, listed)
+        defaults = default_rules(layers, weights, activations)
+        chosen = [matched.get(index, rule) for index, rule in enumerate(defaults)]
         samples.warn_if_few()
         summary = None
         if min_cosine is not None:
-            search = Search(files, ports, samples.first, write, float(min_cosine))
-            choices, summary = search.run(
-                write.sites, choices, write.defaults("int8", "dynamic"), set(ruled)
+            chosen, summary = Search(samples, write, float(min_cosine)).run(
+                layers, chosen, default_rules(layers, "int8", "dynamic"), set(matched)
             )
             name = model.with_suffix(".rules.toml").name if is_file else "rules.toml"
-            (staged / name).write_text(rules_text(to_rules(write.sites, choices)), "utf-8")
+            (staged / name).write_text(rules_text(named_rules(layers, chosen)), "utf-8")
             summary["rules"] = str(model.with_name(name))
-        path = write(choices)
+        path = write(chosen)
         report = dataclasses.replace(write.report, output=str(model), search=summary)
-        report = with_outputs(report, files, path, ports, samples)
+        del write  # it may hold a copy of the float weights, and the check opens them again
+        report = with_outputs(report, path, samples)
         if examine or report.verdict == "collapsed":
-            report = with_layers(report, files, path, ports, samples)
+            report = with_layers(report, path, samples)
         for companion in companions:
             (staged / companion).parent.mkdir(exist_ok=True)
             shutil.copyfile(files.folder / companion, staged / companion)

@@ -6,87 +6,83 @@ effect that they remove for their cost, and whole models along that ranking are 
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from samebits import _core
 from samebits._base.errors import InvalidValueError
-from samebits.models.model import Model
-from samebits.quantizer.choices import INT4_GROUP, Choice, Site
-from samebits.quantizer.reports.data import Batch, Ports, samples_in
+from samebits.quantizer.reports.data import Batch, Samples, samples_in
 from samebits.quantizer.reports.layers import examine_layers
 from samebits.quantizer.reports.outputs import Tally, tally_outputs
+from samebits.rules.rule import Rule, resolve
 
 # One batch in this many is kept from the search, to check its result.
 _HELD_OUT = 4
 # The search clears the bound by this many standard errors, so that other samples clear it too.
 _MARGIN = 2
+_TILE_SIZE = 32
 
 
-def _unit_cost(choice: Choice) -> float:
-    """Of one product, in a fixed model of time and size."""
-    if choice.activations == "float":
-        return {0: 4.0, 8: 3.5, 4: 3.4}[choice.weight_bits]
-    if choice.weight_bits == 4:
-        return 0.6
-    return 0.9 if choice.activations == "static" else 1.5 if choice.tile_size else 1.0
+def _unit_cost(rule: Rule) -> float:
+    """The cost of one multiplication. It is fixed, so that no result depends on the machine."""
+    weights = resolve(rule).weight_qtype
+    if weights is None:
+        return 4.0
+    if rule.act_qtype is None:
+        return (132 + weights.bits) / 40
+    if rule.act_static_scale:
+        return 0.9
+    return 1.5 if rule.tile_size and not weights.group_size else (2 + weights.bits) / 10
 
 
-def _ladder(site: Site, start: Choice, dynamic: Choice) -> list[Choice]:
+def _ladder(layer: _core.Layer, start: Rule, dynamic: Rule) -> list[Rule]:
     """The precisions that a layer can move up through."""
     rungs = [start, dynamic]
-    if site.op == "linear":
-        rungs.append(dynamic._replace(tile_size=INT4_GROUP))
-    rungs += [Choice(8), Choice()]
+    if layer.op == "linear":
+        rungs.append(replace(dynamic, tile_size=_TILE_SIZE))
+    rungs += [Rule(weight_qtype="int8"), Rule()]
     ladder = [start]
     for rung in rungs:
-        if _unit_cost(rung) > _unit_cost(ladder[-1]) and not site.refusal:
+        if _unit_cost(rung) > _unit_cost(ladder[-1]) and not layer.refusal:
             ladder.append(rung)
     return ladder
 
 
-class Found(NamedTuple):
-    choices: list[Choice]
-    summary: dict[str, Any]
-
-
 class Search:
-    def __init__(
-        self,
-        floats: Model,
-        ports: Ports,
-        batches: Sequence[Batch],
-        write: Callable[[list[Choice]], Path],
-        bound: float,
-    ) -> None:
+    def __init__(self, samples: Samples, write: Callable[[list[Rule]], Path], bound: float) -> None:
+        batches = samples.first
         if len(batches) < _HELD_OUT:
             raise InvalidValueError(
                 f"min_cosine needs data to search on and more to check on, and there are only "
                 f"{sum(map(samples_in, batches))} samples; give 100 or so"
             )
-        self._floats, self._ports, self._write, self._bound = floats, ports, write, bound
+        self._ports, self._write, self._bound = samples.ports, write, bound
         self._held_out = batches[_HELD_OUT - 1 :: _HELD_OUT]
         self._used = [batch for index, batch in enumerate(batches, 1) if index % _HELD_OUT]
 
-    def _tallies(self, choices: list[Choice], batches: Sequence[Batch]) -> Sequence[Tally]:
-        return tally_outputs(self._floats, self._write(choices), self._ports, batches)
+    def _tallies(self, rules: list[Rule], batches: Sequence[Batch]) -> Sequence[Tally]:
+        return tally_outputs(self._ports, self._write(rules), batches)
 
-    def _clears(self, choices: list[Choice]) -> bool:
+    def _clears(self, rules: list[Rule]) -> bool:
         return all(
             tally.mean - _MARGIN * tally.deviation * math.sqrt(_HELD_OUT / tally.samples)
             >= self._bound
-            for tally in self._tallies(choices, self._used)
+            for tally in self._tallies(rules, self._used)
         )
 
-    def _rank(self, sites: Sequence[Site], ladders: list[list[Choice]]) -> list[tuple[int, Choice]]:
-        """Every upgrade, the best value first."""
-        effects: list[list[float]] = [[] for _ in sites]
-        work = [1.0] * len(sites)
+    def _rank(
+        self, layers: Sequence[_core.Layer], ladders: list[list[Rule]]
+    ) -> list[tuple[int, Rule]]:
+        """Every upgrade, as a layer's index and its new rule, with the best value first."""
+        effects: list[list[float]] = [[] for _ in layers]
+        work = [1.0] * len(layers)
         for rung in range(max(map(len, ladders)) - 1):
-            choices = [ladder[max(min(rung, len(ladder) - 2), 0)] for ladder in ladders]
-            examined = examine_layers(self._floats, self._write(choices), self._ports, self._used)
-            for index, (layer, uses) in enumerate(examined):
-                effects[index].append(layer.effect or 0)
-                work[index] = math.prod(layer.shape) * max(uses, 1)
+            rules = [ladder[max(min(rung, len(ladder) - 2), 0)] for ladder in ladders]
+            examined = examine_layers(self._ports, self._write(rules), self._used)
+            for index, (measured, uses) in enumerate(examined):
+                effects[index].append(measured.effect or 0)
+                work[index] = math.prod(measured.shape) * max(uses, 1)
         upgrades = []
         for index, ladder in enumerate(ladders):
             lost = [*effects[index][: len(ladder) - 1], 0]
@@ -105,13 +101,13 @@ class Search:
                 upgrades.append((-ceiling, index, at))
         return [(index, ladders[index][rung]) for _, index, rung in sorted(upgrades)]
 
-    def _bisect(self, start: list[Choice], upgrades: list[tuple[int, Choice]]) -> list[Choice]:
-        def after(count: int) -> list[Choice]:
+    def _bisect(self, start: list[Rule], upgrades: list[tuple[int, Rule]]) -> list[Rule]:
+        def after(count: int) -> list[Rule]:
             latest = dict(upgrades[:count])
-            return [latest.get(index, choice) for index, choice in enumerate(start)]
+            return [latest.get(index, rule) for index, rule in enumerate(start)]
 
         most = len(upgrades)
-        while not any(choice.weight_bits for choice in after(most)):
+        while not any(rule.weight_qtype for rule in after(most)):
             most -= 1
         failing, passing = 0, most
         while passing - failing > 1:
@@ -122,30 +118,30 @@ class Search:
         return after(passing)
 
     def run(
-        self, sites: Sequence[Site], start: list[Choice], dynamic: list[Choice], fixed: set[int]
-    ) -> Found:
-        """The layers in `fixed` keep their choice. Raises if the bound cannot be met."""
-        choices = start
+        self, layers: Sequence[_core.Layer], start: list[Rule], dynamic: list[Rule], fixed: set[int]
+    ) -> tuple[list[Rule], dict[str, Any]]:
+        """Returns each layer's rule and a summary, or raises if the bound cannot be met.
+
+        `dynamic` holds the layers' rules for dynamic int8. The layers in `fixed` are not raised.
+        """
+        rules = start
         if not self._clears(start):
             ladders = [
-                [start[index]] if index in fixed else _ladder(site, start[index], dynamic[index])
-                for index, site in enumerate(sites)
+                [start[index]] if index in fixed else _ladder(layer, start[index], dynamic[index])
+                for index, layer in enumerate(layers)
             ]
-            choices = self._bisect(start, self._rank(sites, ladders))
-        worst = min(self._tallies(choices, self._held_out), key=lambda tally: tally.mean)
-        raised = sum(new != old for new, old in zip(choices, start, strict=True))
+            rules = self._bisect(start, self._rank(layers, ladders))
+        worst = min(self._tallies(rules, self._held_out), key=lambda tally: tally.mean)
+        raised = sum(new != old for new, old in zip(rules, start, strict=True))
         if worst.mean < self._bound:
             raise InvalidValueError(
                 f"min_cosine {self._bound} cannot be met: with {raised} layers at a higher "
                 f"precision, '{worst.name}' has a mean cosine of {worst.mean:.8f} on the "
                 f"{worst.samples} samples that the search did not use; lower it, or give more data"
             )
-        return Found(
-            choices,
-            {
-                "min_cosine": self._bound,
-                "held_out_cosine": worst.mean,
-                "held_out_samples": worst.samples,
-                "raised_layers": raised,
-            },
-        )
+        return rules, {
+            "min_cosine": self._bound,
+            "held_out_cosine": worst.mean,
+            "held_out_samples": worst.samples,
+            "raised_layers": raised,
+        }

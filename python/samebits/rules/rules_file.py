@@ -1,4 +1,4 @@
-"""rules.toml: a [[rule]] table for each Rule."""
+"""Reads and writes rules.toml, which has a [[rule]] table for each Rule."""
 
 import dataclasses
 import difflib
@@ -8,13 +8,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from samebits import _core
 from samebits._base.errors import Error, InvalidValueError
 from samebits._base.files import reading
 from samebits._base.lines import decode
-from samebits.quantizer.choices import QTYPES
 from samebits.rules.rule import Rule
 
 _KEYS = [field.name for field in dataclasses.fields(Rule)]
+WEIGHT_FORMATS = tuple(found.name for found in _core.weight_formats())
+_QTYPES = {"weight_qtype": WEIGHT_FORMATS, "act_qtype": ("int8", "uint8")}
 
 
 def _refuse_unknown(keys: Iterable[str], known: list[str], where: str) -> None:
@@ -31,10 +33,10 @@ def _value(key: str, value: Any) -> Any:
     """A file spells None as 'float', and has only the types that a model's layers take."""
     if key == "act_static_scale" and not isinstance(value, bool):
         raise InvalidValueError(f"{key} is {value!r}; it must be true or false, without quotes")
-    if key not in QTYPES:
+    if key not in _QTYPES:
         return value
-    if value not in (*QTYPES[key], "float"):
-        allowed = ", ".join(map(repr, QTYPES[key]))
+    if value not in (*_QTYPES[key], "float"):
+        allowed = ", ".join(map(repr, _QTYPES[key]))
         raise InvalidValueError(f"{key} is {value!r}; it must be {allowed} or 'float'")
     return None if value == "float" else value
 

@@ -19,13 +19,15 @@ std::string port_name(const char* role, size_t layer) {
   return concat("samebits.", role, '.', layer);
 }
 
-double weight_outlier_of(const Tensor& weight) {
+double weight_outlier_of(ThreadPool& pool, const Tensor& weight) {
   double largest = 0;
   double squares = 0;
-  for (const float value : std::span(weight.data<float>(), weight.count())) {
-    largest = std::max<double>(largest, std::abs(value));
-    squares += static_cast<double>(value) * value;
-  }
+  WeightRows{weight}.for_each_strip(pool, [&](int64_t, const Tensor& rows) {
+    for (const float value : std::span(rows.data<float>(), rows.count())) {
+      largest = std::max<double>(largest, std::abs(value));
+      squares += static_cast<double>(value) * value;
+    }
+  });
   return squares > 0 ? largest / std::sqrt(squares / static_cast<double>(weight.count())) : 1;
 }
 
@@ -57,13 +59,17 @@ class LayerProbe {
   std::vector<LayerError> run(Graph floats, const Graph& quantized) {
     simplify(context_, floats);
     std::vector<LayerError> errors;
+    std::vector<Graph> counterparts;
+    // Maps the node that ends a layer, in the float graph, to the layer's index.
     std::map<size_t, size_t> ends;
-    for (const Layer& layer : find_layers(floats)) {
+    const CounterpartFinder finder(quantized);
+    for (const Layer& layer : find_layers(context_, floats)) {
       LayerError& error = errors.emplace_back(LayerError{layer});
-      if (const std::optional<Counterpart> part =
-              layer.graph == 0 ? find_counterpart(quantized, layer) : std::nullopt) {
+      std::optional<Counterpart> part = layer.graph == 0 ? finder.find(layer) : std::nullopt;
+      counterparts.push_back(part ? std::move(part->graph) : Graph());
+      if (part) {
         error = {layer, part->weights, part->activations, part->bytes};
-        error.weight_outlier = weight_outlier_of(floats.values[layer.weight(floats)].constant);
+        error.weight_outlier = weight_outlier_of(context_.pool, layer.rows(floats).stored);
         ends[part->includes_bias ? layer.bias_node.value() : layer.node] = errors.size() - 1;
       }
     }
@@ -78,15 +84,15 @@ class LayerProbe {
     }
     size_t place = outputs_.size();
     for (const auto& [node, layer] : ends) {
-      measure(session, find_counterpart(quantized, errors[layer].layer).value().graph, layer, place,
-              errors[layer]);
+      measure(session, std::move(counterparts[layer]), layer, place, errors[layer]);
       place += 2;
     }
     return errors;
   }
 
  private:
-  // Shows each layer's input and output, and subtracts a further input from the latter.
+  // Makes each layer's input and output a model's output. A new input of the model, which holds
+  // zeros until the layer is measured, is subtracted from the layer's output.
   Graph with_probes(Graph graph, const std::vector<LayerError>& errors,
                     const std::map<size_t, size_t>& ends) {
     for (const auto& [node, layer] : ends) {

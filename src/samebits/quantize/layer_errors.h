@@ -1,7 +1,7 @@
 // What each layer of a quantized model loses, and how much of that reaches the outputs.
 //
-// A layer's counterpart is run on the float model's own input to it. Its result is then put into
-// the float model, with everything else left exact.
+// A layer's quantized counterpart is run on the input that the layer has in the float model. The
+// result then replaces the layer's output in the float model, where all else stays exact.
 #pragma once
 #include <span>
 
@@ -14,17 +14,18 @@ namespace samebits {
 
 struct LayerError {
   Layer layer;
-  // Empty if the quantized model has no counterpart; nothing else is known then.
+  // As in Counterpart. Empty if the layer has no counterpart, and then nothing below is known.
   std::string weights = {};
   std::string activations = {};
   int64_t bytes = 0;
+  // Between the outputs of the layer and of its counterpart.
   Difference own = {};
-  // 1 - cosine, in the output where that is largest.
+  // 1 - cosine, in the model's output where that is largest.
   double effect = 0;
-  // The peak of the input's largest channel over that of its median one, and that channel.
+  // The ratio of the largest to the median of the input channels' peaks, and the largest's channel.
   double input_outlier = 1;
   int64_t outlier_channel = 0;
-  // The largest weight over the weights' root mean square.
+  // The ratio of the largest weight to the weights' root mean square.
   double weight_outlier = 1;
   // How many times the samples use each weight.
   int64_t uses = 0;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "samebits/calib/greedy_search.h"
 #include "samebits/nodes/control_flow.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/nodes/unary.h"
@@ -18,31 +19,52 @@ constexpr int64_t kShortestTableRow = 8;
 constexpr int64_t kDeepestLinear = INT32_MAX / (int64_t{UINT8_MAX} * UINT8_MAX);
 // A float weight with this many elements is worth a line in the report.
 constexpr int64_t kLargeWeight = 16384;
+constexpr int64_t kShortestTile = 32;
 constexpr int64_t kLongestTile = 4096;
 
 // A norm's outliers and an activation's tail lie mostly on one side of 0, so a zero point gains
-// most of a bit there. Other inputs keep the symmetric scale that sb.linear has.
+// most of a bit there. Other inputs keep the symmetric scale that sb.linear has. Silu is among
+// them, as in an ONNX file, where it is a Mul.
 bool gives_lopsided_rows(const Node& node) {
-  return node.op == "LayerNormalization" || unary_function_of(node);
+  return node.op == "LayerNormalization" || (unary_function_of(node) && node.op != "Silu");
 }
 
-bool is_transpose_of(const Tensor& matrix, const Tensor& table) {
-  const int64_t rows = table.shape()[0];
-  const int64_t size = table.shape()[1];
-  if (matrix.shape() != Shape{size, rows}) {
-    return false;
+bool have_equal_rows(ThreadPool& pool, const WeightRows& a, const WeightRows& b) {
+  constexpr int64_t kRows = 64;
+  bool are_equal = a.count() == b.count() && a.row_size() == b.row_size();
+  for (int64_t first = 0; are_equal && first < a.count(); first += kRows) {
+    const Tensor ours = a.read(pool, first, kRows);
+    are_equal = std::equal(ours.data<float>(), ours.data<float>() + ours.count(),
+                           b.read(pool, first, kRows).data<float>());
   }
-  constexpr int64_t kStrip = 64;
-  for (int64_t first = 0; first < rows; first += kStrip) {
-    for (int64_t k = 0; k < size; ++k) {
-      for (int64_t row = first; row < std::min(first + kStrip, rows); ++row) {
-        if (matrix.data<float>()[k * rows + row] != table.data<float>()[row * size + k]) {
-          return false;
-        }
+  return are_equal;
+}
+
+// Why the weight's values keep the layer in float; empty if they do not.
+std::string obstacle_in(const Context& context, const WeightRows& weight, bool is_table) {
+  bool is_finite = true;
+  int64_t nonzero = 0;
+  int64_t kept = 0;
+  const auto examine = [&](int64_t, const Tensor& rows) {
+    const std::span values(rows.data<float>(), rows.count());
+    is_finite &= !std::isnan(extremes(context.kernels, values).low);
+    for (int64_t first = 0; is_table && first < rows.count(); first += rows.shape()[1]) {
+      const std::span row = values.subspan(first, rows.shape()[1]);
+      const Interval range = extremes(context.kernels, row);
+      const float half_step = std::max(range.high, -range.low) / UINT8_MAX;
+      for (const float value : row) {
+        nonzero += value != 0 ? 1 : 0;
+        kept += std::abs(value) > half_step ? 1 : 0;
       }
     }
+  };
+  // Unless rows matter, the stored order is the fastest to read.
+  WeightRows{weight.stored, weight.is_swapped && is_table}.for_each_strip(context.pool, examine);
+  if (!is_finite) {
+    return "it holds NaN or infinity";
   }
-  return true;
+  // This happens in a table of masks, where a few huge entries hide the rest.
+  return 2 * kept < nonzero ? "most of its values would round to 0 beside their rows' largest" : "";
 }
 
 class LayerFinder {
@@ -50,7 +72,7 @@ class LayerFinder {
   LayerFinder(const Graph& graph, std::set<std::string>& names)
       : graph_(graph), uses_(graph.count_uses()), names_(names) {}
 
-  std::vector<Layer> find() {
+  std::vector<Layer> find(ThreadPool& pool) {
     for (size_t index = 0; index < graph_.nodes.size(); ++index) {
       const Node& node = graph_.nodes[index];
       if (node.op == "MatMul" && weight_rank(node.input(1)) == 2) {
@@ -69,16 +91,22 @@ class LayerFinder {
       }
     }
     spare_small_tables();
-    tie_tables();
+    tie_tables(pool);
     return std::move(layers_);
   }
 
  private:
   const Tensor& constant(ValueId id) const { return graph_.values[id].constant; }
 
+  // The shape of a constant or a weight; no axes for any other value.
+  Shape fixed_shape(ValueId id) const {
+    const Value& value = graph_.values[id];
+    return value.is_fixed() && value.shape ? concrete(*value.shape).value_or(Shape()) : Shape();
+  }
+
   int weight_rank(ValueId id) const {
-    const Tensor& tensor = constant(id);
-    return tensor.count() > 0 && tensor.dtype() == DType::kFloat32 ? tensor.rank() : -1;
+    const Shape shape = fixed_shape(id);
+    return shape.count() > 0 && graph_.values[id].dtype == DType::kFloat32 ? shape.rank() : 0;
   }
 
   // Rules go by name, so each layer gets one of its own.
@@ -90,7 +118,7 @@ class LayerFinder {
     for (int suffix = 1; !names_.insert(name).second; ++suffix) {
       name = concat(wanted, '_', suffix);
     }
-    return layers_.emplace_back(Layer{name, std::move(op), constant(weight).shape(), index});
+    return layers_.emplace_back(Layer{name, std::move(op), fixed_shape(weight), index});
   }
 
   void add_linear(size_t index) {
@@ -138,7 +166,7 @@ class LayerFinder {
   void add_large_weights(size_t index) {
     const Node& node = graph_.nodes[index];
     for (const ValueId input : node.inputs) {
-      if (input != kNoValue && constant(input).count() >= kLargeWeight &&
+      if (input != kNoValue && fixed_shape(input).count() >= kLargeWeight &&
           is_floating(graph_.values[input].dtype) && reported_.insert(input).second) {
         add(index, node.op, input).refusal =
             "it is not the right-hand matrix of a product, a filter, or a float32 table of rows";
@@ -146,7 +174,7 @@ class LayerFinder {
     }
   }
 
-  // Such as a table of token types, whose error would be in every token.
+  // A small table, such as that of token types, saves nothing and puts its error in every token.
   void spare_small_tables() {
     constexpr int64_t kShare = 1000;
     int64_t total = 0;
@@ -161,16 +189,15 @@ class LayerFinder {
     }
   }
 
-  // By content, since exporters store the transpose as a weight of its own.
-  void tie_tables() {
+  // Ties are found by content, since exporters store the transposed table as a weight of its own.
+  void tie_tables(ThreadPool& pool) {
     for (size_t table = 0; table < layers_.size(); ++table) {
       if (layers_[table].op != "embedding" || !layers_[table].refusal.empty()) {
         continue;
       }
       for (Layer& layer : layers_) {
         if (layer.op == "linear" && !layer.table &&
-            is_transpose_of(constant(layer.weight(graph_)),
-                            constant(layers_[table].weight(graph_)))) {
+            have_equal_rows(pool, layer.rows(graph_), layers_[table].rows(graph_))) {
           layer.table = table;
         }
       }
@@ -186,18 +213,47 @@ class LayerFinder {
   std::vector<Layer> layers_;
 };
 
-}  // namespace
-
-RowScaling LayerChoice::scaling() const {
-  return activation_method == CalibrationMethod("minmax") ? RowScaling::kAffine
-                                                          : RowScaling::kSymmetric;
+// Why the layer cannot take the rule's weight format and tile_size; empty if it can.
+std::string misfit_of(const Layer& layer, const Rule& rule) {
+  const Format& format = *rule.weight_format;
+  const std::vector<const Format*> formats = weight_formats();
+  if (std::find(formats.begin(), formats.end(), &format) == formats.end()) {
+    return "the quantizer does not write that format";
+  }
+  if (rule.tile_size != 0 && (layer.op == "conv" || rule.act_static_scale)) {
+    return concat(layer.op == "conv" ? "a convolution" : "a layer with static activations",
+                  " has one scale for each output");
+  }
+  const int64_t unit = std::max(format.group_size, kShortestTile);
+  if (rule.tile_size % unit != 0 || rule.tile_size < 0 || rule.tile_size > kLongestTile) {
+    return concat("tile_size is ", rule.tile_size, ", and must be a multiple of ", unit, " up to ",
+                  kLongestTile);
+  }
+  const int64_t inputs = layer.shape[layer.op == "linear" ? 0 : 1];
+  return format.group_size > 0 && inputs % format.group_size != 0
+             ? concat("its ", inputs, " inputs are not a multiple of ", format.group_size)
+             : "";
 }
+
+std::string weights_text(const Rule& rule) {
+  return concat(rule.weight_format->name,
+                rule.tile_size != 0 ? concat(" in tiles of ", rule.tile_size) : " without tiles");
+}
+
+}  // namespace
 
 ValueId Layer::input(const Graph& graph) const {
   return graph.nodes[node].input(op == "embedding" ? 1 : 0);
 }
 ValueId Layer::weight(const Graph& graph) const {
   return graph.nodes[node].input(op == "embedding" ? 0 : 1);
+}
+
+WeightRows Layer::rows(const Graph& graph) const {
+  const Value& value = graph.values[weight(graph)];
+  const bool has_inputs_first = op == "linear" || graph.nodes[node].op == "ConvTranspose";
+  return {value.weight ? value.weight->codes() : value.constant,
+          has_inputs_first != value.is_transposed};
 }
 
 void for_each_graph(Graph& graph, FunctionRef<void(Graph&, size_t)> visit) {
@@ -209,75 +265,91 @@ void for_each_graph(Graph& graph, FunctionRef<void(Graph&, size_t)> visit) {
   descend(graph);
 }
 
-std::vector<Layer> find_layers(Graph& graph) {
+std::vector<Layer> find_layers(const Context& context, Graph& graph) {
   std::vector<Layer> layers;
   std::set<std::string> names;
   for_each_graph(graph, [&](const Graph& own, size_t number) {
-    for (Layer& layer : LayerFinder(own, names).find()) {
+    for (Layer& layer : LayerFinder(own, names).find(context.pool)) {
       layer.graph = number;
+      if (layer.refusal.empty()) {
+        layer.refusal = obstacle_in(context, layer.rows(own), layer.op == "embedding");
+      }
       layers.push_back(std::move(layer));
     }
   });
   return layers;
 }
 
-LayerChoice default_choice(const Layer& layer, int weight_bits, Activations activations) {
-  if (!layer.refusal.empty()) {
-    return {};
+std::vector<const Format*> weight_formats() {
+  std::vector<const Format*> formats{&format_of(DType::kInt8)};
+  for (const Format& format : all_formats()) {
+    if (format.group_size > 0) {
+      formats.push_back(&format);
+    }
   }
-  if (layer.op == "embedding") {
-    return {8};
-  }
-  if (activations == Activations::kStatic && layer.graph > 0) {
-    activations = Activations::kDynamic;
-  }
-  if (activations == Activations::kStatic) {
-    return {.weight_bits = 8,
-            .activations = activations,
-            .activation_method = CalibrationMethod("mse")};
-  }
-  // A table, and so a layer that is tied to one, loses too much in 4 bits.
-  if (weight_bits == 4 && layer.op == "linear" && !layer.table &&
-      layer.shape[0] % kInt4Group == 0) {
-    return {4, activations, kInt4Group, CalibrationMethod("mse")};
-  }
-  // A depthwise filter has too few products to repay quantizing its input.
-  return {.weight_bits = 8,
-          .activations = layer.is_depthwise ? Activations::kFloat : activations,
-          .activation_method = CalibrationMethod(layer.has_lopsided_input ? "minmax" : "absmax")};
+  return formats;
 }
 
-void check_choice(const Layer& layer, const LayerChoice& choice) {
-  const auto require = [&](bool condition, const auto&... rule) {
+Rule default_rule(const Layer& layer, const Rule& options) {
+  Rule rule{.weight_format = &format_of(DType::kInt8), .act_format = options.act_format};
+  const int64_t group_size = options.weight_format->group_size;
+  if (options.act_static_scale && layer.graph == 0) {
+    rule.act_format = &format_of(DType::kUInt8);
+    rule.act_static_scale = true;
+    rule.act_method = CalibrationMethod("mse");
+  } else if (group_size > 0 && layer.op == "linear" && !layer.table &&
+             layer.shape[0] % group_size == 0) {
+    // A table loses too much in narrow codes, and so does a layer that is tied to one.
+    rule.weight_format = options.weight_format;
+    rule.weight_method = CalibrationMethod("mse");
+  } else {
+    // A depthwise filter has too few products to repay quantizing its input.
+    rule.act_format = layer.is_depthwise ? nullptr : options.act_format;
+    rule.act_method = CalibrationMethod(layer.has_lopsided_input ? "minmax" : "absmax");
+  }
+  return fit_rule(layer, rule);
+}
+
+Rule fit_rule(const Layer& layer, Rule rule) {
+  const auto require = [&](bool condition, const auto&... problem) {
     if (!condition) {
-      throw ValueError("the ", layer.op, " layer '", layer.name,
-                       "' cannot be quantized so: ", rule...);
+      throw ValueError("the ", layer.op, " layer '", layer.name, "' cannot take ", problem...);
     }
   };
-  if (choice.weight_bits == 0) {
-    require(choice.activations == Activations::kFloat,
-            "quantized activations need quantized weights");
-    return;
+  if (layer.op == "embedding" || rule.act_format == nullptr) {
+    rule = {rule.weight_format, nullptr, rule.tile_size, false, rule.weight_method};
   }
-  require(layer.refusal.empty(), layer.refusal);
-  require(layer.graph == 0 || choice.activations != Activations::kStatic,
-          "it is inside an If or a Loop, where no range is observed");
-  const bool is_grouped = choice.weight_bits != 8 || choice.tile_size != 0;
-  require(choice.weight_bits == 8 || choice.weight_bits == 4, "weights have 8 or 4 bits");
-  require(!is_grouped || layer.op != "conv", "a convolution takes int8 weights and no tile_size");
-  require(!is_grouped || choice.activations != Activations::kStatic,
-          "static activations take int8 weights and no tile_size");
-  require(choice.tile_size % kInt4Group == 0 && choice.tile_size >= 0 &&
-              choice.tile_size <= kLongestTile,
-          "tile_size is ", choice.tile_size, ", and must be a multiple of ", kInt4Group, " up to ",
-          kLongestTile);
-  const int64_t inputs = layer.shape[layer.op == "linear" ? 0 : 1];
-  require(choice.weight_bits == 8 || (inputs % kInt4Group == 0 && choice.tile_size > 0), "it has ",
-          inputs, " inputs, and int4 needs tiles and a multiple of ", kInt4Group);
-  require(choice.activations != Activations::kDynamic || choice.scaling() == RowScaling::kAffine ||
-              choice.activation_method == CalibrationMethod("absmax"),
-          "act_calibration_method is '", choice.activation_method.text(),
-          "', and without act_static_scale it must be absmax or minmax");
+  if (!layer.refusal.empty() || (rule.weight_format == nullptr && rule.act_format == nullptr)) {
+    return {};
+  }
+  require(rule.weight_format != nullptr, "quantized activations, which need quantized weights");
+  rule.tile_size = rule.tile_size != 0 ? rule.tile_size : rule.weight_format->group_size;
+  if (const std::string misfit = misfit_of(layer, rule); !misfit.empty()) {
+    std::vector<std::string> fitting;
+    for (const Format* format : weight_formats()) {
+      const Rule other{format, rule.act_format, format->group_size, rule.act_static_scale};
+      if (misfit_of(layer, other).empty()) {
+        fitting.push_back(weights_text(other));
+      }
+    }
+    require(false, weights_text(rule), ": ", misfit, "; it can take ", join(fitting, ", or "));
+  }
+  require(rule.act_format == nullptr || rule.act_format == &format_of(DType::kInt8) ||
+              rule.act_format == &format_of(DType::kUInt8),
+          rule.act_format != nullptr ? rule.act_format->name : "",
+          " activations; it can take int8 or uint8");
+  require(!rule.act_static_scale || layer.graph == 0,
+          "static activations: it is inside an If or a Loop, where no range is observed");
+  require(rule.act_static_scale || rule.act_method == CalibrationMethod("absmax") ||
+              dynamic_scaling(rule) == RowScaling::kAffine,
+          "the act_calibration_method '", rule.act_method.text(),
+          "': without act_static_scale it must be absmax or minmax");
+  return rule;
+}
+
+RowScaling dynamic_scaling(const Rule& rule) {
+  return rule.act_method == CalibrationMethod("minmax") ? RowScaling::kAffine
+                                                        : RowScaling::kSymmetric;
 }
 
 }  // namespace samebits

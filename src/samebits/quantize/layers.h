@@ -1,62 +1,52 @@
-// The layers of a simplified float graph, and what can be done to each.
+// The layers of a simplified float graph, and the rules that each can take.
 #pragma once
-#include <string>
-#include <vector>
-
-#include "samebits/base/function_ref.h"
-#include "samebits/calib/method.h"
+#include "samebits/calib/rule.h"
 #include "samebits/graph/graph.h"
-#include "samebits/kernels/kernels.h"
+#include "samebits/ops/context.h"
+#include "samebits/quantize/weight_rows.h"
 
 namespace samebits {
-
-enum class Activations : uint8_t { kFloat, kDynamic, kStatic };
-
-struct LayerChoice {
-  // 8 or 4; with 0 the layer stays in float.
-  int weight_bits = 0;
-  Activations activations = Activations::kFloat;
-  // How many inputs share a scale, in the weight and in each token; 0 for all of them.
-  int64_t tile_size = 0;
-  CalibrationMethod weight_method{"absmax"};
-  // For dynamic activations absmax is symmetric and minmax affine.
-  CalibrationMethod activation_method{"absmax"};
-  // The type of static activations.
-  bool is_signed = false;
-
-  RowScaling scaling() const;
-};
 
 struct Layer {
   ValueId input(const Graph& graph) const;
   ValueId weight(const Graph& graph) const;
+  WeightRows rows(const Graph& graph) const;
 
   std::string name;
-  // linear, conv or embedding; for a large weight of another operator, that one's name.
+  // linear, conv or embedding; for a large weight of another operator, that operator's name.
   std::string op;
   Shape shape;
   size_t node;
-  // Why it cannot be quantized; empty if it can.
+  // Why the layer cannot be quantized; empty if it can.
   std::string refusal = {};
-  // A linear layer's bias is a node of its own.
+  // The Add node that applies a linear layer's bias.
   std::optional<size_t> bias_node = {};
   // The embedding layer whose table, transposed, is this layer's weight.
   std::optional<size_t> table = {};
+  // Whether the input lies mostly on one side of 0, and so gains from a zero point.
   bool has_lopsided_input = false;
   bool is_depthwise = false;
-  // Which of for_each_graph's graphs it is in. `node` and `table` count within that one.
+  // The number that for_each_graph() gives the layer's graph. The indices above count within it.
   size_t graph = 0;
 };
 
 // Visits the graph, and then the bodies of its nodes at any depth, each with its number.
 void for_each_graph(Graph& graph, FunctionRef<void(Graph&, size_t)> visit);
 
-// In the order of their graphs.
-std::vector<Layer> find_layers(Graph& graph);
+// The layers of all those graphs, in order.
+std::vector<Layer> find_layers(const Context& context, Graph& graph);
 
-// What `weight_bits` and `activations` mean for a layer that no rule names.
-LayerChoice default_choice(const Layer& layer, int weight_bits, Activations activations);
-// Throws ValueError, naming the layer, if a file cannot say that or no kernel runs it.
-void check_choice(const Layer& layer, const LayerChoice& choice);
+// The formats that a model's weights can take: int8, then every format that has a group_size.
+std::vector<const Format*> weight_formats();
+
+// The rule for a layer that the user's rules do not name. `options` holds the formats, and
+// act_static_scale, that were asked for the whole model.
+Rule default_rule(const Layer& layer, const Rule& options);
+// The rule with the format's default tile_size, and without what does not apply to the layer.
+// Throws ValueError, naming the layer, if no file can hold the result or no kernel can run it.
+Rule fit_rule(const Layer& layer, Rule rule);
+
+// How a rule without act_static_scale scales each token.
+RowScaling dynamic_scaling(const Rule& rule);
 
 }  // namespace samebits

@@ -1,50 +1,41 @@
-// Computes what a quantized layer stores: its codes, and the cures that go with them.
+// Computes what a quantized layer stores: its weight, and the cures that go with it.
 #pragma once
+#include "samebits/quantize/layers.h"
 #include "samebits/quantize/smoothing.h"
-#include "samebits/quantize/weights.h"
 
 namespace samebits {
 
-// Each needs samples of the layer's input.
+// A cure lowers a layer's error, by what it learns from samples of the layer's input.
 struct Cures {
-  bool smoothing = true;
-  bool bias_correction = true;
-  // GPTQ, for int4 weights and for int8 ones.
-  bool feedback_for_int4 = true;
-  bool feedback_for_int8 = false;
+  bool smooth = true;
+  bool bias = true;
+  // GPTQ, for codes narrower than a byte, and for int8, which gains little from it.
+  bool gptq = true;
+  bool gptq_for_int8 = false;
 };
 
 struct QuantizedLayer {
-  bool is_nibbles() const { return grids.type->bits == 4; }
-
-  // With a row for each output; int4 codes are packed.
-  Tensor codes;
-  WeightGrids grids;
-  // What the bias gains, for each output, or nothing.
+  // Has a row for each output, in tiles; without a rule's tile_size, a tile is a whole row.
+  std::shared_ptr<const QTensor> weight = {};
+  // What is added to each output's bias; may be empty.
   std::vector<double> offsets = {};
   Smoothing smoothing = {};
-  bool has_feedback = false;
+  // The names of the cures that were applied.
+  std::vector<std::string> cures = {};
 };
 
 struct LayerJob {
   const Layer& layer;
-  const LayerChoice& choice;
-  const Node& node;
-  // As the node takes it.
-  Tensor weight;
-  // For a static convolution, by output: the scales below which its bias would not fit in int32.
+  const Rule& rule;
+  // For a static convolution: each row's scale below which its bias would not fit in int32.
   std::vector<float> least_scales = {};
+  // Null while the layer is in float. Layers may share a result, as a table and its tied head do.
+  std::shared_ptr<const QuantizedLayer> result = {};
 };
 
-// For layers that read one tensor. `inputs` holds samples of it, as [samples, channels], or is
-// absent. Throws ValueError for a weight that cannot be quantized.
-std::vector<QuantizedLayer> quantize_layers(const Context& context, std::span<const LayerJob> jobs,
-                                            Tensor inputs, const Cures& cures);
-
-// Why the weight had better stay in float; empty if there is no reason.
-std::string obstacle_in(const Context& context, const Layer& layer, const Tensor& weight);
-
-// A weight with its first two axes exchanged.
-Tensor swap_first_axes(const Context& context, const Tensor& weight);
+// Sets the results of layers that read the same tensor. `inputs` holds samples of that tensor, as
+// [samples, channels], or is absent. Throws ValueError for a weight that cannot be quantized.
+void quantize_layers(const Context& context, const Graph& graph, std::span<LayerJob* const> jobs,
+                     Tensor inputs, const Cures& cures);
 
 }  // namespace samebits

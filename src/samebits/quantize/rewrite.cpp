@@ -7,17 +7,11 @@
 #include "samebits/nodes/codes.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/nodes/linear.h"
-#include "samebits/nodes/onnx_dtype.h"
 #include "samebits/ops/cast.h"
 
 namespace samebits {
 
 namespace {
-
-bool has_zero_points(const WeightGrids& grids) {
-  const Tensor& zeros = grids.zero_point;
-  return std::count(zeros.data<int8_t>(), zeros.data<int8_t>() + zeros.count(), 0) != zeros.count();
-}
 
 Tensor with_offsets(const Tensor& bias, const std::vector<double>& offsets) {
   std::vector<float> sums(offsets.size());
@@ -27,17 +21,16 @@ Tensor with_offsets(const Tensor& bias, const std::vector<double>& offsets) {
   return offsets.empty() ? bias : Tensor::of(sums);
 }
 
-class GraphWriter : GraphBuilder {
+class LayerReplacer : GraphBuilder {
  public:
-  GraphWriter(const Context& context, const Rewrite& rewrite, Graph& graph)
+  LayerReplacer(const Context& context, Rewrite& rewrite, Graph& graph)
       : GraphBuilder(graph), context_(context), rewrite_(rewrite) {
-    for (size_t layer = 0; layer < rewrite.layers.size(); ++layer) {
-      const std::optional<size_t> table = rewrite.layers[layer].table;
-      if (rewrite.results[layer]) {
-        layers_[rewrite.layers[layer].node] = layer;
+    for (LayerJob& job : rewrite.jobs) {
+      if (job.result) {
+        jobs_[job.layer.node] = &job;
       }
-      if (table && rewrite.results[layer] && rewrite.results[*table] == rewrite.results[layer]) {
-        tied_.insert(rewrite.results[layer].get());
+      if (job.layer.table && rewrite.jobs[*job.layer.table].result == job.result) {
+        tied_.insert(job.result.get());
       }
     }
   }
@@ -47,14 +40,14 @@ class GraphWriter : GraphBuilder {
     name_layers();
     for (size_t index = 0; index < old_.size(); ++index) {
       Node node = old_[index];
-      const bool reads_codes = rewrite_.plan.readers.contains(index);
-      if (reads_codes) {
+      if (rewrite_.plan.readers.contains(index)) {
         std::transform(node.inputs.begin(), node.inputs.end(), node.inputs.begin(),
                        [&](ValueId x) { return requantized(x); });
       }
-      if (const auto layer = layers_.find(index); layer != layers_.end()) {
-        set_node_name(node.name + "/quantize");
-        write_layer(std::move(node), layer->second);
+      if (const auto job = jobs_.find(index); job != jobs_.end()) {
+        // Some layers store a transposed copy of their codes, so the result is freed at once.
+        write_layer(std::move(node), job->second->layer, job->second->rule,
+                    *std::exchange(job->second->result, nullptr));
       } else {
         graph_.nodes.push_back(std::move(node));
       }
@@ -66,27 +59,25 @@ class GraphWriter : GraphBuilder {
   // The file must give each layer's name to its product, and not to its bias.
   void name_layers() {
     std::set<std::string_view> names;
-    for (const Layer& layer : rewrite_.layers) {
-      names.insert(layer.name);
+    for (const LayerJob& job : rewrite_.jobs) {
+      names.insert(job.layer.name);
     }
     for (Node& node : old_) {
       node.name += names.contains(node.name) ? '/' + node.op : "";
     }
-    for (const Layer& layer : rewrite_.layers) {
-      old_[layer.node].name = layer.name;
+    for (const LayerJob& job : rewrite_.jobs) {
+      old_[job.layer.node].name = job.layer.name;
     }
   }
 
-  // Returns what `make` gave when it was last called with this key.
+  // Calls `make` only the first time that a key is seen, and returns that result ever after.
   template <typename Make>
   ValueId once(const std::string& key, Make make) {
     const auto found = made_.find(key);
     return found != made_.end() ? found->second : made_[key] = make();
   }
 
-  const CodeGrid& grid_of(ValueId x) const { return rewrite_.grids.at(rewrite_.plan.grids.at(x)); }
-
-  // Clamps that the grid applies anyway would only keep other runtimes from fusing.
+  // Skips the clamps before x that quantizing applies anyway; they keep other runtimes from fusing.
   ValueId without_idle_clamps(ValueId x, const CodeGrid& grid) {
     for (auto node = graph_.nodes.rbegin(); node != graph_.nodes.rend(); ++node) {
       if (node->outputs[0] != x) {
@@ -102,13 +93,14 @@ class GraphWriter : GraphBuilder {
     return x;
   }
 
+  // x after a QuantizeLinear and a DequantizeLinear, if the static plan quantizes it.
   ValueId requantized(ValueId x) {
     if (!rewrite_.plan.grids.contains(x)) {
       return x;
     }
     return once(concat("codes ", x), [&] {
       const std::string name = graph_.values[x].name;
-      const CodeGrid& grid = grid_of(x);
+      const CodeGrid& grid = rewrite_.grid_of(x);
       const ValueId scale = constant(Tensor::of(grid.scale), name + ".scale");
       const ValueId zero_point = zero_point_of(*this, grid, name + ".zero_point");
       set_node_name(name + "/quantize");
@@ -125,64 +117,54 @@ class GraphWriter : GraphBuilder {
     graph_.nodes.push_back(std::move(node));
   }
 
-  void write_layer(Node node, size_t index) {
-    const Layer& layer = rewrite_.layers[index];
-    const QuantizedLayer& result = *rewrite_.results[index];
+  void write_layer(Node node, const Layer& layer, const Rule& rule, const QuantizedLayer& result) {
+    set_node_name(node.name + "/quantize");
     weight_name_ = graph_.values[node.input(layer.op == "embedding" ? 0 : 1)].name;
     if (layer.op == "embedding") {
       write_embedding(node, layer, result);
     } else if (layer.op == "conv") {
-      write_convolution(std::move(node), layer, rewrite_.choices[index], result);
+      write_convolution(std::move(node), layer, rule, result);
     } else {
-      write_linear(node, layer, rewrite_.choices[index], result);
+      write_linear(node, layer, rule, result);
     }
   }
 
-  template <typename Make>
-  ValueId stored(const QuantizedLayer& result, const char* role, Make make) {
-    return once(concat(&result, role), [&] { return constant(make(), weight_name_ + role); });
+  // The result's weight, which is one tile wide, as a tensor of the layer's own shape with a scale
+  // for each index of `axis`.
+  ValueId by_channel(const QuantizedLayer& result, Shape shape, int64_t axis) {
+    return once(concat(&result, "by axis ", axis), [&] {
+      const QTensor& rows = *result.weight;
+      const Quantization quantization = Quantization::as_stored(rows.format(), {shape, {axis, {}}},
+                                                                rows.scale(), rows.zero_point());
+      std::swap(shape[0], shape[axis]);
+      const Tensor codes = rows.codes().reshaped(shape);
+      return weight(std::make_shared<QTensor>(
+                        quantization, axis == 0 ? codes : swap_first_axes(context_.pool, codes)),
+                    weight_name_);
+    });
   }
 
-  ValueId weight_value(const QuantizedLayer& result, const Tensor& codes, const Shape& shape,
-                       const Granularity& granularity, bool is_transposed = false) {
-    std::shared_ptr<const QTensor>& weight = weights_[{&result, granularity.axis == 0}];
-    if (!weight) {
-      const WeightGrids& grids = result.grids;
-      weight = std::make_shared<QTensor>(
-          Quantization::as_stored(*grids.type, {shape, granularity},
-                                  cast(context_.pool, grids.scale, grids.type->scale_dtype),
-                                  grids.zero_point),
-          codes);
-    }
-    return GraphBuilder::weight(weight, weight_name_, is_transposed);
-  }
-
-  bool is_plain(const QuantizedLayer& result) const {
-    return !result.is_nibbles() && result.grids.tiles() == 1 && !has_zero_points(result.grids) &&
+  // Whether the file stores a scale for each output, and not tiles. Tied layers take tiles, since
+  // that is the one form which both a lookup and a product can read.
+  bool is_by_channel(const QuantizedLayer& result) const {
+    return result.weight->format().group_size == 0 && result.weight->scale().shape()[1] == 1 &&
            !tied_.contains(&result);
   }
 
   void write_embedding(const Node& node, const Layer& layer, const QuantizedLayer& result) {
-    if (is_plain(result)) {
-      finish({"Embedding",
-              "",
-              {weight_value(result, result.codes, layer.shape, {0, {}}), node.input(1)},
-              {},
-              {}},
-             node);
+    if (is_by_channel(result) && !result.weight->zero_point()) {
+      finish({"Embedding", "", {by_channel(result, layer.shape, 0), node.input(1)}, {}, {}}, node);
       return;
     }
-    Node lookup{"Gather",
-                node.name,
-                {weight_value(result, result.codes, layer.shape, {0, result.grids.tile_size}),
-                 node.input(1)},
-                {},
-                {}};
+    Node lookup{"Gather", node.name, {weight(result.weight, weight_name_), node.input(1)}, {}, {}};
     if (result.smoothing.gain.empty()) {
       finish(lookup, node);
       return;
     }
-    const ValueId gain = stored(result, ".gain", [&] { return Tensor::of(result.smoothing.gain); });
+    // The table's columns were divided by the gain of the layer that is tied to it.
+    const ValueId gain = once(concat(&result, "gain"), [&] {
+      return constant(Tensor::of(result.smoothing.gain), weight_name_ + ".gain");
+    });
     graph_.nodes.push_back({"Mul",
                             concat(node.name, kSmoothingSuffix),
                             {emit(lookup, 1).front(), gain},
@@ -205,36 +187,29 @@ class GraphWriter : GraphBuilder {
     return x;
   }
 
-  Node linear_node(ValueId x, const Layer& layer, const LayerChoice& choice,
-                   const QuantizedLayer& result) {
-    const auto matrix = [&] {
-      return weight_value(result, swap_first_axes(context_, result.codes), layer.shape, {1, {}});
-    };
-    const bool is_dynamic = choice.activations == Activations::kDynamic;
-    if (is_dynamic && is_plain(result)) {
-      return make_linear_node("", {x, InputTiles{0, choice.scaling()}}, {{matrix()}});
+  Node linear_node(ValueId x, const Layer& layer, const Rule& rule, const QuantizedLayer& result) {
+    const bool is_dynamic = rule.act_format != nullptr && !rule.act_static_scale;
+    if (is_by_channel(result) && !is_dynamic) {
+      return {"MatMul", "", {x, by_channel(result, layer.shape, 1)}, {}, {}};
     }
-    if (!is_dynamic && !result.is_nibbles() && result.grids.tiles() == 1 &&
-        !tied_.contains(&result)) {
-      return {"MatMul", "", {x, matrix()}, {}, {}};
+    if (is_by_channel(result) && !result.weight->zero_point()) {
+      return make_linear_node("", {x, InputTiles{0, dynamic_scaling(rule)}},
+                              {{by_channel(result, layer.shape, 1)}});
     }
     if (is_dynamic) {
-      const int64_t tile_size = result.is_nibbles() ? kInt4Group : result.grids.tile_size;
-      x = emit("RoundTiles", {x, integers({tile_size})},
-               {{"scaling", static_cast<int64_t>(choice.scaling())}});
+      // The input's tiles are the format's own groups, even where the weight's tiles are longer.
+      const int64_t group_size = rule.weight_format->group_size;
+      const int64_t tile_size = rule.tile_size > 0 ? rule.tile_size : layer.shape[0];
+      x = emit("RoundTiles", {x, integers({group_size > 0 ? group_size : tile_size})},
+               {{"scaling", static_cast<int64_t>(dynamic_scaling(rule))}});
     }
-    return {"MatMul",
-            "",
-            {x, weight_value(result, result.codes, {layer.shape[1], layer.shape[0]},
-                             {0, result.grids.tile_size}, true)},
-            {},
-            {}};
+    return {"MatMul", "", {x, weight(result.weight, weight_name_, true)}, {}, {}};
   }
 
-  void write_linear(const Node& node, const Layer& layer, const LayerChoice& choice,
+  void write_linear(const Node& node, const Layer& layer, const Rule& rule,
                     const QuantizedLayer& result) {
     Node product =
-        linear_node(smoothed(node.input(0), node.name, result.smoothing), layer, choice, result);
+        linear_node(smoothed(node.input(0), node.name, result.smoothing), layer, rule, result);
     if (!result.offsets.empty() && !layer.bias_node) {
       product.name = node.name;
       const ValueId bias = constant(with_offsets({}, result.offsets), node.name + ".bias");
@@ -266,32 +241,25 @@ class GraphWriter : GraphBuilder {
         {{"axis", int64_t{0}}});
   }
 
-  void write_convolution(Node node, const Layer& layer, const LayerChoice& choice,
+  void write_convolution(Node node, const Layer& layer, const Rule& rule,
                          const QuantizedLayer& result) {
-    const bool is_transposed = node.op == "ConvTranspose";
-    const Tensor codes = [&] {
-      Shape shape = layer.shape;
-      std::swap(shape[0], shape[is_transposed ? 1 : 0]);
-      return is_transposed ? swap_first_axes(context_, result.codes.reshaped(shape))
-                           : result.codes.reshaped(shape);
-    }();
     const Tensor bias =
         with_offsets(node.input(2) == kNoValue ? Tensor() : graph_.values[node.input(2)].constant,
                      result.offsets);
     node.inputs = {node.input(0),
-                   weight_value(result, codes, layer.shape, {is_transposed ? 1 : 0, {}})};
-    if (bias && choice.activations == Activations::kStatic) {
-      node.inputs.push_back(
-          int32_bias(bias, grid_of(old_[layer.node].input(0)).scale, result.grids.scale));
+                   by_channel(result, layer.shape, node.op == "ConvTranspose" ? 1 : 0)};
+    if (bias && rule.act_static_scale) {
+      node.inputs.push_back(int32_bias(bias, rewrite_.grid_of(old_[layer.node].input(0)).scale,
+                                       result.weight->scale()));
     } else if (bias) {
       node.inputs.push_back(constant(bias, weight_name_ + ".bias"));
     }
-    if (choice.activations == Activations::kDynamic) {
+    if (rule.act_format != nullptr && !rule.act_static_scale) {
       const Node quantize{"QuantizeSamples",
                           "",
                           {node.input(0)},
                           {},
-                          {{"scaling", static_cast<int64_t>(choice.scaling())}}};
+                          {{"scaling", static_cast<int64_t>(dynamic_scaling(rule))}}};
       node.inputs[0] = emit("DequantizeLinear", emit(quantize, 3), {{"axis", int64_t{0}}});
     }
     graph_.nodes.push_back(std::move(node));
@@ -300,17 +268,16 @@ class GraphWriter : GraphBuilder {
   const Context& context_;
   const Rewrite& rewrite_;
   std::vector<Node> old_;
-  std::map<size_t, size_t> layers_;
+  std::map<size_t, LayerJob*> jobs_;
   std::set<const QuantizedLayer*> tied_;
   std::map<std::string, ValueId> made_;
-  std::map<std::pair<const QuantizedLayer*, bool>, std::shared_ptr<const QTensor>> weights_;
   std::string weight_name_;
 };
 
 }  // namespace
 
-void rewrite_graph(const Context& context, const Rewrite& rewrite, Graph& graph) {
-  GraphWriter(context, rewrite, graph).write();
+void rewrite_graph(const Context& context, Rewrite rewrite, Graph& graph) {
+  LayerReplacer(context, rewrite, graph).write();
 }
 
 }  // namespace samebits

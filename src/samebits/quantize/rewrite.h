@@ -12,16 +12,15 @@ namespace samebits {
 inline constexpr std::string_view kSmoothingSuffix = "/smooth";
 
 struct Rewrite {
-  std::span<const Layer> layers;
-  std::span<const LayerChoice> choices;
-  // By layer; null for one that stays in float. Layers may share one, as a table and its transpose
-  // do.
-  std::vector<std::shared_ptr<const QuantizedLayer>> results;
+  const CodeGrid& grid_of(ValueId x) const { return grids.at(plan.grids.at(x)); }
+
+  // One for each layer of the graph.
+  std::vector<LayerJob> jobs = {};
   StaticPlan plan = {};
-  // For each tensor in plan.observed.
+  // The scale and zero point of each tensor in plan.observed.
   std::map<ValueId, CodeGrid> grids = {};
 };
 
-void rewrite_graph(const Context& context, const Rewrite& rewrite, Graph& graph);
+void rewrite_graph(const Context& context, Rewrite rewrite, Graph& graph);
 
 }  // namespace samebits

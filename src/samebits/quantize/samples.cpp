@@ -1,33 +1,10 @@
 #include "samebits/quantize/samples.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "samebits/ops/cast.h"
-#include "samebits/ops/requantize.h"
 
 namespace samebits {
-
-namespace {
-
-std::vector<ValueId> keys_of(const std::map<ValueId, ObserverSettings>& wanted) {
-  std::vector<ValueId> keys;
-  keys.reserve(wanted.size());
-  for (const auto& [value, settings] : wanted) {
-    keys.push_back(value);
-  }
-  return keys;
-}
-
-}  // namespace
-
-Graph with_outputs(Graph graph, std::span<const ValueId> values) {
-  graph.outputs.clear();
-  for (const ValueId value : values) {
-    graph.outputs.push_back({graph.values[value].name, value, {}});
-  }
-  return graph;
-}
 
 Tensor unpadded_rows(const Tensor& tensor, const Feeds& feeds) {
   const int last = std::max(tensor.rank() - 1, 0);
@@ -54,22 +31,21 @@ Tensor unpadded_rows(const Tensor& tensor, const Feeds& feeds) {
 
 RangeCollector::RangeCollector(const Context& context, const Graph& graph,
                                const std::map<ValueId, ObserverSettings>& wanted)
-    : values_(keys_of(wanted)),
-      session_(with_outputs(graph, values_), context.pool.threads(), context.kernels) {
+    : session_(with_outputs(graph, wanted), context.pool.threads(), context.kernels) {
   for (const auto& [value, settings] : wanted) {
     observers_.emplace(value, Observer(settings));
-    names_.push_back(graph.values[value].name);
   }
 }
 
 void RangeCollector::observe(const Feeds& feeds) {
   const std::vector<Tensor> tensors = session_.run({}, feeds);
-  for (size_t index = 0; index < tensors.size(); ++index) {
+  size_t index = 0;
+  for (auto& [value, observer] : observers_) {
     try {
-      observers_.at(values_[index])
-          .update(session_.context(), unpadded_rows(tensors[index], feeds));
+      observer.update(session_.context(), unpadded_rows(tensors[index], feeds));
+      ++index;
     } catch (const ValueError&) {
-      throw ValueError("on this data the model's tensor '", names_[index],
+      throw ValueError("on this data the model's tensor '", session_.graph().outputs[index].name,
                        "' holds NaN or infinity; calibration needs finite values");
     }
   }
@@ -83,7 +59,7 @@ CodeGrid RangeCollector::grid_of(ValueId value) const {
         "static activations need data to calibrate on: a folder of images, a file of texts, an "
         ".npz file, or an iterable of {input name: array}");
   }
-  if (observer.state().batches == 0) {  // it was always empty, or its range is fixed
+  if (observer.state().batches == 0) {  // the tensor was always empty, or the range is fixed
     observer.update(session_.context(), Tensor::of(0.0F));
   }
   const Calibration found = observer.calibrate(session_.context());

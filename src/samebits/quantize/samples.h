@@ -9,8 +9,15 @@
 
 namespace samebits {
 
-// The graph with these values as its only outputs.
-Graph with_outputs(Graph graph, std::span<const ValueId> values);
+// The graph with the keys of a map as its only outputs, in the map's order.
+template <typename Mapped>
+Graph with_outputs(Graph graph, const std::map<ValueId, Mapped>& values) {
+  graph.outputs.clear();
+  for (const auto& entry : values) {
+    graph.outputs.push_back({graph.values[entry.first].name, entry.first, {}});
+  }
+  return graph;
+}
 
 // A tensor's vectors along its last axis, as [rows, size], without those that the batch's
 // attention_mask hides.
@@ -23,12 +30,10 @@ class RangeCollector {
                  const std::map<ValueId, ObserverSettings>& wanted);
 
   void observe(const Feeds& feeds);
-  // The grid of uint8 codes; a signed type's is 128 higher than its own.
+  // The scale and zero point for uint8 codes. For int8, the zero point is raised by 128.
   CodeGrid grid_of(ValueId value) const;
 
  private:
-  std::vector<ValueId> values_;
-  std::vector<std::string> names_;
   std::map<ValueId, Observer> observers_;
   Session session_;
   bool has_data_ = false;

@@ -7,7 +7,6 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/scalar_math.h"
-#include "samebits/ops/matmul/packing.h"
 
 namespace samebits {
 
@@ -17,11 +16,11 @@ constexpr std::array<double, 4> kStrengths{0, 0.25, 0.5, 0.75};
 // The noise is estimated on this many samples and outputs, evenly spread.
 constexpr int64_t kMostSamples = 512;
 constexpr int64_t kMostOutputs = 256;
-// Rounding to a step adds its square over this.
+// Rounding to a step s adds noise of power s * s / kUniform.
 constexpr double kUniform = 12;
-// A step at run time must at least lower the noise's power to this.
+// The shift and the gain cost time in every run, so each must cut the noise's power to this share.
 constexpr double kWorthwhile = 0.9;
-// No channel is taken for smaller than this share of the mean: other data may use it more.
+// A channel counts as at least this share of the mean size, since other data may use it more.
 constexpr double kSmallestShare = 0.5;
 
 // A mean to which no value adds more than the median, so that one outlier cannot lift the floor
@@ -43,6 +42,7 @@ double capped_mean(const std::vector<double>& values) {
   return total / count;
 }
 
+// Each channel's size, value_of(channel), raised to the floor that kSmallestShare sets.
 template <typename Value>
 std::vector<double> floored(int64_t count, Value value_of) {
   std::vector<double> values(count);
@@ -59,20 +59,23 @@ std::vector<double> floored(int64_t count, Value value_of) {
 // The power of a dynamic layer's rounding noise.
 class NoiseModel {
  public:
-  NoiseModel(const Kernels& kernels, const Tensor& inputs, std::span<const Tensor> weights,
-             const LayerChoice& choice)
-      : kernels_(kernels),
-        choice_(choice),
+  NoiseModel(const Context& context, const Tensor& inputs, std::span<const WeightRows> weights,
+             const Rule& rule)
+      : kernels_(context.kernels),
+        rule_(rule),
         size_(inputs.shape()[1]),
-        tile_(choice.tile_size > 0 ? choice.tile_size : size_),
+        tile_(rule.tile_size > 0 ? rule.tile_size : size_),
         weight_energies_(size_) {
     const int64_t step = ceil_div(inputs.shape()[0], kMostSamples);
-    samples_ = {inputs.data<float>(), ceil_div(inputs.shape()[0], step), size_, step * size_, 1};
-    for (const Tensor& weight : weights) {
-      const int64_t outputs = weight.shape()[1];
+    for (int64_t sample = 0; sample < inputs.shape()[0]; sample += step) {
+      samples_.push_back(inputs.data<float>() + sample * size_);
+    }
+    for (const WeightRows& weight : weights) {
+      const int64_t outputs = weight.count();
       for (int64_t output = 0; output < outputs; output += ceil_div(outputs, kMostOutputs)) {
+        const Tensor row = weight.read(context.pool, output, 1);
         for (int64_t k = 0; k < size_; ++k) {
-          const float value = weights_.emplace_back(weight.data<float>()[k * outputs + output]);
+          const float value = weights_.emplace_back(row.data<float>()[k]);
           weight_energies_[k] += static_cast<double>(value) * value;
         }
       }
@@ -86,16 +89,16 @@ class NoiseModel {
     for (int64_t first = 0; first < size_; first += tile_) {
       const int64_t end = std::min(first + tile_, size_);
       const auto [input_noise, input_energy] = input_sums(shift, gain, first, end);
-      total += (choice_.activations == Activations::kFloat ? 0 : input_noise) +
+      total += (rule_.act_format == nullptr ? 0 : input_noise) +
                weight_steps(gain, first, end) * input_energy / kUniform;
     }
     return total;
   }
 
  private:
-  // Over the samples: the noise that a tile's rounding sends to the outputs, and its squared
-  // values. It is really rounded, since the near-zeros after an activation lose less than other
-  // values.
+  // Sums over the samples, for one tile: the noise that rounding it sends to the outputs, and its
+  // squared values. The tile is really rounded, and not modelled, because the near-zeros after an
+  // activation lose less than other values.
   std::pair<double, double> input_sums(const std::vector<float>& shift,
                                        const std::vector<float>& gain, int64_t first,
                                        int64_t end) const {
@@ -114,12 +117,10 @@ class NoiseModel {
     };
     double noise = 0;
     double energy = 0;
-    for (int64_t sample = 0; sample < samples_.depth; ++sample) {
-      combine(Binary::kSub, samples_.data + sample * samples_.depth_stride + first, &shift[first],
-              x);
+    for (const float* sample : samples_) {
+      combine(Binary::kSub, sample + first, &shift[first], x);
       combine(Binary::kMul, x.data(), &gain[first], x);
-      const RowQuantization grid =
-          kernels_.quantize_row(x.data(), count, choice_.scaling(), codes.data());
+      const RowQuantization grid = kernels_.quantize_row(x.data(), count, scaling_, codes.data());
       const auto zero_point = static_cast<float>(grid.zero_point);
       kernels_.dequantize(codes.data(), CodeType::kUInt8, count, {&grid.scale, &zero_point, false},
                           lost.data());
@@ -142,22 +143,23 @@ class NoiseModel {
       kernels_.binary(Binary::kDiv, &weights_[row + first], 1, &gain[first], 1, end - first,
                       scaled.data());
       kernels_.widen_range(scaled.data(), end - first, false, &low, &high);
-      const double step = std::ldexp(std::max(high, -low), 1 - choice_.weight_bits);
+      const double step = std::ldexp(std::max(high, -low), 1 - rule_.weight_format->bits);
       steps += step * step;
     }
     return steps;
   }
 
   const Kernels& kernels_;
-  const LayerChoice& choice_;
+  const Rule& rule_;
+  RowScaling scaling_ = dynamic_scaling(rule_);
   int64_t size_;
   int64_t tile_;
-  WeightView<float> samples_{};
+  std::vector<const float*> samples_;
   std::vector<float> weights_;
   std::vector<double> weight_energies_;
 };
 
-// The fourth-power mean, which sees rare peaks without resting on one sample.
+// Each channel's fourth-power mean, which sees rare peaks without resting on one sample.
 std::vector<double> input_sizes(const Tensor& inputs, const std::vector<float>& shift) {
   const int64_t size = std::ssize(shift);
   std::vector<double> sums(size);
@@ -170,7 +172,7 @@ std::vector<double> input_sizes(const Tensor& inputs, const std::vector<float>& 
   return floored(size, [&](int64_t k) { return std::sqrt(std::sqrt(sums[k])); });
 }
 
-// Their geometric mean is 1, so that the weights keep their size.
+// The gains' geometric mean is 1, so that the weights keep their size.
 std::vector<float> gains_for(const std::vector<double>& inputs, const std::vector<double>& weights,
                              double strength) {
   std::vector<double> logs;
@@ -203,10 +205,10 @@ std::vector<float> column_means(const Tensor& inputs) {
   return means;
 }
 
-Smoothing choose_smoothing(const Kernels& kernels, const Tensor& inputs,
-                           std::span<const Tensor> weights, const LayerChoice& choice) {
+Smoothing choose_smoothing(const Context& context, const Tensor& inputs,
+                           std::span<const WeightRows> weights, const Rule& rule) {
   const int64_t size = inputs.shape()[1];
-  const NoiseModel noise(kernels, inputs, weights, choice);
+  const NoiseModel noise(context, inputs, weights, rule);
   const std::vector<double> weight_sizes =
       floored(size, [&](int64_t k) { return noise.weight_size(k); });
   const std::vector<float> zeros(size, 0);
@@ -241,8 +243,8 @@ void smooth_inputs(const Smoothing& smoothing, Tensor& inputs) {
   }
 }
 
-std::vector<double> smooth_weight(const Smoothing& smoothing, Tensor& rows) {
-  std::vector<double> offsets(rows.shape()[0]);
+void smooth_weight(const Smoothing& smoothing, Tensor& rows, double* offsets) {
+  rows = smoothing.gain.empty() ? rows : rows.clone();
   for (int64_t output = 0; output < rows.shape()[0]; ++output) {
     float* row = rows.data<float>() + output * rows.shape()[1];
     for (size_t k = 0; k < smoothing.shift.size(); ++k) {
@@ -251,7 +253,6 @@ std::vector<double> smooth_weight(const Smoothing& smoothing, Tensor& rows) {
     std::transform(smoothing.gain.begin(), smoothing.gain.end(), row, row,
                    [](float gain, float w) { return w / gain; });
   }
-  return offsets;
 }
 
 }  // namespace samebits

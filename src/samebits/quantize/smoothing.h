@@ -7,21 +7,21 @@
 namespace samebits {
 
 struct Smoothing {
-  // Each has an element for each input, or none.
+  // Each has an element for each input channel, or is empty if that step is left out.
   std::vector<float> shift;
   std::vector<float> gain;
 };
 
-// Of each column of [samples, columns].
+// The mean of each column of [samples, columns].
 std::vector<float> column_means(const Tensor& inputs);
 
-// For the layers, with weights of [in, out], that read `inputs`. It tries several strengths on a
-// model of the rounding noise, and leaves alone what gains little.
-Smoothing choose_smoothing(const Kernels& kernels, const Tensor& inputs,
-                           std::span<const Tensor> weights, const LayerChoice& choice);
+// Chooses one smoothing for all the layers that read `inputs`. It tries several strengths on a
+// model of the rounding noise, and leaves out a step that gains little.
+Smoothing choose_smoothing(const Context& context, const Tensor& inputs,
+                           std::span<const WeightRows> weights, const Rule& rule);
 
 void smooth_inputs(const Smoothing& smoothing, Tensor& inputs);
-// `rows` is [out, in]. Returns what the bias must gain.
-std::vector<double> smooth_weight(const Smoothing& smoothing, Tensor& rows);
+// Replaces `rows`, which is [out, in], and adds shift W to `offsets`, which the bias must gain.
+void smooth_weight(const Smoothing& smoothing, Tensor& rows, double* offsets);
 
 }  // namespace samebits

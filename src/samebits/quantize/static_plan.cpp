@@ -11,7 +11,7 @@ namespace {
 
 class StaticPlanner {
  public:
-  StaticPlanner(Graph& graph, const std::set<size_t>& layers)
+  StaticPlanner(Graph& graph, const std::map<size_t, ObserverSettings>& layers)
       : graph_(graph), values_(graph), layers_(layers), uses_(graph.count_uses()) {}
 
   StaticPlan plan() {
@@ -44,7 +44,7 @@ class StaticPlanner {
     return {};
   }
 
-  // The one tensor of which an element-wise node is a function, as a table would be.
+  // If an element-wise node depends on one tensor alone, and so can be a lookup table: that tensor.
   std::optional<ValueId> table_source(const Node& node) const {
     std::set<ValueId> sources;
     for (const ValueId input : node.inputs) {
@@ -56,7 +56,7 @@ class StaticPlanner {
                                                                    : std::nullopt;
   }
 
-  // Forwards: what could come as codes at no cost.
+  // The forward pass: marks the node's output if an integer operator could produce it.
   void offer(size_t index) {
     const Node& node = graph_.nodes[index];
     const ValueId output = node.outputs[0];
@@ -75,7 +75,7 @@ class StaticPlanner {
     if (!operands.empty() && std::all_of(operands.begin(), operands.end(),
                                          [&](ValueId x) { return offered_.contains(x); })) {
       offered_.insert(output);
-      // A clamp that alone reads a result goes into that result's own requantization.
+      // A clamp that is a result's only reader is applied when that result is requantized.
       if (source && !(clamp_of(values_, node) && uses_[*source] == 1 &&
                       clamp_of(values_, node)->input == *source)) {
         sources_[output] = *source;
@@ -85,11 +85,11 @@ class StaticPlanner {
 
   void quantize(ValueId value, size_t layer) {
     plan_.grids[value] = value;
-    plan_.observed[value] = layer;
+    plan_.observed.insert_or_assign(value, layers_.at(layer));
     demanded_[value] = layer;
   }
 
-  // Backwards: what leads to a static layer.
+  // The backward pass: quantizes the inputs of a static layer, and the offered tensors before them.
   void demand(size_t index) {
     const Node& node = graph_.nodes[index];
     if (layers_.contains(index) || node.op == "Shape") {
@@ -123,7 +123,7 @@ class StaticPlanner {
 
   const Graph& graph_;
   const GraphBuilder values_;
-  const std::set<size_t>& layers_;
+  const std::map<size_t, ObserverSettings>& layers_;
   std::vector<int> uses_;
   std::set<ValueId> offered_;
   std::map<ValueId, ValueId> sources_;
@@ -133,7 +133,7 @@ class StaticPlanner {
 
 }  // namespace
 
-StaticPlan plan_static(Graph& graph, const std::set<size_t>& static_layers) {
+StaticPlan plan_static(Graph& graph, const std::map<size_t, ObserverSettings>& static_layers) {
   return StaticPlanner(graph, static_layers).plan();
 }
 

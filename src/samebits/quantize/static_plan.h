@@ -1,24 +1,26 @@
-// Decides which tensors of a statically quantized graph become codes, so that it stays in integers
-// from one convolution to the next, and leaves them only where it must.
+// Decides which tensors of a statically quantized graph become codes, so that the graph stays in
+// integers from one convolution to the next.
 #pragma once
 #include <map>
 #include <set>
 
+#include "samebits/calib/observer.h"
 #include "samebits/nodes/builder.h"
 
 namespace samebits {
 
 struct StaticPlan {
-  // For each tensor that is quantized, the one whose range it takes: itself, or the one that its
-  // elements were moved from.
+  // Maps each quantized tensor to the tensor whose range it takes: itself, or the one from which a
+  // node such as Reshape moved its elements.
   std::map<ValueId, ValueId> grids;
-  // For each tensor whose range is observed, the static layer that wants it.
-  std::map<ValueId, size_t> observed;
-  // The nodes that read the quantized tensors. Any other, and the model's outputs, keep floats.
+  // For each tensor whose range is observed, how the static layer that reads it observes it.
+  std::map<ValueId, ObserverSettings> observed;
+  // The nodes that read the quantized tensors. Other nodes and the outputs read the floats.
   std::set<size_t> readers;
 };
 
-// `static_layers` holds the numbers of the Conv, ConvTranspose and MatMul nodes that take codes.
-StaticPlan plan_static(Graph& graph, const std::set<size_t>& static_layers);
+// The keys of `static_layers` are the indices of the Conv, ConvTranspose and MatMul nodes that take
+// codes.
+StaticPlan plan_static(Graph& graph, const std::map<size_t, ObserverSettings>& static_layers);
 
 }  // namespace samebits

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <utility>
 
 #include "samebits/base/float_mode.h"
 #include "samebits/files/file.h"
@@ -49,7 +50,10 @@ class Walk {
       for (const ValueId output : node.outputs) {
         for (auto [port, end] = ports_.equal_range(output); port != end; ++port) {
           visit_(port->second, live_[output]);
-          release(output);
+          --uses_[output];
+        }
+        if (uses_[output] == 0) {
+          live_.erase(output);
         }
       }
     }
@@ -93,11 +97,15 @@ class Walk {
     }
   }
 
+  // After a value's last use, frees its tensors and takes its mapped pages out of memory.
   void release(ValueId value) {
     if (value != kNoValue && --uses_[value] == 0) {
       live_.erase(value);
-      release_pages(graph_.values[value].constant);
-      graph_.values[value].constant = {};
+      release_pages(std::exchange(graph_.values[value].constant, {}));
+      if (const auto weight = std::exchange(graph_.values[value].weight, nullptr)) {
+        release_pages(weight->storage());
+        release_pages(weight->scale());
+      }
     }
   }
 
@@ -106,7 +114,9 @@ class Walk {
   size_t batches_;
   Visit visit_;
   std::vector<int> uses_;
+  // The indices of the model's outputs, by their values.
   std::multimap<ValueId, size_t> ports_;
+  // Each computed value that is still needed, with a tensor for each batch.
   std::map<ValueId, std::vector<Tensor>> live_;
 };
 

@@ -1,5 +1,5 @@
 // Runs a model one node at a time over several batches, so that only one layer's weights are in
-// memory at once. The results are a Session's, to the byte.
+// memory at once. The results have the same bytes as a Session's.
 #pragma once
 #include <span>
 
@@ -9,7 +9,7 @@
 
 namespace samebits {
 
-// Calls visit(number of an output, its tensor for each batch) as soon as that output is known.
+// Calls visit(index of an output, its tensor for each batch) as soon as that output is known.
 void run_layerwise(const Context& context, Graph graph, std::span<const Feeds> batches,
                    FunctionRef<void(size_t, std::span<const Tensor>)> visit);
 

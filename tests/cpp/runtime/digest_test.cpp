@@ -1,12 +1,12 @@
 // Whole models against committed digests, which every build must match: x86 and Arm, g++ and clang.
 // If the digest of an output must change, so must kArithmeticVersion.
+#include "samebits/api/quantize_model.h"
 #include "samebits/files/file.h"
 #include "samebits/files/safetensors.h"
 #include "samebits/nodes/builder.h"
 #include "samebits/onnx/decoder_builder.h"
 #include "samebits/onnx/onnx.h"
 #include "samebits/ops/sampling.h"
-#include "samebits/quantize/quantize_model.h"
 #include "samebits/runtime/decoder.h"
 #include "samebits/runtime/session.h"
 #include "support.h"
@@ -136,14 +136,17 @@ void write_float_decoder(const fs::path& path) {
                 {&weights, 1}, path);
 }
 
-void quantize_on(const Context& context, const fs::path& source, const fs::path& output, int bits,
-                 Activations activations, const Feeds& feeds) {
+void quantize_on(const Context& context, const fs::path& source, const fs::path& output,
+                 std::string_view weights, bool is_static, const Feeds& feeds) {
   ModelQuantizer quantizer(context, source);
-  std::vector<LayerChoice> choices;
+  const Rule options{.weight_format = &format_named(weights),
+                     .act_format = &format_named("int8"),
+                     .act_static_scale = is_static};
+  std::vector<Rule> rules;
   for (const Layer& layer : quantizer.layers()) {
-    choices.push_back(default_choice(layer, bits, activations));
+    rules.push_back(default_rule(layer, options));
   }
-  quantizer.choose(context, choices);
+  quantizer.choose(context, rules);
   quantizer.observe(feeds);
   quantizer.write(context, output, {&feeds, 1});
 }
@@ -156,12 +159,12 @@ TEST(Digest, OfAQuantizedImageModelAndOfItsOutputsIsTheCommittedOne) {
   const Feeds feeds{{"images", seeded_uniform({kSamples, 3, 17, 19}, 99, 2)}};
   on_every_backend([&](const Context& context) {
     EXPECT_EQ(digest_of_outputs(context, source, feeds), "25ca04d58c4fcf0d");
-    quantize_on(context, source, quantized, 8, Activations::kStatic, feeds);
+    quantize_on(context, source, quantized, "int8", true, feeds);
     EXPECT_EQ(digest_of_file(quantized), "d49687ff473117e7");
     EXPECT_EQ(digest_of_outputs(context, quantized, feeds), "2e51440580985dae");
     EXPECT_EQ(digest_of_outputs(context, SAMEBITS_TEST_DATA "/images-static-v1.onnx", feeds),
               "2e51440580985dae");
-    quantize_on(context, source, quantized, 8, Activations::kDynamic, feeds);
+    quantize_on(context, source, quantized, "int8", false, feeds);
     EXPECT_EQ(digest_of_file(quantized), "a9d9929844f749ef");
     EXPECT_EQ(digest_of_outputs(context, quantized, feeds), "0c4992ccd5e4b217");
     EXPECT_EQ(digest_of_outputs(context, SAMEBITS_TEST_DATA "/images-dynamic-v1.onnx", feeds),
@@ -195,7 +198,7 @@ TEST(Digest, OfACuredInt4DecoderAndOfWhatItSamplesIsTheCommittedOne) {
                     {"past_key_values.0.key", no_past},
                     {"past_key_values.0.value", no_past}};
   on_every_backend([&](const Context& context) {
-    quantize_on(context, source, quantized, 4, Activations::kDynamic, feeds);
+    quantize_on(context, source, quantized, "int4", false, feeds);
     EXPECT_EQ(digest_of_file(quantized), "1f0697e84b6cac4c");
     EXPECT_EQ(digest_of_sampled_logits(context, quantized), "2dc13734f95a428d");
     EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-int4-v1.onnx"),

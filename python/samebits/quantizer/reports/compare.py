@@ -10,16 +10,15 @@ from samebits._base.errors import ModelError
 from samebits.data.tokenizer import load_tokenizer
 from samebits.models.model import Model, open_model
 from samebits.quantizer.reports.data import Data, Ports, Samples
-from samebits.quantizer.reports.layers import examine_layers, with_times
+from samebits.quantizer.reports.layers import MEASUREMENTS, examine_layers, with_times
 from samebits.quantizer.reports.outputs import tally_outputs
 from samebits.quantizer.reports.report import Layer, Report
 
 _log = logging.getLogger("samebits")
 
 _SHOWN_TOKENS = 48
-# A quantized model is hardly ever this many times its source's size.
+# If the quantized model is this many times the float one's size, the two were probably swapped.
 _SWAPPED_RATIO = 1.5
-_MEASUREMENTS = ("snr_db", "effect", "input_outlier", "outlier_channel", "weight_outlier", "bytes")
 
 
 def _decoder_of(files: Model) -> Callable[[Array], str | None]:
@@ -32,13 +31,11 @@ def _decoder_of(files: Model) -> Callable[[Array], str | None]:
     )
 
 
-def with_outputs(
-    report: Report, files: Model, quantized: Path, ports: Ports, samples: Samples
-) -> Report:
+def with_outputs(report: Report, quantized: Path, samples: Samples) -> Report:
     if samples.source is None:
         return report
-    tallies = tally_outputs(files, quantized, ports, samples.stream())
-    text_of = _decoder_of(files)
+    tallies = tally_outputs(samples.ports, quantized, samples.stream())
+    text_of = _decoder_of(samples.ports.model)
     return dataclasses.replace(
         report,
         checked_on=samples.source,
@@ -48,15 +45,13 @@ def with_outputs(
 
 
 def _merged(known: Layer, measured: Layer) -> Layer:
-    return dataclasses.replace(known, **{name: getattr(measured, name) for name in _MEASUREMENTS})
+    return dataclasses.replace(known, **{name: getattr(measured, name) for name in MEASUREMENTS})
 
 
-def with_layers(
-    report: Report, files: Model, quantized: Path, ports: Ports, samples: Samples
-) -> Report:
+def with_layers(report: Report, quantized: Path, samples: Samples) -> Report:
     if samples.source is None:
         return report
-    layers = [found.layer for found in examine_layers(files, quantized, ports, samples.first)]
+    layers = [found.layer for found in examine_layers(samples.ports, quantized, samples.first)]
     if report.layers:
         layers = [_merged(*pair) for pair in zip(report.layers, layers, strict=True)]
     return dataclasses.replace(report, layers=with_times(layers, quantized, samples.first[0]))
@@ -90,9 +85,9 @@ def compare(
     _check_correspondence(ports, other_ports)
     if other_ports.stored_bytes > _SWAPPED_RATIO * ports.stored_bytes:
         _log.warning("'%s' is much the larger; the float model must come first", quantized)
-    has_configuration = any(files.folder.glob("*.json"))
-    files = files if has_configuration else Model(files.path, other.folder)
-    samples = Samples(data, files, ports, column)
+    if not any(files.folder.glob("*.json")):  # the quantized model may have the tokenizer
+        ports.model = dataclasses.replace(files, folder=other.folder)
+    samples = Samples(data, ports, column)
     if samples.source is None:
         raise ModelError(
             f"'{source}' does not take texts, so comparing needs data: a folder of images, or an "
@@ -100,5 +95,4 @@ def compare(
         )
     samples.warn_if_few()
     report = Report(str(other.path), ports.stored_bytes, other_ports.stored_bytes, [])
-    report = with_outputs(report, files, other.path, ports, samples)
-    return with_layers(report, files, other.path, ports, samples)
+    return with_layers(with_outputs(report, other.path, samples), other.path, samples)

@@ -19,7 +19,7 @@ Batch = dict[str, Array]
 Data = PathArgument | Iterable[Mapping[str, Any]] | Iterable[str]
 
 _log = logging.getLogger("samebits")
-# A model is run on this much at once, one layer at a time, so it bounds the memory.
+# A model is run layer by layer on one chunk of batches at a time. These limit a chunk's size.
 _MOST_TOKENS = 8192
 _MOST_BYTES = 16 << 20
 _MOST_BATCHES = 1024
@@ -36,7 +36,7 @@ def samples_in(batch: Batch) -> int:
 
 
 def chunks(batches: Iterable[Batch], most_tokens: int = _MOST_TOKENS) -> Iterator[list[Batch]]:
-    """Takes no batch from `batches` before it is needed."""
+    """Groups the batches into chunks of bounded size. No batch is read before it is needed."""
     chunk: list[Batch] = []
     tokens = size = 0
     for batch in batches:
@@ -51,10 +51,10 @@ def chunks(batches: Iterable[Batch], most_tokens: int = _MOST_TOKENS) -> Iterato
 
 
 class Ports:
-    """A file's inputs, and the outputs that are judged, read without loading the model."""
+    """A model with its inputs, and the outputs that are judged. No weight is loaded."""
 
     def __init__(self, model: Model) -> None:
-        graph = model.graph()
+        self.model, graph = model, model.graph()
         inputs, outputs, self.stored_bytes = graph.inputs(), graph.outputs(), graph.stored_bytes
         self.inputs = [Port(*port) for port in inputs]
         self.is_decoder = takes_cache(self.inputs)
@@ -66,10 +66,10 @@ class Ports:
 class Samples:
     """The user's data; without any, built-in texts if the model takes texts; or nothing."""
 
-    def __init__(self, data: Data | None, files: Model, ports: Ports, column: str | None) -> None:
+    def __init__(self, data: Data | None, ports: Ports, column: str | None) -> None:
         if data is None and column is not None:
             raise InvalidValueError(f"column is {column!r}, but there is no data")
-        self._data, self._files, self._ports, self._column = data, files, ports, column
+        self._data, self.ports, self._column = data, ports, column
         self._rest: Iterator[Batch] | None = None
         self._all: list[Batch] = []
         # The start of the data, which the cures learn from.
@@ -77,20 +77,20 @@ class Samples:
         if data is not None:
             self._rest = self._read(data)
             self.first = next(chunks(self._rest))
-        elif (files.folder / "tokenizer.json").is_file():
+        elif (ports.model.folder / "tokenizer.json").is_file():
             try:
                 self.first, self._all = list(self._read(FITTING)), list(self._read(CHECKING))
             except (ModelError, InvalidValueError):
-                self.first = []  # it takes more than texts
+                self.first = []  # the model takes other inputs beside texts
         self.source = "data" if data is not None else "built-in sentences" if self.first else None
 
     def _read(self, data: Data) -> Iterator[Batch]:
-        inputs = self._ports.inputs
-        for feeds in read_samples(data, self._files, inputs, self._column):
+        inputs = self.ports.inputs
+        for feeds in read_samples(data, self.ports.model, inputs, self._column):
             yield as_feeds(feeds, {port.name: port.dtype for port in inputs})
 
     def keep_all(self) -> None:
-        """Lets data that can be read only once be streamed again, by holding it."""
+        """Holds the data in memory if it can be read only once, as a generator can."""
         if self._rest is not None and not self._can_reopen():
             self._all = [batch for chunk in chunks(self.stream()) for batch in chunk]
 
@@ -100,7 +100,7 @@ class Samples:
         return isinstance(self._data, list | tuple)
 
     def stream(self) -> Iterator[Batch]:
-        """All the data; or, if it can be read only once and has been, its start."""
+        """All the data. A generator that has been read already gives only its first batches."""
         if self._data is None or self._all:
             return iter(self._all)
         rest, self._rest = self._rest, None

@@ -9,25 +9,25 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits import _core
-from samebits.models.model import Model
 from samebits.quantizer.reports.data import Batch, Ports, samples_in, tokens_in
 from samebits.quantizer.reports.outputs import decibels
 from samebits.quantizer.reports.report import Layer
 from samebits.runtime.session import Session
 
-# Each layer costs a run of the float model. This bounds its bytes squared, which stand for the
-# number of layers times the work in each, times the tokens.
+# Examining one layer costs a run of the whole float model, so the total work grows as the model's
+# size squared times the number of tokens. This bounds that product, with the size in bytes.
 _BUDGET = 4e18
 _MOST_TOKENS = 512
 _FEWEST_TOKENS = 32
 _TOKENS_IN_AN_IMAGE = 128
 _BYTES_IN_A_TOKEN = 4096
 _TIMED_RUNS = 3
+MEASUREMENTS = ("snr_db", "effect", "input_outlier", "outlier_channel", "weight_outlier", "bytes")
 
 
 class Examined(NamedTuple):
     layer: Layer
-    uses: int  # of each weight, on the samples
+    uses: int  # how many times the samples use each of the layer's weights
 
 
 def _is_free(ports: Ports, axis: int) -> bool:
@@ -52,36 +52,20 @@ def _within_budget(ports: Ports, batches: Sequence[Batch]) -> list[Batch]:
     return kept
 
 
-def examine_layers(
-    floats: Model, quantized: Path, ports: Ports, batches: Sequence[Batch]
-) -> list[Examined]:
-    """For each layer of the float model, in order."""
-    found = []
-    graphs = floats.graph(), _core.Graph.read(quantized)
-    for (
-        site,
-        weights,
-        activations,
-        size,
-        signal,
-        noise,
-        effect,
-        *outliers,
-        uses,
-    ) in _core.layer_errors(*graphs, _within_budget(ports, batches), ports.outputs):
-        layer = Layer(*site[:3], weights or "unknown", activations or "unknown")
-        if weights:
-            layer = dataclasses.replace(
-                layer,
-                snr_db=decibels(signal, noise),
-                effect=effect,
-                input_outlier=outliers[0],
-                outlier_channel=int(outliers[1]),
-                weight_outlier=outliers[2],
-                bytes=size,
-            )
-        found.append(Examined(layer, uses))
-    return found
+def _measured(error: _core.LayerError) -> Layer:
+    identity = error.layer.name, error.layer.op, error.layer.shape
+    if not error.weights:
+        return Layer(*identity, "unknown", "unknown")
+    figures = {name: getattr(error, name) for name in MEASUREMENTS if name != "snr_db"}
+    snr_db = decibels(error.signal, error.noise)
+    return Layer(*identity, error.weights, error.activations, snr_db=snr_db, **figures)
+
+
+def examine_layers(ports: Ports, quantized: Path, batches: Sequence[Batch]) -> list[Examined]:
+    """Measures each layer of the float model, in order."""
+    graphs = ports.model.graph(), _core.Graph.read(quantized)
+    errors = _core.layer_errors(*graphs, _within_budget(ports, batches), ports.outputs)
+    return [Examined(_measured(error), error.uses) for error in errors]
 
 
 def with_times(layers: Sequence[Layer], quantized: Path, batch: Batch) -> list[Layer]:

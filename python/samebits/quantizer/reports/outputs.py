@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,10 @@ import numpy as np
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits._base.errors import ModelError
-from samebits.models.model import Model
 from samebits.quantizer.reports.data import Batch, Ports, chunks, samples_in
 from samebits.quantizer.reports.report import Output
 
-# Decibels are kept within this, which JSON can hold and infinity cannot.
+# Decibels are clipped to this, because JSON cannot hold infinity.
 _MOST_DB = 200.0
 # A channel is lost if noise has more than a quarter of its power, over this many values at least.
 _LOST_DB = 6.0
@@ -34,7 +33,7 @@ def decibels(signal: Any, noise: Any) -> Any:
 
 
 def _by_sample(output: Array, batch: Batch) -> list[Array]:
-    """Each with a first axis of 1, and without its padded positions."""
+    """Splits an output into its samples, each with a first axis of 1 and no padded positions."""
     mask = batch.get("attention_mask")
     if mask is not None and output.ndim == 3 and mask.shape == output.shape[:2]:
         return [rows[None, kept != 0] for rows, kept in zip(output, mask, strict=True)]
@@ -44,7 +43,7 @@ def _by_sample(output: Array, batch: Batch) -> list[Array]:
 
 
 def _channel_axes(sample: Array, batch: Batch) -> list[int]:
-    """With three axes, only a text model's channels are sure to be last."""
+    """The axes that may hold channels. Of three axes, only a text model is sure to use the last."""
     if sample.ndim == 3:
         return [2] if "input_ids" in batch else [1, 2]
     return [1] if sample.ndim > 1 else []
@@ -90,7 +89,7 @@ class Tally:
         self._chosen += agreed.size
 
     def _add_channels(self, exact: Array, rounded: Array, axes: list[int]) -> None:
-        """An axis whose size changes is not one of channels."""
+        """An axis whose size differs between samples does not hold channels, and is dropped."""
         for axis in axes:
             table = _core.compare_along(exact, rounded, axis)[:, :2]
             if self.samples == 0:
@@ -152,23 +151,15 @@ class Tally:
         )
 
 
-def run_graph(graph: _core.Graph, ports: Ports, chunk: list[Batch]) -> list[list[Array]]:
-    """By output, then by batch. No whole copy of the model is in memory."""
-    return _core.run_layerwise(graph, ports.outputs, chunk)
+def tally_outputs(ports: Ports, quantized: Path, batches: Iterable[Batch]) -> Sequence[Tally]:
+    """Compares the float model of `ports` with a file, for each output that ever has elements.
 
-
-def in_chunks(ports: Ports, batches: Iterable[Batch]) -> Iterator[list[Batch]]:
-    return chunks(batches, _DECODER_TOKENS) if ports.is_decoder else chunks(batches)
-
-
-def tally_outputs(
-    floats: Model, quantized: Path, ports: Ports, batches: Iterable[Batch]
-) -> Sequence[Tally]:
-    """For each output that ever had elements."""
+    Both run layer by layer, so that neither is whole in memory.
+    """
     tallies = [Tally(name) for name in ports.outputs]
-    for chunk in in_chunks(ports, batches):
-        graphs = floats.graph(), _core.Graph.read(quantized)
-        results = (run_graph(graph, ports, chunk) for graph in graphs)
+    for chunk in chunks(batches, _DECODER_TOKENS) if ports.is_decoder else chunks(batches):
+        graphs = ports.model.graph(), _core.Graph.read(quantized)
+        results = (_core.run_layerwise(graph, ports.outputs, chunk) for graph in graphs)
         for tally, exact, rounded in zip(tallies, *results, strict=True):
             for arguments in zip(exact, rounded, chunk, strict=True):
                 tally.add(*arguments)

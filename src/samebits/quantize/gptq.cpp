@@ -1,11 +1,13 @@
-#include "samebits/quantize/error_feedback.h"
+#include "samebits/quantize/gptq.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "samebits/base/checked.h"
+#include "samebits/ops/cast.h"
 #include "samebits/ops/matmul/packing.h"
+#include "samebits/ops/quantize.h"
 
 namespace samebits {
 
@@ -36,7 +38,7 @@ void multiply(const Context& context, StridedRows input, int64_t rows,
 
 }  // namespace
 
-ErrorFeedback::ErrorFeedback(const Context& context, const Tensor& inputs)
+Gptq::Gptq(const Context& context, const Tensor& inputs)
     : size_(inputs.shape()[1]),
       order_(size_),
       factor_(Tensor::zeros(DType::kFloat32, {size_, size_})) {
@@ -67,7 +69,8 @@ ErrorFeedback::ErrorFeedback(const Context& context, const Tensor& inputs)
   for (int64_t first = 0; first < size_; first += kBlock) {
     factor_block(context, series, first, damping);
   }
-  // From Cholesky's factor to the one with a unit diagonal; the rows above keep theirs until last.
+  // Divides each column of Cholesky's factor by its diagonal element, from the bottom row up, so
+  // that the diagonal element changes last.
   auto* factor = factor_.data<float>();
   for (int64_t j = size_ - 1; j >= 0; --j) {
     for (int64_t k = 0; k <= j; ++k) {
@@ -76,8 +79,8 @@ ErrorFeedback::ErrorFeedback(const Context& context, const Tensor& inputs)
   }
 }
 
-void ErrorFeedback::factor_block(const Context& context, const Tensor& series, int64_t first,
-                                 float damping) {
+void Gptq::factor_block(const Context& context, const Tensor& series, int64_t first,
+                        float damping) {
   const int64_t samples = series.shape()[1];
   const int64_t width = std::min(kBlock, size_ - first);
   const int64_t rows = size_ - first;
@@ -100,36 +103,41 @@ void ErrorFeedback::factor_block(const Context& context, const Tensor& series, i
   }
 }
 
-// `errors` holds the block's weights on entry.
-void ErrorFeedback::round_block(const WeightGrids& grids, int64_t row, int64_t first,
-                                float* targets, float* errors, int8_t* codes) const {
-  for (int64_t k = std::min(kBlock, size_ - first) - 1; k >= 0; --k) {
-    const int64_t column = order_[first + k];
-    const float scale = grids.scale.data<float>()[grids.index(row, column)];
-    const float zero_point = grids.zero_point.data<int8_t>()[grids.index(row, column)];
-    const float nearest = std::nearbyint((errors[k] + targets[k]) * (1 / scale)) + zero_point;
-    const float code = std::min(static_cast<float>(grids.type->highest),
-                                std::max(static_cast<float>(grids.type->lowest), nearest));
-    codes[column] = static_cast<int8_t>(code);
-    const float error = errors[k] - (code - zero_point) * scale;
-    errors[k] = error;
-    const float* shares = factor_.data<float>() + (first + k) * size_ + first;
-    for (int64_t i = 0; i < k; ++i) {
-      targets[i] += error * shares[i];
-    }
-  }
-}
-
-Tensor ErrorFeedback::codes(const Context& context, const Tensor& rows,
-                            const WeightGrids& grids) const {
+QTensor Gptq::round(const Context& context, const Tensor& rows,
+                    const Quantization& quantization) const {
   const int64_t count = rows.shape()[0];
-  Tensor codes(DType::kInt8, rows.shape());
+  const int64_t tile_size = quantization.granularity().tile_size.value_or(size_);
+  const Tensor scales = cast(context.pool, quantization.scale(), DType::kFloat32);
+  const Tensor zero_points = cast(context.pool, quantization.zero_point(), DType::kFloat32);
+  const auto lowest = static_cast<float>(quantization.format().lowest);
+  const auto highest = static_cast<float>(quantization.format().highest);
+  Tensor codes(quantization.format().unpacked, rows.shape());
+  // Holds each weight until it is rounded, and then its error.
   std::vector<float> errors(rows.count());
   for (int64_t row = 0; row < count; ++row) {
     std::transform(order_.begin(), order_.end(), &errors[row * size_],
                    [&](int64_t column) { return rows.data<float>()[row * size_ + column]; });
   }
+  // What each weight of the current block should make up for.
   std::vector<float> targets(count * kBlock);
+  const auto round_block = [&](int64_t row, int64_t first) {
+    float* target = &targets[row * kBlock];
+    for (int64_t k = std::min(kBlock, size_ - first) - 1; k >= 0; --k) {
+      const int64_t column = order_[first + k];
+      const int64_t group = row * scales.shape()[1] + column / tile_size;
+      const float scale = scales.data<float>()[group];
+      const float zero_point = zero_points.data<float>()[group];
+      float& weight = errors[row * size_ + first + k];
+      const float nearest = std::nearbyint((weight + target[k]) * (1 / scale)) + zero_point;
+      const float code = std::min(highest, std::max(lowest, nearest));
+      codes.data<uint8_t>()[row * size_ + column] = static_cast<uint8_t>(static_cast<int>(code));
+      const float error = weight -= (code - zero_point) * scale;
+      const float* shares = factor_.data<float>() + (first + k) * size_ + first;
+      for (int64_t i = 0; i < k; ++i) {
+        target[i] += error * shares[i];
+      }
+    }
+  };
   for (int64_t first = (size_ - 1) / kBlock * kBlock; first >= 0; first -= kBlock) {
     if (const int64_t end = first + kBlock; end < size_) {
       multiply(context, {&errors[end], size_}, count,
@@ -138,12 +146,11 @@ Tensor ErrorFeedback::codes(const Context& context, const Tensor& rows,
     }
     context.pool.for_ranges(count, kBlock * kBlock, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        round_block(grids, row, first, &targets[row * kBlock], &errors[row * size_ + first],
-                    codes.data<int8_t>() + row * size_);
+        round_block(row, first);
       }
     });
   }
-  return codes;
+  return from_codes(context, codes, quantization);
 }
 
 }  // namespace samebits

@@ -1,0 +1,34 @@
+// Quantizes a float model into an ONNX file.
+#pragma once
+#include "samebits/onnx/onnx.h"
+#include "samebits/quantize/quantizer.h"
+
+namespace samebits {
+
+struct QuantizeReport {
+  int64_t input_bytes = 0;
+  int64_t output_bytes = 0;
+  // For each layer, the names of the cures that it got.
+  std::vector<std::vector<std::string>> cures;
+};
+
+// A Quantizer that reads and writes files. write() takes the place of quantize().
+class ModelQuantizer : public Quantizer {
+ public:
+  ModelQuantizer(const Context& context, const std::filesystem::path& source)
+      : ModelQuantizer(context, read_onnx(source), source.string()) {}
+  ModelQuantizer(const Context& context, LoadedModel model, std::string_view name)
+      : Quantizer(context, std::move(model.graph), name), input_bytes_(model.stored_bytes) {}
+
+  QuantizeReport write(const Context& context, const std::filesystem::path& output,
+                       std::span<const Feeds> samples = {}, const Cures& cures = {});
+
+ private:
+  int64_t input_bytes_;
+};
+
+// With int8 weights and dynamic activations, which need no data.
+QuantizeReport quantize_model(const Context& context, const std::filesystem::path& source,
+                              const std::filesystem::path& output);
+
+}  // namespace samebits

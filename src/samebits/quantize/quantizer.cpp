@@ -1,0 +1,103 @@
+#include "samebits/quantize/quantizer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "samebits/base/float_mode.h"
+#include "samebits/nodes/kinds.h"
+#include "samebits/passes/passes.h"
+#include "samebits/quantize/layer_walk.h"
+
+namespace samebits {
+
+namespace {
+
+bool is_quantized(const Graph& graph) {
+  return std::any_of(graph.nodes.begin(), graph.nodes.end(), is_quantized_operator) ||
+         std::any_of(graph.values.begin(), graph.values.end(), [](const Value& value) {
+           return value.weight && !value.weight->format().is_plain();
+         });
+}
+
+}  // namespace
+
+Quantizer::Quantizer(const Context& context, Graph graph, std::string_view name)
+    : floats_(std::move(graph)) {
+  const StandardFloatMode mode;
+  for_each_graph(floats_, [&](const Graph& own, size_t) {
+    if (is_quantized(own)) {
+      throw ModelError("'", name,
+                       "' is already quantized; run it as it is, or quantize the float model");
+    }
+  });
+  simplify(context, floats_);
+  layers_ = find_layers(context, floats_);
+  std::string reasons;
+  for (const Layer& layer : layers_) {
+    if (layer.refusal.empty()) {
+      return;
+    }
+    reasons += concat("; '", layer.name, "' stays in float because ", layer.refusal);
+  }
+  throw ModelError("'", name, "' has no linear layer, convolution or embedding table to quantize",
+                   reasons);
+}
+
+void Quantizer::choose(const Context& context, std::vector<Rule> rules) {
+  if (rules.size() != layers_.size()) {
+    throw ValueError("there are ", rules.size(), " rules for ", layers_.size(), " layers");
+  }
+  std::map<size_t, ObserverSettings> static_nodes;
+  for (size_t index = 0; index < layers_.size(); ++index) {
+    const Rule& rule = rules[index] = fit_rule(layers_[index], rules[index]);
+    if (rule.act_static_scale) {
+      static_nodes.insert({layers_[index].node, {rule.act_format, {}, rule.act_method}});
+    }
+  }
+  rules_ = std::move(rules);
+  plan_ = plan_static(floats_, static_nodes);
+  ranges_ = plan_.observed.empty()
+                ? nullptr
+                : std::make_unique<RangeCollector>(context, floats_, plan_.observed);
+}
+
+void Quantizer::observe(const Feeds& feeds) {
+  if (ranges_) {
+    ranges_->observe(feeds);
+  }
+}
+
+QuantizedGraph Quantizer::quantize(const Context& context, std::span<const Feeds> samples,
+                                   const Cures& cures) {
+  const StandardFloatMode mode;
+  const std::vector<Rule> rules = std::exchange(rules_, {});
+  if (std::none_of(rules.begin(), rules.end(),
+                   [](const Rule& rule) { return rule.weight_format != nullptr; })) {
+    throw ValueError("every layer is left in float, so there is nothing to quantize");
+  }
+  Rewrite outermost{.plan = std::exchange(plan_, {})};
+  for (const auto& [value, settings] : outermost.plan.observed) {
+    outermost.grids[value] = ranges_->grid_of(value);
+  }
+  ranges_.reset();
+  QuantizedGraph quantized{floats_};
+  for_each_graph(quantized.graph, [&](Graph& own, size_t number) {
+    // Only the outermost graph has static layers and samples.
+    Rewrite rewrite = std::exchange(outermost, {});
+    for (size_t index = 0; index < layers_.size(); ++index) {
+      if (layers_[index].graph == number) {
+        rewrite.jobs.push_back({layers_[index], rules[index]});
+      }
+    }
+    quantize_each_layer(context, own, std::exchange(samples, {}), cures, rewrite);
+    for (const LayerJob& job : rewrite.jobs) {
+      // A table may share its tied head's result, but the cures are the head's.
+      const bool has_cures = job.result && job.layer.op != "embedding";
+      quantized.cures.push_back(has_cures ? job.result->cures : std::vector<std::string>());
+    }
+    rewrite_graph(context, std::move(rewrite), own);
+  });
+  return quantized;
+}
+
+}  // namespace samebits

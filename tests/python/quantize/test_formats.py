@@ -1,0 +1,80 @@
+"""The formats that `weights` takes, and the ways in which a float weight can be stored."""
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits import _core
+from support import assert_same_bytes, build, normal, peer_run
+
+GROUPED = [found for found in _core.weight_formats() if found.group_size]
+
+
+def product(weight):
+    return build(
+        f"(float[n, {len(weight)}] x) => (float[] y) {{ [head] y = MatMul(x, w) }}", w=weight
+    )
+
+
+def outputs_of(report, x):
+    return sb.Session(report.output).run(None, {"x": x})[0]
+
+
+@pytest.mark.parametrize("grouped", GROUPED, ids=lambda found: found.name)
+def test_a_format_in_groups_has_the_size_and_error_of_its_bits(save, tmp_path, grouped):
+    weight = normal(256, 256)
+    source, identity = save(product(weight)), np.eye(256, dtype=np.float32)
+    report = sb.quantize_model(source, tmp_path / "q.onnx", grouped.name, "float")
+    assert report.output_bytes < weight.size * (grouped.bits + 16 / grouped.group_size) / 8 + 6000
+    kept = outputs_of(report, identity)
+    assert_same_bytes(kept, peer_run(report.output, {"x": identity}, exact=True)[0])
+    absmax = sb.quantize(weight.T, grouped.name, 0, grouped.group_size).dequantize().T
+    assert np.square(kept - weight).sum() < 0.9 * np.square(absmax - weight).sum()
+    (layer,) = sb.compare(source, report.output, [{"x": normal(20, 256)}]).layers
+    assert layer.weights == report.layers[0].weights == grouped.name
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_a_weight_of_several_strips_is_quantized_like_its_parts(save, tmp_path, weights):
+    weight, x = normal(64, 66000), normal(40, 64) + 1
+    options = {"weights": weights, "data": [{"x": x}], "cures": "bias,gptq"}
+    whole = sb.quantize_model(save(product(weight)), tmp_path / "whole.onnx", **options)
+    part = sb.quantize_model(
+        save(product(weight[:, -999:].copy())), tmp_path / "part.onnx", **options
+    )
+    assert whole.layers[0].cures == ["bias", "gptq"]
+    assert_same_bytes(outputs_of(whole, x)[:, -999:].copy(), outputs_of(part, x))
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_a_transposed_float16_weight_is_quantized_like_its_values(save, tmp_path, weights):
+    weight, x = normal(40, 64).astype(np.float16), normal(100, 64)
+    x[:, 3] *= 50
+    narrow = build(
+        """(float[n, 64] x) => (float[] y)
+        { f = Cast<to=1>(h) w = Transpose(f) y = MatMul(x, w) }""",
+        h=weight,
+    )
+    ours, expected = (
+        sb.quantize_model(save(model), tmp_path / f"q{index}.onnx", weights, data=[{"x": x}])
+        for index, model in enumerate([narrow, product(weight.T.astype(np.float32))])
+    )
+    assert "smooth" in ours.layers[0].cures
+    assert_same_bytes(outputs_of(ours, x), outputs_of(expected, x))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        (100, {}, "int4 in tiles of 32: its 100 inputs .* of 32; it can take int8 without tiles$"),
+        (64, {"act_static_scale": True}, "static activations .*; it can take int8 without tiles$"),
+        (64, {"tile_size": 48}, "tile_size is 48.*int8 without tiles, or int4 in tiles of 32"),
+        (64, {"weight_qtype": "e4m3"}, "float8_e4m3fn .*int8 without tiles, or int4 in tiles"),
+        (64, {"act_qtype": "int4"}, "int4 activations; it can take int8 or uint8"),
+    ],
+)
+def test_a_refusal_names_the_layer_and_what_would_fit(save, tmp_path, inputs, options, message):
+    rule = sb.Rule(**{"weight_qtype": "int4", "act_qtype": "int8"} | options)
+    with pytest.raises(ValueError, match=f"the linear layer 'head' cannot take .*{message}"):
+        sb.quantize_model(save(product(normal(inputs, 8))), tmp_path / "q.onnx", rules=rule)
+    assert not (tmp_path / "q.onnx").exists()
