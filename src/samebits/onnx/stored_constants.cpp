@@ -1,5 +1,7 @@
 #include "samebits/onnx/stored_constants.h"
 
+#include <cstring>
+
 namespace samebits {
 
 namespace {
@@ -8,19 +10,23 @@ constexpr int64_t kSmallestSharedBytes = 1024;
 
 }  // namespace
 
-std::optional<std::string> StoredConstants::find(const Tensor& tensor) const {
-  for (auto [entry, end] = by_bytes_.equal_range(tensor.bytes()); entry != end; ++entry) {
-    const auto& [name, stored] = entry->second;
-    if (stored.same_bytes(tensor)) {
-      return name;
-    }
+bool StoredConstants::ByBytes::operator()(const Tensor& a, const Tensor& b) const {
+  if (a.dtype() != b.dtype()) {
+    return a.dtype() < b.dtype();
   }
-  return std::nullopt;
+  return a.shape() == b.shape() ? std::memcmp(a.data(), b.data(), a.bytes()) < 0
+                                : std::lexicographical_compare(a.shape().begin(), a.shape().end(),
+                                                               b.shape().begin(), b.shape().end());
+}
+
+std::optional<std::string> StoredConstants::find(const Tensor& tensor) const {
+  const auto found = names_.find(tensor);
+  return found == names_.end() ? std::nullopt : std::optional(found->second);
 }
 
 void StoredConstants::add(const std::string& name, const Tensor& tensor) {
   if (tensor.bytes() >= kSmallestSharedBytes) {
-    by_bytes_.emplace(tensor.bytes(), std::pair(name, tensor));
+    names_.emplace(tensor, name);
   }
 }
 

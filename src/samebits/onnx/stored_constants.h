@@ -10,12 +10,17 @@ namespace samebits {
 
 class StoredConstants {
  public:
-  // Its name in the file.
+  // The name in the file of the first constant that has this dtype, shape and bytes.
   std::optional<std::string> find(const Tensor& tensor) const;
   void add(const std::string& name, const Tensor& tensor);
 
  private:
-  std::multimap<int64_t, std::pair<std::string, Tensor>> by_bytes_;
+  // A comparison stops at the first byte that differs, so distinct weights are hardly read at all.
+  struct ByBytes {
+    bool operator()(const Tensor& a, const Tensor& b) const;
+  };
+
+  std::map<Tensor, std::string, ByBytes> names_;
 };
 
 }  // namespace samebits

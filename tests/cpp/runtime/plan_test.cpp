@@ -21,6 +21,36 @@ TEST(ArenaLayout, JoinsFreedNeighboursAndReusesThem) {
   EXPECT_EQ(arena.bytes(), 320);
 }
 
+// Looking at every hole for each buffer would take 2 * 10^10 steps.
+TEST(ArenaLayout, FindsTheSmallestHoleAmongVeryMany) {
+  constexpr int64_t kHoles = 200'000;
+  const auto size_of_hole = [](int64_t index) { return 64 * (kHoles - index / 2); };
+  ArenaLayout arena;
+  std::vector<int64_t> offsets;
+  for (int64_t index = 0; index < kHoles; ++index) {
+    offsets.push_back(arena.take(size_of_hole(index)));
+    arena.take(1);  // keeps the holes apart
+  }
+  const int64_t end = arena.bytes();
+  for (int64_t index = 0; index < kHoles; ++index) {
+    arena.give_back(offsets[index], size_of_hole(index));
+  }
+  // Each size has two holes, of which the earlier goes first. Smaller ones lie further back.
+  for (int64_t index = kHoles - 2; index >= 0; index -= 2) {
+    ASSERT_EQ(arena.take(size_of_hole(index)), offsets[index]);
+    ASSERT_EQ(arena.take(size_of_hole(index)), offsets[index + 1]);
+  }
+  EXPECT_EQ(arena.bytes(), end);
+}
+
+TEST(ArenaLayout, SplitsAHoleAndGrowsIntoTheLastOne) {
+  ArenaLayout arena;
+  arena.give_back(arena.take(256), 256);
+  EXPECT_EQ(arena.take(64), 0);
+  EXPECT_EQ(arena.take(256), 64);
+  EXPECT_EQ(arena.take(64), 320);
+}
+
 TEST(Plan, AChainNeedsTwoBuffersAndNoStepForShapeArithmetic) {
   Graph graph;
   const ValueId x = graph.add_value({DType::kFloat32, Dims{Dim::named("n")}, {}, {}});
