@@ -41,9 +41,21 @@ struct Candidates {
   std::array<float, kRangeCandidates> costs{};
 };
 
+// The extremes of a row of `values`. Throws ValueError, naming the element, if one is not finite.
+Interval finite_extremes(const Kernels& kernels, const Tensor& values, int64_t row,
+                         const char* name) {
+  const int64_t columns = values.shape().back();
+  const Interval whole =
+      extremes(kernels, std::span(values.data<float>() + row * columns, columns));
+  if (std::isnan(whole.low)) {
+    refuse_non_finite(values, name);
+  }
+  return whole;
+}
+
 }  // namespace
 
-// One row's way from its extremes inwards.
+// The search in one row, which moves either end of the row's range inwards at each step.
 class GreedySearch::Walk {
  public:
   Walk(const GreedySearch& search, Interval whole)
@@ -196,13 +208,7 @@ RowRanges choose_qparams_rowwise(const Context& context, const Tensor& table,
   context.pool.for_ranges(rows, columns * kRangeCandidates, [&](int64_t begin, int64_t end) {
     std::vector<Interval> found;
     for (int64_t row = begin; row < end; ++row) {
-      if (std::isnan(
-              found
-                  .emplace_back(extremes(context.kernels,
-                                         std::span(values.data<float>() + row * columns, columns)))
-                  .low)) {
-        refuse_non_finite(values, "table");
-      }
+      found.push_back(finite_extremes(context.kernels, values, row, "table"));
     }
     search.run(context.kernels, values.data<float>() + begin * columns, columns, found);
     for (int64_t row = begin; row < end; ++row) {
@@ -221,10 +227,7 @@ RowRanges choose_qparams_optimized(const Context& context, const Tensor& x, int6
   }
   const StandardFloatMode mode;
   const Tensor values = as_float32(context, Tensor(x.dtype(), {numel}, x.data()), "x");
-  Interval found = extremes(context.kernels, std::span(values.data<float>(), numel));
-  if (std::isnan(found.low)) {
-    refuse_non_finite(values, "x");
-  }
+  Interval found = finite_extremes(context.kernels, values, 0, "x");
   search.run(context.kernels, values.data<float>(), numel, {&found, 1});
   return {Tensor::of(std::vector{found.high}), Tensor::of(std::vector{found.low})};
 }

@@ -6,6 +6,7 @@
 #include "samebits/base/checked.h"
 #include "samebits/base/float_mode.h"
 #include "samebits/ops/quantize.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -139,11 +140,9 @@ Calibration Observer::calibrate(const Context& context) const {
   const Summary none;
   const int64_t cost =
       state_.summaries.empty() ? 1 : 1 + 16 * std::ssize(state_.summaries[0].histogram.bins);
-  context.pool.for_ranges(result.scale.count(), cost, [&](int64_t begin, int64_t end) {
-    for (int64_t group = begin; group < end; ++group) {
-      result.fill(group, settings_.method, *settings_.type, state_.ranges,
-                  state_.summaries.empty() ? none : state_.summaries[group], settings_.min_scale);
-    }
+  for_each_index(context.pool, result.scale.count(), cost, [&](int64_t group) {
+    result.fill(group, settings_.method, *settings_.type, state_.ranges,
+                state_.summaries.empty() ? none : state_.summaries[group], settings_.min_scale);
   });
   return result;
 }

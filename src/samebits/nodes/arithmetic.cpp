@@ -2,9 +2,8 @@
 #include <cmath>
 
 #include "samebits/base/scalar_math.h"
-#include "samebits/nodes/operator.h"
+#include "samebits/nodes/rules.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -32,6 +31,30 @@ struct Divide {
       }
     }
     return static_cast<T>(a / b);
+  }
+};
+
+// The remainder with the sign of the dividend.
+struct TruncatedRemainder {
+  template <typename T>
+  T operator()(T a, T b) const {
+    if constexpr (std::is_floating_point_v<T>) {
+      return std::fmod(a, b);  // exact, so the same everywhere
+    } else {
+      return Wrapping<std::minus<>>()(a, Wrapping<std::multiplies<>>()(Divide()(a, b), b));
+    }
+  }
+};
+
+// The remainder with the sign of the divisor.
+struct FlooredRemainder {
+  template <typename T>
+  T operator()(T a, T b) const {
+    const T rest = TruncatedRemainder()(a, b);
+    if (rest == 0) {
+      return static_cast<T>(std::copysign(0.0, static_cast<double>(b)));
+    }
+    return (rest > 0) == (b > 0) ? rest : static_cast<T>(rest + b);
   }
 };
 
@@ -64,14 +87,6 @@ void apply_run(const Call& call, const StridedRun& run) {
   }
 }
 
-void for_each_broadcast_run(const Call& call, FunctionRef<void(const StridedRun&)> visit) {
-  const auto strides = [&](size_t index) {
-    return broadcast_strides(call.input(index).shape(), call.output().rank());
-  };
-  for_each_strided_run(call.context.pool, call.output().shape(),
-                       {strides(0), strides(1), strides(2)}, visit);
-}
-
 template <typename Operation>
 void run_binary(const Call& call) {
   void (*apply)(const Call&, const StridedRun&) = nullptr;
@@ -92,6 +107,11 @@ void run_arithmetic(const Call& call) {
   });
 }
 
+void run_mod(const Call& call) {
+  const bool truncates = call.node.attributes.integer("fmod", 0) != 0;
+  (truncates ? run_binary<TruncatedRemainder> : run_binary<FlooredRemainder>)(call);
+}
+
 void run_where(const Call& call) {
   with_storage(call.output().dtype(), [&]<typename T>(T) {
     for_each_broadcast_run(call, [&](const StridedRun& run) {
@@ -107,8 +127,7 @@ void run_where(const Call& call) {
 }
 
 DType comparison_dtype(const Inference& node) {
-  with_type(node.input(0).dtype, [](auto) {});  // throws for a dtype that is only stored
-  node.expect(1, {node.input(0).dtype});
+  node.expect(1, {computable_dtype(node)});
   return DType::kBool;
 }
 
@@ -120,6 +139,13 @@ DType number_dtype(const Inference& node) {
   return node.input(0).dtype;
 }
 
+DType mod_dtype(const Inference& node) {
+  if (const int64_t fmod = node.node.attributes.integer("fmod", 0); fmod != 0 && fmod != 1) {
+    throw ValueError("fmod is ", fmod, "; it must be 0 or 1");
+  }
+  return number_dtype(node);
+}
+
 DType logic_dtype(const Inference& node) {
   node.expect(0, {DType::kBool});
   return comparison_dtype(node);
@@ -129,14 +155,6 @@ DType where_dtype(const Inference& node) {
   node.expect(0, {DType::kBool});
   node.expect(2, {node.input(1).dtype});
   return node.input(1).dtype;
-}
-
-void broadcast_shapes(Inference& node) {
-  Dims shape = node.shape(0);
-  for (size_t index = 1; index < node.input_count(); ++index) {
-    shape = broadcast(shape, node.shape(index));
-  }
-  node.output().shape = std::move(shape);
 }
 
 // Follows arithmetic on shapes, which is done in int64.
@@ -192,38 +210,33 @@ Dim select_dims(const Dims& x) {
 }  // namespace
 
 void add_arithmetic_operators(OperatorTable& table) {
+  const OperatorProperties also_on_codes{.is_elementwise = true, .combines_codes = true};
   table.add("Add", 2, 2, number_dtype, track_elements<add_dims>,
-            run_arithmetic<Binary::kAdd, Wrapping<std::plus<>>>,
-            {.is_elementwise = true, .combines_codes = true});
+            run_arithmetic<Binary::kAdd, Wrapping<std::plus<>>>, also_on_codes);
+  table.add("Mul", 2, 2, number_dtype, track_elements<multiply_dims>,
+            run_arithmetic<Binary::kMul, Wrapping<std::multiplies<>>>, also_on_codes);
   table.add("Sub", 2, 2, number_dtype, track_elements<subtract_dims>,
             run_arithmetic<Binary::kSub, Wrapping<std::minus<>>>, elementwise());
-  table.add("Mul", 2, 2, number_dtype, track_elements<multiply_dims>,
-            run_arithmetic<Binary::kMul, Wrapping<std::multiplies<>>>,
-            {.is_elementwise = true, .combines_codes = true});
   table.add("Div", 2, 2, number_dtype, track_elements<divide_dims>,
             run_arithmetic<Binary::kDiv, Divide>, elementwise());
-  table.add("Pow", 2, 2, number_dtype, broadcast_shapes, run_binary<Power>, elementwise());
-  table.add("Max", 2, 2, number_dtype, broadcast_shapes,
-            run_arithmetic<Binary::kMax, Extreme<std::greater<>>>, elementwise());
-  table.add("Min", 2, 2, number_dtype, broadcast_shapes,
-            run_arithmetic<Binary::kMin, Extreme<std::less<>>>, elementwise());
   table.add("Equal", 2, 2, comparison_dtype, track_elements<compare_dims>,
             run_binary<std::equal_to<>>, elementwise());
-  table.add("Less", 2, 2, comparison_dtype, broadcast_shapes, run_binary<std::less<>>,
-            elementwise());
-  table.add("LessOrEqual", 2, 2, comparison_dtype, broadcast_shapes, run_binary<std::less_equal<>>,
-            elementwise());
-  table.add("Greater", 2, 2, comparison_dtype, broadcast_shapes, run_binary<std::greater<>>,
-            elementwise());
-  table.add("GreaterOrEqual", 2, 2, comparison_dtype, broadcast_shapes,
-            run_binary<std::greater_equal<>>, elementwise());
-  table.add("And", 2, 2, logic_dtype, broadcast_shapes, run_binary<std::logical_and<>>,
-            elementwise());
-  table.add("Or", 2, 2, logic_dtype, broadcast_shapes, run_binary<std::logical_or<>>,
-            elementwise());
-  table.add("Xor", 2, 2, logic_dtype, broadcast_shapes, run_binary<std::not_equal_to<>>,
-            elementwise());
   table.add("Where", 3, 3, where_dtype, track_elements<select_dims>, run_where, elementwise());
+  table.add("Mod", 2, 2, mod_dtype, broadcast_shapes, run_mod, elementwise("fmod"));
+  const auto add = [&](const char* name, DType (*dtype)(const Inference&),
+                       void (*run)(const Call&)) {
+    table.add(name, 2, 2, dtype, broadcast_shapes, run, elementwise());
+  };
+  add("Pow", number_dtype, run_binary<Power>);
+  add("Max", number_dtype, run_arithmetic<Binary::kMax, Extreme<std::greater<>>>);
+  add("Min", number_dtype, run_arithmetic<Binary::kMin, Extreme<std::less<>>>);
+  add("Less", comparison_dtype, run_binary<std::less<>>);
+  add("LessOrEqual", comparison_dtype, run_binary<std::less_equal<>>);
+  add("Greater", comparison_dtype, run_binary<std::greater<>>);
+  add("GreaterOrEqual", comparison_dtype, run_binary<std::greater_equal<>>);
+  add("And", logic_dtype, run_binary<std::logical_and<>>);
+  add("Or", logic_dtype, run_binary<std::logical_or<>>);
+  add("Xor", logic_dtype, run_binary<std::not_equal_to<>>);
 }
 
 }  // namespace samebits

@@ -2,10 +2,10 @@
 #include "samebits/nodes/codes.h"
 
 #include "samebits/nodes/linear.h"
+#include "samebits/nodes/rules.h"
 #include "samebits/ops/cast.h"
 #include "samebits/ops/conv/convolution.h"
 #include "samebits/ops/matmul/matmul.h"
-#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -42,8 +42,6 @@ void run_requantize(const Call& call) {
   });
 }
 
-void pair_shapes(Inference& node) { node.output().shape = broadcast(node.shape(0), node.shape(1)); }
-
 void run_pairs(const Call& call) {
   const bool is_product = call.node.op == "QuantizedMul";
   const CodeGrid a = grid_of(call.node, "a_grid");
@@ -51,21 +49,16 @@ void run_pairs(const Call& call) {
   const CodeGrid result = grid_of(call.node, "output_grid");
   const float a_multiplier = result.multiplier(is_product ? a.scale * b.scale : a.scale);
   const float b_multiplier = result.multiplier(b.scale);
-  const auto strides = [&](size_t index) {
-    return broadcast_strides(call.input(index).shape(), call.output().rank());
-  };
-  for_each_strided_run(
-      call.context.pool, call.output().shape(), {strides(0), strides(1)},
-      [&](const StridedRun& run) {
-        call.context.kernels.combine_codes({is_product,
-                                            {call.input(0).data<uint8_t>() + run.offset[0],
-                                             run.step[0], a.range().zero_point, a_multiplier},
-                                            {call.input(1).data<uint8_t>() + run.offset[1],
-                                             run.step[1], b.range().zero_point, b_multiplier},
-                                            run.count,
-                                            result.range(),
-                                            call.output().data<uint8_t>() + run.first});
-      });
+  for_each_broadcast_run(call, [&](const StridedRun& run) {
+    const uint8_t* left = call.input(0).data<uint8_t>() + run.offset[0];
+    const uint8_t* right = call.input(1).data<uint8_t>() + run.offset[1];
+    call.context.kernels.combine_codes({is_product,
+                                        {left, run.step[0], a.range().zero_point, a_multiplier},
+                                        {right, run.step[1], b.range().zero_point, b_multiplier},
+                                        run.count,
+                                        result.range(),
+                                        call.output().data<uint8_t>() + run.first});
+  });
 }
 
 // A zero point is one number, a list for the rows or the columns, or such a list for each matrix.
@@ -92,9 +85,6 @@ Tensor zero_points_of(const Tensor& all, DType dtype, int64_t matrix, int64_t co
 }
 
 void run_matmul_integer(const Call& call) {
-  if (call.output().count() == 0) {
-    return;
-  }
   const Tensor& a = call.input(0);
   const Tensor& b = call.input(1);
   const Tensor codes = unsigned_codes(a);
@@ -170,8 +160,8 @@ void add_code_operators(OperatorTable& table) {
   // The second input has an entry for each code.
   table.add("Lookup", 2, 2, uint8_dtype, shape_of_first, run_lookup, {.fused = true});
   table.add("Requantize", 1, 1, uint8_dtype, shape_of_first, run_requantize, {.fused = true});
-  table.add("QuantizedAdd", 2, 2, uint8_dtype, pair_shapes, run_pairs, {.fused = true});
-  table.add("QuantizedMul", 2, 2, uint8_dtype, pair_shapes, run_pairs, {.fused = true});
+  table.add("QuantizedAdd", 2, 2, uint8_dtype, broadcast_shapes, run_pairs, {.fused = true});
+  table.add("QuantizedMul", 2, 2, uint8_dtype, broadcast_shapes, run_pairs, {.fused = true});
 }
 
 }  // namespace samebits

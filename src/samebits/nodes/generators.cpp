@@ -4,9 +4,8 @@
 #include <cmath>
 
 #include "samebits/base/checked.h"
-#include "samebits/nodes/operator.h"
+#include "samebits/nodes/rules.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/strided.h"
 
 namespace samebits {
 

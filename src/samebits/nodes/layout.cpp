@@ -2,10 +2,10 @@
 #include "samebits/nodes/layout.h"
 
 #include <cstring>
+#include <numeric>
 
 #include "samebits/base/checked.h"
-#include "samebits/nodes/operator.h"
-#include "samebits/ops/strided.h"
+#include "samebits/nodes/rules.h"
 
 namespace samebits {
 
@@ -64,11 +64,11 @@ void concat_shapes(Inference& node) {
   node.output().shape = std::move(shape);
 }
 
-// Calls copy(offset in the whole, offset in the part, bytes) for each piece of each part.
+// Calls copy(offset in the whole, address in the part, bytes) for each piece of each part.
 template <typename Parts, typename Copy>
 void for_each_piece(const Tensor& whole, const Parts& parts, int64_t asked_axis, Copy copy) {
   const int axis = normalize_axis(asked_axis, whole.rank());
-  const int64_t outer = whole.count() == 0 ? 0 : whole.shape().count(0, axis);
+  const int64_t outer = whole.shape().count(0, axis);
   int64_t start = 0;
   for (auto* part : parts) {
     if (part->count() == 0) {
@@ -115,7 +115,7 @@ Dims split_sizes(const Inference& node, const Dim& size) {
 }
 
 void split_shapes(Inference& node) {
-  const int axis = normalize_axis(node.node.attributes.integer("axis", 0), node.rank(0));
+  const int axis = axis_of(node.node, node.rank(0), 0);
   const Dims sizes = split_sizes(node, node.shape(0)[axis]);
   for (size_t part = 0; part < sizes.size(); ++part) {
     node.outputs[part].shape.emplace(node.shape(0))[axis] = sizes[part];
@@ -167,7 +167,7 @@ void slice_shapes(Inference& node) {
   const std::optional<Dims> ends = node.elements(2);
   const size_t count = starts ? starts->size() : 0;
   Ints leading(count);
-  std::generate(leading.begin(), leading.end(), [axis = 0]() mutable { return axis++; });
+  std::iota(leading.begin(), leading.end(), 0);
   const std::optional<Ints> axes = node.has(3) ? node.integers(3) : leading;
   const std::optional<Ints> steps = node.has(4) ? node.integers(4) : Ints(count, 1);
   if (!starts || !ends || !axes || !steps) {

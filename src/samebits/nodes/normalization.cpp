@@ -3,7 +3,7 @@
 
 #include "samebits/base/memory.h"
 #include "samebits/base/scalar_math.h"
-#include "samebits/nodes/operator.h"
+#include "samebits/nodes/rules.h"
 
 namespace samebits {
 
@@ -11,16 +11,12 @@ namespace {
 
 constexpr float kDefaultEpsilon = 1e-5F;
 
-int first_normalized_axis(const Node& node, int rank) {
-  return normalize_axis(node.attributes.integer("axis", -1), rank);
-}
-
 float* scratch_rows(int64_t length) {
   return reinterpret_cast<float*>(thread_scratch(bytes_of(DType::kFloat32, {2, length})));
 }
 
 void line_shapes(Inference& node) {
-  first_normalized_axis(node.node, node.rank(0));
+  axis_of(node.node, node.rank(0), -1);  // throws if it is out of range
   shape_of_first(node);
 }
 
@@ -31,29 +27,24 @@ using LineFunction = void (*)(const Call& call, const float* from, int64_t lengt
 template <LineFunction Function>
 void run_lines(const Call& call) {
   const Tensor& input = call.input(0);
-  const int axis = first_normalized_axis(call.node, input.rank());
-  const int64_t length = input.shape()[axis];
-  const int64_t inner = input.shape().count(axis + 1, input.rank());
-  call.context.pool.for_ranges(
-      length == 0 ? 0 : input.count() / length, length, [&](int64_t begin, int64_t end) {
-        for (int64_t line = begin; line < end; ++line) {
-          const int64_t start = line / inner * length * inner + line % inner;
-          const float* from = input.data<float>() + start;
-          float* to = call.output().data<float>() + start;
-          if (inner == 1) {
-            Function(call, from, length, to);
-            continue;
-          }
-          auto* row = scratch_rows(length);
-          for (int64_t i = 0; i < length; ++i) {
-            row[i] = from[i * inner];
-          }
-          Function(call, row, length, row + length);
-          for (int64_t i = 0; i < length; ++i) {
-            to[i * inner] = row[length + i];
-          }
-        }
-      });
+  const Lines lines(input.shape(), axis_of(call.node, input.rank(), -1));
+  const int64_t length = lines.length;
+  for_each_index(call.context.pool, input.count() / length, length, [&](int64_t line) {
+    const float* from = input.data<float>() + lines.start_of(line);
+    float* to = call.output().data<float>() + lines.start_of(line);
+    if (lines.step == 1) {
+      Function(call, from, length, to);
+      return;
+    }
+    auto* row = scratch_rows(length);
+    for (int64_t i = 0; i < length; ++i) {
+      row[i] = from[i * lines.step];
+    }
+    Function(call, row, length, row + length);
+    for (int64_t i = 0; i < length; ++i) {
+      to[i * lines.step] = row[length + i];
+    }
+  });
 }
 
 void softmax_line(const Call& call, const float* from, int64_t length, float* to) {
@@ -94,7 +85,7 @@ void lp_norm_line(const Call& call, const float* from, int64_t length, float* to
 // The gain and the bias have one element for each normalised one; the reader sees to that.
 void layer_norm_shapes(Inference& node) {
   const Dim size =
-      product(slice(node.shape(0), first_normalized_axis(node.node, node.rank(0)), node.rank(0)));
+      product(slice(node.shape(0), axis_of(node.node, node.rank(0), -1), node.rank(0)));
   for (size_t index = 1; index < 3 && node.has(index); ++index) {
     unify(size, product(node.shape(index)));
   }
@@ -104,13 +95,11 @@ void layer_norm_shapes(Inference& node) {
 void run_layer_norm(const Call& call) {
   const int64_t size = call.input(1).count();
   const float epsilon = call.node.attributes.real("epsilon", kDefaultEpsilon);
-  call.context.pool.for_ranges(
-      size == 0 ? 0 : call.output().count() / size, size, [&](int64_t begin, int64_t end) {
-        call.context.kernels.layer_norm(call.input(0).data<float>() + begin * size, end - begin,
-                                        size, call.input(1).data<float>(),
-                                        call.input(2).data<float>(), epsilon,
-                                        call.output().data<float>() + begin * size);
-      });
+  call.context.pool.for_ranges(call.output().count() / size, size, [&](int64_t begin, int64_t end) {
+    call.context.kernels.layer_norm(call.input(0).data<float>() + begin * size, end - begin, size,
+                                    call.input(1).data<float>(), call.input(2).data<float>(),
+                                    epsilon, call.output().data<float>() + begin * size);
+  });
 }
 
 // An instance norm has a group for each channel.
@@ -137,9 +126,6 @@ void group_norm_shapes(Inference& node) {
 // A layer norm of each group, with each channel's gain and bias spread over its positions.
 void run_group_norm(const Call& call) {
   const Shape& shape = call.output().shape();
-  if (shape.count() == 0) {
-    return;
-  }
   const int64_t groups = groups_of(call.node, shape[1]);
   const int64_t channels = shape[1] / groups;
   const int64_t area = shape.count(2, shape.rank());
@@ -164,14 +150,11 @@ void run_group_norm(const Call& call) {
 void run_rms_norm(const Call& call) {
   const int64_t size = call.output().shape().back();
   const float epsilon = call.node.attributes.real("epsilon", kDefaultEpsilon);
-  call.context.pool.for_ranges(
-      size == 0 ? 0 : call.output().count() / size, size, [&](int64_t begin, int64_t end) {
-        for (int64_t at = begin * size; at < end * size; at += size) {
-          call.context.kernels.rms_norm(call.input(0).data<float>() + at, size,
-                                        call.input(1).data<float>(), epsilon,
-                                        call.output().data<float>() + at);
-        }
-      });
+  for_each_index(call.context.pool, call.output().count() / size, size, [&](int64_t row) {
+    call.context.kernels.rms_norm(call.input(0).data<float>() + row * size, size,
+                                  call.input(1).data<float>(), epsilon,
+                                  call.output().data<float>() + row * size);
+  });
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // Operators that extend a tensor along its axes: Pad and Tile.
 #include "samebits/nodes/builder.h"
-#include "samebits/nodes/choice.h"
+#include "samebits/nodes/rules.h"
 #include "samebits/ops/media/remap.h"
 
 namespace samebits {
@@ -76,9 +76,6 @@ AxisMap padded_axis(PadMode mode, int64_t size, int64_t before, int64_t after, i
 }
 
 void run_pad(const Call& call) {
-  if (call.output().count() == 0) {
-    return;
-  }
   const Shape& shape = call.input(kPadded).shape();
   const Tensor& pads = call.input(kPads);
   const int64_t count = pads.count() / 2;
@@ -112,9 +109,6 @@ void tile_shapes(Inference& node) {
 }
 
 void run_tile(const Call& call) {
-  if (call.output().count() == 0) {
-    return;
-  }
   std::vector<AxisMap> maps;
   for (int axis = 0; axis < call.output().rank(); ++axis) {
     maps.push_back(padded_axis(PadMode::kWrap, call.input(0).shape()[axis], 0, 0,

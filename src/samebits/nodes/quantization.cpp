@@ -4,8 +4,8 @@
 #include "samebits/base/checked.h"
 #include "samebits/nodes/codes.h"
 #include "samebits/nodes/onnx_dtype.h"
+#include "samebits/nodes/rules.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -14,9 +14,6 @@ namespace {
 constexpr int64_t kChunk = 2048;
 
 int64_t block_size_of(const Node& node) { return node.attributes.integer("block_size", 0); }
-int axis_of(const Node& node, int rank) {
-  return normalize_axis(node.attributes.integer("axis", 1), rank);
-}
 
 CodeType code_type(DType dtype) {
   switch (dtype) {
@@ -61,7 +58,7 @@ void affine_shapes(Inference& node) {
   shape_of_first(node);
   Dims wanted{1};
   if (concrete(node.shape(1)) && product(node.shape(1)) != 1) {
-    const int axis = axis_of(node.node, node.rank(0));
+    const int axis = axis_of(node.node, node.rank(0), 1);
     const Dim& length = node.shape(0)[axis];
     wanted = {length};
     if (const int64_t block = block_size_of(node.node); block > 0) {
@@ -102,7 +99,7 @@ void for_each_affine_run(const Call& call,
   }
   Tensor zero = given.count() > 1 ? cast(pool, given, DType::kFloat32)
                                   : Tensor::filled(DType::kFloat32, scale.shape(), only_zero);
-  const int axis = axis_of(call.node, shape.rank());
+  const int axis = axis_of(call.node, shape.rank(), 1);
   Shape strides = Shape::filled(shape.rank(), 0);
   strides[axis] = 1;
   if (const int64_t block = block_size_of(call.node); block > 0) {
@@ -200,13 +197,11 @@ void run_samples(const Call& call) {
   const Tensor& x = call.input(0);
   const int64_t size = x.shape().count(1, x.rank());
   const auto scaling = static_cast<RowScaling>(call.node.attributes.integer("scaling"));
-  call.context.pool.for_ranges(x.shape()[0], size, [&](int64_t begin, int64_t end) {
-    for (int64_t sample = begin; sample < end; ++sample) {
-      write_parameters(
-          call, sample,
-          call.context.kernels.quantize_row(x.data<float>() + sample * size, size, scaling,
-                                            call.output().data<uint8_t>() + sample * size));
-    }
+  for_each_index(call.context.pool, x.shape()[0], size, [&](int64_t sample) {
+    write_parameters(
+        call, sample,
+        call.context.kernels.quantize_row(x.data<float>() + sample * size, size, scaling,
+                                          call.output().data<uint8_t>() + sample * size));
   });
 }
 
@@ -214,12 +209,10 @@ void run_samples(const Call& call) {
 
 void add_quantization_operators(OperatorTable& table) {
   const std::vector<DType> parameters{DType::kFloat32, DType::kUInt8};
-  table.add(
-      "QuantizeLinear", 2, 3, quantize_dtype, affine_shapes, run_quantize,
-      {.attributes = "axis block_size output_dtype", .is_quantized = true, .converts_input = true});
-  table.add(
-      "DequantizeLinear", 2, 3, dequantize_dtype, affine_shapes, run_dequantize,
-      {.attributes = "axis block_size output_dtype", .is_quantized = true, .converts_input = true});
+  const OperatorProperties affine{
+      .attributes = "axis block_size output_dtype", .is_quantized = true, .converts_input = true};
+  table.add("QuantizeLinear", 2, 3, quantize_dtype, affine_shapes, run_quantize, affine);
+  table.add("DequantizeLinear", 2, 3, dequantize_dtype, affine_shapes, run_dequantize, affine);
   table.add("DynamicQuantizeLinear", 1, 1, dynamic_dtype, dynamic_shapes, run_dynamic,
             {.max_outputs = 3, .further_dtypes = parameters, .is_quantized = true});
   // What the dynamic linear layer does to a row, for each index of the first axis.

@@ -2,9 +2,8 @@
 #include <cmath>
 
 #include "samebits/base/memory.h"
-#include "samebits/nodes/operator.h"
+#include "samebits/nodes/rules.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -28,9 +27,9 @@ DType reduce_dtype(const Inference& node) {
 }
 
 DType ordered_dtype(const Inference& node) {
-  with_type(node.input(0).dtype, [](auto) {});  // throws for a dtype that is only stored
+  const DType dtype = computable_dtype(node);
   node.expect(1, {DType::kInt64});
-  return node.input(0).dtype;
+  return dtype;
 }
 
 void set_reduced_shape(Inference& node, const std::array<bool, kMaxRank>& reduced) {
@@ -83,17 +82,6 @@ T reduce_row(const Kernels& kernels, Reduction reduction, const T* row, int64_t 
   return static_cast<T>(total) / (reduction == Reduction::kMean ? static_cast<T>(divisor) : 1);
 }
 
-template <typename T>
-void reduce_rows(const Call& call, Reduction reduction, const Tensor& rows) {
-  const int64_t length = rows.count() / call.output().count();
-  call.context.pool.for_ranges(call.output().count(), length, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      call.output().data<T>()[row] =
-          reduce_row(call.context.kernels, reduction, rows.data<T>() + row * length, length);
-    }
-  });
-}
-
 // The input with its reduced axes last, so that each output has one contiguous row.
 Tensor reduced_axes_last(const Call& call) {
   const Tensor& input = call.input(0);
@@ -118,19 +106,22 @@ Tensor reduced_axes_last(const Call& call) {
 
 template <Reduction Kind>
 void run_reduce(const Call& call) {
-  if (call.output().count() == 0) {
-    return;
-  }
   const Tensor rows = reduced_axes_last(call);
   if (rows.dtype() == DType::kBool && rows.count() == 0) {
     std::fill_n(call.output().data<uint8_t>(), call.output().count(), Kind == Reduction::kMin);
     return;
   }
-  with_type(rows.dtype(), [&]<typename T>(T) { reduce_rows<T>(call, Kind, rows); });
+  const int64_t length = rows.count() / call.output().count();
+  with_type(rows.dtype(), [&]<typename T>(T) {
+    for_each_index(call.context.pool, call.output().count(), length, [&](int64_t row) {
+      call.output().data<T>()[row] =
+          reduce_row(call.context.kernels, Kind, rows.data<T>() + row * length, length);
+    });
+  });
 }
 
 DType position_dtype(const Inference& node) {
-  ordered_dtype(node);
+  computable_dtype(node);
   return DType::kInt64;
 }
 
@@ -155,21 +146,17 @@ int64_t position_of_best(const T* line, int64_t length, int64_t step, bool prefe
 template <typename Beats>
 void run_position(const Call& call) {
   const Tensor& input = call.input(0);
-  const int axis = normalize_axis(call.node.attributes.integer("axis", 0), input.rank());
+  const int axis = axis_of(call.node, input.rank(), 0);
   const bool prefers_last = call.node.attributes.integer("select_last_index", 0) != 0;
-  const int64_t length = input.shape()[axis];
-  const int64_t inner = input.shape().count(axis + 1, input.rank());
-  if (length == 0 && call.output().count() > 0) {
+  const Lines lines(input.shape(), axis);
+  if (lines.length == 0) {
     throw ValueError("axis ", axis, " of ", input.shape(),
                      " is empty, so no position can be chosen");
   }
   with_type(input.dtype(), [&]<typename T>(T) {
-    call.context.pool.for_ranges(call.output().count(), length, [&](int64_t begin, int64_t end) {
-      for (int64_t line = begin; line < end; ++line) {
-        call.output().data<int64_t>()[line] =
-            position_of_best<Beats>(input.data<T>() + line / inner * length * inner + line % inner,
-                                    length, inner, prefers_last);
-      }
+    for_each_index(call.context.pool, call.output().count(), lines.length, [&](int64_t line) {
+      call.output().data<int64_t>()[line] = position_of_best<Beats>(
+          input.data<T>() + lines.start_of(line), lines.length, lines.step, prefers_last);
     });
   });
 }
@@ -188,16 +175,14 @@ void cumsum_shapes(Inference& node) {
 void run_cumsum(const Call& call) {
   const Tensor& input = call.input(0);
   const int axis = normalize_axis(call.input(1).integer_at(0), input.rank());
-  const int64_t length = input.shape()[axis];
-  const int64_t inner = input.shape().count(axis + 1, input.rank());
+  const Lines lines(input.shape(), axis);
   const bool exclusive = call.node.attributes.integer("exclusive", 0) != 0;
   const bool reverse = call.node.attributes.integer("reverse", 0) != 0;
   with_type(input.dtype(), [&]<typename T>(T) {
-    for (int64_t line = 0; line * length < input.count(); ++line) {
+    for (int64_t line = 0; line * lines.length < input.count(); ++line) {
       Accumulator<T> total = 0;
-      for (int64_t i = 0; i < length; ++i) {
-        const int64_t at =
-            (line / inner * length + (reverse ? length - 1 - i : i)) * inner + line % inner;
+      for (int64_t i = 0; i < lines.length; ++i) {
+        const int64_t at = lines.start_of(line) + (reverse ? lines.length - 1 - i : i) * lines.step;
         const Accumulator<T> before = std::exchange(total, total + input.data<T>()[at]);
         call.output().data<T>()[at] = static_cast<T>(exclusive ? before : total);
       }
@@ -208,22 +193,16 @@ void run_cumsum(const Call& call) {
 }  // namespace
 
 void add_reduction_operators(OperatorTable& table) {
-  constexpr std::string_view kAttributes = "keepdims noop_with_empty_axes";
-  constexpr std::string_view kPositionAttributes = "axis keepdims select_last_index";
-  table.add("ReduceSum", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kSum>,
-            {.attributes = kAttributes});
-  table.add("ReduceMean", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kMean>,
-            {.attributes = kAttributes});
-  table.add("ReduceMax", 1, 2, ordered_dtype, reduce_shapes, run_reduce<Reduction::kMax>,
-            {.attributes = kAttributes});
-  table.add("ReduceMin", 1, 2, ordered_dtype, reduce_shapes, run_reduce<Reduction::kMin>,
-            {.attributes = kAttributes});
+  const OperatorProperties reduce{.attributes = "keepdims noop_with_empty_axes"};
+  const OperatorProperties arg{.attributes = "axis keepdims select_last_index"};
+  table.add("ReduceSum", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kSum>, reduce);
+  table.add("ReduceMean", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kMean>, reduce);
+  table.add("ReduceMax", 1, 2, ordered_dtype, reduce_shapes, run_reduce<Reduction::kMax>, reduce);
+  table.add("ReduceMin", 1, 2, ordered_dtype, reduce_shapes, run_reduce<Reduction::kMin>, reduce);
   table.add("ReduceProd", 1, 2, reduce_dtype, reduce_shapes, run_reduce<Reduction::kProduct>,
-            {.attributes = kAttributes});
-  table.add("ArgMax", 1, 1, position_dtype, position_shapes, run_position<std::greater<>>,
-            {.attributes = kPositionAttributes});
-  table.add("ArgMin", 1, 1, position_dtype, position_shapes, run_position<std::less<>>,
-            {.attributes = kPositionAttributes});
+            reduce);
+  table.add("ArgMax", 1, 1, position_dtype, position_shapes, run_position<std::greater<>>, arg);
+  table.add("ArgMin", 1, 1, position_dtype, position_shapes, run_position<std::less<>>, arg);
   table.add("CumSum", 2, 2, cumsum_dtype, cumsum_shapes, run_cumsum,
             {.attributes = "exclusive reverse"});
 }

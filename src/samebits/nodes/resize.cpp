@@ -1,8 +1,7 @@
 // Resize: works out where each output position lies in the input, then copies or interpolates.
 #include <cmath>
 
-#include "samebits/nodes/choice.h"
-#include "samebits/nodes/operator.h"
+#include "samebits/nodes/rules.h"
 #include "samebits/ops/cast.h"
 #include "samebits/ops/media/interpolate.h"
 #include "samebits/ops/media/remap.h"
@@ -295,9 +294,6 @@ void interpolate_any(const Call& call, Mode mode, std::span<const AxisSampling> 
 }
 
 void run_resize(const Call& call) {
-  if (call.output().count() == 0) {
-    return;
-  }
   if (call.input(kData).count() == 0) {
     throw ValueError("the empty tensor of shape ", call.input(kData).shape(),
                      " cannot be resized to ", call.output().shape());

@@ -3,9 +3,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "samebits/nodes/choice.h"
 #include "samebits/nodes/gather.h"
-#include "samebits/nodes/operator.h"
+#include "samebits/nodes/rules.h"
 
 namespace samebits {
 
@@ -18,8 +17,7 @@ Scattering reduction_of(const Node& node) {
 }
 
 DType scatter_dtype(const Inference& node) {
-  const DType dtype = node.input(0).dtype;
-  with_type(dtype, [](auto) {});  // throws for a dtype that is only stored
+  const DType dtype = computable_dtype(node);
   node.expect(1, {DType::kInt64, DType::kInt32});
   node.expect(2, {dtype});
   reduction_of(node.node);
@@ -79,7 +77,7 @@ void scatter(const Call& call, int64_t pieces, FunctionRef<int64_t(int64_t)> pla
 
 void run_scatter_elements(const Call& call) {
   const Shape& shape = call.output().shape();
-  const int axis = normalize_axis(call.node.attributes.integer("axis", 0), shape.rank());
+  const int axis = axis_of(call.node, shape.rank(), 0);
   scatter(call, call.input(1).count(),
           [&](int64_t i) { return element_at(shape, call.input(1), axis, i); });
 }
@@ -103,7 +101,7 @@ std::vector<int64_t> nonzero_places(const Tensor& x) {
 }
 
 DType nonzero_dtype(const Inference& node) {
-  with_type(node.input(0).dtype, [](auto) {});  // throws for a dtype that is only stored
+  computable_dtype(node);
   return DType::kInt64;
 }
 
@@ -126,13 +124,13 @@ void run_nonzero(const Call& call) {
 }
 
 DType top_k_dtype(const Inference& node) {
-  nonzero_dtype(node);
+  computable_dtype(node);
   node.expect(1, {DType::kInt64});
   return node.input(0).dtype;
 }
 
 void top_k_shapes(Inference& node) {
-  const int axis = normalize_axis(node.node.attributes.integer("axis", -1), node.rank(0));
+  const int axis = axis_of(node.node, node.rank(0), -1);
   const Dims count = node.elements(1).value_or(unknown_dims(1));
   const Dim& size = node.shape(0)[axis];
   if (count.size() != 1 ||
@@ -148,33 +146,31 @@ void top_k_shapes(Inference& node) {
 template <typename T>
 void top_k(const Call& call) {
   const Shape& shape = call.input(0).shape();
-  const int axis = normalize_axis(call.node.attributes.integer("axis", -1), shape.rank());
+  const int axis = axis_of(call.node, shape.rank(), -1);
   const bool largest = call.node.attributes.integer("largest", 1) != 0;
-  const int64_t size = shape[axis];
-  const int64_t kept = call.output().shape()[axis];
-  const int64_t inner = shape.count(axis + 1, shape.rank());
+  const Lines lines(shape, axis);
+  const Lines kept(call.output().shape(), axis);
   const auto is_less = [](T a, T b) { return a < b || (std::isnan(b) && !std::isnan(a)); };
-  call.context.pool.for_ranges(
-      kept == 0 ? 0 : call.output().count() / kept, size, [&](int64_t begin, int64_t end) {
-        std::vector<int64_t> order(size);
-        for (int64_t line = begin; line < end; ++line) {
-          const T* from = call.input(0).data<T>() + line / inner * size * inner + line % inner;
-          std::iota(order.begin(), order.end(), 0);
-          std::partial_sort(
-              order.begin(), order.begin() + kept, order.end(), [&](int64_t a, int64_t b) {
-                const bool rises = is_less(from[a * inner], from[b * inner]);
-                return rises || is_less(from[b * inner], from[a * inner]) ? rises != largest
-                                                                          : a < b;
-              });
-          for (int64_t rank = 0; rank < kept; ++rank) {
-            const int64_t to = (line / inner * kept + rank) * inner + line % inner;
-            call.output().data<T>()[to] = from[order[rank] * inner];
-            if (call.outputs.size() > 1) {
-              call.outputs[1]->data<int64_t>()[to] = order[rank];
-            }
-          }
+  const int64_t count = call.output().count() / kept.length;
+  call.context.pool.for_ranges(count, lines.length, [&](int64_t begin, int64_t end) {
+    std::vector<int64_t> order(lines.length);
+    for (int64_t line = begin; line < end; ++line) {
+      const T* from = call.input(0).data<T>() + lines.start_of(line);
+      const auto comes_first = [from, is_less, largest, step = lines.step](int64_t a, int64_t b) {
+        const bool rises = is_less(from[a * step], from[b * step]);
+        return rises || is_less(from[b * step], from[a * step]) ? rises != largest : a < b;
+      };
+      std::iota(order.begin(), order.end(), 0);
+      std::partial_sort(order.begin(), order.begin() + kept.length, order.end(), comes_first);
+      for (int64_t rank = 0; rank < kept.length; ++rank) {
+        const int64_t to = kept.start_of(line) + rank * kept.step;
+        call.output().data<T>()[to] = from[order[rank] * lines.step];
+        if (call.outputs.size() > 1) {
+          call.outputs[1]->data<int64_t>()[to] = order[rank];
         }
-      });
+      }
+    }
+  });
 }
 
 void run_top_k(const Call& call) {

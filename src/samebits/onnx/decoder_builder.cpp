@@ -10,6 +10,7 @@
 #include "samebits/files/file.h"
 #include "samebits/files/safetensors.h"
 #include "samebits/onnx/lift.h"
+#include "samebits/onnx/model.h"
 #include "samebits/onnx/onnx.h"
 #include "samebits/ops/cast.h"
 #include "samebits/ops/strided.h"
@@ -17,6 +18,14 @@
 namespace samebits {
 
 namespace {
+
+ValueId integer_scalar(GraphBuilder& graph, int64_t value) {
+  return graph.constant(Tensor::filled(DType::kInt64, {}, value));
+}
+
+ValueId size_of_axis(GraphBuilder& graph, ValueId x, int64_t axis) {
+  return graph.emit("Shape", {x}, {{"start", axis}, {"end", axis + 1}});
+}
 
 constexpr int64_t kMostHeads = 1 << 16;
 
@@ -161,8 +170,10 @@ class DecoderBuilder : GraphBuilder {
       return named(module, "LayerNormalization",
                    {x, vector(module + ".weight"), vector(module + ".bias")}, attributes);
     }
-    return lift_rms_norm(
-        *this, {{"RMSNormalization", module, {x, vector(module + ".weight")}, {}, attributes}});
+    return lift(*this,
+                {{"RMSNormalization", module, {x, vector(module + ".weight")}, {}, attributes},
+                 onnx::kNewestOpset,
+                 1})[0];
   }
 
   ValueId activated(ValueId x) {

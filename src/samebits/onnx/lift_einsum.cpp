@@ -2,9 +2,9 @@
 // then a linear layer like any other, and is quantized and fused as one.
 #include <algorithm>
 
-#include "samebits/onnx/lift.h"
+#include "samebits/onnx/lift_formula.h"
 
-namespace samebits {
+namespace samebits::lifts {
 
 namespace {
 
@@ -15,7 +15,7 @@ static_assert(kEllipsisLabels.size() == kMaxRank);
 
 // A tensor, with a label for each of its axes.
 struct Term {
-  ValueId value;
+  Expr value;
   std::string labels;
 };
 
@@ -52,9 +52,9 @@ std::string expand(std::string text, std::string_view spread) {
   return ellipsis == std::string::npos ? text : text.insert(ellipsis, spread);
 }
 
-Term parse_term(const GraphBuilder& graph, ValueId value, const std::string& text) {
+Term parse_term(Expr value, const std::string& text) {
   const size_t letters = expand(text, "").size();
-  const int rank = graph.rank(value);
+  const int rank = value.rank();
   if (letters == text.size() && rank < 0) {
     return {value, text};
   }
@@ -66,15 +66,15 @@ Term parse_term(const GraphBuilder& graph, ValueId value, const std::string& tex
   return {value, expand(text, kEllipsisLabels.substr(kMaxRank - spread))};
 }
 
-std::vector<Term> parse_inputs(const GraphBuilder& graph, const Node& node, std::string_view text) {
+std::vector<Term> parse_inputs(const Source& node, std::string_view text) {
   if (std::count(text.begin(), text.end(), ',') + 1 != std::ssize(node.inputs) ||
       std::count(node.inputs.begin(), node.inputs.end(), kNoValue) > 0) {
     throw ValueError("there must be a term for each of the ", node.inputs.size(), " inputs");
   }
   std::vector<Term> terms;
-  for (const ValueId input : node.inputs) {
+  for (const Expr input : exprs_of(*node.graph, node.inputs)) {
     const size_t comma = std::min(text.find(','), text.size());
-    terms.push_back(parse_term(graph, input, std::string(text.substr(0, comma))));
+    terms.push_back(parse_term(input, std::string(text.substr(0, comma))));
     text.remove_prefix(std::min(comma + 1, text.size()));
   }
   return terms;
@@ -107,33 +107,39 @@ std::string output_labels(const std::string& equation, size_t arrow, std::string
   return labels;
 }
 
-ValueId arranged(GraphBuilder& graph, const Term& term, std::string_view labels) {
-  return labels == term.labels
-             ? term.value
-             : graph.emit("Transpose", {term.value}, {{"perm", axes_of(term, labels)}});
+Expr arranged(const Term& term, std::string_view labels) {
+  return labels == term.labels ? term.value : transposed(term.value, axes_of(term, labels));
 }
 
 // Sums over the axes that are not `needed`.
-Term keep_only(GraphBuilder& graph, const Term& term, std::string_view needed) {
+Term keep_only(const Term& term, std::string_view needed) {
   const Ints axes = axes_of(term, filter(term.labels, needed, false));
   if (axes.empty()) {
     return term;
   }
-  return {graph.emit("ReduceSum", {term.value, graph.integers(axes)}, {{"keepdims", int64_t{0}}}),
-          filter(term.labels, needed)};
+  return {emit("ReduceSum", {term.value, axes}, {{"keepdims", 0}}), filter(term.labels, needed)};
 }
 
-std::vector<ValueId> sizes_of(GraphBuilder& graph, const Term& term, std::string_view labels) {
-  std::vector<ValueId> sizes;
+Expr list_beside(const Term& term, const Ints& list) {
+  return {term.value.graph, term.value.graph->integers(list)};
+}
+
+Operands sizes_of(const Term& term, std::string_view labels) {
+  Operands sizes;
   for (const int64_t axis : axes_of(term, labels)) {
-    sizes.push_back(size_of_axis(graph, term.value, axis));
+    sizes.emplace_back(size_of_axis(term.value, axis));
   }
   return sizes;
 }
 
+// The same sizes, as one list.
+Expr shape_of(const Term& term, std::string_view labels) {
+  return labels.empty() ? list_beside(term, {}) : join_lists(sizes_of(term, labels));
+}
+
 // Takes the diagonal of each pair of axes that share a label: merged into one axis, every (n + 1)th
 // element. The merging fails unless the two are equally long.
-Term without_repeats(GraphBuilder& graph, Term term) {
+Term without_repeats(Term term) {
   const std::string pair = "<>";
   for (const char label : std::string(term.labels)) {
     const size_t axis = term.labels.rfind(label);
@@ -143,93 +149,89 @@ Term without_repeats(GraphBuilder& graph, Term term) {
     term.labels[term.labels.find(label)] = pair[0];
     term.labels[axis] = pair[1];
     const std::string others = filter(term.labels, pair, false);
-    const ValueId size = size_of_axis(graph, term.value, static_cast<int64_t>(axis));
-    const ValueId area = graph.emit("Mul", {size, size});
-    const ValueId step = graph.emit("Add", {size, graph.integers({1})});
-    const ValueId kept = join_lists(graph, sizes_of(graph, term, others));
-    const ValueId merged = reshape_to(graph, arranged(graph, term, pair + others), {area, kept});
-    const ValueId first = graph.integers({0});
-    term = {graph.emit("Slice", {merged, first, area, first, step}), label + others};
+    const Expr size = size_of_axis(term.value, static_cast<int64_t>(axis));
+    const Expr area = size * size;
+    const Expr step = size + Ints{1};
+    const Expr kept = shape_of(term, others);
+    const Expr merged = reshape_to(arranged(term, pair + others), {area, kept});
+    const Expr first = list_beside(term, {0});
+    term = {emit("Slice", {merged, first, area, first, step}), label + others};
   }
   return term;
 }
 
-ValueId element_count(GraphBuilder& graph, const Term& term, std::string_view labels) {
-  ValueId count = graph.integers({1});
-  for (const ValueId size : sizes_of(graph, term, labels)) {
-    count = graph.emit("Mul", {count, size});
+Expr element_count(const Term& term, std::string_view labels) {
+  Expr count = list_beside(term, {1});
+  for (const Operand& size : sizes_of(term, labels)) {
+    count = emit("Mul", {count, size});
   }
   return count;
 }
 
 // The term as [batch..., own, summed], with each of the last two groups merged into one axis.
-ValueId as_matrices(GraphBuilder& graph, const Term& term, const Term& other,
-                    const std::string& batch, const std::string& own, const std::string& summed) {
-  Term moved{arranged(graph, term, batch + own + summed), batch + own + summed};
-  moved.value =
-      graph.emit("Expand", {moved.value, join_lists(graph, sizes_of(graph, other, summed))});
-  std::vector<ValueId> sizes = sizes_of(graph, moved, batch);
-  sizes.push_back(element_count(graph, moved, own));
-  sizes.push_back(element_count(graph, moved, summed));
-  return reshape_to(graph, moved.value, sizes);
+Expr as_matrices(const Term& term, const Term& other, const std::string& batch,
+                 const std::string& own, const std::string& summed) {
+  Term moved{arranged(term, batch + own + summed), batch + own + summed};
+  moved.value = emit("Expand", {moved.value, shape_of(other, summed)});
+  Operands sizes = sizes_of(moved, batch);
+  sizes.emplace_back(element_count(moved, own));
+  sizes.emplace_back(element_count(moved, summed));
+  return reshape_to(moved.value, sizes);
 }
 
-Term matrix_product(GraphBuilder& graph, const Term& a, const Term& b, std::string_view needed) {
+Term matrix_product(const Term& a, const Term& b, std::string_view needed) {
   const std::string shared = filter(a.labels, b.labels);
   const std::string batch = filter(shared, needed);
   const std::string summed = filter(shared, needed, false);
   const std::string rows = filter(a.labels, shared, false);
   const std::string columns = filter(b.labels, shared, false);
-  const Term right{as_matrices(graph, b, a, batch, columns, summed), batch + "<>"};
-  const Term product{graph.emit("MatMul", {as_matrices(graph, a, b, batch, rows, summed),
-                                           arranged(graph, right, batch + "><")}),
-                     batch};
-  const ValueId shaped = reshape_to(graph, product.value,
-                                    {join_lists(graph, sizes_of(graph, product, batch)),
-                                     join_lists(graph, sizes_of(graph, a, rows)),
-                                     join_lists(graph, sizes_of(graph, b, columns))});
-  return {shaped, batch + rows + columns};
+  const Term right{as_matrices(b, a, batch, columns, summed), batch + "<>"};
+  const Term product{
+      emit("MatMul", {as_matrices(a, b, batch, rows, summed), arranged(right, batch + "><")}),
+      batch};
+  return {reshape_to(product.value,
+                     {shape_of(product, batch), shape_of(a, rows), shape_of(b, columns)}),
+          batch + rows + columns};
 }
 
 // Multiplies every pair of elements first, so it serves where nothing is summed, and for the dtypes
 // that MatMul does not take.
-Term broadcast_product(GraphBuilder& graph, const Term& a, const Term& b, std::string_view needed) {
-  Term product{kNoValue, a.labels + filter(b.labels, a.labels, false)};
+Term broadcast_product(const Term& a, const Term& b, std::string_view needed) {
+  Term product{{}, a.labels + filter(b.labels, a.labels, false)};
   const auto spread = [&](const Term& term) {
-    const ValueId moved = arranged(graph, term, filter(product.labels, term.labels));
+    const Expr moved = arranged(term, filter(product.labels, term.labels));
     const Ints absent = axes_of(product, filter(product.labels, term.labels, false));
-    return absent.empty() ? moved : graph.emit("Unsqueeze", {moved, graph.integers(absent)});
+    return absent.empty() ? moved : unsqueezed(moved, absent);
   };
-  product.value = graph.emit("Mul", {spread(a), spread(b)});
-  return keep_only(graph, product, needed);
+  product.value = emit("Mul", {spread(a), spread(b)});
+  return keep_only(product, needed);
 }
 
-ValueId contract(GraphBuilder& graph, std::span<const Term> terms, const std::string& output) {
-  Term result = without_repeats(graph, terms.front());
+Expr contract(std::span<const Term> terms, const std::string& output) {
+  Term result = without_repeats(terms.front());
   for (size_t index = 1; index < terms.size(); ++index) {
     const std::string needed = output + labels_of(terms.subspan(index + 1));
-    const Term a = keep_only(graph, result, needed + terms[index].labels);
-    const Term b = keep_only(graph, without_repeats(graph, terms[index]), needed + a.labels);
+    const Term a = keep_only(result, needed + terms[index].labels);
+    const Term b = keep_only(without_repeats(terms[index]), needed + a.labels);
     const bool sums = !filter(a.labels, needed, false).empty();
-    result = sums && graph[a.value].dtype == DType::kFloat32
-                 ? matrix_product(graph, a, b, needed)
-                 : broadcast_product(graph, a, b, needed);
+    result = sums && a.value->dtype == DType::kFloat32 ? matrix_product(a, b, needed)
+                                                       : broadcast_product(a, b, needed);
   }
-  return arranged(graph, keep_only(graph, result, output), output);
+  return arranged(keep_only(result, output), output);
 }
 
 }  // namespace
 
-ValueId lift_einsum(GraphBuilder& graph, const SourceNode& node) {
+Expr lift_einsum(const Source& node) {
   std::string equation(node.attributes.text("equation", ""));
   std::erase(equation, ' ');
   try {
     const size_t arrow = equation.find("->");
-    const std::vector<Term> terms = parse_inputs(graph, node, equation.substr(0, arrow));
-    return contract(graph, terms, output_labels(equation, arrow, labels_of(terms)));
+    const std::vector<Term> terms = parse_inputs(node, equation.substr(0, arrow));
+    return contract(terms, output_labels(equation, arrow, labels_of(terms)));
   } catch (const ValueError& error) {
     throw ValueError("in ", node.label(), " with the equation '", equation, "', ", error.what());
   }
 }
 
-}  // namespace samebits
+}  // namespace samebits::lifts

@@ -1,5 +1,5 @@
 // What older opsets say differently from opset 21.
-#include "samebits/onnx/lift.h"
+#include "samebits/onnx/lift_formula.h"
 
 namespace samebits {
 
@@ -82,7 +82,7 @@ int64_t oldest_opset_of(std::string_view op) {
   return op == "Not" ? 1 : kOldestUsualOpset;
 }
 
-void upgrade_old_form(GraphBuilder& graph, SourceNode& node) {
+void lifts::upgrade_old_form(GraphBuilder& graph, SourceNode& node) {
   if (node.opset < oldest_opset_of(node.op)) {
     throw ValueError("it uses ", node.op, " in opset ", node.opset,
                      "; samebits reads that from opset ", oldest_opset_of(node.op),

@@ -1,171 +1,161 @@
-#include "samebits/onnx/lift_quantized.h"
+// Operators with quantized inputs and outputs, ONNX's and ONNX Runtime's, written out as
+// dequantize, the float operator and quantize. Passes fuse that one form back into integer
+// operators.
+#include <cstring>
 
 #include "samebits/base/checked.h"
 #include "samebits/nodes/convolution.h"
 #include "samebits/nodes/onnx_dtype.h"
 #include "samebits/nodes/tiled.h"
-#include "samebits/onnx/model.h"
+#include "samebits/onnx/lift_formula.h"
 
-namespace samebits {
+namespace samebits::lifts {
 
 namespace {
 
-// Codes, their scale and their zero point are consecutive inputs.
+// An operand's codes, scale and zero point are consecutive inputs.
 constexpr size_t kOperandInputs = 3;
 
-ValueId dequantized(GraphBuilder& graph, const SourceNode& node, size_t first, int64_t axis = 0) {
-  return graph.emit("DequantizeLinear",
-                    {node.input(first), node.input(first + 1), node.input(first + 2)},
-                    {{"axis", axis}});
+Expr dequantized(const Source& node, size_t first, int64_t axis = 0) {
+  return emit("DequantizeLinear", {node[first], node[first + 1], node[first + 2]},
+              {{"axis", axis}});
 }
 
 // Without a zero point, the result has the type of the input `like`.
-ValueId quantized(GraphBuilder& graph, const SourceNode& node, ValueId result, size_t scale,
-                  size_t like = 0) {
-  const ValueId zero_point = node.input(scale + 1);
-  const DType dtype = graph[zero_point != kNoValue ? zero_point : node.input(like)].dtype;
-  return graph.emit("QuantizeLinear", {result, node.input(scale), zero_point},
-                    {{"output_dtype", onnx_code(dtype)}});
+Expr quantized(const Source& node, Expr result, size_t scale, size_t like = 0) {
+  const Expr zero_point = node[scale + 1];
+  return emit("QuantizeLinear", {result, node[scale], zero_point},
+              {{"output_dtype", onnx_code((zero_point ? zero_point : node[like])->dtype)}});
 }
 
 // An int32 bias is in units of the product of the two operands' scales.
-ValueId dequantized_bias(GraphBuilder& graph, const SourceNode& node, size_t bias) {
-  if (node.input(bias) == kNoValue) {
-    return kNoValue;
-  }
-  const ValueId unit = graph.emit("Mul", {node.input(1), node.input(kOperandInputs + 1)});
-  return graph.emit("DequantizeLinear", {node.input(bias), unit}, {{"axis", int64_t{-1}}});
+Expr dequantized_bias(const Source& node, Expr bias) {
+  return bias ? emit("DequantizeLinear", {bias, node[1] * node[kOperandInputs + 1]}, {{"axis", -1}})
+              : bias;
 }
 
-ValueId as_float_operator(GraphBuilder& graph, SourceNode node, std::string op,
-                          std::vector<ValueId> inputs) {
-  node.op = std::move(op);
-  node.inputs = std::move(inputs);
-  node.opset = node.attributes.integer("opset", onnx::kWrittenOpset);
-  return lift(graph, std::move(node)).front();
+Expr as_standard(const Source& node, std::string op, const Exprs& inputs) {
+  return node.lift_as(std::move(op), inputs, node.attributes, node.output_count,
+                      node.attributes.integer("opset", onnx::kWrittenOpset))[0];
 }
 
-std::string float_name(const SourceNode& node) {
-  constexpr std::string_view kPrefix = "com.microsoft.QLinear";
-  return node.op.substr(kPrefix.size());
+// X, for com.microsoft.QLinearX.
+std::string float_name(const Source& node) {
+  return node.op.substr(node.op.find("QLinear") + std::strlen("QLinear"));
 }
 
-ValueId reordered(GraphBuilder& graph, const SourceNode& node, ValueId x, Shape (*order_for)(int)) {
-  if (node.attributes.integer("channels_last", 0) == 0) {
-    return x;
-  }
-  if (graph.rank(x) < 3) {
-    throw ValueError("in ", node.label(),
-                     ", channels_last needs an input that is known to have 3 or more axes");
-  }
-  const Shape order = order_for(graph.rank(x));
-  return graph.emit("Transpose", {x}, {{"perm", Ints(order.begin(), order.end())}});
+Expr lift_qlinear_conv(const Source& node) {
+  const Exprs operands{dequantized(node, 0), dequantized(node, kOperandInputs),
+                       dequantized_bias(node, node[8])};
+  return quantized(node, as_standard(node, "Conv", operands), 2 * kOperandInputs);
 }
 
-}  // namespace
-
-ValueId lift_qlinear_conv(GraphBuilder& graph, const SourceNode& node) {
-  const ValueId result =
-      as_float_operator(graph, node, "Conv",
-                        {dequantized(graph, node, 0), dequantized(graph, node, kOperandInputs),
-                         dequantized_bias(graph, node, 8)});
-  return quantized(graph, node, result, 2 * kOperandInputs);
+Expr lift_qlinear_matmul(const Source& node) {
+  const Expr y = emit("MatMul", {dequantized(node, 0, -2), dequantized(node, kOperandInputs, -1)});
+  return quantized(node, y, 2 * kOperandInputs);
 }
 
-ValueId lift_qlinear_matmul(GraphBuilder& graph, const SourceNode& node) {
-  const ValueId result = graph.emit(
-      "MatMul", {dequantized(graph, node, 0, -2), dequantized(graph, node, kOperandInputs, -1)});
-  return quantized(graph, node, result, 2 * kOperandInputs);
-}
-
-ValueId lift_qgemm(GraphBuilder& graph, const SourceNode& node) {
+Expr lift_qgemm(const Source& node) {
   constexpr size_t kBias = 2 * kOperandInputs;
-  SourceNode gemm = node;
+  Source gemm = node;
   gemm.attributes["beta"] = node.attributes.real("alpha", 1);
-  const int64_t output_axis = node.attributes.integer("transB", 0) != 0 ? 0 : 1;
-  const ValueId result = as_float_operator(
-      graph, gemm, "Gemm",
-      {dequantized(graph, node, 0), dequantized(graph, node, kOperandInputs, output_axis),
-       dequantized_bias(graph, node, kBias)});
-  return node.input(kBias + 1) == kNoValue ? result : quantized(graph, node, result, kBias + 1);
+  const Expr a = dequantized(node, 0);
+  const Expr b = dequantized(node, kOperandInputs, node.flag("transB") ? 0 : 1);
+  const Expr y = as_standard(gemm, "Gemm", {a, b, dequantized_bias(node, node[kBias])});
+  return node[kBias + 1] ? quantized(node, y, kBias + 1) : y;
 }
 
-ValueId lift_qlinear_concat(GraphBuilder& graph, const SourceNode& node) {
-  std::vector<ValueId> parts;
+Expr lift_qlinear_concat(const Source& node) {
+  Exprs parts;
   for (size_t first = 2; first < node.inputs.size(); first += kOperandInputs) {
-    parts.push_back(dequantized(graph, node, first));
+    parts.push_back(dequantized(node, first));
   }
-  return quantized(graph, node, as_float_operator(graph, node, "Concat", parts), 0, 2);
+  return quantized(node, as_standard(node, "Concat", parts), 0, 2);
 }
 
-ValueId lift_qlinear_unary(GraphBuilder& graph, const SourceNode& node) {
-  const ValueId x = reordered(graph, node, dequantized(graph, node, 0), channels_first_order);
-  const ValueId result =
-      quantized(graph, node, as_float_operator(graph, node, float_name(node), {x}), kOperandInputs);
-  return reordered(graph, node, result, channels_last_order);
+Expr lift_qlinear_unary(const Source& node) {
+  const auto reordered = [&](Expr x, Shape (*order_for)(int)) {
+    if (!node.flag("channels_last")) {
+      return x;
+    }
+    node.require(x.rank() >= 3,
+                 "channels_last needs an input that is known to have 3 or more axes");
+    const Shape order = order_for(x.rank());
+    return transposed(x, Ints(order.begin(), order.end()));
+  };
+  const Expr y =
+      as_standard(node, float_name(node), {reordered(dequantized(node, 0), channels_first_order)});
+  return reordered(quantized(node, y, kOperandInputs), channels_last_order);
 }
 
-ValueId lift_qlinear_binary(GraphBuilder& graph, const SourceNode& node) {
-  const ValueId result = graph.emit(
-      float_name(node), {dequantized(graph, node, 0), dequantized(graph, node, kOperandInputs)});
-  return quantized(graph, node, result, 2 * kOperandInputs);
+Expr lift_qlinear_binary(const Source& node) {
+  const Expr y = emit(float_name(node), {dequantized(node, 0), dequantized(node, kOperandInputs)});
+  return quantized(node, y, 2 * kOperandInputs);
 }
 
-ValueId lift_matmul_nbits(GraphBuilder& graph, const SourceNode& node) {
+Expr lift_matmul_nbits(const Source& node) {
   enum Input : uint8_t { kX, kCodes, kScales, kZeroPoints, kGroupIndices, kBias };
   constexpr int64_t kInt8Activations = 4;
   const int64_t depth = node.attributes.integer("K");
   const int64_t rows = node.attributes.integer("N");
   const int64_t block = node.attributes.integer("block_size");
   const int64_t bits = node.attributes.integer("bits", 4);
-  const ValueId zeros = node.input(kZeroPoints);
-  if ((bits != 4 && bits != 8) || depth < 1 || rows < 1 || block < 2 || block % 2 != 0 ||
-      node.input(kGroupIndices) != kNoValue ||
-      (zeros != kNoValue && graph[zeros].dtype != DType::kUInt8)) {
-    throw ValueError("in ", node.label(),
-                     ", bits must be 4 or 8, block_size even, zero points uint8, and g_idx absent");
-  }
+  const Expr zeros = node[kZeroPoints];
+  node.require((bits == 4 || bits == 8) && depth >= 1 && rows >= 1 && block >= 2 &&
+                   block % 2 == 0 && !node[kGroupIndices] &&
+                   (!zeros || zeros->dtype == DType::kUInt8),
+               "bits must be 4 or 8, block_size even, zero points uint8, and g_idx absent");
   const int64_t blocks = ceil_div(depth, block);
-  const auto matrix = [&](ValueId bytes, int64_t columns) {
-    return bits == 4 ? emit_unpack(graph, bytes, integer_format(bits, false), {rows, columns})
-                     : graph.emit("Reshape", {bytes, graph.integers({rows, columns})});
+  const auto matrix = [&](Expr bytes, int64_t columns) {
+    return bits == 4 ? Expr{node.graph, emit_unpack(*node.graph, bytes.id,
+                                                    integer_format(bits, false), {rows, columns})}
+                     : reshaped(bytes, {rows, columns});
   };
-  ValueId zero_points = kNoValue;
-  if (zeros == kNoValue) {
-    const Tensor middle = Tensor::filled(DType::kUInt8, {1}, static_cast<uint8_t>(1 << (bits - 1)));
-    zero_points =
-        graph.emit("ConstantOfShape", {graph.integers({rows, blocks})}, {{"value", middle}});
-  } else {  // each row's are padded to a whole byte
-    zero_points =
-        graph.emit("Slice", {matrix(zeros, round_up(blocks, 8 / bits)), graph.integers({0}),
-                             graph.integers({blocks}), graph.integers({1})});
-  }
-  const ValueId scales = graph.emit(
-      "Reshape",
-      {cast_to(graph, node.input(kScales), DType::kFloat32), graph.integers({rows, blocks})});
-  const ValueId weight =
-      graph.emit("DequantizeLinear",
-                 {matrix(node.input(kCodes), checked_mul(blocks, block)), scales, zero_points},
-                 {{"block_size", block}});
-  ValueId x = cast_to(graph, node.input(kX), DType::kFloat32);
+  // Each row's zero points are padded to a whole byte. Without any, they are the middle code.
+  const Tensor middle = Tensor::filled(DType::kUInt8, {1}, static_cast<uint8_t>(1 << (bits - 1)));
+  const Expr zero_points = zeros ? sliced(matrix(zeros, round_up(blocks, 8 / bits)), 0, blocks, 1)
+                                 : filled(node.constant(Ints{rows, blocks}), middle);
+  const Expr scales = reshaped(cast_to(node[kScales], DType::kFloat32), {rows, blocks});
+  const Expr codes = matrix(node[kCodes], checked_mul(blocks, block));
+  const Expr weight =
+      emit("DequantizeLinear", {codes, scales, zero_points}, {{"block_size", block}});
+  Expr x = cast_to(node[kX], DType::kFloat32);
   if (depth % block != 0) {
-    x = graph.emit("Pad",
-                   {x, graph.integers({0, block - depth % block}), kNoValue, graph.integers({-1})});
+    x = emit("Pad", {x, Ints{0, block - depth % block}, Expr(), Ints{-1}});
   }
   if (node.attributes.integer("accuracy_level", 0) == kInt8Activations) {
     const int64_t tile_size = bits == 4 && block % kInt4Group == 0 ? kInt4Group : block;
-    x = graph.emit("RoundTiles", {x, graph.integers({tile_size})},
-                   {{"scaling", static_cast<int64_t>(RowScaling::kSymmetric)}});
+    x = emit("RoundTiles", {x, Ints{tile_size}},
+             {{"scaling", static_cast<int64_t>(RowScaling::kSymmetric)}});
   }
-  ValueId y = graph.emit("MatMul", {x, graph.emit("Transpose", {weight})});
-  if (node.input(kBias) != kNoValue) {
-    y = graph.emit("Add", {y, cast_to(graph, node.input(kBias), DType::kFloat32)});
-  }
-  return cast_to(graph, y, graph[node.input(kX)].dtype);
+  const Expr y = emit("MatMul", {x, emit("Transpose", {weight})});
+  return cast_to(node[kBias] ? y + cast_to(node[kBias], DType::kFloat32) : y, node[kX]->dtype);
 }
 
-ValueId lift_as_standard(GraphBuilder& graph, const SourceNode& node) {
-  return as_float_operator(graph, node, node.op.substr(node.op.rfind('.') + 1), node.inputs);
+// com.microsoft.X is the standard X.
+Expr lift_as_standard(const Source& node) {
+  return as_standard(node, node.op.substr(node.op.rfind('.') + 1),
+                     exprs_of(*node.graph, node.inputs));
 }
 
-}  // namespace samebits
+}  // namespace
+
+std::vector<Lift> quantized_lifts() {
+  return {
+      {"QLinearConv", 8, lift_qlinear_conv},
+      {"QLinearMatMul", 8, lift_qlinear_matmul},
+      {"com.microsoft.DequantizeLinear", 2, lift_as_standard},
+      {"com.microsoft.MatMulNBits", 3, lift_matmul_nbits},
+      {"com.microsoft.QGemm", 2, lift_qgemm},
+      {"com.microsoft.QLinearAdd", 2, lift_qlinear_binary},
+      {"com.microsoft.QLinearAveragePool", 2, lift_qlinear_unary},
+      {"com.microsoft.QLinearConcat", 3, lift_qlinear_concat},
+      {"com.microsoft.QLinearGlobalAveragePool", 2, lift_qlinear_unary},
+      {"com.microsoft.QLinearMul", 2, lift_qlinear_binary},
+      {"com.microsoft.QLinearSigmoid", 2, lift_qlinear_unary},
+      {"com.microsoft.QLinearSoftmax", 2, lift_qlinear_unary},
+      {"com.microsoft.QuantizeLinear", 2, lift_as_standard},
+  };
+}
+
+}  // namespace samebits::lifts

@@ -2,275 +2,224 @@
 // are quantized and fused like any other, and the input's product is taken for all steps at once.
 #include <sstream>
 
-#include "samebits/nodes/choice.h"
 #include "samebits/nodes/control_flow.h"
-#include "samebits/onnx/lift.h"
+#include "samebits/nodes/rules.h"
+#include "samebits/onnx/lift_formula.h"
 
-namespace samebits {
+namespace samebits::lifts {
 
 namespace {
 
-enum Input : uint8_t {
-  kSequence,
-  kWeights,
-  kRecurrence,
-  kBias,
-  kLengths,
-  kHidden,
-  kCell,
-  kPeepholes
-};
+enum Input : uint8_t { kX, kWeights, kRecurrence, kBias, kLengths, kHidden, kCell, kPeepholes };
 enum class Direction : uint8_t { kForward, kReverse, kBoth };
 
-struct Kind {
-  int64_t states;
-  std::vector<std::string> activations;
-};
-
-Kind kind_of(const Node& node) {
-  if (node.op == "LSTM") {
-    return {2, {"Sigmoid", "Tanh", "Tanh"}};
-  }
-  return node.op == "GRU" ? Kind{1, {"Sigmoid", "Tanh"}} : Kind{1, {"Tanh"}};
-}
-
-std::vector<std::string> activations_of(const Node& node, int64_t direction) {
-  std::vector<std::string> usual = kind_of(node).activations;
+// First the gates' activation, unless it is an RNN, which has no gates. An LSTM's last is its
+// cell's.
+std::vector<std::string> activations_of(const Source& node, int64_t direction) {
+  std::vector<std::string> usual(node.op == "LSTM" ? 3 : node.op == "GRU" ? 2 : 1, "Tanh");
+  usual[0] = node.op == "RNN" ? "Tanh" : "Sigmoid";
   std::istringstream words{std::string(node.attributes.text("activations", ""))};
   std::vector<std::string> named;
   for (std::string word; words >> word;) {
-    if (word != "Sigmoid" && word != "Tanh" && word != "Relu") {
-      throw ValueError("in ", node.label(), ", an activation is ", word,
-                       "; it must be Sigmoid, Tanh or Relu");
-    }
+    node.require(word == "Sigmoid" || word == "Tanh" || word == "Relu", "an activation is ", word,
+                 "; it must be Sigmoid, Tanh or Relu");
     named.push_back(word);
   }
-  const int64_t first = direction * std::ssize(usual);
-  if (!named.empty() && std::ssize(named) < first + std::ssize(usual)) {
-    throw ValueError("in ", node.label(), ", each direction needs ", usual.size(), " activations");
-  }
-  std::copy_n(named.begin() + (named.empty() ? 0 : first), named.empty() ? 0 : usual.size(),
-              usual.begin());
-  return usual;
+  const int64_t count = std::ssize(usual);
+  node.require(named.empty() || std::ssize(named) >= (direction + 1) * count,
+               "each direction needs ", count, " activations");
+  return named.empty() ? usual : std::vector(named.begin() + direction * count, named.end());
 }
 
-std::vector<ValueId> split(GraphBuilder& graph, ValueId x, int64_t parts) {
-  return graph.emit({"Split", "", {x}, {}, {{"axis", int64_t{-1}}, {"num_outputs", parts}}}, parts);
-}
-
-ValueId row_of(GraphBuilder& graph, ValueId x, int64_t index) {
-  return graph.emit("Gather", {x, integer_scalar(graph, index)});
-}
-
-ValueId permuted_to(GraphBuilder& graph, ValueId x, Ints order) {
-  return graph.emit("Transpose", {x}, {{"perm", std::move(order)}});
+// Equal parts of the last axis, which are all left out if x is.
+Exprs split(Expr x, int64_t parts) {
+  const Node node{"Split", "", {x.id}, {}, {{"axis", -1}, {"num_outputs", parts}}};
+  return x ? exprs_of(*x.graph, x.graph->emit(node, parts)) : Exprs(parts);
 }
 
 // One step of one direction: the body of its Loop.
 class Step {
  public:
-  Step(const GraphBuilder& outer, const SourceNode& node, int64_t direction)
-      : outer_(outer), node_(node), activations_(activations_of(node, direction)), graph_(*body_) {
+  Step(const Source& node, int64_t direction)
+      : node_(node), activations_(activations_of(node, direction)), graph_(*body_) {
     graph_.set_node_name(node.name);
   }
 
   // `projected` is the input's share of the gates, [steps, batch, gates * size], in running order.
   // `running` is bool [steps, batch, 1], if the sequences have lengths of their own.
-  Node make_loop(ValueId count, const std::vector<ValueId>& initial, ValueId projected,
-                 ValueId running, ValueId recurrence, ValueId bias, ValueId peepholes) {
-    loop_inputs_ = {count, kNoValue};
-    const ValueId time = add_body_input(*body_, ValueInfo::of_shape(DType::kInt64, {}), "time");
-    const ValueId condition =
-        add_body_input(*body_, ValueInfo::of_shape(DType::kBool, {}), "go_on");
-    std::vector<ValueId> before;
-    for (const ValueId state : initial) {
+  Node make_loop(Expr count, const Exprs& initial, Expr projected, Expr running, Expr recurrence,
+                 Expr bias, Expr peepholes) {
+    loop_inputs_ = {count.id, kNoValue};
+    const Expr time = add_input(ValueInfo::of_shape(DType::kInt64, {}), "time");
+    const Expr condition = add_input(ValueInfo::of_shape(DType::kBool, {}), "go_on");
+    Exprs before;
+    for (const Expr state : initial) {
       before.push_back(capture(state));
     }
-    const ValueId input = graph_.emit("Gather", {capture(projected), time});
+    const Expr input = emit("Gather", {capture(projected), time});
     recurrence_ = capture(recurrence);
     bias_ = capture(bias);
-    std::vector<ValueId> after =
-        node_.op == "LSTM"
-            ? lstm(input, before[0], before[1], capture(peepholes))
-            : std::vector{node_.op == "GRU"
-                              ? gru(input, before[0])
-                              : activate(0, graph_.emit("Add", {input, recur(before[0])}))};
+    Exprs after = node_.op == "LSTM"  ? lstm(input, before[0], before[1], capture(peepholes))
+                  : node_.op == "GRU" ? Exprs{gru(input, before[0])}
+                                      : Exprs{activate(0, input + recur(before[0]))};
     after.push_back(after.front());
-    if (running != kNoValue) {
-      before.push_back(graph_.scalar(0));
-      const ValueId runs = graph_.emit("Gather", {capture(running), time});
+    if (running) {
+      before.push_back({&graph_, graph_.scalar(0)});
+      const Expr runs = emit("Gather", {capture(running), time});
       for (size_t index = 0; index < after.size(); ++index) {
-        after[index] = graph_.emit("Where", {runs, after[index], before[index]});
+        after[index] = emit("Where", {runs, after[index], before[index]});
       }
     }
-    body_->outputs.push_back({"", condition, {}});
-    for (const ValueId value : after) {
-      body_->outputs.push_back({"", value, {}});
+    body_->outputs.push_back({"", condition.id, {}});
+    for (const Expr value : after) {
+      body_->outputs.push_back({"", value.id, {}});
     }
-    return {
-        "Loop", node_.name, loop_inputs_, {}, {{"carried", static_cast<int64_t>(initial.size())}},
-        {body_}};
+    return {"Loop", node_.name, loop_inputs_, {}, {{"carried", std::ssize(initial)}}, {body_}};
   }
 
  private:
-  ValueId capture(ValueId value) {
-    if (value == kNoValue) {
-      return value;
+  Expr add_input(const ValueInfo& info, const std::string& name) {
+    return {&graph_, add_body_input(*body_, info, name)};
+  }
+
+  // The body's value for one of the outer graph.
+  Expr capture(Expr outer) {
+    if (!outer) {
+      return {};
     }
-    loop_inputs_.push_back(value);
-    return add_body_input(*body_, sizes_.inward(outer_[value]), outer_[value].name);
+    loop_inputs_.push_back(outer.id);
+    return add_input(sizes_.inward((*outer.graph)[outer.id]), outer->name);
   }
 
-  ValueId activate(size_t which, ValueId x) {
-    if (const auto* limit = node_.attributes.find_as<float>("clip");
-        limit != nullptr && which < 2) {
-      x = graph_.emit("Min",
-                      {graph_.emit("Max", {x, graph_.scalar(-*limit)}), graph_.scalar(*limit)});
-    }
-    return graph_.emit(activations_[which], {x});
+  Expr activate(size_t which, Expr x) const {
+    const auto* limit = node_.attributes.find_as<float>("clip");
+    return emit(activations_[which],
+                {limit != nullptr && which < 2 ? clamped(x, -*limit, *limit) : x});
   }
 
-  ValueId recur(ValueId hidden) {
-    return add_if_given(graph_, graph_.emit("MatMul", {hidden, recurrence_}), bias_);
+  Expr recur(Expr hidden) const {
+    return add_if_given(emit("MatMul", {hidden, recurrence_}), bias_);
   }
-  ValueId times(ValueId a, ValueId b) { return graph_.emit("Mul", {a, b}); }
-  ValueId one_minus(ValueId x) { return graph_.emit("Sub", {graph_.scalar(1), x}); }
 
-  std::vector<ValueId> lstm(ValueId input, ValueId hidden, ValueId cell, ValueId peepholes) {
+  Exprs lstm(Expr input, Expr hidden, Expr cell, Expr peepholes) const {
     enum Gate : uint8_t { kIn, kOut, kForget, kCandidate };
-    const std::vector<ValueId> gates = split(graph_, graph_.emit("Add", {recur(hidden), input}), 4);
-    const auto open = [&](Gate gate, ValueId seen) {
-      const ValueId peep =
-          peepholes == kNoValue ? kNoValue : times(split(graph_, peepholes, 3)[gate], seen);
-      return activate(0, add_if_given(graph_, gates[gate], peep));
+    const Exprs gates = split(recur(hidden) + input, 4);
+    const auto open = [&](Gate gate, Expr seen) {
+      return activate(0, peepholes ? gates[gate] + split(peepholes, 3)[gate] * seen : gates[gate]);
     };
-    const ValueId in = open(kIn, cell);
-    const ValueId forget =
-        node_.attributes.integer("input_forget", 0) != 0 ? one_minus(in) : open(kForget, cell);
-    const ValueId next =
-        graph_.emit("Add", {times(forget, cell), times(in, activate(1, gates[kCandidate]))});
-    return {graph_.emit("Mul", {open(kOut, next), activate(2, next)}), next};
+    const Expr in = open(kIn, cell);
+    const Expr kept = (node_.flag("input_forget") ? 1.0F - in : open(kForget, cell)) * cell;
+    const Expr next = kept + in * activate(1, gates[kCandidate]);
+    const Expr out = open(kOut, next);
+    return {out * activate(2, next), next};
   }
 
-  ValueId gru(ValueId input, ValueId hidden) {
+  Expr gru(Expr input, Expr hidden) const {
     enum Gate : uint8_t { kUpdate, kReset, kCandidate };
-    const bool resets_last = node_.attributes.integer("linear_before_reset", 0) != 0;
-    const std::vector<ValueId> inputs = split(graph_, input, 3);
-    const std::vector<ValueId> together = split(graph_, recur(hidden), 3);
-    const auto share = [&](Gate gate, ValueId state) {
+    const bool resets_last = node_.flag("linear_before_reset");
+    const Exprs inputs = split(input, 3);
+    const Exprs together = split(recur(hidden), 3);
+    const auto share = [&](Gate gate, Expr state) {
       if (resets_last) {
         return together[gate];
       }
-      const ValueId product = graph_.emit("MatMul", {state, split(graph_, recurrence_, 3)[gate]});
-      return add_if_given(graph_, product,
-                          bias_ == kNoValue ? kNoValue : split(graph_, bias_, 3)[gate]);
+      const Expr product = emit("MatMul", {state, split(recurrence_, 3)[gate]});
+      return add_if_given(product, split(bias_, 3)[gate]);
     };
-    const ValueId update =
-        activate(0, graph_.emit("Add", {share(kUpdate, hidden), inputs[kUpdate]}));
-    const ValueId reset = activate(0, graph_.emit("Add", {share(kReset, hidden), inputs[kReset]}));
-    const ValueId past = resets_last ? times(reset, share(kCandidate, hidden))
-                                     : share(kCandidate, times(reset, hidden));
-    const ValueId candidate = activate(1, graph_.emit("Add", {past, inputs[kCandidate]}));
-    return graph_.emit("Add", {times(one_minus(update), candidate), times(update, hidden)});
+    const Expr update = activate(0, share(kUpdate, hidden) + inputs[kUpdate]);
+    const Expr reset = activate(0, share(kReset, hidden) + inputs[kReset]);
+    const Expr past =
+        resets_last ? reset * share(kCandidate, hidden) : share(kCandidate, reset * hidden);
+    const Expr candidate = activate(1, past + inputs[kCandidate]);
+    const Expr fresh = (1.0F - update) * candidate;
+    return fresh + update * hidden;
   }
 
-  const GraphBuilder& outer_;
-  const SourceNode& node_;
+  const Source& node_;
   std::vector<std::string> activations_;
   std::shared_ptr<Graph> body_ = std::make_shared<Graph>();
   GraphBuilder graph_;
   SizeNames sizes_;
   std::vector<ValueId> loop_inputs_;
-  ValueId recurrence_ = kNoValue;
-  ValueId bias_ = kNoValue;
+  Expr recurrence_;
+  Expr bias_;
 };
 
 // Returns the last states, and then the hidden state of each step. `node` has time before batch.
-std::vector<ValueId> run_direction(GraphBuilder& graph, const SourceNode& node, int64_t direction,
-                                   bool is_reversed) {
-  const auto own = [&](Input input) {
-    return node.input(input) == kNoValue ? kNoValue : row_of(graph, node.input(input), direction);
-  };
-  const auto in_order = [&](ValueId x) {
-    if (!is_reversed || x == kNoValue) {
+Exprs run_direction(const Source& node, int64_t direction, bool is_reversed) {
+  const auto own = [&](Input input) { return row_of(node[input], direction); };
+  const auto in_order = [&](Expr x) {
+    if (!is_reversed || !x) {
       return x;
     }
-    const ValueId back = graph.integers({-1});
-    const ValueId reversed =
-        graph.emit("Slice", {x, back, graph.integers({INT64_MIN}), graph.integers({0}), back});
-    return reshape_to(graph, reversed, {graph.emit("Shape", {x})});  // which keeps its sizes known
+    const Expr back = node.constant(Ints{-1});
+    const Expr reversed = emit("Slice", {x, back, Ints{INT64_MIN}, Ints{0}, back});
+    return reshape_to(reversed, {emit("Shape", {x})});  // which keeps its sizes known
   };
-  const ValueId x = node.input(kSequence);
-  const ValueId count = graph.emit("Squeeze", {size_of_axis(graph, x, 0)});
-  const std::vector<ValueId> biases =
-      node.input(kBias) == kNoValue ? std::vector{kNoValue, kNoValue} : split(graph, own(kBias), 2);
-  const ValueId projected = add_if_given(
-      graph, graph.emit("MatMul", {x, permuted_to(graph, own(kWeights), {1, 0})}), biases[0]);
-  ValueId running = kNoValue;
-  if (node.input(kLengths) != kNoValue) {
-    const ValueId times =
-        graph.emit("Range", {integer_scalar(graph, 0), count, integer_scalar(graph, 1)});
-    const ValueId lengths = cast_to(graph, node.input(kLengths), DType::kInt64);
-    running = graph.emit("Less", {graph.emit("Unsqueeze", {times, graph.integers({1, 2})}),
-                                  graph.emit("Unsqueeze", {lengths, graph.integers({1})})});
+  const Expr x = node[kX];
+  const Expr count = emit("Squeeze", {size_of_axis(x, 0)});
+  const Exprs biases = split(own(kBias), 2);
+  const Expr projected =
+      add_if_given(emit("MatMul", {x, transposed(own(kWeights), {1, 0})}), biases[0]);
+  Expr running;
+  if (node[kLengths]) {
+    const Expr times = emit("Range", {0, count, 1});
+    const Expr lengths = cast_to(node[kLengths], DType::kInt64);
+    running = emit("Less", {unsqueezed(times, {1, 2}), unsqueezed(lengths, {1})});
   }
   // Given states are brought to this shape too, so that no step can change theirs.
-  const ValueId shape = join_lists(
-      graph, {size_of_axis(graph, x, 1), size_of_axis(graph, node.input(kRecurrence), 2)});
-  std::vector<ValueId> states;
-  for (int64_t index = 0; index < kind_of(node).states; ++index) {
-    const ValueId given = own(index == 0 ? kHidden : kCell);
-    states.push_back(given == kNoValue ? graph.emit("ConstantOfShape", {shape})
-                                       : reshape_to(graph, given, {shape}));
+  const Expr shape = join_lists({size_of_axis(x, 1), size_of_axis(node[kRecurrence], 2)});
+  const auto state = [&](Expr given) {
+    return given ? reshape_to(given, {shape}) : emit("ConstantOfShape", {shape});
+  };
+  Exprs states{state(own(kHidden))};
+  if (node.op == "LSTM") {
+    states.push_back(state(own(kCell)));
   }
-  if (running != kNoValue) {
-    running =
-        reshape_to(graph, running,
-                   {size_of_axis(graph, x, 0), size_of_axis(graph, x, 1), graph.integers({1})});
-  }
-  const ValueId ordered = in_order(projected);
+  running =
+      running ? reshape_to(running, {size_of_axis(x, 0), size_of_axis(x, 1), Ints{1}}) : running;
+  const Expr ordered = in_order(projected);
   running = in_order(running);
-  const ValueId recurrence = permuted_to(graph, own(kRecurrence), {1, 0});
-  const ValueId peepholes = own(kPeepholes);
-  std::vector<ValueId> results =
-      graph.emit(Step(graph, node, direction)
-                     .make_loop(count, states, ordered, running, recurrence, biases[1], peepholes),
-                 states.size() + 1);
+  const Expr recurrence = transposed(own(kRecurrence), {1, 0});
+  const Expr peepholes = own(kPeepholes);
+  const Node loop =
+      Step(node, direction)
+          .make_loop(count, states, ordered, running, recurrence, biases[1], peepholes);
+  Exprs results = exprs_of(*node.graph, node.graph->emit(loop, states.size() + 1));
   results.back() = in_order(results.back());
   return results;
 }
 
 }  // namespace
 
-std::vector<ValueId> lift_recurrent(GraphBuilder& graph, const SourceNode& node) {
+Exprs lift_recurrent(const Source& node) {
   const auto direction =
       choice_of<Direction>(node, "direction", {"forward", "reverse", "bidirectional"});
-  const bool is_batch_first = node.attributes.integer("layout", 0) != 0;
-  SourceNode by_time = node;
-  for (const Input input : {kSequence, kHidden, kCell}) {
-    if (is_batch_first && node.input(input) != kNoValue) {
-      by_time.inputs[input] = permuted_to(graph, node.input(input), {1, 0, 2});
+  const bool is_batch_first = node.flag("layout");
+  Source by_time = node;
+  for (const Input input : {kX, kHidden, kCell}) {
+    if (is_batch_first && node[input]) {
+      by_time.operands[input] = transposed(node[input], {1, 0, 2});
     }
   }
-  std::vector<std::vector<ValueId>> directions{
-      run_direction(graph, by_time, 0, direction == Direction::kReverse)};
+  std::vector<Exprs> directions{run_direction(by_time, 0, direction == Direction::kReverse)};
   if (direction == Direction::kBoth) {
-    directions.push_back(run_direction(graph, by_time, 1, true));
+    directions.push_back(run_direction(by_time, 1, true));
   }
   const auto joined = [&](size_t index, int64_t axis) {
-    std::vector<ValueId> parts;
-    for (const std::vector<ValueId>& results : directions) {
-      parts.push_back(graph.emit("Unsqueeze", {results[index], graph.integers({axis})}));
+    Operands parts;
+    for (const Exprs& results : directions) {
+      parts.emplace_back(unsqueezed(results[index], {axis}));
     }
-    return graph.emit("Concat", parts, {{"axis", axis}});
+    return emit("Concat", parts, {{"axis", axis}});
   };
   const size_t states = directions[0].size() - 1;
-  const ValueId steps = joined(states, 1);
-  std::vector<ValueId> outputs{is_batch_first ? permuted_to(graph, steps, {2, 0, 1, 3}) : steps};
+  const Expr steps = joined(states, 1);
+  Exprs outputs{is_batch_first ? transposed(steps, {2, 0, 1, 3}) : steps};
   for (size_t index = 0; index < states; ++index) {
     outputs.push_back(joined(index, is_batch_first ? 1 : 0));
   }
   return outputs;
 }
 
-}  // namespace samebits
+}  // namespace samebits::lifts

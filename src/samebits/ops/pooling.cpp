@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "samebits/ops/quantize.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -57,20 +58,18 @@ Tensor pool_tokens(const Context& context, const Tensor& hidden, const Tensor& m
   const int64_t tokens = input.shape()[1];
   const int64_t size = input.shape()[2];
   Tensor output = Tensor::zeros(DType::kFloat32, {input.shape()[0], size});
-  context.pool.for_ranges(input.shape()[0], tokens * size, [&](int64_t begin, int64_t end) {
-    for (int64_t sample = begin; sample < end; ++sample) {
-      std::vector<const float*> real;
-      for (int64_t token = sample * tokens; token < (sample + 1) * tokens; ++token) {
-        if (mask.integer_at(token) != 0) {
-          real.push_back(input.data<float>() + token * size);
-        }
+  for_each_index(context.pool, input.shape()[0], tokens * size, [&](int64_t sample) {
+    std::vector<const float*> real;
+    for (int64_t token = sample * tokens; token < (sample + 1) * tokens; ++token) {
+      if (mask.integer_at(token) != 0) {
+        real.push_back(input.data<float>() + token * size);
       }
-      std::vector<float> values(real.size());
-      for (int64_t i = 0; i < size && !real.empty(); ++i) {
-        std::transform(real.begin(), real.end(), values.begin(),
-                       [i](const float* token) { return token[i]; });
-        output.data<float>()[sample * size + i] = pooling.reduce(context.kernels, values);
-      }
+    }
+    std::vector<float> values(real.size());
+    for (int64_t i = 0; i < size && !real.empty(); ++i) {
+      std::transform(real.begin(), real.end(), values.begin(),
+                     [i](const float* token) { return token[i]; });
+      output.data<float>()[sample * size + i] = pooling.reduce(context.kernels, values);
     }
   });
   return output;
@@ -81,14 +80,12 @@ Tensor normalize_rows(const Context& context, const Tensor& x) {
   const int last = normalize_axis(-1, input.rank());
   const int64_t size = input.shape()[last];
   Tensor output(DType::kFloat32, input.shape());
-  context.pool.for_ranges(input.shape().count(0, last), size, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const float* from = input.data<float>() + row * size;
-      float* to = output.data<float>() + row * size;
-      context.kernels.binary(Binary::kMul, from, 1, from, 1, size, to);
-      const float length = std::max(std::sqrt(context.kernels.sum(to, size)), kShortestLength);
-      context.kernels.binary(Binary::kDiv, from, 1, &length, 0, size, to);
-    }
+  for_each_index(context.pool, input.shape().count(0, last), size, [&](int64_t row) {
+    const float* from = input.data<float>() + row * size;
+    float* to = output.data<float>() + row * size;
+    context.kernels.binary(Binary::kMul, from, 1, from, 1, size, to);
+    const float length = std::max(std::sqrt(context.kernels.sum(to, size)), kShortestLength);
+    context.kernels.binary(Binary::kDiv, from, 1, &length, 0, size, to);
   });
   return output;
 }

@@ -7,6 +7,7 @@
 #include "samebits/base/float_mode.h"
 #include "samebits/base/mix.h"
 #include "samebits/base/scalar_math.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -99,17 +100,15 @@ double log_likelihood(const Context& context, const Tensor& logits,
                       std::span<const int64_t> tokens) {
   const int64_t size = logits.shape().back();
   std::vector<double> logs(tokens.size());
-  context.pool.for_ranges(std::ssize(tokens), size, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      if (tokens[row] < 0 || tokens[row] >= size) {
-        throw ValueError("the token ", tokens[row], " is outside the model's vocabulary of ", size);
-      }
-      const std::span own(logits.data<float>() + row * size, size);
-      const float largest = own[likeliest(own)];
-      const std::vector<float> weights = weights_of(context.kernels, own, largest, 1);
-      logs[row] =
-          own[tokens[row]] - largest - portable_log(context.kernels.sum(weights.data(), size));
+  for_each_index(context.pool, std::ssize(tokens), size, [&](int64_t row) {
+    if (tokens[row] < 0 || tokens[row] >= size) {
+      throw ValueError("the token ", tokens[row], " is outside the model's vocabulary of ", size);
     }
+    const std::span own(logits.data<float>() + row * size, size);
+    const float largest = own[likeliest(own)];
+    const std::vector<float> weights = weights_of(context.kernels, own, largest, 1);
+    logs[row] =
+        own[tokens[row]] - largest - portable_log(context.kernels.sum(weights.data(), size));
   });
   return std::accumulate(logs.begin(), logs.end(), 0.0);
 }

@@ -1,6 +1,7 @@
 #include "samebits/ops/scores.h"
 
 #include "samebits/ops/quantize.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -14,15 +15,13 @@ Tensor class_scores(const Context& context, const Tensor& logits, std::string_vi
     return input.clone();
   }
   Tensor scores(DType::kFloat32, input.shape());
-  context.pool.for_ranges(input.count() / classes, classes, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const float* from = input.data<float>() + row * classes;
-      float* to = scores.data<float>() + row * classes;
-      if (activation == "softmax") {
-        context.kernels.softmax(from, classes, to);
-      } else {
-        context.kernels.unary(Unary::kSigmoid, from, classes, to);
-      }
+  for_each_index(context.pool, input.count() / classes, classes, [&](int64_t row) {
+    const float* from = input.data<float>() + row * classes;
+    float* to = scores.data<float>() + row * classes;
+    if (activation == "softmax") {
+      context.kernels.softmax(from, classes, to);
+    } else {
+      context.kernels.unary(Unary::kSigmoid, from, classes, to);
     }
   });
   return scores;

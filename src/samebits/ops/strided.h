@@ -1,4 +1,4 @@
-// One loop for everything that reads tensors through strides: broadcasting, transposing, slicing.
+// Loops over tensors. One serves all that read through strides: broadcasting, transposing, slicing.
 #pragma once
 #include <array>
 #include <initializer_list>
@@ -22,6 +22,26 @@ struct StridedRun {
 void for_each_strided_run(ThreadPool& pool, const Shape& shape,
                           std::initializer_list<Shape> strides,
                           FunctionRef<void(const StridedRun&)> visit);
+
+// Calls body(0) ... body(count - 1) on the pool. `cost` is the work of one call, in elements.
+template <typename Body>
+void for_each_index(ThreadPool& pool, int64_t count, int64_t cost, Body body) {
+  pool.for_ranges(count, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      body(index);
+    }
+  });
+}
+
+// The lines of a tensor along one axis. Each has `length` elements that lie `step` apart.
+struct Lines {
+  Lines(const Shape& shape, int axis)
+      : length(shape[axis]), step(shape.count(axis + 1, shape.rank())) {}
+  int64_t start_of(int64_t line) const { return line / step * length * step + line % step; }
+
+  int64_t length;
+  int64_t step;
+};
 
 // The strides that read `shape` as if it were broadcast to `rank` axes.
 Shape broadcast_strides(const Shape& shape, int rank);

@@ -5,6 +5,7 @@
 
 #include "samebits/base/error.h"
 #include "samebits/base/float_mode.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -151,12 +152,10 @@ Tensor resample_down(ThreadPool& pool, const Pixels& from, int64_t columns,
                      const std::vector<PixelTaps>& rows) {
   Tensor image(DType::kUInt8, {std::ssize(rows), columns, from.channels});
   const int64_t row_bytes = columns * from.channels;
-  pool.for_ranges(std::ssize(rows), row_bytes, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      uint8_t* to = image.data<uint8_t>() + row * row_bytes;
-      for (int64_t i = 0; i < row_bytes; ++i) {
-        to[i] = weigh(rows[row], from.data + i, from.row_bytes);
-      }
+  for_each_index(pool, std::ssize(rows), row_bytes, [&](int64_t row) {
+    uint8_t* to = image.data<uint8_t>() + row * row_bytes;
+    for (int64_t i = 0; i < row_bytes; ++i) {
+      to[i] = weigh(rows[row], from.data + i, from.row_bytes);
     }
   });
   return image;

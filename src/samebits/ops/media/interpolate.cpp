@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "samebits/base/memory.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -97,10 +98,8 @@ void interpolate_axis(const Context& context, const Tensor& input, int axis, con
   const auto* from = input.data<float>();
   auto* to = output.data<float>();
   if (inner == 1) {
-    context.pool.for_ranges(outer, std::ssize(taps.all), [&](int64_t begin, int64_t end) {
-      for (int64_t line = begin; line < end; ++line) {
-        mix_elements(from + line * stride, taps, size, to + line * size);
-      }
+    for_each_index(context.pool, outer, std::ssize(taps.all), [&](int64_t line) {
+      mix_elements(from + line * stride, taps, size, to + line * size);
     });
     return;
   }
