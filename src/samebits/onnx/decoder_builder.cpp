@@ -171,7 +171,7 @@ class DecoderBuilder : GraphBuilder {
                    {x, vector(module + ".weight"), vector(module + ".bias")}, attributes);
     }
     return lift(*this,
-                {{"RMSNormalization", module, {x, vector(module + ".weight")}, {}, attributes},
+                {{"RMSNormalization", "", {x, vector(module + ".weight")}, {}, attributes},
                  onnx::kNewestOpset,
                  1})[0];
   }

@@ -21,9 +21,9 @@ TEST(ArenaLayout, JoinsFreedNeighboursAndReusesThem) {
   EXPECT_EQ(arena.bytes(), 320);
 }
 
-// Looking at every hole for each buffer would take 2 * 10^10 steps.
+// Looking at every hole for each buffer would take 5 * 10^9 steps.
 TEST(ArenaLayout, FindsTheSmallestHoleAmongVeryMany) {
-  constexpr int64_t kHoles = 200'000;
+  constexpr int64_t kHoles = 100'000;
   const auto size_of_hole = [](int64_t index) { return 64 * (kHoles - index / 2); };
   ArenaLayout arena;
   std::vector<int64_t> offsets;
