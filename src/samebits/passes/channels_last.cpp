@@ -1,10 +1,10 @@
 // Keeps images channels-last from one convolution to the next.
 //
-// A convolution or a pool becomes its channels-last form between two transposes. The one after it
-// sinks through whatever does not mind the order of the axes, until it meets one that undoes it.
+// A convolution or a pool becomes its channels-last form between two transposes. The second
+// transpose then sinks past each node that does not mind the order of the axes, until it meets a
+// transpose that undoes it.
 #include "samebits/nodes/convolution.h"
 #include "samebits/passes/operands.h"
-#include "samebits/passes/rules.h"
 
 namespace samebits {
 
@@ -27,12 +27,12 @@ ValueId source_of(Rewriter& graph, ValueId x) {
                                                                         : kNoValue;
 }
 
-// x may have fewer axes than `rank`, as an operand that broadcasts.
+// x with its channels last. It may have fewer axes than `rank`, as an operand that broadcasts.
 ValueId to_last(Rewriter& graph, ValueId x, int rank) {
   if (const ValueId source = source_of(graph, x); source != kNoValue && graph.rank(x) == rank) {
     return source;
   }
-  if (graph.rank(x) < rank && product(*graph[x].shape) == 1) {
+  if (graph.rank(x) < rank && has_one_element(graph, x)) {
     return x;
   }
   for (int axes = graph.rank(x); axes < rank; ++axes) {
@@ -50,6 +50,7 @@ ValueId emit_last(Rewriter& graph, Node node, size_t images) {
   return to_first(graph, graph.emit(std::move(node), 1).front());
 }
 
+// Whether one of the node's first `images` inputs has just been made channels-first.
 bool is_worth_sinking(Rewriter& graph, const Node& node, size_t images) {
   const int rank = graph.rank(node.outputs[0]);
   return rank >= 0 &&
@@ -69,7 +70,7 @@ Ints moved_axes(const Ints& axes, int rank) {
 }
 
 // For an operator whose input number 3 lists its axes.
-std::optional<ValueId> sink_with_axes_input(Rewriter& graph, Node node) {
+ValueId sink_with_axes_input(Rewriter& graph, Node node) {
   constexpr size_t kAxes = 3;
   node.inputs.resize(std::max(node.inputs.size(), kAxes + 1), kNoValue);
   Ints axes;
@@ -80,70 +81,75 @@ std::optional<ValueId> sink_with_axes_input(Rewriter& graph, Node node) {
     }
   }
   if (axes.empty() && (node.op == "Slice" || node.inputs[kAxes] != kNoValue)) {
-    return std::nullopt;
+    return kNoValue;
   }
   node.inputs[kAxes] = graph.integers(moved_axes(axes, graph.rank(node.input(0))));
   return emit_last(graph, node, 1);
 }
 
-// A sample's scale does not depend on the order of its elements.
-std::optional<ValueId> sink_through_sample_scales(Rewriter& graph, Node node) {
-  const Node* quantize = quantize_samples_of(graph, node);
-  const ValueId source = quantize != nullptr ? source_of(graph, quantize->input(0)) : kNoValue;
-  if (source == kNoValue) {
-    return std::nullopt;
-  }
-  Node moved = *quantize;
-  moved.inputs = {source};
-  node.inputs = graph.emit(moved, moved.outputs.size());
-  return to_first(graph, graph.emit(node, 1).front());
-}
-
 }  // namespace
 
-std::optional<ValueId> move_channels_last(Rewriter& graph, const Node& node) {
-  if (graph.rank(node.outputs[0]) < 0) {
-    return std::nullopt;
-  }
-  Node moved = node;
-  if (is_pool(node) && moved.attributes.emplace("channels_last", int64_t{1}).second) {
-    return emit_last(graph, moved, 1);
-  }
-  if (node.op == "ConvInteger") {
-    const std::optional<Node> layer = with_integer_operands(graph, node, "Convolution");
-    return layer ? std::optional(emit_last(graph, *layer, 1)) : std::nullopt;
-  }
-  if ((node.op != "Conv" && node.op != "ConvTranspose") || !is_fixed(graph, node.input(1)) ||
-      !is_fixed(graph, node.input(2))) {
-    return std::nullopt;
-  }
-  moved.op = "Convolution";
-  moved.inputs.resize(ConvolutionInput::kCount, kNoValue);
-  if (node.op == "ConvTranspose") {
-    moved.attributes["transposed"] = int64_t{1};
-  }
-  return emit_last(graph, moved, 1);
+RewriteRule move_channels_last() {
+  const auto is_first_pool = [](const Node& node) {
+    return is_pool(node) && !node.attributes.contains("channels_last");
+  };
+  const Pattern fixed = absent() | any().where(is_fixed);
+  const Pattern layer = op(is_first_pool) | integer_product("ConvInteger", any()) |
+                        op("Conv|ConvTranspose", {any(), fixed, fixed});
+  return layer.known_rank().rewrite([](Rewriter& graph, Match& m) {
+    Node node = m.root();
+    if (is_pool(node)) {
+      node.attributes["channels_last"] = int64_t{1};
+    } else if (node.op == "ConvInteger") {
+      node = with_integer_operands(graph, node, "Convolution");
+    } else {
+      if (std::exchange(node.op, "Convolution") == "ConvTranspose") {
+        node.attributes["transposed"] = int64_t{1};
+      }
+      node.inputs.resize(ConvolutionInput::kCount, kNoValue);
+    }
+    return emit_last(graph, node, 1);
+  });
 }
 
-std::optional<ValueId> sink_channels_first(Rewriter& graph, const Node& node) {
-  const bool takes_all = operator_of(node).is_elementwise || node.op == "Concat";
-  const size_t images = takes_all ? node.inputs.size() : std::min<size_t>(node.inputs.size(), 1);
-  if (!is_worth_sinking(graph, node, images)) {
-    return sink_through_sample_scales(graph, node);
-  }
-  const int rank = graph.rank(node.outputs[0]);
-  Node moved = node;
-  if (node.op == "Concat") {
-    moved.attributes["axis"] = moved_axes({node.attributes.integer("axis")}, rank)[0];
-  } else if (node.op == "Resize") {
-    const Ints* axes = node.attributes.find_as<Ints>("axes");
-    moved.attributes["axes"] = moved_axes(axes != nullptr ? *axes : Ints{}, rank);
-  } else if (node.op == "Pad" || node.op == "Slice") {
-    return sink_with_axes_input(graph, node);
-  } else if (!takes_all && !has_one_scale(graph, node)) {
-    return std::nullopt;
-  }
-  return emit_last(graph, moved, images);
+RewriteRule sink_channels_first() {
+  return [](Rewriter& graph, const Node& node) {
+    const bool takes_all = operator_of(node).is_elementwise || node.op == "Concat";
+    const size_t images = takes_all ? node.inputs.size() : std::min<size_t>(node.inputs.size(), 1);
+    if (!is_worth_sinking(graph, node, images)) {
+      return kNoValue;
+    }
+    const int rank = graph.rank(node.outputs[0]);
+    Node moved = node;
+    if (node.op == "Concat") {
+      moved.attributes["axis"] = moved_axes({node.attributes.integer("axis")}, rank)[0];
+    } else if (node.op == "Resize") {
+      const Ints* axes = node.attributes.find_as<Ints>("axes");
+      moved.attributes["axes"] = moved_axes(axes != nullptr ? *axes : Ints{}, rank);
+    } else if (node.op == "Pad" || node.op == "Slice") {
+      return sink_with_axes_input(graph, node);
+    } else if (!takes_all && !has_one_scale(graph, node)) {
+      return kNoValue;
+    }
+    return emit_last(graph, moved, images);
+  };
+}
+
+// A sample's scale does not depend on the order of its elements.
+RewriteRule sink_through_sample_scales() {
+  const auto sinks = [](const Node& node) { return node.attributes.contains(kSinks); };
+  const Pattern codes = op("QuantizeSamples", {op(sinks, {"x"})}).as("codes");
+  return op("DequantizeLinear", {codes, any(), present()}).rewrite([](Rewriter& graph, Match& m) {
+    Node quantize = m.node("codes");
+    Node dequantize = m.root();
+    if (quantize.outputs != dequantize.inputs || dequantize.attributes.integer("axis", 1) != 0 ||
+        dequantize.attributes.integer("block_size", 0) != 0) {
+      return kNoValue;
+    }
+    quantize.inputs = {m["x"]};
+    dequantize.inputs = graph.emit(quantize, quantize.outputs.size());
+    return to_first(graph, graph.emit(dequantize, 1).front());
+  });
 }
 
 }  // namespace samebits

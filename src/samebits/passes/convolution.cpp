@@ -2,7 +2,6 @@
 // element-wise steps that follow it into its epilogue.
 #include "samebits/nodes/convolution.h"
 
-#include "samebits/nodes/kinds.h"
 #include "samebits/nodes/unary.h"
 #include "samebits/passes/rules.h"
 
@@ -12,23 +11,17 @@ namespace {
 
 using Input = ConvolutionInput;
 
-// Whether `value` is a float32 constant with one element, or one for each channel of `images`.
-bool is_by_channel(const Rewriter& graph, ValueId value, ValueId images) {
-  const Tensor& constant = graph[value].constant;
-  const int rank = graph.rank(images);
-  if (!constant || constant.dtype() != DType::kFloat32 || constant.rank() > rank) {
-    return false;
-  }
-  const int axis = constant.rank() - (rank - 1);
-  return constant.count() == 1 || (axis >= 0 && constant.shape()[axis] == constant.count() &&
-                                   (*graph[images].shape)[1] == constant.count());
+// Whether a constant has one element, or one for each channel of the "layer"'s result.
+bool is_by_channel(Rewriter& graph, ValueId value, Match& m) {
+  const Tensor& factors = graph[value].constant;
+  const int rank = graph.rank(m["layer"]);
+  const int axis = factors.rank() - (rank - 1);
+  return factors.rank() <= rank &&
+         (factors.count() == 1 || (axis >= 0 && factors.shape()[axis] == factors.count() &&
+                                   (*graph[m["layer"]].shape)[1] == factors.count()));
 }
 
-bool has_constant_parameters(const Rewriter& graph, const Node& layer) {
-  return graph[layer.input(1)].is_fixed() &&
-         (layer.input(2) == kNoValue || graph[layer.input(2)].constant);
-}
-
+// The layer's weight, with each output channel multiplied by its gain.
 ValueId scaled_weight(Rewriter& graph, const Node& layer, ValueId gains) {
   const ValueId weight = layer.input(1);
   const Shape shape = concrete(*graph[weight].shape).value();
@@ -66,76 +59,61 @@ bool append_step(Rewriter& graph, const Node& node, ValueId result, ValueId othe
 
 }  // namespace
 
-std::optional<ValueId> fold_into_weights(Rewriter& graph, const Node& node) {
-  if (node.op != "Mul" && node.op != "Add") {
-    return std::nullopt;
-  }
-  for (const auto& [result, other] : either_order(node)) {
-    const Node* found = graph.producer(result);
-    if (found == nullptr || (found->op != "Conv" && found->op != "ConvTranspose") ||
-        !graph.is_used_once(result) || !has_constant_parameters(graph, *found) ||
-        !is_by_channel(graph, other, result) || product(*graph[found->input(1)].shape) == 0) {
-      continue;
-    }
-    Node layer = *found;
+RewriteRule fold_into_weights() {
+  const Pattern weight = any().where([](Rewriter& graph, ValueId x) {
+    return graph[x].is_fixed() && product(*graph[x].shape) != 0;
+  });
+  const Pattern conv = op("Conv|ConvTranspose", {any(), weight, absent() | constant()}).once();
+  const Pattern other = constant("other").dtype(DType::kFloat32).where(is_by_channel);
+  return either_order("Mul|Add", conv.as("layer"), other).rewrite([](Rewriter& graph, Match& m) {
+    const std::string& step = m.root().op;
+    Node layer = m.node("layer");
     layer.inputs.resize(3, kNoValue);
-    const ValueId channels = graph.integers({(*graph[result].shape)[1].value()});
+    const ValueId channels = graph.integers({(*graph[m["layer"]].shape)[1].value()});
     const ValueId list = graph.compute(
-        "Expand", {graph.compute("Reshape", {other, graph.integers({-1})}), channels});
+        "Expand", {graph.compute("Reshape", {m["other"], graph.integers({-1})}), channels});
     if (layer.inputs[2] != kNoValue) {
-      layer.inputs[2] = graph.compute(node.op, {layer.inputs[2], list});
-    } else if (node.op == "Add") {
+      layer.inputs[2] = graph.compute(step, {layer.inputs[2], list});
+    } else if (step == "Add") {
       layer.inputs[2] = list;
     }
-    if (node.op == "Mul") {
+    if (step == "Mul") {
       layer.inputs[1] = scaled_weight(graph, layer, list);
     }
     return graph.emit(layer, 1).front();
-  }
-  return std::nullopt;
+  });
 }
 
-std::optional<ValueId> extend_convolution(Rewriter& graph, const Node& node) {
-  if (!operator_of(node).is_elementwise) {
-    return std::nullopt;
-  }
-  for (const auto& [result, other] : either_order(node)) {
-    const Node* found = graph.producer(result);
-    if (found == nullptr || !is_fused_convolution(*found) ||
-        graph[result].dtype != DType::kFloat32 || !graph.is_used_once(result)) {
-      continue;
-    }
-    if (Node layer = *found; append_step(graph, node, result, other, layer)) {
-      return graph.emit(layer, 1).front();
-    }
-  }
-  return std::nullopt;
+RewriteRule extend_convolution() {
+  const auto is_elementwise = [](const Node& node) { return operator_of(node).is_elementwise; };
+  const Pattern conv = op(is_fused_convolution).dtype(DType::kFloat32).once().as("layer");
+  return either_order(is_elementwise, conv, "other").rewrite([](Rewriter& graph, Match& m) {
+    Node layer = m.node("layer");
+    return append_step(graph, m.root(), m["layer"], m["other"], layer)
+               ? graph.emit(layer, 1).front()
+               : kNoValue;
+  });
 }
 
-std::optional<ValueId> fuse_silu(Rewriter& graph, const Node& node) {
-  for (const auto& [x, gate] : either_order(node)) {
-    const Node* sigmoid = node.op == "Mul" ? graph.producer(gate, "Sigmoid") : nullptr;
-    if (sigmoid != nullptr && sigmoid->input(0) == x) {
-      return graph.emit("Silu", {x});
-    }
-  }
-  return std::nullopt;
+RewriteRule fuse_silu() {
+  return ("x" * op("Sigmoid", {"x"})).rewrite([](Rewriter& graph, Match& m) {
+    return graph.emit("Silu", {m["x"]});
+  });
 }
 
 // A mean over every axis of an image but the batch and the channels.
-std::optional<ValueId> recognize_global_pool(Rewriter& graph, const Node& node) {
-  constexpr int kImageRank = 4;
-  if (node.op != "ReduceMean" || node.input(1) == kNoValue ||
-      graph.rank(node.input(0)) != kImageRank || graph[node.input(0)].dtype != DType::kFloat32) {
-    return std::nullopt;
-  }
-  const Tensor& axes = graph[node.input(1)].constant;
-  if (axes.count() != 2 || normalize_axis(axes.integer_at(0), kImageRank) < 2 ||
-      normalize_axis(axes.integer_at(1), kImageRank) < 2) {
-    return std::nullopt;
-  }
-  const ValueId pooled = graph.emit("GlobalAveragePool", {node.input(0)});
-  return node.attributes.integer("keepdims", 1) != 0 ? pooled : graph.emit("Flatten", {pooled});
+RewriteRule recognize_global_pool() {
+  const Pattern images = any("images").rank(4).dtype(DType::kFloat32);
+  return op("ReduceMean", {images, constant("axes")}).rewrite([](Rewriter& graph, Match& m) {
+    const Tensor& axes = graph[m["axes"]].constant;
+    if (axes.count() != 2 || normalize_axis(axes.integer_at(0), 4) < 2 ||
+        normalize_axis(axes.integer_at(1), 4) < 2) {
+      return kNoValue;
+    }
+    const ValueId pooled = graph.emit("GlobalAveragePool", {m["images"]});
+    return m.root().attributes.integer("keepdims", 1) != 0 ? pooled
+                                                           : graph.emit("Flatten", {pooled});
+  });
 }
 
 }  // namespace samebits

@@ -4,14 +4,11 @@
 #include <set>
 
 #include "samebits/nodes/linear.h"
-#include "samebits/nodes/operator.h"
-#include "samebits/passes/rewriter.h"
+#include "samebits/passes/rules.h"
 
 namespace samebits {
 
 namespace {
-
-const Ints kSwapTokensAndHeads{0, 2, 1, 3};
 
 ValueId add_input(Graph& graph, const char* name, const Dim& length) {
   const ValueId value = graph.add_value({DType::kInt64, Dims{length}, {}, {}}, name);
@@ -19,36 +16,35 @@ ValueId add_input(Graph& graph, const char* name, const Dim& length) {
   return value;
 }
 
-// The Concat of the past and the new tokens that an operand of attention is.
-const Node* appending(Rewriter& graph, ValueId operand, std::string_view suffix) {
-  const Node* swap = graph.producer(operand, "Transpose");
-  const Ints* order = swap != nullptr ? swap->attributes.find_as<Ints>("perm") : nullptr;
-  const Node* joined = order != nullptr && *order == kSwapTokensAndHeads
-                           ? graph.producer(swap->input(0), "Concat")
-                           : nullptr;
-  const bool fits = joined != nullptr && joined->inputs.size() == 2 &&
-                    normalize_axis(joined->attributes.integer("axis"), 4) == 2 &&
-                    graph.producer(joined->input(0)) == nullptr &&
-                    graph[joined->input(0)].name.ends_with(suffix);
-  return fits ? joined : nullptr;
+// An operand of attention that joins the new tokens to a model's input whose name ends in `past`.
+Pattern appended(const char* past, const char* fresh) {
+  const Pattern cache = any(past).where([=](Rewriter& graph, ValueId x) {
+    return graph.producer(x) == nullptr && graph[x].name.ends_with(past);
+  });
+  const Pattern joined =
+      op("Concat", {cache, fresh, absent()}).where([](Rewriter&, const Node& node) {
+        return normalize_axis(node.attributes.integer("axis"), 4) == 2;
+      });
+  return op("Transpose", {joined}).where([](Rewriter&, const Node& node) {
+    const Ints* order = node.attributes.find_as<Ints>("perm");
+    return order != nullptr && *order == tokens_and_heads_swapped();
+  });
 }
 
-std::optional<ValueId> attend_to_cache(Rewriter& graph, const Node& node) {
-  const Node* keys = node.op == "Attention" ? appending(graph, node.input(1), "key") : nullptr;
-  const Node* values = keys != nullptr ? appending(graph, node.input(2), "value") : nullptr;
-  if (values == nullptr || node.input(3) == kNoValue) {
-    return std::nullopt;
-  }
-  const auto fresh = [&](const Node* joined) {
-    return graph.emit("Transpose", {joined->input(1)}, {{"perm", kSwapTokensAndHeads}});
-  };
-  return graph.emit("CachedAttention",
-                    {node.input(0), fresh(keys), fresh(values), node.input(3), keys->input(0),
-                     values->input(0), graph.inputs().back().value},
-                    node.attributes);
+RewriteRule attend_to_cache() {
+  const Pattern attention = op("Attention", {"query", appended("key", "new key"),
+                                             appended("value", "new value"), present("mask")});
+  return attention.rewrite([](Rewriter& graph, Match& m) {
+    return graph.emit("CachedAttention",
+                      {m["query"], swap_tokens_and_heads(graph, m["new key"]),
+                       swap_tokens_and_heads(graph, m["new value"]), m["mask"], m["key"],
+                       m["value"], graph.inputs().back().value},
+                      m.root().attributes);
+  });
 }
 
-// A cache's private layout must reach only one CachedAttention, and what merely asks for sizes.
+// A cache holds its elements in a packed layout. So exactly one CachedAttention must read each
+// cache, and any other node on the way to the logits may ask only for the cache's shape.
 bool keeps_caches_private(const Graph& graph, std::string_view prefix) {
   std::set<ValueId> unclaimed;
   for (const Port& port : graph.inputs) {
@@ -79,7 +75,7 @@ bool cache_in_place(const Context& context, Graph& graph, std::string_view prefi
   Graph rewritten = graph;
   std::erase_if(rewritten.outputs, [](const Port& port) { return port.name != "logits"; });
   add_input(rewritten, kCacheCursor, 2);
-  const std::array<RewriteRule, 1> rules{attend_to_cache};
+  static const std::array rules{attend_to_cache()};
   Rewriter::apply(context, rewritten, rules);
   if (!keeps_caches_private(rewritten, prefix)) {
     return false;

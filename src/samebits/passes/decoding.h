@@ -1,5 +1,5 @@
-// Rewrites an optimised language model for runtime/decoder.h, which feeds the inputs that these
-// add.
+// Rewrites an optimised language model to generate token by token. Each function adds an input to
+// the model, which runtime/decoder.h feeds.
 #pragma once
 #include "samebits/graph/graph.h"
 #include "samebits/ops/context.h"
@@ -15,6 +15,7 @@ inline constexpr const char* kLogitRows = "samebits.logit_rows";
 // the logits. If anything else reads those inputs' values, it changes nothing and returns false.
 bool cache_in_place(const Context& context, Graph& graph, std::string_view prefix);
 
+// Makes the model compute logits only for the tokens that the input kLogitRows lists.
 void select_logits(Graph& graph);
 
 }  // namespace samebits

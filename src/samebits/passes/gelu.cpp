@@ -1,4 +1,4 @@
-// x/2 (1 + gate(x)), where the gate is erf(x / sqrt 2) or its approximation by tanh.
+// GELU is x/2 (1 + gate(x)), where the gate is erf(x / sqrt 2) or its approximation by tanh.
 //
 // Exporters order and group the arithmetic in many ways, so the expression is multiplied out and
 // its coefficients are compared.
@@ -15,7 +15,7 @@ namespace {
 constexpr int kDeepestExpression = 5;
 constexpr double kTolerance = 1e-5;
 
-// Coefficients by the powers of x and of the gate.
+// Each coefficient, under its powers of x and of the gate.
 using Polynomial = std::map<std::pair<int, int>, double>;
 
 Polynomial multiplied(const Polynomial& a, const Polynomial& b) {
@@ -32,6 +32,7 @@ bool is_polynomial_step(const Node& node) {
   return node.op == "Add" || node.op == "Mul" || node.op == "Div" || node.op == "Pow";
 }
 
+// `value` multiplied out, if at most `depth` steps make it from x, the gate and constants.
 std::optional<Polynomial> expand(Rewriter& graph, ValueId value, ValueId x, ValueId gate,
                                  int depth) {
   if (value == x || value == gate) {
@@ -71,14 +72,10 @@ bool matches(const std::optional<Polynomial>& found, const Polynomial& wanted) {
                              });
 }
 
-// The values that polynomial arithmetic leads back to from `value`, itself included.
-void collect_terms(Rewriter& graph, ValueId value, int depth, std::vector<ValueId>& terms) {
-  terms.push_back(value);
-  const Node* node = graph.producer(value);
-  if (depth > 0 && node != nullptr && is_polynomial_step(*node)) {
-    collect_terms(graph, node->input(0), depth - 1, terms);
-    collect_terms(graph, node->input(1), depth - 1, terms);
-  }
+// Polynomial arithmetic, at most `steps` nodes deep, of which `term` is a part.
+Pattern containing(const Pattern& term, int steps) {
+  return steps == 0 ? term
+                    : term | either_order(is_polynomial_step, containing(term, steps - 1), any());
 }
 
 bool is_gate_of(Rewriter& graph, const Node& gate, ValueId x) {
@@ -99,46 +96,29 @@ bool is_gate_of(Rewriter& graph, const Node& gate, ValueId x) {
          });
 }
 
-// The node itself is not in the graph yet, so its last step is taken here.
-std::optional<Polynomial> expand_root(Rewriter& graph, const Node& node, ValueId x, ValueId gate) {
-  const std::optional<Polynomial> a = expand(graph, node.input(0), x, gate, kDeepestExpression);
-  const std::optional<Polynomial> b = expand(graph, node.input(1), x, gate, kDeepestExpression);
-  if (!a || !b) {
-    return std::nullopt;
-  }
-  if (node.op == "Mul") {
-    return multiplied(*a, *b);
-  }
-  const std::optional<float> divisor = graph.scalar_of(node.input(1));
-  return divisor ? std::optional(multiplied(*a, {{{0, 0}, 1.0 / *divisor}})) : std::nullopt;
-}
-
 }  // namespace
 
-std::optional<ValueId> fuse_gelu(Rewriter& graph, const Node& node) {
-  if (node.op != "Mul" && node.op != "Div") {
-    return std::nullopt;
-  }
-  std::vector<ValueId> terms;
-  collect_terms(graph, node.input(0), 2, terms);
-  collect_terms(graph, node.input(1), 2, terms);
-  for (const ValueId term : terms) {
-    const Node* gate = graph.producer(term);
-    if (gate == nullptr || (gate->op != "Erf" && gate->op != "Tanh")) {
-      continue;
-    }
-    for (const ValueId x : terms) {
-      if (graph.same_shape(x, node.outputs[0]) && is_gate_of(graph, *gate, x) &&
-          matches(expand_root(graph, node, x, term), {{{1, 0}, 0.5}, {{1, 1}, 0.5}})) {
+RewriteRule fuse_gelu() {
+  const auto product_with = [](const Pattern& term) {
+    return either_order("Mul|Div", containing(term, 2), any());
+  };
+  const Pattern with_x = product_with("x");
+  return product_with(op("Erf|Tanh").as("gate")).rewrite([=](Rewriter& graph, Match& m) {
+    const Node& gate = m.node("gate");
+    for (const Match& candidate : with_x.matches(graph, m.value())) {
+      const ValueId x = candidate["x"];
+      if (graph.same_shape(x, m.value()) && is_gate_of(graph, gate, x) &&
+          matches(expand(graph, m.value(), x, m["gate"], kDeepestExpression + 1),
+                  {{{1, 0}, 0.5}, {{1, 1}, 0.5}})) {
         return graph.emit("Gelu", {x},
-                          {{"approximate", std::string(gate->op == "Erf" ? "none" : "tanh")}});
+                          {{"approximate", std::string(gate.op == "Erf" ? "none" : "tanh")}});
       }
     }
-    if (gate->op == "Erf") {
-      graph.report("GELU", *gate, "the arithmetic around Erf is not x/2 (1 + erf(x / sqrt 2))");
-    }
-  }
-  return std::nullopt;
+    return gate.op == "Erf"
+               ? graph.report("GELU", gate,
+                              "the arithmetic around Erf is not x/2 (1 + erf(x / sqrt 2))")
+               : kNoValue;
+  });
 }
 
 }  // namespace samebits

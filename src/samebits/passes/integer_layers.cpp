@@ -4,7 +4,6 @@
 #include "samebits/nodes/codes.h"
 #include "samebits/nodes/convolution.h"
 #include "samebits/passes/operands.h"
-#include "samebits/passes/rules.h"
 
 namespace samebits {
 
@@ -14,46 +13,6 @@ using Input = ConvolutionInput;
 
 // Tools multiply the two scales in float32 or in float64, so a bias's scale may be off by rounding.
 constexpr float kSameUnit = 1e-6F;
-
-// Replaces the layer's float input by the codes that it is dequantized from.
-bool take_input_codes(Rewriter& graph, Node& layer) {
-  std::vector<ValueId>& inputs = layer.inputs;
-  if (const std::optional<Codes> codes = codes_of(graph, inputs[Input::kImages])) {
-    inputs[Input::kImages] = codes->value;
-    inputs[Input::kScale] = graph.scalar(codes->grid.scale);
-    inputs[Input::kZeroPoint] = zero_point_of(graph, codes->grid);
-    return true;
-  }
-  const Node* dequantize = graph.producer(inputs[Input::kImages], "DequantizeLinear");
-  if (dequantize == nullptr || layer.op != "Convolution" ||
-      graph[dequantize->input(0)].dtype != DType::kUInt8 || dequantize->input(2) == kNoValue ||
-      dequantize->attributes.integer("axis", 1) != 0 || graph.rank(dequantize->input(1)) != 1 ||
-      !graph.same_shape(dequantize->input(1), dequantize->input(2))) {
-    return false;
-  }
-  inputs[Input::kImages] = dequantize->input(0);
-  inputs[Input::kScale] = dequantize->input(1);
-  inputs[Input::kZeroPoint] = dequantize->input(2);
-  return true;
-}
-
-bool take_weight_codes(Rewriter& graph, Node& layer) {
-  const Node* dequantize = graph.producer(layer.inputs[Input::kWeight], "DequantizeLinear");
-  if (dequantize == nullptr || !is_fixed(graph, layer.inputs[Input::kWeight]) ||
-      size_of(graph[dequantize->input(0)].dtype) != 1 ||
-      graph[dequantize->input(0)].constant.count() == 0) {
-    return false;
-  }
-  if (!has_scale_along(graph, *dequantize, layer.attributes.contains("transposed") ? 1 : 0)) {
-    graph.report(kIntegerLayer, layer,
-                 "its weight's scales are neither one nor one for each output");
-    return false;
-  }
-  layer.inputs[Input::kWeight] = dequantize->input(0);
-  layer.inputs[Input::kWeightScale] = dequantize->input(1);
-  layer.inputs[Input::kWeightZeroPoint] = dequantize->input(2);
-  return true;
-}
 
 // A file's int32 bias as it stands, if it is in the sums' units; else the bias as floats.
 ValueId bias_for(Rewriter& graph, const Node& layer, ValueId bias) {
@@ -78,94 +37,115 @@ ValueId bias_for(Rewriter& graph, const Node& layer, ValueId bias) {
              : graph.compute(dequantize->op, dequantize->inputs, dequantize->attributes);
 }
 
-Node as_layer(const Node& product) {
-  Node layer{
-      "IntegerLinear", product.name, product.inputs, product.outputs, {{"transposed", int64_t{1}}}};
-  layer.inputs.resize(Input::kCount, kNoValue);
-  return layer;
+// A layer over codes, with nothing after its bias. `scale` is for the scale of its input.
+Pattern open_integer_layer(const Pattern& bias, const Pattern& scale) {
+  const auto is_open = [](const Node& node) {
+    return is_fused_convolution(node) && has_plain_float_result(node);
+  };
+  return op(is_open, {any().dtype(DType::kUInt8), any(), bias, any(), scale}).once().as("layer");
 }
 
-bool is_open_integer_layer(const Rewriter& graph, const Node* layer) {
-  return layer != nullptr && is_fused_convolution(*layer) && has_plain_float_result(*layer) &&
-         graph[layer->input(0)].dtype == DType::kUInt8;
+bool is_fixed_matrix(Rewriter& graph, ValueId x) {
+  return graph.rank(x) == 2 && is_fixed(graph, x);
 }
 
-// Both operands are known only when the model runs, as in attention.
-std::optional<ValueId> multiply_codes(Rewriter& graph, const Node& node) {
-  const std::optional<Codes> a = codes_of(graph, node.input(0));
-  const std::optional<Codes> b = a ? codes_of(graph, node.input(1)) : std::nullopt;
-  if (!b) {
-    return std::nullopt;
-  }
-
-  const ValueId sums =
-      graph.emit("MatMulInteger",
-                 {a->value, b->value, zero_point_of(graph, a->grid), zero_point_of(graph, b->grid)},
-                 {{"must_fit", int64_t{1}}});
-  return graph.emit("DequantizeLinear", {sums, graph.scalar(a->grid.scale * b->grid.scale)});
+// Whether a DequantizeLinear has a scale and a zero point for each sample.
+bool is_by_sample(Rewriter& graph, const Node& node) {
+  return node.attributes.integer("axis", 1) == 0 && graph.rank(node.input(1)) == 1 &&
+         graph.same_shape(node.input(1), node.input(2));
 }
 
 }  // namespace
 
-std::optional<ValueId> make_integer_layer(Rewriter& graph, const Node& node) {
-  const bool has_matrix =
-      (node.op == "MatMul" || node.op == "MatMulInteger") && graph.rank(node.input(1)) == 2;
-  if (has_matrix && node.op == "MatMulInteger") {
-    std::optional<Node> layer = with_integer_operands(graph, node, "IntegerLinear");
-    if (layer) {
-      layer->attributes["transposed"] = int64_t{1};
-    }
-    return layer ? std::optional(graph.emit(*layer, 1).front()) : std::nullopt;
-  }
-  if (node.op == "MatMul" && !(has_matrix && is_fixed(graph, node.input(1)))) {
-    return multiply_codes(graph, node);
-  }
-  if (node.op != "Convolution" && node.op != "MatMul") {
-    return std::nullopt;
-  }
-  Node layer = has_matrix ? as_layer(node) : node;
-  if (!take_input_codes(graph, layer) || !take_weight_codes(graph, layer)) {
-    return std::nullopt;
-  }
-  layer.inputs[Input::kBias] = bias_for(graph, layer, layer.inputs[Input::kBias]);
-  return graph.emit(layer, 1).front();
-}
-
-std::optional<ValueId> add_integer_bias(Rewriter& graph, const Node& node) {
-  for (const auto& [result, bias] : either_order(node)) {
-    const Node* found = node.op == "Add" ? graph.producer(result) : nullptr;
-    if (!is_open_integer_layer(graph, found) || found->input(Input::kBias) != kNoValue ||
-        !graph.is_used_once(result) || !is_fixed(graph, bias) || graph.rank(bias) < 1 ||
-        graph.rank(bias) > graph.rank(result)) {
-      continue;
-    }
-    const Dims& shape = *graph[bias].shape;
-    if (shape.back() == product(shape) && shape.back() == graph[result].shape->back()) {
-      Node layer = *found;
-      layer.inputs[Input::kBias] = bias_for(graph, layer, bias);
-      return graph.emit(layer, 1).front();
-    }
-  }
-  return std::nullopt;
-}
-
-std::optional<ValueId> requantize_sums(Rewriter& graph, const Node& node) {
-  const std::optional<QuantizedResult> result = quantized_result(graph, node);
-  const Node* producer = result ? result->producer : nullptr;
-  if (is_open_integer_layer(graph, producer) && graph.scalar_of(producer->input(Input::kScale))) {
-    Node layer = *producer;
-    layer.attributes["output_grid"] = as_attribute(result->grid);
+RewriteRule make_integer_product() {
+  return integer_product("MatMulInteger", any().rank(2)).rewrite([](Rewriter& graph, Match& m) {
+    Node layer = with_integer_operands(graph, m.root(), "IntegerLinear");
+    layer.attributes["transposed"] = int64_t{1};
     return graph.emit(layer, 1).front();
-  }
-  if (producer != nullptr && producer->op == "DequantizeLinear" &&
-      graph.producer(producer->input(0), "MatMulInteger") != nullptr &&
-      producer->input(2) == kNoValue) {
-    if (const std::optional<float> unit = graph.scalar_of(producer->input(1))) {
-      return graph.emit("Requantize", {producer->input(0)},
-                        {{"unit", *unit}, {"output_grid", as_attribute(result->grid)}});
+  });
+}
+
+// Both operands are known only when the model runs, as in attention.
+RewriteRule multiply_codes() {
+  const Pattern second = dequantized("b").unless(any().where(is_fixed_matrix));
+  return op("MatMul", {dequantized("a"), second}).rewrite([](Rewriter& graph, Match& m) {
+    const Codes a = codes_of(graph, m["a"]);
+    const Codes b = codes_of(graph, m["b"]);
+    const ValueId sums =
+        graph.emit("MatMulInteger",
+                   {a.value, b.value, zero_point_of(graph, a.grid), zero_point_of(graph, b.grid)},
+                   {{"must_fit", int64_t{1}}});
+    return graph.emit("DequantizeLinear", {sums, graph.scalar(a.grid.scale * b.grid.scale)});
+  });
+}
+
+RewriteRule make_integer_layer() {
+  const Pattern bytes = any("weight").where([](Rewriter& graph, ValueId x) {
+    return size_of(graph[x].dtype) == 1 && graph[x].constant.count() != 0;
+  });
+  const Pattern weight =
+      op("DequantizeLinear", {bytes, "weight scale", "weight zero"}).where(is_fixed).as("w");
+  const Pattern by_sample =
+      op("DequantizeLinear", {any("codes").dtype(DType::kUInt8), "scale", present("zero")})
+          .where(is_by_sample)
+          .unless(dequantized());
+  const Pattern product = op("MatMul", {dequantized("x"), weight.rank(2)}) |
+                          op("Convolution", {dequantized("x") | by_sample, weight});
+  return product.rewrite([](Rewriter& graph, Match& m) {
+    Node layer = m.root();
+    if (layer.op == "MatMul") {
+      layer.op = "IntegerLinear";
+      layer.attributes = {{"transposed", int64_t{1}}};
+      layer.inputs.resize(Input::kCount, kNoValue);
     }
-  }
-  return std::nullopt;
+    if (!has_scale_along(graph, m.node("w"), layer.attributes.contains("transposed") ? 1 : 0)) {
+      return graph.report(kIntegerLayer, layer,
+                          "its weight's scales are neither one nor one for each output");
+    }
+    const std::optional<Codes> x =
+        m.has("x") ? std::optional(codes_of(graph, m["x"])) : std::nullopt;
+    layer.inputs[Input::kImages] = x ? x->value : m["codes"];
+    layer.inputs[Input::kScale] = x ? graph.scalar(x->grid.scale) : m["scale"];
+    layer.inputs[Input::kZeroPoint] = x ? zero_point_of(graph, x->grid) : m["zero"];
+    layer.inputs[Input::kWeight] = m["weight"];
+    layer.inputs[Input::kWeightScale] = m["weight scale"];
+    layer.inputs[Input::kWeightZeroPoint] = m["weight zero"];
+    layer.inputs[Input::kBias] = bias_for(graph, layer, layer.inputs[Input::kBias]);
+    return graph.emit(layer, 1).front();
+  });
+}
+
+RewriteRule add_integer_bias() {
+  const Pattern sum =
+      open_integer_layer(absent(), any()) + any("bias").where(is_fixed).known_rank();
+  return sum.rewrite([](Rewriter& graph, Match& m) {
+    const Dims& shape = *graph[m["bias"]].shape;
+    if (shape.empty() || std::ssize(shape) > graph.rank(m["layer"]) ||
+        shape.back() != product(shape) || shape.back() != graph[m["layer"]].shape->back()) {
+      return kNoValue;
+    }
+    Node layer = m.node("layer");
+    layer.inputs[Input::kBias] = bias_for(graph, layer, m["bias"]);
+    return graph.emit(layer, 1).front();
+  });
+}
+
+RewriteRule requantize_layer() {
+  return quantized(open_integer_layer(any(), scalar())).rewrite([](Rewriter& graph, Match& m) {
+    Node layer = m.node("layer");
+    layer.attributes["output_grid"] = as_attribute(output_grid(graph, m));
+    return graph.emit(layer, 1).front();
+  });
+}
+
+RewriteRule requantize_sums() {
+  const Pattern floats =
+      op("DequantizeLinear", {op("MatMulInteger").as("sums"), scalar("unit"), absent()});
+  return quantized(floats.once()).rewrite([](Rewriter& graph, Match& m) {
+    return graph.emit("Requantize", {m["sums"]},
+                      {{"unit", *graph.scalar_of(m["unit"])},
+                       {"output_grid", as_attribute(output_grid(graph, m))}});
+  });
 }
 
 }  // namespace samebits

@@ -5,7 +5,6 @@
 #include "samebits/nodes/convolution.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/passes/operands.h"
-#include "samebits/passes/rules.h"
 
 namespace samebits {
 
@@ -33,7 +32,7 @@ class TableMaker {
   ValueId evaluate(ValueId x, int depth) {
     const Node* node = graph_.producer(x);
     if (is_fixed(graph_, x)) {
-      if (graph_.rank(x) < 0 || product(*graph_[x].shape) != 1) {
+      if (!has_one_element(graph_, x)) {
         return kNoValue;
       }
       const ValueId value =
@@ -57,16 +56,15 @@ class TableMaker {
     return may_fail ? kNoValue : graph_.compute(node->op, inputs, node->attributes);
   }
 
-  ValueId every_code(ValueId dequantized) {
-    const std::optional<Codes> codes =
-        source_ == kNoValue ? codes_of(graph_, dequantized) : std::nullopt;
-    if (!codes) {
+  ValueId every_code(ValueId x) {
+    if (source_ != kNoValue || !is_dequantized(graph_, x)) {
       return kNoValue;
     }
-    source_ = codes->value;
+    const Codes codes = codes_of(graph_, x);
+    source_ = codes.value;
     std::vector<float> values;
     for (int code = 0; code < kCodes; ++code) {
-      values.push_back(static_cast<float>(code - codes->grid.zero_point) * codes->grid.scale);
+      values.push_back(static_cast<float>(code - codes.grid.zero_point) * codes.grid.scale);
     }
     return graph_.constant(Tensor::of(values));
   }
@@ -76,17 +74,18 @@ class TableMaker {
   std::map<ValueId, ValueId> values_;
 };
 
-std::optional<ValueId> make_table(Rewriter& graph, const QuantizedResult& result) {
+// The codes of `floats` on `grid`, by a table. kNoValue if `floats` is no function of one code.
+ValueId make_table(Rewriter& graph, ValueId floats, const CodeGrid& grid) {
   TableMaker maker(graph);
-  const ValueId values = maker.values_of(result.floats);
+  const ValueId values = maker.values_of(floats);
   const ValueId source = maker.source();
   if (values == kNoValue || source == kNoValue || graph.rank(source) < 0 ||
-      graph.rank(source) != graph.rank(result.floats)) {
-    return std::nullopt;
+      graph.rank(source) != graph.rank(floats)) {
+    return kNoValue;
   }
   Tensor table(DType::kUInt8, {kCodes});
   requantize(graph.context().kernels, graph[values].constant.data<float>(), kCodes,
-             result.grid.multiplier(1), result.grid.range(), table.data<uint8_t>());
+             grid.multiplier(1), grid.range(), table.data<uint8_t>());
   std::array<uint8_t, kCodes> identity{};
   std::iota(identity.begin(), identity.end(), 0);
   return std::equal(identity.begin(), identity.end(), table.data<uint8_t>())
@@ -94,76 +93,75 @@ std::optional<ValueId> make_table(Rewriter& graph, const QuantizedResult& result
              : graph.emit("Lookup", {source, graph.constant(table)});
 }
 
-std::optional<ValueId> combine(Rewriter& graph, const Node& node, const CodeGrid& grid) {
-  const std::optional<Codes> a = codes_of(graph, node.input(0));
-  const std::optional<Codes> b = a ? codes_of(graph, node.input(1)) : std::nullopt;
-  if (!b) {
-    return std::nullopt;
-  }
-  return graph.emit("Quantized" + node.op, {a->value, b->value},
-                    {{"a_grid", as_attribute(a->grid)},
-                     {"b_grid", as_attribute(b->grid)},
-                     {"output_grid", as_attribute(grid)}});
-}
-
-// Each part gets the result's grid by a table, which is dropped where it changes nothing.
-std::optional<ValueId> concatenate(Rewriter& graph, Node node, const CodeGrid& grid) {
-  for (ValueId& part : node.inputs) {
-    const std::optional<ValueId> codes =
-        codes_of(graph, part) ? make_table(graph, {nullptr, part, grid}) : std::nullopt;
-    part = codes ? *codes
-                 : graph.emit("Requantize", {part},
-                              {{"unit", 1.0F}, {"output_grid", as_attribute(grid)}});
-  }
-  return graph.emit(node, 1).front();
-}
-
-std::optional<ValueId> average(Rewriter& graph, Node node, const CodeGrid& grid) {
-  const std::optional<Codes> codes = codes_of(graph, node.input(0));
-  if (!codes) {
-    return std::nullopt;
-  }
-  if (node.op == "Resize") {
-    // It blends the codes less their zero point, so that equal scales need no multiplication.
-
-    node.inputs[0] = graph.emit("DequantizeLinear",
-                                {codes->value, graph.scalar(1), zero_point_of(graph, codes->grid)});
-    node.attributes["extrapolation_value"] =
-        node.attributes.real("extrapolation_value", 0) / codes->grid.scale;
-    return graph.emit("Requantize", graph.emit(node, 1),
-                      {{"unit", codes->grid.scale}, {"output_grid", as_attribute(grid)}});
-  }
-  node.inputs[0] = codes->value;
-  node.attributes["input_grid"] = as_attribute(codes->grid);
-  node.attributes["output_grid"] = as_attribute(grid);
-  return graph.emit(node, 1).front();
+// A rule for quantized(floats). What it emits is named after the node that it replaces.
+RewriteRule on_codes(const Pattern& floats,
+                     ValueId (*replace)(Rewriter&, Match&, const CodeGrid&)) {
+  return quantized(floats.as("floats")).rewrite([=](Rewriter& graph, Match& m) {
+    if (graph.is_used_once(m["floats"]) && graph.producer(m["floats"]) != nullptr) {
+      graph.set_node_name(m.node("floats").name);
+    }
+    return replace(graph, m, output_grid(graph, m));
+  });
 }
 
 }  // namespace
 
-std::optional<ValueId> make_integer_operator(Rewriter& graph, const Node& node) {
-  const std::optional<QuantizedResult> result = quantized_result(graph, node);
-  if (!result) {
-    return std::nullopt;
-  }
-  const Node* producer = result->producer;
-  const std::string_view op = producer != nullptr ? producer->op : std::string_view();
-  if (producer != nullptr) {
-    graph.set_node_name(producer->name);
-  }
-  if (const std::optional<ValueId> codes =
-          op == "Add" || op == "Mul" ? combine(graph, *producer, result->grid) : std::nullopt) {
-    return codes;
-  }
-  if (op == "Concat" &&
-      std::any_of(producer->inputs.begin(), producer->inputs.end(),
-                  [&](ValueId part) { return codes_of(graph, part).has_value(); })) {
-    return concatenate(graph, *producer, result->grid);
-  }
-  if (producer != nullptr && operator_of(*producer).averages_codes) {
-    return average(graph, *producer, result->grid);
-  }
-  return make_table(graph, *result);
+RewriteRule combine_codes() {
+  const Pattern floats = op("Add|Mul", {dequantized("a"), dequantized("b")}).once();
+  return on_codes(floats, [](Rewriter& graph, Match& m, const CodeGrid& grid) {
+    const Codes a = codes_of(graph, m["a"]);
+    const Codes b = codes_of(graph, m["b"]);
+    return graph.emit("Quantized" + m.node("floats").op, {a.value, b.value},
+                      {{"a_grid", as_attribute(a.grid)},
+                       {"b_grid", as_attribute(b.grid)},
+                       {"output_grid", as_attribute(grid)}});
+  });
+}
+
+// Each part gets the result's grid by a table, which is dropped where it changes nothing.
+RewriteRule concatenate_codes() {
+  const Pattern floats = op("Concat").once().where([](Rewriter& graph, const Node& node) {
+    return std::any_of(node.inputs.begin(), node.inputs.end(),
+                       [&](ValueId part) { return is_dequantized(graph, part); });
+  });
+  return on_codes(floats, [](Rewriter& graph, Match& m, const CodeGrid& grid) {
+    Node node = m.node("floats");
+    for (ValueId& part : node.inputs) {
+      const ValueId codes = is_dequantized(graph, part) ? make_table(graph, part, grid) : kNoValue;
+      part = codes != kNoValue ? codes
+                               : graph.emit("Requantize", {part},
+                                            {{"unit", 1.0F}, {"output_grid", as_attribute(grid)}});
+    }
+    return graph.emit(node, 1).front();
+  });
+}
+
+RewriteRule average_codes() {
+  const auto averages = [](const Node& node) { return operator_of(node).averages_codes; };
+  const Pattern floats = op(averages, {dequantized("x")}).once();
+  return on_codes(floats, [](Rewriter& graph, Match& m, const CodeGrid& grid) {
+    const Codes x = codes_of(graph, m["x"]);
+    Node node = m.node("floats");
+    if (node.op == "Resize") {
+      // Resize blends the codes less their zero point, so equal scales need no multiplication.
+      node.inputs[0] =
+          graph.emit("DequantizeLinear", {x.value, graph.scalar(1), zero_point_of(graph, x.grid)});
+      node.attributes["extrapolation_value"] =
+          node.attributes.real("extrapolation_value", 0) / x.grid.scale;
+      return graph.emit("Requantize", graph.emit(node, 1),
+                        {{"unit", x.grid.scale}, {"output_grid", as_attribute(grid)}});
+    }
+    node.inputs[0] = x.value;
+    node.attributes["input_grid"] = as_attribute(x.grid);
+    node.attributes["output_grid"] = as_attribute(grid);
+    return graph.emit(node, 1).front();
+  });
+}
+
+RewriteRule look_codes_up() {
+  return on_codes(any(), [](Rewriter& graph, Match& m, const CodeGrid& grid) {
+    return make_table(graph, m["floats"], grid);
+  });
 }
 
 }  // namespace samebits

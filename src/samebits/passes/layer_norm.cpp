@@ -1,126 +1,92 @@
-// (x - mean(x)) / sqrt(mean((x - mean(x))^2) + epsilon) * gain + bias, over the last axis.
+// Layer norm is (x - mean(x)) / sqrt(mean((x - mean(x))^2) + epsilon) * gain + bias, over the last
+// axis. RMS norm subtracts no mean and adds no bias.
 #include "samebits/passes/rules.h"
 
 namespace samebits {
 
 namespace {
 
-// x, if `value` is its mean over the last axis with that axis kept.
-ValueId averaged(Rewriter& graph, ValueId value) {
-  const Node* mean = graph.producer(value, "ReduceMean");
-  if (mean == nullptr || mean->input(1) == kNoValue ||
-      mean->attributes.integer("keepdims", 1) == 0) {
-    return kNoValue;
-  }
-  const std::optional<Dims>& axes = graph[mean->input(1)].elements;
-  return axes == Dims{-1} || axes == Dims{graph.rank(mean->input(0)) - 1} ? mean->input(0)
-                                                                          : kNoValue;
+// The mean over the last axis, with that axis kept.
+Pattern mean(const Pattern& x) {
+  return op("ReduceMean", {x, present()}).where([](Rewriter& graph, const Node& node) {
+    const std::optional<Dims>& axes = graph[node.input(1)].elements;
+    return node.attributes.integer("keepdims", 1) != 0 &&
+           (axes == Dims{-1} || axes == Dims{graph.rank(node.input(0)) - 1});
+  });
 }
 
-bool is_square_of(Rewriter& graph, ValueId value, ValueId x) {
-  const Node* node = graph.producer(value);
-  return node != nullptr && node->input(0) == x &&
-         ((node->op == "Mul" && node->input(1) == x) ||
-          (node->op == "Pow" && graph.scalar_of(node->input(1)) == 2.0F));
+Pattern square(const Pattern& x) { return op("Mul", {x, x}) | op("Pow", {x, 2.0F}); }
+Pattern inverse(const Pattern& x) { return op("Reciprocal", {x}) | (1.0F / x); }
+
+Pattern normalised(const Pattern& x, const Pattern& variance) {
+  const Pattern root = op("Sqrt", {variance + scalar("epsilon")});
+  // In a product of two inverses, only the second counts as the division.
+  return (x / root) | op("Mul", {x, inverse(root)}) |
+         op("Mul", {inverse(root), x.unless(inverse(any()))});
 }
 
-// The Sqrt that a node divides by, directly or through a reciprocal, and what it divides.
-std::pair<const Node*, ValueId> division_by_root(Rewriter& graph, const Node& node) {
-  if (node.op == "Div") {
-    return {graph.producer(node.input(1), "Sqrt"), node.input(0)};
-  }
-  for (const auto& [numerator, factor] : either_order(node)) {
-    const Node* inverse = node.op == "Mul" ? graph.producer(factor) : nullptr;
-    if (inverse != nullptr &&
-        (inverse->op == "Reciprocal" ||
-         (inverse->op == "Div" && graph.scalar_of(inverse->input(0)) == 1.0F))) {
-      return {graph.producer(inverse->inputs.back(), "Sqrt"), numerator};
-    }
-  }
-  return {nullptr, kNoValue};
-}
-
-bool is_all_ones(const Tensor& gain) {
+bool is_all_ones(Rewriter& graph, ValueId value) {
+  const Tensor& gain = graph[value].constant;
   return gain && std::all_of(gain.data<float>(), gain.data<float>() + gain.count(),
                              [](float x) { return x == 1; });
 }
 
 }  // namespace
 
-std::optional<ValueId> fuse_layer_norm(Rewriter& graph, const Node& node) {
-  const auto [root, centred] = division_by_root(graph, node);
-  const Node* sum = root != nullptr ? graph.producer(root->input(0), "Add") : nullptr;
-  if (sum == nullptr) {
-    return std::nullopt;
-  }
-  const auto miss = [&](const char* reason) {
-    graph.report("layer norm", node, reason);
-    return std::nullopt;
-  };
-  for (const auto& [variance, offset] : either_order(*sum)) {
-    const std::optional<float> epsilon = graph.scalar_of(offset);
-    if (!epsilon || graph.producer(variance, "ReduceMean") == nullptr) {
-      continue;
-    }
-    if (!is_square_of(graph, averaged(graph, variance), centred)) {
+RewriteRule fuse_layer_norm() {
+  const Pattern variance = mean(square("centred"));
+  const Pattern centred = "x" - mean("x");
+  const Pattern norm = normalised("centred", op("ReduceMean").as("variance"));
+  return norm.rewrite([=](Rewriter& graph, Match& m) {
+    const auto miss = [&](const char* why) { return graph.report("layer norm", m.root(), why); };
+    if (!m.fits(m["variance"], variance)) {
       return miss("the variance is not the mean square along the last axis alone");
     }
-    const Node* difference = graph.producer(centred, "Sub");
-    if (difference == nullptr || averaged(graph, difference->input(1)) != difference->input(0)) {
+    if (!m.fits(m["centred"], centred)) {
       return miss("the mean is not subtracted first");
     }
-    const ValueId x = difference->input(0);
-    if (!graph.same_shape(x, node.outputs[0]) || !graph[x].shape->back().is_constant()) {
+    if (!graph.same_shape(m["x"], m.value()) || !graph[m["x"]].shape->back().is_constant()) {
       return miss("the size of the last axis is not fixed");
     }
-    const ValueId ones =
-        graph.constant(Tensor::filled(DType::kFloat32, {graph[x].shape->back().value()}, 1.0F));
-    return graph.emit("LayerNormalization", {x, ones}, {{"epsilon", *epsilon}});
-  }
-  return std::nullopt;
+    const Tensor ones =
+        Tensor::filled(DType::kFloat32, {graph[m["x"]].shape->back().value()}, 1.0F);
+    return graph.emit("LayerNormalization", {m["x"], graph.constant(ones)},
+                      {{"epsilon", *graph.scalar_of(m["epsilon"])}});
+  });
 }
 
-std::optional<ValueId> fuse_rms_norm(Rewriter& graph, const Node& node) {
-  for (const auto& [normalised, gain] : either_order(node)) {
-    const Node* norm = node.op == "Mul" ? graph.producer(normalised, "RmsNorm") : nullptr;
-    if (norm != nullptr && norm->inputs.size() == 1 && graph.is_used_once(normalised) &&
-        graph.is_vector_for(gain, normalised)) {
-      return graph.emit(norm->op, {norm->input(0), gain}, norm->attributes);
+RewriteRule absorb_gain_and_bias() {
+  const auto norm = [](const Pattern& gain) {
+    return op("LayerNormalization", {any(), gain.as("gain"), absent()}).once().as("norm");
+  };
+  const Pattern vector = vector_for("norm").as("vector");
+  const Pattern step = (norm(any().where(is_all_ones)) * vector) | (norm(any()) + vector);
+  return step.rewrite([](Rewriter& graph, Match& m) {
+    const Value& given = graph[m["vector"]];
+    if (graph[m["gain"]].shape != Dims{given.constant.count()}) {
+      return kNoValue;
     }
-  }
-  const auto [root, x] = division_by_root(graph, node);
-  const Node* sum = root != nullptr ? graph.producer(root->input(0), "Add") : nullptr;
-  if (sum == nullptr || !graph.same_shape(x, node.outputs[0]) || graph.rank(x) < 1) {
-    return std::nullopt;
-  }
-  for (const auto& [mean_square, offset] : either_order(*sum)) {
-    const std::optional<float> epsilon = graph.scalar_of(offset);
-    if (epsilon && is_square_of(graph, averaged(graph, mean_square), x)) {
-      return graph.emit("RmsNorm", {x}, {{"epsilon", *epsilon}});
-    }
-  }
-  return std::nullopt;
-}
-
-std::optional<ValueId> absorb_gain_and_bias(Rewriter& graph, const Node& node) {
-  if (node.op != "Mul" && node.op != "Add") {
-    return std::nullopt;
-  }
-  for (const auto& [normalised, vector] : either_order(node)) {
-    const Node* norm = graph.producer(normalised, "LayerNormalization");
-    if (norm == nullptr || norm->input(2) != kNoValue || !graph.is_used_once(normalised) ||
-        !graph.is_vector_for(vector, normalised) ||
-        graph[norm->input(1)].shape != Dims{graph[vector].constant.count()} ||
-        (node.op == "Mul" && !is_all_ones(graph[norm->input(1)].constant))) {
-      continue;
-    }
-    Node extended = *norm;
-    extended.inputs.resize(node.op == "Mul" ? 2 : 3);
-    extended.inputs.back() = graph.constant(
-        graph[vector].constant.reshaped({graph[vector].constant.count()}), graph[vector].name);
+    Node extended = m.node("norm");
+    extended.inputs.resize(m.root().op == "Mul" ? 2 : 3);
+    extended.inputs.back() =
+        graph.constant(given.constant.reshaped({given.constant.count()}), given.name);
     return graph.emit(extended, 1).front();
-  }
-  return std::nullopt;
+  });
+}
+
+RewriteRule fuse_rms_norm() {
+  return normalised("x", mean(square("x"))).rewrite([](Rewriter& graph, Match& m) {
+    return graph.same_shape(m["x"], m.value()) && graph.rank(m["x"]) >= 1
+               ? graph.emit("RmsNorm", {m["x"]}, {{"epsilon", *graph.scalar_of(m["epsilon"])}})
+               : kNoValue;
+  });
+}
+
+RewriteRule absorb_rms_gain() {
+  const Pattern norm = op("RmsNorm", {"x", absent()}).once().as("norm");
+  return (norm * vector_for("norm").as("gain")).rewrite([](Rewriter& graph, Match& m) {
+    return graph.emit("RmsNorm", {m["x"], m["gain"]}, m.node("norm").attributes);
+  });
 }
 
 }  // namespace samebits

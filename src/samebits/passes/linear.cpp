@@ -9,22 +9,9 @@ namespace samebits {
 
 namespace {
 
-// Adds `node` to the end of `layer`, if the epilogue's order leaves a place for it.
-bool append_step(Rewriter& graph, const Node& node, ValueId result, ValueId other,
-                 LinearLayer& layer) {
-  if (layer.residual != kNoValue) {
-    return false;
-  }
-  if (const std::optional<Unary> function = unary_function_of(node)) {
-    return std::exchange(layer.activation, *function) == Unary::kIdentity;
-  }
-  if (layer.bias == kNoValue && layer.activation == Unary::kIdentity &&
-      graph.is_vector_for(other, result)) {
-    layer.bias = other;
-    return true;
-  }
-  layer.residual = other;
-  return graph.same_shape(result, other);
+Pattern fixed_matrix() {
+  return any("matrix").rank(2).where(
+      [](Rewriter& graph, ValueId x) { return graph[x].is_fixed(); });
 }
 
 // An input that is rounded in tiles meets a weight in tiles as integers, if the tiles line up.
@@ -46,80 +33,68 @@ LinearInput input_for(Rewriter& graph, const Node& product, const Value& matrix)
 }  // namespace
 
 // A gain for each output, such as a layer scale, would keep the residual out of the epilogue.
-std::optional<ValueId> fold_gain_into_matrix(Rewriter& graph, const Node& node) {
-  for (const auto& [result, gain] : either_order(node)) {
-    if (node.op != "Mul" || !graph.is_vector_for(gain, result) || !graph.is_used_once(result)) {
-      continue;
-    }
-    ValueId unbiased = result;
-    ValueId bias = kNoValue;
-    if (const Node* sum = graph.producer(result, "Add")) {
-      std::tie(unbiased, bias) = either_order(*sum)[graph[sum->input(0)].is_fixed() ? 1 : 0];
-    }
-    const Node* product = graph.producer(unbiased, "MatMul");
-    if (product == nullptr || !graph.is_used_once(unbiased) ||
-        !graph.is_vector_for(gain, unbiased) ||
-        (bias != kNoValue && !graph.is_vector_for(bias, unbiased))) {
-      continue;
-    }
-    const ValueId matrix = product->input(1);
-    if (graph[matrix].is_fixed() && graph.rank(matrix) == 2 && graph.is_used_once(matrix)) {
-      const ValueId row = graph.compute("Reshape", {gain, graph.integers({-1})});
-      graph.set_node_name(product->name);
-      const ValueId scaled =
-          graph.emit("MatMul", {product->input(0), graph.compute("Mul", {matrix, row})});
-      return bias == kNoValue ? scaled
-                              : graph.emit("Add", {scaled, graph.compute("Mul", {bias, row})});
-    }
-  }
-  return std::nullopt;
+RewriteRule fold_gain_into_matrix() {
+  const Pattern product = op("MatMul", {"x", fixed_matrix().once()}).once().as("product");
+  const Pattern result = product | (product + vector_for("product").as("bias")).once();
+  return (result * vector_for("product").as("gain")).rewrite([](Rewriter& graph, Match& m) {
+    const ValueId row = graph.compute("Reshape", {m["gain"], graph.integers({-1})});
+    graph.set_node_name(m.node("product").name);
+    const ValueId scaled = graph.emit("MatMul", {m["x"], graph.compute("Mul", {m["matrix"], row})});
+    return m.has("bias") ? graph.emit("Add", {scaled, graph.compute("Mul", {m["bias"], row})})
+                         : scaled;
+  });
 }
 
-std::optional<ValueId> make_linear(Rewriter& graph, const Node& node) {
-  if (node.op != "MatMul" || !graph[node.input(1)].is_fixed() || graph.rank(node.input(1)) != 2) {
-    return std::nullopt;
-  }
-  ValueId matrix = node.input(1);
-  if (graph[matrix].weight && !has_scales_by(graph[matrix], 1)) {
-    matrix = graph.constant(elements_of(graph.context(), graph[matrix]), graph[matrix].name);
-  }
-  return graph
-      .emit(make_linear_node(node.name, input_for(graph, node, graph[matrix]), {{matrix}}), 1)
-      .front();
+RewriteRule make_linear() {
+  return op("MatMul", {any(), fixed_matrix()}).rewrite([](Rewriter& graph, Match& m) {
+    ValueId matrix = m["matrix"];
+    if (graph[matrix].weight && !has_scales_by(graph[matrix], 1)) {
+      matrix = graph.constant(elements_of(graph.context(), graph[matrix]), graph[matrix].name);
+    }
+    const LinearInput input = input_for(graph, m.root(), graph[matrix]);
+    return graph.emit(make_linear_node(m.root().name, input, {{matrix}}), 1).front();
+  });
 }
 
-std::optional<ValueId> absorb_smoothing(Rewriter& graph, const Node& node) {
-  const Node* step = node.op == "Linear" ? graph.producer(node.input(0)) : nullptr;
-  if (step == nullptr || !input_of(node).tiles ||
-      !graph.is_vector_for(step->input(1) == kNoValue ? step->input(0) : step->input(1),
-                           step->input(0))) {
-    return std::nullopt;
-  }
-  LinearInput input = input_of(node);
-  const bool is_gain = step->op == "Mul" && input.gain == kNoValue;
-  if (input.shift != kNoValue || !(is_gain || step->op == "Sub")) {
-    return std::nullopt;
-  }
-  (is_gain ? input.gain : input.shift) = step->input(1);
-  input.value = step->input(0);
-  return graph.emit(make_linear_node(node.name, input, layers_of(node)), 1).front();
+// Smoothing makes a layer's input (x - shift) * gain, which the layer can compute as it rounds.
+RewriteRule absorb_smoothing() {
+  const Pattern step = op("Mul|Sub", {"x", vector_for("x").as("vector")}).as("step");
+  return op("Linear", {step}).rewrite([](Rewriter& graph, Match& m) {
+    LinearInput input = input_of(m.root());
+    ValueId& place = m.node("step").op == "Mul" ? input.gain : input.shift;
+    if (!input.tiles || input.shift != kNoValue || place != kNoValue) {
+      return kNoValue;
+    }
+    place = m["vector"];
+    input.value = m["x"];
+    return graph.emit(make_linear_node(m.root().name, input, layers_of(m.root())), 1).front();
+  });
 }
 
-std::optional<ValueId> extend_linear(Rewriter& graph, const Node& node) {
-  if (node.op != "Add" && !unary_function_of(node)) {
-    return std::nullopt;
-  }
-  for (const auto& [result, other] : either_order(node)) {
-    const Node* linear = graph.producer(result, "Linear");
-    if (linear == nullptr || linear->outputs.size() != 1 || !graph.is_used_once(result)) {
-      continue;
+// The epilogue adds a bias, then applies an activation, then adds a residual.
+RewriteRule extend_linear() {
+  const auto is_open = [](const Node& node) {
+    return node.op == "Linear" && node.outputs.size() == 1 &&
+           layers_of(node).front().residual == kNoValue;
+  };
+  const auto is_activation = [](const Node& node) { return unary_function_of(node).has_value(); };
+  const Pattern linear = op(is_open).once().as("linear");
+  const Pattern step = (linear + (vector_for("linear").as("bias") | "residual")) |
+                       op(is_activation, {linear}).as("activation");
+  return step.rewrite([](Rewriter& graph, Match& m) {
+    const Node& node = m.node("linear");
+    LinearLayer layer = layers_of(node).front();
+    if (m.has("bias") && layer.activation == Unary::kIdentity && layer.bias == kNoValue) {
+      layer.bias = m["bias"];
+    } else if (m.has("activation") && layer.activation == Unary::kIdentity) {
+      layer.activation = *unary_function_of(m.root());
+    } else if (m.has("residual") && graph.same_shape(m["linear"], m["residual"])) {
+      layer.residual = m["residual"];
+    } else {
+      return kNoValue;
     }
-    LinearLayer layer = layers_of(*linear).front();
-    if (append_step(graph, node, result, other, layer)) {
-      return graph.emit(make_linear_node(linear->name, input_of(*linear), {layer}), 1).front();
-    }
-  }
-  return std::nullopt;
+    return graph.emit(make_linear_node(node.name, input_of(node), {layer}), 1).front();
+  });
 }
 
 void merge_sibling_linears(Graph& graph) {

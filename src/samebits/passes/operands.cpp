@@ -3,12 +3,12 @@
 #include <cmath>
 
 #include "samebits/nodes/convolution.h"
-#include "samebits/nodes/kinds.h"
 
 namespace samebits {
 
 namespace {
 
+// The grid of a QuantizeLinear or a DequantizeLinear, as if its codes were unsigned.
 std::optional<CodeGrid> grid_in(const Rewriter& graph, const Node& node, DType codes) {
   if (!has_one_scale(graph, node) || size_of(codes) != 1) {
     return std::nullopt;
@@ -23,11 +23,24 @@ std::optional<CodeGrid> grid_in(const Rewriter& graph, const Node& node, DType c
   return CodeGrid{scale, static_cast<int32_t>(zero) + (codes == DType::kInt8 ? kCodeOffset : 0)};
 }
 
+// What a QuantizeLinear reads through the clamps that only it uses, and its grid with their bounds.
+std::pair<ValueId, CodeGrid> before_clamps(Rewriter& graph, ValueId floats, const CodeGrid& grid) {
+  const Node* producer = graph.is_used_once(floats) ? graph.producer(floats) : nullptr;
+  const std::optional<Clamp> clamp =
+      producer != nullptr ? clamp_of(graph, *producer) : std::nullopt;
+  return clamp ? before_clamps(graph, clamp->input, grid.after(clamp->bounds))
+               : std::pair(floats, grid);
+}
+
 }  // namespace
+
+bool has_one_element(const Rewriter& graph, ValueId x) {
+  return graph.rank(x) >= 0 && product(*graph[x].shape) == 1;
+}
 
 bool has_one_scale(const Rewriter& graph, const Node& node) {
   return (node.op == "QuantizeLinear" || node.op == "DequantizeLinear") &&
-         graph.rank(node.input(1)) >= 0 && product(*graph[node.input(1)].shape) == 1;
+         has_one_element(graph, node.input(1));
 }
 
 bool has_scale_along(const Rewriter& graph, const Node& node, int axis) {
@@ -37,49 +50,33 @@ bool has_scale_along(const Rewriter& graph, const Node& node, int axis) {
           normalize_axis(node.attributes.integer("axis", 1), rank) == axis);
 }
 
-std::optional<Codes> codes_of(Rewriter& graph, ValueId x) {
+bool is_dequantized(Rewriter& graph, ValueId x) {
   const Node* node = graph.producer(x, "DequantizeLinear");
-  const std::optional<CodeGrid> grid =
-      node != nullptr ? grid_in(graph, *node, graph[node->input(0)].dtype) : std::nullopt;
-  return grid ? std::optional(Codes{as_unsigned(graph, node->input(0)), *grid}) : std::nullopt;
+  return node != nullptr && grid_in(graph, *node, graph[node->input(0)].dtype);
 }
 
-std::optional<QuantizedResult> quantized_result(Rewriter& graph, const Node& node) {
-  const bool is_unsigned =
-      node.op == "QuantizeLinear" && graph[node.outputs[0]].dtype == DType::kUInt8;
-  std::optional<CodeGrid> grid = is_unsigned ? grid_in(graph, node, DType::kUInt8) : std::nullopt;
-  if (!grid) {
-    return std::nullopt;
-  }
-  for (ValueId floats = node.input(0);;) {
-    const Node* producer = graph.is_used_once(floats) ? graph.producer(floats) : nullptr;
-    const std::optional<Clamp> clamp =
-        producer != nullptr ? clamp_of(graph, *producer) : std::nullopt;
-    if (!clamp) {
-      return QuantizedResult{producer, floats, *grid};
-    }
-    grid = grid->after(clamp->bounds);
-    floats = clamp->input;
-  }
+Codes codes_of(Rewriter& graph, ValueId x) {
+  const Node& node = *graph.producer(x);
+  return {as_unsigned(graph, node.input(0)),
+          grid_in(graph, node, graph[node.input(0)].dtype).value()};
 }
 
-const Node* quantize_samples_of(Rewriter& graph, const Node& node) {
-  const Node* quantize =
-      node.op == "DequantizeLinear" ? graph.producer(node.input(0), "QuantizeSamples") : nullptr;
-  const bool by_sample = quantize != nullptr && node.attributes.integer("axis", 1) == 0 &&
-                         node.attributes.integer("block_size", 0) == 0;
-  return by_sample && quantize->outputs == node.inputs && node.inputs.size() == 3 ? quantize
-                                                                                  : nullptr;
+Pattern quantized(const Pattern& floats) {
+  const Pattern quantize = op("QuantizeLinear").dtype(DType::kUInt8);
+  return quantize.where([=](Rewriter& graph, ValueId codes, Match& m) {
+    const Node& node = *graph.producer(codes);
+    const std::optional<CodeGrid> grid = grid_in(graph, node, DType::kUInt8);
+    return grid && m.fits(before_clamps(graph, node.input(0), *grid).first, floats);
+  });
 }
 
-bool is_fixed(Rewriter& graph, ValueId x) {
-  const auto is_constant = [&](ValueId value) {
-    return value == kNoValue || graph[value].is_fixed();
-  };
+CodeGrid output_grid(Rewriter& graph, const Match& m) {
+  return before_clamps(graph, m.root().input(0), *grid_in(graph, m.root(), DType::kUInt8)).second;
+}
+
+bool is_fixed(Rewriter& graph, const ValueId x) {
   const Node* dequantize = graph.producer(x, "DequantizeLinear");
-  return is_constant(x) ||
-         (dequantize != nullptr &&
-          std::all_of(dequantize->inputs.begin(), dequantize->inputs.end(), is_constant));
+  return graph.are_fixed(dequantize != nullptr ? std::span(dequantize->inputs) : std::span(&x, 1));
 }
 
 ValueId flipped(Rewriter& graph, ValueId codes) {
@@ -94,16 +91,18 @@ ValueId as_unsigned(Rewriter& graph, ValueId codes) {
   return graph[codes].dtype == DType::kInt8 ? flipped(graph, codes) : codes;
 }
 
-std::optional<Node> with_integer_operands(Rewriter& graph, const Node& node, const char* op) {
+Pattern integer_product(const char* name, const Pattern& weight) {
+  const auto has_codes = [](Rewriter& graph, ValueId x) { return graph[x].constant.count() > 0; };
+  return op(name, {any(), weight.where(has_codes), absent() | any().where(has_one_element),
+                   absent() | any().where(is_fixed)});
+}
+
+Node with_integer_operands(Rewriter& graph, const Node& node, const char* fused) {
   const ValueId x = node.input(0);
   const ValueId zero_point =
       node.input(2) != kNoValue ? node.input(2) : graph.constant(Tensor::zeros(graph[x].dtype, {}));
-  if (graph[node.input(1)].constant.count() <= 0 || !is_fixed(graph, node.input(3)) ||
-      graph.rank(zero_point) < 0 || product(*graph[zero_point].shape) != 1) {
-    return std::nullopt;
-  }
   Node layer = node;
-  layer.op = op;
+  layer.op = fused;
   layer.inputs = {as_unsigned(graph, x), node.input(1)};
   layer.inputs.resize(ConvolutionInput::kCount, kNoValue);
   layer.inputs[ConvolutionInput::kZeroPoint] = as_unsigned(graph, zero_point);

@@ -6,17 +6,32 @@
 
 namespace samebits {
 
+#define RULE(stage, function) RewriteRule function();
+#include "samebits/passes/rules.inc"
+#undef RULE
+
 namespace {
 
-constexpr std::array kSimplifications{
-    read_sizes_from_earliest, simplify_reshape,      drop_no_op,           merge_transposes,
-    unmerge_transposed_axes,  fuse_layer_norm,       absorb_gain_and_bias, fuse_gelu,
-    fold_into_weights,        fold_gain_into_matrix, recognize_global_pool};
+enum class Stage : uint8_t { kSimplify, kChannelsLast, kIntegers, kFuse };
 
-std::vector<NearMiss> rewrite(const Context& context, Graph& graph,
-                              std::initializer_list<RewriteRule> fusions) {
-  std::vector<RewriteRule> rules(kSimplifications.begin(), kSimplifications.end());
-  rules.insert(rules.end(), fusions);
+std::vector<RewriteRule> rules_for(Stage wanted) {
+  constexpr std::pair<Stage, RewriteRule (*)()> kRows[] = {
+#define RULE(stage, function) {Stage::stage, function},
+#include "samebits/passes/rules.inc"
+#undef RULE
+  };
+  std::vector<RewriteRule> rules;
+  for (const auto& [stage, make_rule] : kRows) {
+    if (stage == wanted || stage == Stage::kSimplify) {
+      rules.push_back(make_rule());
+    }
+  }
+  return rules;
+}
+
+template <Stage kStage>
+std::vector<NearMiss> rewrite(const Context& context, Graph& graph) {
+  static const std::vector<RewriteRule> rules = rules_for(kStage);
   try {
     return Rewriter::apply(context, graph, rules);
   } catch (const ValueError& error) {
@@ -44,7 +59,7 @@ void widen_unpacked_weights(const Context& context, Graph& graph) {
 }  // namespace
 
 std::vector<NearMiss> simplify(const Context& context, Graph& graph) {
-  std::vector<NearMiss> near_misses = rewrite(context, graph, {});
+  std::vector<NearMiss> near_misses = rewrite<Stage::kSimplify>(context, graph);
   settle_captures(graph);
   change_bodies(graph, [&](Graph& body) { simplify(context, body); });
   return near_misses;
@@ -55,21 +70,14 @@ std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
   if (has_node(graph, [](const Node& node) {
         return operator_of(node).is_convolution || is_pool(node);
       })) {
-    rewrite(context, graph,
-            {move_channel_scales_to_filters, move_channels_last, sink_channels_first});
+    rewrite<Stage::kChannelsLast>(context, graph);
   }
   std::vector<NearMiss> near_misses;
   if (has_node(graph, is_quantized_operator)) {
-    near_misses =
-        rewrite(context, graph,
-                {quantize_to_unsigned, quantize_before_moving, join_equal_codes, move_codes,
-                 make_integer_layer, add_integer_bias, requantize_sums, make_integer_operator});
+    near_misses = rewrite<Stage::kIntegers>(context, graph);
     std::erase_if(near_misses, [](const NearMiss& miss) { return miss.pattern != kIntegerLayer; });
   }
-  for (NearMiss& miss : rewrite(context, graph,
-                                {keep_weight_stored, make_embedding, fuse_attention, share_heads,
-                                 fuse_rotary, fuse_rms_norm, fuse_silu, make_linear,
-                                 absorb_smoothing, extend_linear, extend_convolution})) {
+  for (NearMiss& miss : rewrite<Stage::kFuse>(context, graph)) {
     near_misses.push_back(std::move(miss));
   }
   widen_unpacked_weights(context, graph);

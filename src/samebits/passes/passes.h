@@ -5,8 +5,8 @@
 
 namespace samebits {
 
-// Folds constants and shape arithmetic, and recognises LayerNormalization and Gelu. The result
-// still holds only what a file can say. Throws ModelError if the graph cannot be valid.
+// Folds constants and shape arithmetic, and recognises LayerNormalization and Gelu. The result can
+// still be written as standard ONNX. Throws ModelError if the graph cannot be valid.
 std::vector<NearMiss> simplify(const Context& context, Graph& graph);
 
 // Simplifies, then builds the fused nodes that Session runs.

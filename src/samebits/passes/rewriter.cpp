@@ -63,10 +63,11 @@ void Rewriter::visit(Node node) {
     }
   }
   set_node_name(node.name);
-  for (const RewriteRule rule : rules_) {
-    if (const std::optional<ValueId> replacement =
-            node.outputs.size() == 1 ? rule(*this, node) : std::nullopt) {
-      replace(node.outputs.front(), *replacement);
+  shown_ = &node;
+  for (const RewriteRule& rule : rules_) {
+    const ValueId replacement = node.outputs.size() == 1 ? rule(*this, node) : kNoValue;
+    if (replacement != kNoValue) {
+      replace(node.outputs.front(), replacement);
       changed_ = true;
       return;
     }
@@ -213,8 +214,9 @@ void Rewriter::index_new_nodes() {
 const Node* Rewriter::producer(ValueId value, std::string_view op) {
   index_new_nodes();
   const auto found = producers_.find(value);
-  return found != producers_.end() && (op.empty() || found->second->op == op) ? found->second
-                                                                              : nullptr;
+  const Node* earlier = found != producers_.end() ? found->second : nullptr;
+  const Node* node = value == shown_->outputs.front() ? shown_ : earlier;
+  return node != nullptr && (op.empty() || node->op == op) ? node : nullptr;
 }
 
 std::optional<std::pair<ValueId, int64_t>> Rewriter::carrier_of(const Dim& dim) {
@@ -232,25 +234,15 @@ ValueId Rewriter::compute(std::string op, std::vector<ValueId> inputs, Attribute
   return constant(evaluated(node).front(), graph_.values[node.inputs[0]].name);
 }
 
-bool Rewriter::is_vector_for(ValueId value, ValueId x) const {
-  const Tensor& constant = graph_.values[value].constant;
-  return constant && constant.dtype() == DType::kFloat32 && constant.rank() >= 1 &&
-         constant.rank() <= rank(x) && constant.shape().back() == constant.count() &&
-         graph_.values[x].shape->back() == constant.count();
-}
-
 bool Rewriter::same_shape(ValueId a, ValueId b) const {
   return rank(a) >= 0 && graph_.values[a].shape == graph_.values[b].shape;
 }
 
-void Rewriter::report(std::string pattern, const Node& node, std::string reason) {
+ValueId Rewriter::report(std::string pattern, const Node& node, std::string reason) {
   near_misses_.push_back({std::move(pattern),
                           node.name.empty() ? graph_.values[node.outputs[0]].name : node.name,
                           std::move(reason)});
-}
-
-std::array<std::pair<ValueId, ValueId>, 2> either_order(const Node& node) {
-  return {{{node.input(0), node.input(1)}, {node.input(1), node.input(0)}}};
+  return kNoValue;
 }
 
 }  // namespace samebits

@@ -5,6 +5,7 @@
 // removes anything: what is no longer used is dropped afterwards. So a rule stays right even when a
 // value inside its pattern is used elsewhere; the counts of uses only keep work from being doubled.
 #pragma once
+#include <functional>
 #include <unordered_map>
 
 #include "samebits/nodes/builder.h"
@@ -19,7 +20,8 @@ struct NearMiss {
 };
 
 class Rewriter;
-using RewriteRule = std::optional<ValueId> (*)(Rewriter& graph, const Node& node);
+// Returns the value that replaces the node's output, or kNoValue. pattern.h makes most rules.
+using RewriteRule = std::function<ValueId(Rewriter& graph, const Node& node)>;
 
 class Rewriter : public GraphBuilder {
  public:
@@ -37,14 +39,13 @@ class Rewriter : public GraphBuilder {
   ValueId compute(std::string op, std::vector<ValueId> inputs, Attributes attributes = {});
   const Context& context() const { return context_; }
   const std::vector<Port>& inputs() const { return graph_.inputs; }
-  // Whether `value` is a float32 constant with one element for each index of x's last axis.
-  bool is_vector_for(ValueId value, ValueId x) const;
   bool same_shape(ValueId a, ValueId b) const;
 
   // The earliest value, and its axis, that has this size.
   std::optional<std::pair<ValueId, int64_t>> carrier_of(const Dim& dim);
 
-  void report(std::string pattern, const Node& node, std::string reason);
+  // Notes a near miss. Returns kNoValue, for the rule to return.
+  ValueId report(std::string pattern, const Node& node, std::string reason);
 
  private:
   Rewriter(const Context& context, Graph& graph, std::span<const RewriteRule> rules);
@@ -64,6 +65,8 @@ class Rewriter : public GraphBuilder {
 
   const Context& context_;
   std::span<const RewriteRule> rules_;
+  // The node that the rules are being shown, which is not in the graph yet.
+  const Node* shown_ = nullptr;
   bool changed_ = false;
   std::vector<int> uses_;
   // Copies of the nodes that are in the graph so far, at stable addresses.
@@ -74,8 +77,5 @@ class Rewriter : public GraphBuilder {
   std::map<Dim, std::pair<ValueId, int64_t>> carriers_;
   std::vector<NearMiss> near_misses_;
 };
-
-// A commutative node's operands, in both orders.
-std::array<std::pair<ValueId, ValueId>, 2> either_order(const Node& node);
 
 }  // namespace samebits

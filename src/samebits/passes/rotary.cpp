@@ -1,67 +1,50 @@
-// Rotary position embeddings: x * cos + concat(-second half of x, first half of x) * sin, with x of
-// [batch, heads, tokens, size]. The fused node rounds as these nodes do, and like attention it
-// wants tokens before heads.
+// Rotary position embeddings, with x of [batch, heads, tokens, size]. The fused node rounds as the
+// separate nodes do.
 #include "samebits/passes/rules.h"
 
 namespace samebits {
 
 namespace {
 
-// Whether `value` is the part of x's last axis that starts at `start` and is half as long.
-bool is_half_of(Rewriter& graph, ValueId value, ValueId x, int64_t start) {
-  const Node* slice = graph.producer(value, "Slice");
-  if (slice == nullptr || slice->input(0) != x || slice->input(3) == kNoValue) {
-    return false;
-  }
-  const std::optional<Dims>& axes = graph[slice->input(3)].elements;
-  return (axes == Dims{-1} || axes == Dims{3}) && graph[slice->input(1)].elements == Dims{start} &&
-         (slice->input(4) == kNoValue || graph[slice->input(4)].elements == Dims{1}) &&
-         graph[value].shape->back() * 2 == graph[x].shape->back();
+// A list of one index, as Slice takes them.
+Pattern only(int64_t index) {
+  return any().where([=](Rewriter& graph, ValueId x) { return graph[x].elements == Dims{index}; });
 }
 
-bool is_quarter_turn_of(Rewriter& graph, ValueId value, ValueId x) {
-  const Node* halves = graph.producer(value, "Concat");
-  const Node* negated = halves != nullptr && halves->inputs.size() == 2
-                            ? graph.producer(halves->input(0), "Neg")
-                            : nullptr;
-  return negated != nullptr && graph.rank(x) == 4 && graph.same_shape(value, x) &&
-         graph[x].shape->back().is_constant() &&
-         is_half_of(graph, negated->input(0), x, graph[x].shape->back().value() / 2) &&
-         is_half_of(graph, halves->input(1), x, 0);
+// The half of x's last axis that begins at `start`.
+Pattern half_from(const Pattern& start) {
+  return op("Slice", {"x", start, any(), only(-1) | only(3), absent() | only(1)})
+      .rank(4)
+      .where([](Rewriter& graph, ValueId half, Match& m) {
+        return graph[half].shape->back() * 2 == graph[m["x"]].shape->back();
+      });
 }
 
-ValueId swapped(Rewriter& graph, ValueId x) {
+ValueId rotary_operand(Rewriter& graph, ValueId x) {
   for (int rank = graph.rank(x); rank < 4; ++rank) {
     x = graph.emit("Unsqueeze", {x, graph.integers({0})});
   }
-  return graph.emit("Transpose", {x}, {{"perm", Ints{0, 2, 1, 3}}});
+  return swap_tokens_and_heads(graph, x);
 }
 
 }  // namespace
 
-std::optional<ValueId> fuse_rotary(Rewriter& graph, const Node& node) {
-  if (node.op != "Add" || graph[node.outputs[0]].dtype != DType::kFloat32 ||
-      graph.rank(node.outputs[0]) != 4) {
-    return std::nullopt;
-  }
-  for (const auto& [first, second] : either_order(node)) {
-    const Node* straight = graph.producer(first, "Mul");
-    const Node* turned = graph.producer(second, "Mul");
-    if (straight == nullptr || turned == nullptr) {
-      return std::nullopt;
+RewriteRule fuse_rotary() {
+  const Pattern turned =
+      op("Concat", {op("Neg", {half_from("middle")}), half_from(only(0)), absent()});
+  const Pattern rotary = any("x").rank(4) * "cos" + turned.as("turned") * "sin";
+  return rotary.dtype(DType::kFloat32).rank(4).rewrite([](Rewriter& graph, Match& m) {
+    const Dim& size = graph[m["x"]].shape->back();
+    if (!size.is_constant() || graph[m["middle"]].elements != Dims{size.value() / 2} ||
+        !graph.same_shape(m["turned"], m["x"]) || !graph.same_shape(m["cos"], m["sin"]) ||
+        graph.rank(m["cos"]) == 0 || graph[m["cos"]].shape->back() != size) {
+      return kNoValue;
     }
-    for (const auto& [x, cosines] : either_order(*straight)) {
-      for (const auto& [turn, sines] : either_order(*turned)) {
-        if (is_quarter_turn_of(graph, turn, x) && graph.rank(cosines) > 0 &&
-            graph.same_shape(cosines, sines) &&
-            graph[cosines].shape->back() == graph[x].shape->back()) {
-          return swapped(graph, graph.emit("Rotary", {swapped(graph, x), swapped(graph, cosines),
-                                                      swapped(graph, sines)}));
-        }
-      }
-    }
-  }
-  return std::nullopt;
+    const ValueId fused =
+        graph.emit("Rotary", {rotary_operand(graph, m["x"]), rotary_operand(graph, m["cos"]),
+                              rotary_operand(graph, m["sin"])});
+    return swap_tokens_and_heads(graph, fused);
+  });
 }
 
 }  // namespace samebits

@@ -34,44 +34,38 @@ std::optional<std::vector<Ints>> merged_groups(const Dims& fine, const Dims& mer
 
 }  // namespace
 
-std::optional<ValueId> merge_transposes(Rewriter& graph, const Node& node) {
-  if (node.op != "Transpose" || graph.rank(node.input(0)) < 0) {
-    return std::nullopt;
-  }
-  const Shape order = transpose_order(node, graph.rank(node.input(0)));
-  if (const Node* earlier = graph.producer(node.input(0), "Transpose")) {
-    return emit_transpose(graph, earlier->input(0),
-                          permuted(transpose_order(*earlier, order.rank()), order));
-  }
-  return std::is_sorted(order.begin(), order.end()) ? std::optional(node.input(0)) : std::nullopt;
+RewriteRule merge_transposes() {
+  const Pattern input = (op("Transpose", {"x"}).as("earlier") | "x").known_rank().as("input");
+  return op("Transpose", {input}).rewrite([](Rewriter& graph, Match& m) {
+    const Shape order = transpose_order(m.root(), graph.rank(m["input"]));
+    if (m.has("earlier")) {
+      return emit_transpose(graph, m["x"],
+                            permuted(transpose_order(m.node("earlier"), order.rank()), order));
+    }
+    return std::is_sorted(order.begin(), order.end()) ? m["x"] : kNoValue;
+  });
 }
 
-// Reshape(Transpose(Reshape(x))), where the first reshape merges axes and the last restores them.
-std::optional<ValueId> unmerge_transposed_axes(Rewriter& graph, const Node& node) {
-  const Node* transpose =
-      node.op == "Reshape" ? graph.producer(node.input(0), "Transpose") : nullptr;
-  const Node* merge =
-      transpose != nullptr ? graph.producer(transpose->input(0), "Reshape") : nullptr;
-  if (merge == nullptr || graph.rank(merge->input(0)) < 0 || graph.rank(merge->outputs[0]) < 0) {
-    return std::nullopt;
-  }
-  const Dims& fine = *graph[merge->input(0)].shape;
-  const auto groups = merged_groups(fine, *graph[merge->outputs[0]].shape);
-  if (!groups) {
-    return std::nullopt;
-  }
-  Shape order;
-  Dims shape;
-  for (const int64_t group : transpose_order(*transpose, graph.rank(merge->outputs[0]))) {
-    for (const int64_t axis : (*groups)[group]) {
-      order.push_back(axis);
-      shape.push_back(fine[axis]);
+// The first reshape merges axes and the last restores them, so the transpose alone would do.
+RewriteRule unmerge_transposed_axes() {
+  const Pattern merged = op("Reshape", {any("x").known_rank()}).known_rank().as("merged");
+  const Pattern restored = op("Reshape", {op("Transpose", {merged}).as("transpose")});
+  return restored.rewrite([](Rewriter& graph, Match& m) {
+    const Dims& fine = *graph[m["x"]].shape;
+    const auto groups = merged_groups(fine, *graph[m["merged"]].shape);
+    if (!groups) {
+      return kNoValue;
     }
-  }
-  if (graph[node.outputs[0]].shape != shape) {
-    return std::nullopt;
-  }
-  return emit_transpose(graph, merge->input(0), order);
+    Shape order;
+    Dims shape;
+    for (const int64_t group : transpose_order(m.node("transpose"), graph.rank(m["merged"]))) {
+      for (const int64_t axis : (*groups)[group]) {
+        order.push_back(axis);
+        shape.push_back(fine[axis]);
+      }
+    }
+    return graph[m.value()].shape == shape ? emit_transpose(graph, m["x"], order) : kNoValue;
+  });
 }
 
 }  // namespace samebits

@@ -92,35 +92,32 @@ std::optional<ValueId> as_weight(Rewriter& graph, const Node& node) {
 
 }  // namespace
 
-std::optional<ValueId> keep_weight_stored(Rewriter& graph, const Node& node) {
-  const bool reads_codes = node.op == "Cast" && graph.producer(node.input(0), "Unpack") != nullptr;
-  if (node.op != "DequantizeLinear" && !reads_codes) {
-    return std::nullopt;
-  }
-  Node known = node;
-  for (ValueId& parameter : std::span(known.inputs).subspan(1)) {
-    parameter = computed(graph, parameter);
-  }
-  if (!graph.are_fixed(std::span(known.inputs).subspan(1))) {
-    return std::nullopt;
-  }
-  if (const std::optional<ValueId> weight = reads_codes ? std::nullopt : as_weight(graph, known)) {
-    return weight;
-  }
-  known.inputs[0] = computed(graph, known.inputs[0]);
-  return graph.are_fixed(known.inputs)
-             ? std::optional(graph.compute(known.op, known.inputs, known.attributes))
-             : std::nullopt;
+RewriteRule keep_weight_stored() {
+  const Pattern reader = op("DequantizeLinear") | op("Cast", {op("Unpack")});
+  return reader.rewrite([](Rewriter& graph, Match& m) {
+    Node known = m.root();
+    for (ValueId& parameter : std::span(known.inputs).subspan(1)) {
+      parameter = computed(graph, parameter);
+    }
+    if (!graph.are_fixed(std::span(known.inputs).subspan(1))) {
+      return kNoValue;
+    }
+    if (const auto weight = known.op == "Cast" ? std::nullopt : as_weight(graph, known)) {
+      return *weight;
+    }
+    known.inputs[0] = computed(graph, known.inputs[0]);
+    return graph.are_fixed(known.inputs) ? graph.compute(known.op, known.inputs, known.attributes)
+                                         : kNoValue;
+  });
 }
 
-std::optional<ValueId> make_embedding(Rewriter& graph, const Node& node) {
-  const Value* table = node.op == "Gather" ? &graph[node.input(0)] : nullptr;
-  if (table == nullptr || !table->weight || graph.rank(node.input(0)) != 2 ||
-      normalize_axis(node.attributes.integer("axis", 0), 2) != 0 || table->is_transposed ||
-      !has_scales_by(*table, 0)) {
-    return std::nullopt;
-  }
-  return graph.emit("Embedding", node.inputs);
+RewriteRule make_embedding() {
+  return op("Gather", {any("table").rank(2)}).rewrite([](Rewriter& graph, Match& m) {
+    const Value& table = graph[m["table"]];
+    const bool picks_rows = table.weight && !table.is_transposed && has_scales_by(table, 0) &&
+                            normalize_axis(m.root().attributes.integer("axis", 0), 2) == 0;
+    return picks_rows ? graph.emit("Embedding", m.root().inputs) : kNoValue;
+  });
 }
 
 }  // namespace samebits
