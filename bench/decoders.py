@@ -21,6 +21,7 @@ from llama_peer import LlamaPeer, write_q4_0
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits.data.tokenizer import load_tokenizer
+from samebits.hub.layout import weights_in
 from samebits.models.model import open_model
 from timing import Times, fastest, median, speedup
 
@@ -94,6 +95,8 @@ def _perplexity(engine: Engine, ids: list[int]) -> float:
 def _weight_bytes(path: Path) -> int:
     if path.suffix == ".gguf":
         return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
+    if path.is_dir() and (shards := weights_in(path)):
+        return sum(shard.stat().st_size for shard in shards)
     tensors = onnx.load(path / "model.onnx" if path.is_dir() else path).graph.initializer
     return sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in tensors)
 
@@ -124,7 +127,8 @@ class DecoderBench:
             files = ["config.json", "model.safetensors"]
             write_q4_0(Path(snapshot_download(MODELS[name], allow_patterns=files)), path)
         elif not path.exists():
-            peers.quantize_decoder(open_model(MODELS[name]).path, path, kind == "ort")
+            open_model(MODELS[name]).graph().write(source := self.work / f"{name} float.onnx")
+            peers.quantize_decoder(source, path, kind == "ort")
         return path
 
     def _ids(self, name: str) -> list[int]:

@@ -62,12 +62,25 @@ def quantize_static(source: Path, output: Path, batches: Iterable[dict[str, Any]
     )
 
 
+def _fold_into_float32(graph: onnx.GraphProto) -> None:
+    """Applies each weight's Cast and Transpose, except the Transpose that a tied head reads."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for node in list(graph.node)[:-2]:
+        if node.op_type in ("Cast", "Transpose") and node.input[0] in stored:
+            tensor = stored[node.output[0]] = stored.pop(node.input[0])
+            values = numpy_helper.to_array(tensor).astype("float32")
+            folded = values if node.op_type == "Cast" else values.T
+            tensor.CopyFrom(numpy_helper.from_array(folded, node.output[0]))
+            graph.node.remove(node)
+
+
 def quantize_decoder(source: Path, output: Path, includes_head: bool) -> None:
     """MatMulNBits in blocks of 32, on int8 activations. The input `rows` selects the logits."""
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     model = onnx.load(source)
     graph = model.graph
+    _fold_into_float32(graph)
     *_, turn, head = graph.node
     if includes_head:  # it quantizes only matrices that are stored as they are used
         (table,) = (tensor for tensor in graph.initializer if tensor.name == turn.input[0])

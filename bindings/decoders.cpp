@@ -1,6 +1,5 @@
-// Language models: building, running and sampling.
+// Language models: running one, and sampling from it.
 #include "bindings.h"
-#include "samebits/onnx/decoder_builder.h"
 #include "samebits/onnx/onnx.h"
 #include "samebits/ops/sampling.h"
 #include "samebits/runtime/decoder.h"
@@ -10,32 +9,6 @@ namespace samebits {
 namespace {
 
 using namespace nb::literals;
-namespace fs = std::filesystem;
-
-void build_decoder(const nb::handle fields, const std::vector<fs::path>& weights,
-                   const fs::path& output) {
-  DecoderSettings settings;
-  const auto read = [&]<typename T>(const char* name, T& member) {
-    member = nb::cast<T>(fields.attr(name));
-  };
-  read("is_gpt2", settings.is_gpt2);
-  read("layers", settings.layers);
-  read("heads", settings.heads);
-  read("key_heads", settings.key_heads);
-  read("head_size", settings.head_size);
-  read("epsilon", settings.epsilon);
-  read("activation", settings.activation);
-  read("ties_embeddings", settings.ties_embeddings);
-  read("scales_scores", settings.scales_scores);
-  read("scales_scores_by_layer", settings.scales_scores_by_layer);
-  read("rotary_base", settings.rotary_base);
-  read("stretch", settings.stretch);
-  read("trained_context", settings.trained_context);
-  read("slow_turns", settings.slow_turns);
-  read("fast_turns", settings.fast_turns);
-  const nb::gil_scoped_release released;
-  write_decoder(settings, weights, output);
-}
 
 void open_decoder(Decoder* self, LoadedModel& model, const std::string& name, int64_t context,
                   std::optional<int64_t> threads, const std::optional<std::string>& backend) {
@@ -58,7 +31,6 @@ int64_t next_token(Decoder& decoder, Decoder::State& state, const std::vector<in
 void bind_decoders(nb::module_& module) {
   using Released = nb::call_guard<nb::gil_scoped_release>;
   using Tokens = const std::vector<int64_t>&;
-  module.def("build_decoder", build_decoder);
   nb::class_<Decoder::State>(module, "DecoderState").def(nb::init<>());
   nb::class_<Decoder>(module, "Decoder")
       .def("__init__", open_decoder, "graph"_a, "name"_a, "context"_a, "threads"_a.none(),

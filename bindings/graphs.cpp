@@ -3,11 +3,14 @@
 // In Python a Graph is a LoadedModel, and a value of one is its number. A function that takes a
 // Graph leaves it empty, so that each weight can be freed as soon as it has been packed or
 // quantized. copy() is cheap, because the copy shares the weights.
-#include <nanobind/stl/variant.h>
+#include <nanobind/stl/shared_ptr.h>
 
 #include "bindings.h"
+#include "samebits/base/scalar_math.h"
+#include "samebits/files/safetensors.h"
 #include "samebits/nodes/builder.h"
 #include "samebits/onnx/onnx.h"
+#include "samebits/ops/cast.h"
 
 namespace samebits {
 
@@ -57,15 +60,19 @@ void add_output(LoadedModel& model, const std::string& name, ValueId value,
 }
 
 ValueId add_constant(LoadedModel& model, const Tensor& tensor, const std::string& name) {
-  model.stored_bytes += tensor.bytes();
   return GraphBuilder(model.graph).constant(tensor.clone(), name);
 }
 
 ValueId add_weight(LoadedModel& model, const QTensor& stored, const std::string& name,
                    bool is_transposed) {
-  model.stored_bytes += stored.storage().bytes();
   return GraphBuilder(model.graph)
       .weight(std::make_shared<const QTensor>(stored), name, is_transposed);
+}
+
+// The new value shares the weight, so that a tied table is held and stored once.
+ValueId add_transposed(LoadedModel& model, ValueId weight) {
+  const Value& value = model.graph.values.at(weight);
+  return GraphBuilder(model.graph).weight(value.weight, value.name, !value.is_transposed);
 }
 
 std::vector<ValueId> add_node(LoadedModel& model, const std::string& op,
@@ -76,18 +83,32 @@ std::vector<ValueId> add_node(LoadedModel& model, const std::string& op,
       .emit({op, name, inputs, {}, Attributes(attributes.begin(), attributes.end())}, outputs);
 }
 
-// None stands for a size that is not a number, and for a rank that is not known.
-std::optional<std::vector<std::optional<int64_t>>> known_shape(const LoadedModel& model,
-                                                               ValueId value) {
+// A size that is not a number is None.
+std::vector<std::optional<int64_t>> known_shape(const LoadedModel& model, ValueId value) {
   const std::optional<Dims>& shape = model.graph.values.at(value).shape;
   if (!shape) {
-    return std::nullopt;
+    throw ValueError("the value's number of axes is not known");
   }
   std::vector<std::optional<int64_t>> sizes;
   for (const Dim& dim : *shape) {
     sizes.push_back(dim.is_constant() ? std::optional(dim.value()) : std::nullopt);
   }
   return sizes;
+}
+
+// A safetensors file's tensors as weights for a graph. One that holds integers is None.
+nb::typed<nb::dict, std::string, std::optional<QTensor>> float_tensors(
+    const MappedFile& file, const std::filesystem::path& path) {
+  ThreadPool alone(1);
+  nb::dict weights;
+  for (auto& [name, tensor] : map_safetensors(file, path).tensors) {
+    if (tensor.dtype() == DType::kFloat64) {
+      tensor = cast(alone, tensor, DType::kFloat32);
+    }
+    weights[text(name)] =
+        is_floating(tensor.dtype()) ? std::optional(QTensor::of_floats(tensor)) : std::nullopt;
+  }
+  return weights;
 }
 
 }  // namespace
@@ -114,7 +135,7 @@ void bind_graphs(nb::module_& module) {
           },
           Released())
       .def("copy", [](const LoadedModel& model) { return model; })
-      .def_ro("stored_bytes", &LoadedModel::stored_bytes)
+      .def_rw("stored_bytes", &LoadedModel::stored_bytes)
       .def("inputs",
            [](const LoadedModel& model) { return describe_ports(model.graph, model.graph.inputs); })
       .def(
@@ -124,8 +145,15 @@ void bind_graphs(nb::module_& module) {
       .def("add_output", add_output, "name"_a, "value"_a, "shape"_a.none())
       .def("add_constant", add_constant, "array"_a, "name"_a = "")
       .def("add_weight", add_weight, "stored"_a, "name"_a, "is_transposed"_a = false)
+      .def("add_transposed", add_transposed)
       .def("add_node", add_node, "op"_a, "inputs"_a, "attributes"_a, "name"_a = "", "outputs"_a = 1)
       .def("shape", known_shape);
+
+  nb::class_<MappedFile>(module, "MappedFile")
+      .def(nb::new_(
+          [](const std::filesystem::path& path) { return std::make_shared<MappedFile>(path); }))
+      .def("float_tensors", float_tensors);
+  module.def("portable_pow", portable_pow);
 }
 
 }  // namespace samebits

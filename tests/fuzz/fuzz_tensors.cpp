@@ -1,7 +1,7 @@
 // The smaller formats: safetensors with its JSON, the items stored in it, the names of calibration
 // methods, packed tables, and a decoder's checkpoint. Whatever loads is then used.
+#include "samebits/files/safetensors.h"
 #include "samebits/files/tensor_file.h"
-#include "samebits/onnx/decoder_builder.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/ops/table.h"
 #include "support.h"
@@ -36,22 +36,14 @@ void use(Observer observer) {
   observer.calibrate(fuzzing_context());
 }
 
-void build_decoder(std::string_view bytes, bool is_gpt2) {
-  const std::filesystem::path weights = as_file(bytes);
-  const std::filesystem::path output =
-      std::filesystem::temp_directory_path() / concat("samebits-fuzz-", getpid(), ".onnx");
-  write_decoder({.is_gpt2 = is_gpt2,
-                 .layers = 1,
-                 .heads = 2,
-                 .key_heads = 2,
-                 .head_size = 2,
-                 .epsilon = 1e-5F,
-                 .activation = "silu",
-                 .ties_embeddings = true,
-                 .rotary_base = 100},
-                {&weights, 1}, output);
-  std::filesystem::remove(output);
-  std::filesystem::remove(output.string() + ".data");
+// As a checkpoint's reader does.
+void use_mapped(std::string_view bytes) {
+  const std::filesystem::path path = as_file(bytes);
+  const auto file = std::make_shared<MappedFile>(path);
+  for (const auto& [name, tensor] : map_safetensors(*file, path).tensors) {
+    may_refuse(
+        [&, &tensor = tensor] { dequantize(fuzzing_context(), QTensor::of_floats(tensor)); });
+  }
 }
 
 void use_bytes(std::string_view bytes) {
@@ -60,9 +52,7 @@ void use_bytes(std::string_view bytes) {
   for (const auto& [name, item] : items) {
     may_refuse([&, &item = item] { std::visit([](const auto& held) { use(held); }, item); });
   }
-  if (items.contains("wte.weight") || items.contains("embed_tokens.weight")) {
-    build_decoder(bytes, items.contains("wte.weight"));
-  }
+  use_mapped(bytes);
   items_from_bytes(items_to_bytes(items));
 }
 

@@ -51,11 +51,6 @@ def model_seeds(folders):
     return [seed for seeds in kinds.values() for seed in seeds[:SEEDS_OF_A_KIND]]
 
 
-def checkpoint(shapes):
-    ones = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
-    return safetensors.numpy.save(ones)
-
-
 def tensor_seeds():
     x = np.linspace(-1, 2, 24, dtype=np.float32).reshape(3, 8)
     items = [sb.pack_rowwise(x, bits) for bits in (2, 4, 8)]
@@ -71,19 +66,7 @@ def tensor_seeds():
             sb.save({"é": item}, file.name)
             yield Path(file.name).read_bytes()
 
-    matrices = [f"self_attn.{name}" for name in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]
-    norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
-    yield checkpoint(
-        {"embed_tokens.weight": (3, 4)}
-        | {f"layers.0.{name}_proj.weight": (4, 4) for name in matrices}
-        | {f"{name}.weight": 4 for name in norms}
-    )
-    norms = ["ln_f", "h.0.ln_1", "h.0.ln_2"]
-    yield checkpoint(
-        {"wte.weight": (3, 4), "wpe.weight": (3, 4), "h.0.attn.c_attn.weight": (4, 12)}
-        | {f"h.0.{name}.weight": (4, 4) for name in ("attn.c_proj", "mlp.c_fc", "mlp.c_proj")}
-        | {f"{name}.{part}": 4 for name in norms for part in ("weight", "bias")}
-    )
+    yield safetensors.numpy.save({"wte.weight": x.astype(np.float16), "ln_f.weight": x[0]})
 
 
 def write(folder, seeds):

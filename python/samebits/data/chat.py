@@ -9,7 +9,7 @@ from samebits.models.model import Model
 
 
 def special_tokens(model: Model) -> dict[str, str]:
-    """Such as eos_token, by name."""
+    """The texts of the special tokens, by their names, such as eos_token."""
     merged = model.config("special_tokens_map.json") | model.config("tokenizer_config.json")
     texts = {
         name: value.get("content") if isinstance(value, dict) else value
@@ -34,12 +34,12 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Replaces Jinja's tojson filter, which would escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def render_chat(template: str | None, messages: Sequence[Any], tokens: Mapping[str, str]) -> str:
-    """The text after which the assistant speaks."""
+    """The messages as one prompt, which ends where the assistant's reply begins."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     if template is None:

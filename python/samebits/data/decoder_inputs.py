@@ -8,7 +8,7 @@ import numpy as np
 from samebits._base.arrays import Array
 from samebits._base.errors import ModelError
 from samebits.data.tokenizer import load_tokenizer
-from samebits.models.decoder_config import context_length
+from samebits.models.config import context_length
 from samebits.models.model import Model
 from samebits.runtime.session import Port
 
@@ -43,7 +43,7 @@ def _feeds(ids: list[int], inputs: Sequence[Port]) -> dict[str, Array]:
 def windows_of(
     texts: Iterable[str], model: Model, inputs: Sequence[Port]
 ) -> Iterator[dict[str, Array]]:
-    """The texts, a line each, cut into windows that each start with no past."""
+    """Joins the texts as lines, and cuts the tokens into windows that each have an empty cache."""
     tokenizer = load_tokenizer(model)
     window = min(_WINDOW, context_length(model.config()) or _WINDOW)
     waiting: list[int] = []

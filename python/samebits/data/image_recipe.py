@@ -45,7 +45,7 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     "Siglip": {},
     "ViT": {"resample": 2},
 }
-# For a file that names no processor: the model types that borrow another's.
+# If the file names no processor, these model types use the processor of another type.
 _BORROWED = {
     "convnextv2": "ConvNext",
     "cvt": "ConvNext",
@@ -67,7 +67,7 @@ class ImageRecipe:
     crop: tuple[int, int]
     rounds_crop: bool
     scale: float
-    steps: list[tuple[list[float], list[float]]]  # each subtracts, then divides
+    steps: list[tuple[list[float], list[float]]]  # (mean, std): each step is (x - mean) / std
 
 
 def _side(value: Any) -> int:

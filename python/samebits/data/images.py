@@ -20,7 +20,7 @@ from samebits.runtime.session import Port
 
 _log = logging.getLogger("samebits")
 
-# Not every format of Pillow's: some are documents or data, and EPS starts an interpreter.
+# Pillow's other formats are left out: some are documents or data, and EPS starts an interpreter.
 _FORMATS = {
     "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
     "PNG": (".png",),
@@ -84,7 +84,7 @@ def images_in(path: Path) -> list[Path]:
 
 
 def _as_bytes(pixels: Array) -> Array:
-    """Floats go from 0 to 1. Of 16 bits the high byte is kept, as Pillow does for colour."""
+    """Scales floats from 0..1, and keeps the high byte of 16 bits, as Pillow does for colour."""
     if pixels.dtype == np.uint8:
         return pixels
     if pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2:
@@ -110,7 +110,7 @@ def _from_array(pixels: Array) -> Image.Image:
 
 
 def _flatten(image: Image.Image, mode: str) -> Array:
-    """Upright, of 8 bits, and on white where it is transparent."""
+    """Turns the image upright, reduces it to 8 bits, and puts white behind any transparency."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow's conversion would clip these at 255
         deep = np.asarray(image)

@@ -25,7 +25,7 @@ Feeds = Mapping[str, Any]
 _Item = TypeVar("_Item")
 _Source = Array | StoredArray
 
-# Where the model's inputs leave it open. Many a graph that claims any batch has 1 in a Reshape.
+# The batch size if the model does not fix one. Many graphs declare a free size but work only for 1.
 _BATCH = 1
 
 
@@ -57,7 +57,7 @@ def _match_names(
 
 
 def _check_array(array: _Source, port: Port, where: str) -> None:
-    """Every axis but the first must fit."""
+    """Checks the array's kind of number, and every axis but the first, against the input."""
     kinds = "f" if "float" in port.dtype else "iub"
     fits = port.shape is None or (
         len(array.shape) == len(port.shape)
@@ -74,7 +74,7 @@ def _check_array(array: _Source, port: Port, where: str) -> None:
 
 
 def _has_samples_first(inputs: Sequence[Port]) -> bool:
-    """Not if a later axis is called the batch, or must have the size of a first one."""
+    """False if a later axis is named as the batch, or has the name of some input's first axis."""
     shapes = [port.shape for port in inputs if port.shape]
     later = {size for shape in shapes for size in shape[1:] if isinstance(size, str)}
     return not any("batch" in name.lower() or any(s[0] == name for s in shapes) for name in later)
@@ -158,7 +158,7 @@ def _from_feeds(items: Iterable[Any], inputs: Sequence[Port]) -> Iterator[Feeds]
 
 
 def _from_texts(texts: Iterable[str], model: Model, inputs: Sequence[Port]) -> Iterator[Feeds]:
-    """One at a time where the model allows it, so that nothing is padded."""
+    """A batch holds one text where the model allows it, so that nothing is padded."""
     if takes_cache(inputs):
         yield from windows_of(texts, model, inputs)
         return
@@ -226,6 +226,7 @@ def read_samples(
     is_empty = True
     for feeds in batches:
         is_empty = False
+        model.check_unchanged()  # data can be slow to come
         yield feeds
     if is_empty:
         raise InvalidValueError(

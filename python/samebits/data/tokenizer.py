@@ -70,7 +70,7 @@ def load_tokenizer(model: Model) -> Any:
 
 
 class TextEncoder:
-    """Tokenizes on the calling thread alone, so it stays within any limit on threads."""
+    """Tokenizes, batches and pads texts. It starts no threads, so any limit on threads holds."""
 
     def __init__(self, model: Model, inputs: Sequence[Port], max_length: int | None) -> None:
         _check_inputs(model, inputs)
@@ -112,7 +112,7 @@ class TextEncoder:
         return _size(min(configured or longest, longest))
 
     def tokenize(self, *texts: str) -> Tokens:
-        """One text, or a pair. A pair that is too long loses from its longer text."""
+        """One text, or a pair. If a pair is too long, its longer text is cut."""
         if len(texts) == 2 and (self.max_length or _NO_LIMIT) < self._shortest_pair:
             raise InvalidValueError(
                 f"max_length is {self.max_length}; a pair needs at least {self._shortest_pair}"
@@ -135,7 +135,7 @@ class TextEncoder:
                 yield rows, [chunk[row] for row in rows]
 
     def _plan_batches(self, chunk: dict[int, Tokens], budget: int) -> Iterator[list[int]]:
-        """Longest first, so that memory peaks at the start; bounded by padded tokens."""
+        """A batch has at most `budget` tokens with its padding. The longest texts go first."""
         rows: list[int] = []
         for row in sorted(chunk, key=lambda row: -len(chunk[row].ids)):
             if rows:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from samebits._base.errors import ModelError
 
@@ -25,6 +26,20 @@ COMPANIONS = (
 WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
 # An export makes tokenizer.json from these if the model has none.
 VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model")
+
+
+class FileStamp(NamedTuple):
+    """Tells whether a file has changed, without reading it. Times are in nanoseconds."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int  # unlike `modified`, no program can set it back
+
+
+def file_stamp(path: Path) -> FileStamp:
+    status = path.stat()
+    return FileStamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> set[Path]:

@@ -7,12 +7,18 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from samebits._base.errors import ModelError
-from samebits._base.files import staging_folder, sync
-from samebits.hub.layout import COMPANIONS, VOCABULARIES, WEIGHTS, companions_in, matching
+from samebits._base.files import reading, staging_folder, sync
+from samebits.hub.layout import (
+    COMPANIONS,
+    VOCABULARIES,
+    WEIGHTS,
+    companions_in,
+    file_stamp,
+    matching,
+)
 
 _log = logging.getLogger("samebits")
 
@@ -23,7 +29,7 @@ MESSAGES = "messages.txt"
 
 
 def cached_export(key: str) -> Path:
-    """Where the export of a source belongs. It is complete if it has model.onnx."""
+    """The folder for a checkpoint's export. The export is complete if model.onnx is there."""
     from huggingface_hub import constants
 
     return Path(constants.HF_ASSETS_CACHE) / "samebits" / f"export-{_VERSION}" / key
@@ -31,13 +37,10 @@ def cached_export(key: str) -> Path:
 
 def local_key(folder: Path) -> str:
     """Changes whenever a file of the checkpoint does, and is found without reading any of them."""
-    digest = hashlib.sha256(os.fsencode(folder.resolve()))
-    for name in sorted(matching(folder, (*COMPANIONS, *WEIGHTS, *VOCABULARIES))):
-        status = (folder / name).stat()
-        # A program can set a file's modification time back, but not its change time.
-        stamp = (name.parts, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        digest.update(ascii(stamp).encode())
-    return digest.hexdigest()[:32]
+    with reading(folder):
+        names = sorted(matching(folder, (*COMPANIONS, *WEIGHTS, *VOCABULARIES)))
+        stamps = [(str(folder.resolve() / name), *file_stamp(folder / name)) for name in names]
+    return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
 
 
 def check_exporter(shown: str, is_timm: bool) -> None:
@@ -50,7 +53,7 @@ def check_exporter(shown: str, is_timm: bool) -> None:
 
 
 def _run_exporter(source: Path, staged: Path, shown: str) -> None:
-    """In a process of its own, so that the caller gets none of PyTorch's memory, state or noise."""
+    """Uses a new process, so that the caller gets none of PyTorch's memory, state or output."""
     done = subprocess.run(
         # -P keeps the working folder, which may be the model's, off the import path.
         [sys.executable, "-P", "-m", "samebits.torch._export_checkpoint", source, staged],
@@ -73,16 +76,9 @@ def _run_exporter(source: Path, staged: Path, shown: str) -> None:
         _log.warning("%s", note)
 
 
-def export(
-    source: Path,
-    target: Path,
-    shown: str,
-    build: Callable[[Path], None] | None = None,
-) -> None:
-    """`target` appears whole or not at all, however many processes export at once.
-
-    `build` writes the ONNX file at the path that it is given; without it, PyTorch does.
-    """
+def export(source: Path, target: Path, shown: str) -> None:
+    """`target` appears whole or not at all, however many processes export at once."""
+    key = local_key(source)
     _log.warning("exporting '%s' to ONNX; later runs use '%s'", shown, target)
     with staging_folder(target.parent) as scratch:
         staged = scratch / "export"
@@ -90,16 +86,15 @@ def export(
         for name in companions_in(source):
             (staged / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, staged / name)
-        if build is None:
-            _run_exporter(source, staged, shown)
-        else:
-            build(staged / "model.onnx")
+        _run_exporter(source, staged, shown)
+        if local_key(source) != key:
+            raise ModelError(f"'{shown}' changed while it was being exported; try again")
         for path in filter(Path.is_file, staged.rglob("*")):
             with path.open("rb") as file:
                 sync(file)
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists() and not (target / "model.onnx").is_file():
-            target.rename(scratch / "emptied")  # by a cleaner of old files, perhaps
+            target.rename(scratch / "emptied")  # a cache cleaner may have deleted its files
         try:
             staged.rename(target)
         except OSError:

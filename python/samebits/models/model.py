@@ -9,6 +9,7 @@ import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +19,32 @@ from samebits._base.errors import InvalidValueError, ModelError
 from samebits._base.lines import decode
 from samebits.hub.download import download_checkpoint, download_model, is_hub_name
 from samebits.hub.layout import companions_in, configuration_folder, onnx_in, weights_in
-from samebits.models.decoder_config import is_buildable, settings_of
+from samebits.models.architectures import architecture_of, build_graph
+from samebits.models.checkpoint import Checkpoint
 from samebits.models.export import cached_export, check_exporter, export, local_key
 
 
 @dataclass(frozen=True)
 class Model:
-    path: Path  # the ONNX file
+    path: Path  # an ONNX file, or a checkpoint's folder
     folder: Path  # where the tokenizer and the configuration are, if there are any
     hub_name: str | None = None
+    is_checkpoint: bool = False
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.path, self.config())
 
     def graph(self) -> _core.Graph:
         """A new graph for each call, whose weights point into the model's mapped files."""
-        return _core.Graph.read(self.path)
+        return build_graph(self._checkpoint) if self.is_checkpoint else _core.Graph.read(self.path)
+
+    def check_unchanged(self) -> None:
+        """Call this after reading a graph's weights, and before using what was made of them."""
+        if self.is_checkpoint:
+            self._checkpoint.check_unchanged()
+            if self.config() != self._checkpoint.config:
+                raise ModelError(f"'{self.folder}' changed while it was being read; try again")
 
     def text(self, name: str) -> str:
         try:
@@ -54,11 +68,12 @@ class Model:
     def digest(self) -> str:
         """Hashes all the model's files. Unfinished embedding jobs store it, so it cannot change."""
         beside = self.path.parent.glob(f"{glob.escape(self.path.name)}[._]data*")
-        graph = {Path(path.name) for path in (self.path, *beside)}
-        return _hash(self.path.parent, graph) + _hash(self.folder, companions_in(self.folder))
+        weights = weights_in(self.path) if self.is_checkpoint else [self.path, *beside]
+        of_weights = _hash(weights[0].parent, (Path(path.name) for path in weights))
+        return of_weights + _hash(self.folder, companions_in(self.folder))
 
     def absolute(self) -> "Model":
-        """The same model for a process in any working folder."""
+        """The same model, with no file open, for a process in any working folder."""
         return replace(self, path=self.path.absolute(), folder=self.folder.absolute())
 
 
@@ -93,20 +108,15 @@ def _from_checkpoint(source: Model, shown: str) -> Model:
         raise ModelError(
             f"'{shown}' has no model.onnx or onnx/model.onnx, and no config.json to export by"
         )
+    if architecture_of(config):
+        _require_weights(source, shown)
+        return replace(source, is_checkpoint=True)
     hub_key = source.hub_name and f"{source.hub_name.replace('/', '--')}-{folder.name[:12]}"
     target = cached_export(hub_key or local_key(folder))
     if not (target / "model.onnx").is_file():
-        decoder = settings_of(config) if is_buildable(config) else None
-        if decoder is None:
-            check_exporter(shown, is_timm="architecture" in config)
+        check_exporter(shown, is_timm="architecture" in config)
         _require_weights(source, shown)
-        weights = weights_in(folder)
-        export(
-            folder,
-            target,
-            shown,
-            None if decoder is None else lambda path: _core.build_decoder(decoder, weights, path),
-        )
+        export(folder, target, shown)
     return Model(target / "model.onnx", target, source.hub_name)
 
 

@@ -100,24 +100,24 @@ class _Writer:
     def __init__(self, path: Path, samples: Samples, cures: _core.Cures) -> None:
         source = samples.ports.model
         self._core = _core.ModelQuantizer(source.graph(), str(source.path))
-        self._path, self._samples, self._cures = path, samples, cures
+        self._model, self._samples, self._cures = Model(path, source.folder), samples, cures
         self._written: list[Rule] = []
         self.layers = self._core.layers()
 
-    def __call__(self, rules: list[Rule]) -> Path:
+    def __call__(self, rules: list[Rule]) -> Model:
         if rules == self._written:
-            return self._path
+            return self._model
         self._core.choose([resolve(rule) for rule in rules])
         if self._core.needs_ranges() and self._samples.source == "data":
             for batch in self._samples.stream():
                 self._core.observe(batch)
-        result = self._core.write(self._path, self._samples.first, self._cures)
+        result = self._core.write(self._model.path, self._samples.first, self._cures)
         layers = [
             _described(*parts) for parts in zip(self.layers, rules, result.cures, strict=True)
         ]
         self.report = Report("", result.input_bytes, result.output_bytes, layers)
         self._written = rules
-        return self._path
+        return self._model
 
 
 def _publish_all(staged: Path, model: Path) -> None:
@@ -177,15 +177,16 @@ def quantize_model(
             name = model.with_suffix(".rules.toml").name if is_file else "rules.toml"
             (staged / name).write_text(rules_text(named_rules(layers, chosen)), "utf-8")
             summary["rules"] = str(model.with_name(name))
-        path = write(chosen)
+        quantized = write(chosen)
         report = dataclasses.replace(write.report, output=str(model), search=summary)
         del write  # it may hold a copy of the float weights, and the check opens them again
-        report = with_outputs(report, path, samples)
+        report = with_outputs(report, quantized, samples)
         if examine or report.verdict == "collapsed":
-            report = with_layers(report, path, samples)
+            report = with_layers(report, quantized, samples)
         for companion in companions:
             (staged / companion).parent.mkdir(exist_ok=True)
             shutil.copyfile(files.folder / companion, staged / companion)
+        files.check_unchanged()
         _publish_all(staged, model)
     if report.verdict == "collapsed":
         _log.warning("the quantized model has collapsed: %s", "; ".join(report.problems))

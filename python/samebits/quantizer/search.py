@@ -7,11 +7,11 @@ effect that they remove for their cost, and whole models along that ranking are 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from samebits import _core
 from samebits._base.errors import InvalidValueError
+from samebits.models.model import Model
 from samebits.quantizer.reports.data import Batch, Samples, samples_in
 from samebits.quantizer.reports.layers import examine_layers
 from samebits.quantizer.reports.outputs import Tally, tally_outputs
@@ -50,7 +50,9 @@ def _ladder(layer: _core.Layer, start: Rule, dynamic: Rule) -> list[Rule]:
 
 
 class Search:
-    def __init__(self, samples: Samples, write: Callable[[list[Rule]], Path], bound: float) -> None:
+    def __init__(
+        self, samples: Samples, write: Callable[[list[Rule]], Model], bound: float
+    ) -> None:
         batches = samples.first
         if len(batches) < _HELD_OUT:
             raise InvalidValueError(

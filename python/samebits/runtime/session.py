@@ -78,6 +78,7 @@ class Session(Reloading):
             as_optional_int(threads, "threads"),
             None if backend is None else as_text(backend, "backend"),
         )
+        model.check_unchanged()
         self._input_dtypes = {port.name: port.dtype for port in self.get_inputs()}
         if skip_padding and not self._core.has_padding_mask:
             raise InvalidValueError(

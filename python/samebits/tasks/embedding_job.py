@@ -18,10 +18,10 @@ from samebits.tasks.precision import Precision
 
 _log = logging.getLogger("samebits")
 
-# A chunk ends at either bound. It is all that is held, and all that a kill loses.
+# A chunk ends at either limit. Only one chunk is in memory, and a kill loses only that chunk.
 _CHUNK_TEXTS = 1024
 _CHUNK_CHARACTERS = 2**19
-# Its vector shows a change that no digest of files does, such as another tokenizer library.
+# This text's vector reveals changes that the files' digest cannot, such as a new tokenizer library.
 _PROBE = "The 2 ferries left İzmir at 7:05, naïvely; 雨."
 
 
@@ -49,7 +49,7 @@ class _Tally:
 
 
 def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
-    """Takes no text before it is needed."""
+    """Reads no text before its chunk is asked for."""
     chunk: list[str] = []
     characters = 0
     for text in texts:
@@ -76,7 +76,7 @@ class Summary:
 
 
 class EmbeddingJob:
-    """Reads the texts once to check and count them, so that a bad record stops it before work."""
+    """Reads the texts once to check and count them, so that a bad record is found early."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class EmbeddingJob:
         restart: bool,
         start_progress: Callable[[int], Callable[[int], object]],
     ) -> Summary:
-        """`start_progress` takes the number of texts done earlier, and gives what counts on."""
+        """`start_progress` takes the number of texts done, and returns a callback for more."""
         shape = (self.count, self._probe.shape[1])
         seen = _Tally()
         texts = map(seen.add, self._texts)

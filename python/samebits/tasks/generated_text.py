@@ -9,7 +9,7 @@ _BROKEN = "\ufffd"
 
 
 def decoded(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-    """A character that is split over tokens comes once it is whole."""
+    """Yields text as tokens come. A character that spans tokens is held until it is whole."""
     window = list(prompt[-_CONTEXT_TOKENS:])
     settled = len(window)
     piece = ""
@@ -25,7 +25,7 @@ def decoded(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Ite
 
 
 def until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
-    """Ends before the first stop. Text that may be the start of one is held back."""
+    """Ends before the first stop text. What may be the start of a stop text is held back."""
     held = ""
     for piece in pieces:
         held += piece

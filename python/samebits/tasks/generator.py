@@ -10,7 +10,7 @@ from samebits._base.arrays import PathArgument, as_float, as_int, as_optional_in
 from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
 from samebits.data.chat import find_template, render_chat, special_tokens
 from samebits.data.tokenizer import load_tokenizer
-from samebits.models.decoder_config import context_length
+from samebits.models.config import context_length
 from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
 from samebits.tasks.generated_text import decoded, until
@@ -78,6 +78,7 @@ class Generator(Reloading):
             as_optional_int(threads, "threads"),
             None if backend is None else as_text(backend, "backend"),
         )
+        model.check_unchanged()
         if not self._core.grows_in_place:
             _log.warning("this export's cache cannot grow in place, so long texts will be slow")
         self._template = find_template(model)
@@ -182,7 +183,7 @@ class Generator(Reloading):
         )
 
     def perplexity(self, text: str, window: int | None = None) -> float:
-        """Over disjoint windows, in which each token but the first is predicted.
+        """The text's perplexity over disjoint windows; all but a window's first token count.
 
         `window` is 512 by default, or the context if that is shorter.
         """

@@ -14,7 +14,7 @@ _PROBLEM_TYPES = {"regression": "none", "multi_label_classification": "sigmoid"}
 
 
 def _stated_labels(config: dict[str, Any]) -> Any:
-    """timm may name a class by its id in a data set, and describe it apart."""
+    """timm may list classes by their ids in a data set, with readable names in another table."""
     if "architecture" not in config:
         return config.get("id2label")
     settings = config.get("pretrained_cfg", {}) | config
@@ -43,7 +43,7 @@ def read_labels(model: Model, count: int) -> list[str]:
 
 
 def read_activation(model: Model, asked: str | None) -> str | None:
-    """None if nothing says; the number of labels then decides."""
+    """None if neither the caller nor the model chooses; the number of labels then decides."""
     if asked is not None:
         if asked not in ACTIVATIONS:
             raise InvalidValueError(

@@ -1,7 +1,7 @@
 """An .npy file that grows in a folder beside its place, and survives a kill at any moment.
 
-`rows` gets its header last, so nothing reads it as an array before. `state.json` is replaced after
-the rows that it counts are on the disk. docs/formats.md describes both.
+The file `rows` gets its .npy header last, so no reader takes an unfinished one for an array.
+`state.json` is replaced after the rows that it counts are on the disk. See docs/formats.md.
 """
 
 import fcntl

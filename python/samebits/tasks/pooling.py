@@ -24,7 +24,7 @@ _FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _ON_THE_VECTOR = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
-# Any other value of these would change the vector.
+# The only values of these settings that samebits supports; others would change the vector.
 _USUAL_SETTINGS: dict[str, dict[str, Any]] = {
     "Transformer": {
         "transformer_task": "feature-extraction",
@@ -127,7 +127,7 @@ def _add_module(head: Head, model: Model, module: Any, pooling: str | None) -> N
 
 
 def check_no_head(model: Model) -> None:
-    """A classifier's scores are its graph's, so nothing may follow that."""
+    """A Classifier takes its scores from the graph, so modules.json may add no module."""
     modules = model.config("modules.json", list)
     kinds = [str(module.get("type") if isinstance(module, dict) else module) for module in modules]
     if extra := [kind for kind in kinds if not kind.endswith(".Transformer")]:

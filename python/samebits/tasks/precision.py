@@ -13,7 +13,7 @@ from samebits._base.errors import InvalidValueError
 _log = logging.getLogger("samebits")
 
 PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
-# With no ranges, the codes of a unit vector reach this many times its values' root mean square.
+# Without `ranges`, the codes span ±_REACH / √size. A unit vector's values are about 1 / √size.
 _REACH = 8
 
 

@@ -30,7 +30,7 @@ _HEADS = {
 }
 # An export is traced on one batch and checked on another; these are their texts' lengths.
 _TRACED, _CHECKED = (7, 4), (5, 9, 3)
-# Of the largest output. Rounding stays far below it, and a wrong graph far above.
+# The allowed error over the largest output. Rounding stays far below, and a wrong graph far above.
 _TOLERANCE = 1e-2
 
 
@@ -44,7 +44,7 @@ class _Network:
 
 
 class _Positional(torch.nn.Module):  # type: ignore[misc]
-    """Tensors in and out, in the order of their names."""
+    """Takes and returns plain tensors, in the order of the network's inputs and outputs."""
 
     def __init__(self, network: _Network) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class _Positional(torch.nn.Module):  # type: ignore[misc]
 
 
 def _read_weights(source: Path) -> dict[str, Any]:
-    """Read here, because the libraries' own loaders can be sent to pickled files."""
+    """A configuration could point the libraries' own loaders at pickled files."""
     return {name: tensor for path in weights_in(source) for name, tensor in load_file(path).items()}
 
 
@@ -73,7 +73,7 @@ def _check_complete(missing: list[str]) -> None:
 
 
 def _name_imagenet_classes(exported: Model, classes: int) -> list[str]:
-    """timm keeps ImageNet's names in its package, where a later run cannot count on them."""
+    """Copies ImageNet's class names from timm to config.json, since a later run may lack timm."""
     from timm.data import ImageNetInfo, infer_imagenet_subset
 
     config = exported.config()
@@ -220,7 +220,7 @@ def _write(network: _Network, path: Path, dynamo: bool) -> None:
 
 
 def _check(network: _Network, path: Path) -> None:
-    """Tracing can freeze a size or a mask without a word, so try others."""
+    """Tracing can silently freeze a size or a mask, so this runs the export on another batch."""
     example = _example(network, _CHECKED)
     with torch.no_grad():
         expected = _Positional(network).eval()(*example)
@@ -261,7 +261,7 @@ def export_folder(source: Path, folder: Path) -> list[str]:
 def _main(source: Path, folder: Path) -> int:
     try:
         status, messages = 0, export_folder(source, folder)
-    except Exception as error:  # as do the libraries, on a bad configuration
+    except Exception as error:  # the libraries raise all kinds on a bad configuration
         status, messages = 1, [_reason(error)]
     (folder / MESSAGES).write_text("\n".join(messages), "utf-8", "replace")
     return status

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "samebits/base/checked.h"
-#include "samebits/files/file.h"
 #include "samebits/files/json_reader.h"
 
 namespace samebits {
@@ -19,7 +18,8 @@ constexpr uint64_t kLargestHeader = 100'000'000;
 constexpr std::array<std::string_view, 13> kDTypeNames{
     "F32", "F64", "F16", "BF16", "I8", "U8", "I16", "U16", "I32", "U32", "I64", "U64", "BOOL"};
 
-// `unclaimed` is how many of the data's bytes no earlier tensor took: overlaps could multiply it.
+// `unclaimed` counts the bytes of `data` that no earlier tensor took. Without that bound, tensors
+// that overlap could make a small file take any amount of memory.
 Tensor read_tensor(JsonReader& json, const std::string& name, std::string_view data,
                    int64_t& unclaimed, const MappedFile* mapping) {
   std::string dtype_name;
@@ -87,10 +87,9 @@ Safetensors parse(std::string_view bytes, const MappedFile* mapping) {
 
 Safetensors parse_safetensors(std::string_view bytes) { return parse(bytes, nullptr); }
 
-Safetensors map_safetensors(const std::filesystem::path& path) {
-  const auto file = std::make_shared<MappedFile>(path);
+Safetensors map_safetensors(const MappedFile& file, const std::filesystem::path& path) {
   try {
-    return parse(file->bytes(), file.get());
+    return parse(file.bytes(), &file);
   } catch (const Error& error) {
     throw ValueError(error.in_file(path));
   }

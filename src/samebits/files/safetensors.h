@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "samebits/base/function_ref.h"
-#include "samebits/tensor/tensor.h"
+#include "samebits/files/file.h"
 
 namespace samebits {
 
@@ -18,8 +18,8 @@ struct Safetensors {
 // Copies the tensors out. Throws ValueError if the bytes are not such a file.
 Safetensors parse_safetensors(std::string_view bytes);
 
-// The same for a file, to which the tensors point where they can.
-Safetensors map_safetensors(const std::filesystem::path& path);
+// The same without copying: each aligned tensor points into the file. Errors name it as `path`.
+Safetensors map_safetensors(const MappedFile& file, const std::filesystem::path& path);
 
 void write_safetensors(const Safetensors& file, FunctionRef<void(std::string_view)> write);
 

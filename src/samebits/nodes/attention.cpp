@@ -37,7 +37,11 @@ void attention_shapes(Inference& node) {
       (*fresh)[1] = (*fresh)[1] + node.shape(cache)[2];
     }
   }
-  if (const int64_t group = node.node.attributes.integer("group", 1); group > 1) {
+  const int64_t group = node.node.attributes.integer("group", 1);
+  if (group < 1) {
+    throw ValueError("group is ", group, "; it must be at least 1");
+  }
+  if (group > 1) {
     key[2] = unify(query[2], key[2] * group);
     value[2] = unify(query[2], value[2] * group);
   }
@@ -83,10 +87,16 @@ double attention_multiply_adds(std::span<const Shape> inputs, const Shape& outpu
 }
 
 void rotary_shapes(Inference& node) {
-  for (int axis = 0; axis < node.rank(1); ++axis) {
+  if (node.rank(0) != 4 || node.rank(1) != 4 || node.rank(2) != 4) {
+    throw ValueError("the input, the cosines and the sines must have 4 axes");
+  }
+  for (int axis = 0; axis < 4; ++axis) {
     unify(node.shape(1)[axis], node.shape(2)[axis]);
   }
-  unify(node.shape(0).back(), node.shape(1).back());
+  const Dim size = unify(node.shape(0).back(), node.shape(1).back());
+  if (size.is_constant() && size.value() % 2 != 0) {
+    throw ValueError("a head has size ", size, "; it must be even");
+  }
   node.output().shape = broadcast(node.shape(0), node.shape(1));
 }
 

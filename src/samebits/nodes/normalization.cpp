@@ -92,6 +92,13 @@ void layer_norm_shapes(Inference& node) {
   shape_of_first(node);
 }
 
+void rms_norm_shapes(Inference& node) {
+  layer_norm_shapes(node);
+  if (node.has(1) && node.rank(1) > 0) {
+    unify(node.shape(0).back(), node.shape(1).back());
+  }
+}
+
 void run_layer_norm(const Call& call) {
   const int64_t size = call.input(1).count();
   const float epsilon = call.node.attributes.real("epsilon", kDefaultEpsilon);
@@ -160,7 +167,7 @@ void run_rms_norm(const Call& call) {
 }  // namespace
 
 void add_normalization_operators(OperatorTable& table) {
-  table.add("RmsNorm", 1, 2, float32_only, layer_norm_shapes, run_rms_norm,
+  table.add("RmsNorm", 1, 2, float32_only, rms_norm_shapes, run_rms_norm,
             {.attributes = "epsilon", .fused = true, .per_token = PerToken::kNorm});
   table.add("Softmax", 1, 1, float32_only, line_shapes, run_lines<softmax_line>,
             {.attributes = "axis"});

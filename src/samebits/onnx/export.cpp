@@ -98,16 +98,12 @@ class Exporter {
     }
     if (names_[id].empty()) {
       const Value& value = graph_.values[id];
-      const bool has_data = value.constant.data() != nullptr;
-      const auto stored = has_data ? file_.constants.find(value.constant) : std::nullopt;
-      if (stored) {
+      if (const auto stored = file_.constants.find(value.constant)) {
         return names_[id] = *stored;
       }
       names_[id] = value_names_.claim(value.name.empty() ? "value" : value.name);
       if (value.constant) {
         model_.initializers.emplace_back(names_[id], value.constant);
-      }
-      if (has_data) {
         file_.constants.add(names_[id], value.constant);
       }
     }
@@ -238,12 +234,9 @@ class Exporter {
 
 }  // namespace
 
-int64_t write_onnx(const Graph& graph, const std::filesystem::path& path, int64_t largest_file,
-                   decltype(onnx::Model::load) load) {
+int64_t write_onnx(const Graph& graph, const std::filesystem::path& path, int64_t largest_file) {
   File file;
-  onnx::Model model = Exporter(graph, file).export_model();
-  model.load = std::move(load);
-  return onnx::serialize_model(model, path, largest_file);
+  return onnx::serialize_model(Exporter(graph, file).export_model(), path, largest_file);
 }
 
 }  // namespace samebits

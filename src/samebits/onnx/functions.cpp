@@ -2,6 +2,7 @@
 
 #include "samebits/kernels/kernels.h"
 #include "samebits/nodes/onnx_dtype.h"
+#include "samebits/onnx/decoder_functions.h"
 
 namespace samebits::onnx {
 namespace {
@@ -232,6 +233,9 @@ const std::vector<OperatorFunction>& operator_functions() {
       {make_embedding(), "StoredEmbedding"},
       {make_unpack("UnpackSigned", true), "Unpack", {{"signed", int64_t{1}}}},
       {make_unpack("UnpackUnsigned", false), "Unpack", {{"signed", int64_t{0}}}},
+      {make_rms_norm(), "RmsNorm"},
+      {make_rotary(), "Rotary"},
+      {make_attention(), "Attention"},
   };
   return functions;
 }

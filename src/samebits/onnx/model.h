@@ -166,9 +166,6 @@ struct Model {
   std::vector<std::pair<std::string, std::string>> metadata;
   // Why tensors could not be read. Missing operators explain more, so they are reported first.
   std::vector<std::string> unsupported_tensors;
-  // If it is set, weights go to a second file, and it gives those initializers that have a shape
-  // but no data, one at a time.
-  std::function<Tensor(const std::string& name)> load;
   // The size of the file and of its external data.
   int64_t stored_bytes = 0;
 };

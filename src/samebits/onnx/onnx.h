@@ -17,7 +17,6 @@ LoadedModel read_onnx(const std::filesystem::path& path);
 // Writes opset 21, atomically, and returns the number of bytes. The graph may hold weights,
 // standard operators, and the operators that onnx/functions.cpp has a function for.
 int64_t write_onnx(const Graph& graph, const std::filesystem::path& path,
-                   int64_t largest_file = onnx::kLargestFile,
-                   decltype(onnx::Model::load) load = {});
+                   int64_t largest_file = onnx::kLargestFile);
 
 }  // namespace samebits

@@ -170,9 +170,8 @@ WireWriter graph_message(const Model& model, ExternalData* external) {
   graph.text(GraphField::kName, "main");
   for (const auto& [name, tensor] : model.initializers) {
     const auto packed = model.nibble_shapes.find(name);
-    const bool is_awaited = model.load && tensor.data() == nullptr;
     graph.message(GraphField::kInitializer,
-                  tensor_message(name, is_awaited ? model.load(name) : tensor, external,
+                  tensor_message(name, tensor, external,
                                  packed != model.nibble_shapes.end() ? &packed->second : nullptr));
   }
   for (const Port& input : model.inputs) {
@@ -218,8 +217,8 @@ int64_t serialize_model(const Model& model, const std::filesystem::path& path,
                         int64_t largest_file) {
   AtomicFile file(path);
   std::optional<ExternalData> external;
-  WireWriter message = model.load ? WireWriter() : model_message(model, nullptr);
-  if (model.load || message.size() > largest_file) {
+  WireWriter message = model_message(model, nullptr);
+  if (message.size() > largest_file) {
     message = model_message(model, &external.emplace(path));
   }
   for (const std::string_view piece : message.pieces()) {

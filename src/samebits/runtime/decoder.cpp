@@ -15,8 +15,8 @@ namespace samebits {
 namespace {
 
 constexpr std::string_view kPastPrefix = "past_key_values";
-// The past is shown to the graph padded on the left to a multiple of this, so that one plan serves
-// as many tokens.
+// The graph sees the cache padded on the left to a multiple of this many tokens. Its shapes then
+// change, and need a new plan, only once in that many steps.
 constexpr int64_t kPastStep = 128;
 
 Tensor row_of(const std::vector<int64_t>& values) {
@@ -59,7 +59,8 @@ Decoder::Decoder(Graph graph, const std::string& name, int64_t context, int64_t 
 }
 
 void Decoder::find_caches(Graph& graph) {
-  // A merged export has a branch for the first call, and the other one takes an empty past too.
+  // Optimum's merged export has a branch without a cache and one with. The latter also works on an
+  // empty cache, so it is the only one that is kept.
   std::erase_if(graph.inputs, [&](const Port& port) {
     if (port.name == "use_cache_branch") {
       static_cast<ValueInfo&>(graph.values[port.value]) =

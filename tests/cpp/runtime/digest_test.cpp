@@ -2,9 +2,7 @@
 // If the digest of an output must change, so must kArithmeticVersion.
 #include "samebits/api/quantize_model.h"
 #include "samebits/files/file.h"
-#include "samebits/files/safetensors.h"
 #include "samebits/nodes/builder.h"
-#include "samebits/onnx/decoder_builder.h"
 #include "samebits/onnx/onnx.h"
 #include "samebits/ops/sampling.h"
 #include "samebits/runtime/decoder.h"
@@ -103,39 +101,6 @@ Graph float_image_model() {
   return graph;
 }
 
-// One block of Llama, with two heads that share their keys.
-void write_float_decoder(const fs::path& path) {
-  constexpr int64_t kWidth = 32;
-  Safetensors file;
-  const auto add = [&](const std::string& module, const Shape& shape) {
-    const Tensor weight = seeded_uniform(shape, file.tensors.size(), 0.5F);
-    file.tensors[module + ".weight"] = weight;
-  };
-  add("embed_tokens", {kVocabulary, kWidth});
-  for (const char* norm :
-       {"norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"}) {
-    add(norm, {kWidth});
-  }
-  for (const std::string layer : {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o",
-                                  "mlp.gate", "mlp.up", "mlp.down"}) {
-    add("layers.0." + layer + "_proj",
-        {layer.ends_with('k') || layer.ends_with('v') ? kWidth / 2 : kWidth, kWidth});
-  }
-  const fs::path weights = path.parent_path() / "model.safetensors";
-  AtomicFile stored(weights);
-  write_safetensors(file, [&](std::string_view piece) { stored.write(piece); });
-  stored.commit();
-  write_decoder({.layers = 1,
-                 .heads = 2,
-                 .key_heads = 1,
-                 .head_size = kWidth / 2,
-                 .epsilon = 1e-5F,
-                 .activation = "silu",
-                 .ties_embeddings = true,
-                 .rotary_base = 100},
-                {&weights, 1}, path);
-}
-
 void quantize_on(const Context& context, const fs::path& source, const fs::path& output,
                  std::string_view weights, bool is_static, const Feeds& feeds) {
   ModelQuantizer quantizer(context, source);
@@ -188,9 +153,9 @@ std::string digest_of_sampled_logits(const Context& context, const fs::path& mod
 
 TEST(Digest, OfACuredInt4DecoderAndOfWhatItSamplesIsTheCommittedOne) {
   const ScratchFolder folder;
-  const fs::path source = folder.path() / "float.onnx";
+  // One block of Llama, with two heads that share their keys.
+  const fs::path source = SAMEBITS_TEST_DATA "/decoder-float-v1.onnx";
   const fs::path quantized = folder.path() / "int4.onnx";
-  write_float_decoder(source);
   const Tensor no_past(DType::kFloat32, {kSamples, 1, 0, 16});
   const Feeds feeds{{"input_ids", token_ids()},
                     {"position_ids", token_ids()},
@@ -203,6 +168,13 @@ TEST(Digest, OfACuredInt4DecoderAndOfWhatItSamplesIsTheCommittedOne) {
     EXPECT_EQ(digest_of_sampled_logits(context, quantized), "2dc13734f95a428d");
     EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-int4-v1.onnx"),
               "1b12f8d42a03d6f5");
+  });
+}
+
+TEST(Digest, OfWhatAStoredDecoderWithFusedOperatorsSamplesIsTheCommittedOne) {
+  on_every_backend([&](const Context& context) {
+    EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-functions-v1.onnx"),
+              "d2ffd6fbe613a952");
   });
 }
 

@@ -60,11 +60,12 @@ def first_feeds(session, ids):
 
 
 @pytest.mark.parametrize("name", decoders.CONFIGS)
-def test_logits_match_transformers_and_the_file_runs_in_onnx_runtime(saved, name):
+def test_logits_match_transformers_and_the_file_runs_in_onnx_runtime(saved, tmp_path, name):
     folder, peer = saved(name)
     ours = logits_of(sb.Generator(folder), IDS, [])
     np.testing.assert_allclose(ours, peer(torch.tensor([IDS])).logits[0].detach(), atol=2e-3)
-    session, path = sb.Session(folder), open_model(folder).path
+    session, path = sb.Session(folder), tmp_path / "model.onnx"
+    open_model(folder).graph().write(path)
     onnx.checker.check_model(path, full_check=True)
     feeds = first_feeds(session, IDS)
     outputs = session.run(None, feeds)
@@ -226,13 +227,12 @@ def test_a_chat_template_runs_in_a_sandbox(saved, tmp_path):
         sb.Generator(tmp_path).generate([{"role": "user", "content": "ok"}])
 
 
-def test_the_command_builds_and_generates_without_torch(saved, tmp_path):
-    shutil.copytree(saved("llama")[0], tmp_path, dirs_exist_ok=True)
-    (tmp_path / "vocab.txt").write_text(str(tmp_path))  # a cache key of its own
+def test_the_command_builds_and_generates_without_torch(saved):
+    folder = saved("llama")[0]
     code = "import sys; sys.modules['torch'] = None; from samebits.cli import main; main()"
     command = [sys.executable, "-c", code]
     done = subprocess.run(
-        [*command, "generate", tmp_path, "ok", "--json"], capture_output=True, check=True
+        [*command, "generate", folder, "ok", "--json"], capture_output=True, check=True
     )
-    expected = sb.Generator(tmp_path).generate([{"role": "user", "content": "ok"}])
+    expected = sb.Generator(folder).generate([{"role": "user", "content": "ok"}])
     assert json.loads(done.stdout) == {"text": expected}

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from pathlib import Path
 
 from samebits._base.arrays import Array, PathArgument
 from samebits._base.errors import ModelError
@@ -31,7 +30,7 @@ def _decoder_of(files: Model) -> Callable[[Array], str | None]:
     )
 
 
-def with_outputs(report: Report, quantized: Path, samples: Samples) -> Report:
+def with_outputs(report: Report, quantized: Model, samples: Samples) -> Report:
     if samples.source is None:
         return report
     tallies = tally_outputs(samples.ports, quantized, samples.stream())
@@ -48,7 +47,7 @@ def _merged(known: Layer, measured: Layer) -> Layer:
     return dataclasses.replace(known, **{name: getattr(measured, name) for name in MEASUREMENTS})
 
 
-def with_layers(report: Report, quantized: Path, samples: Samples) -> Report:
+def with_layers(report: Report, quantized: Model, samples: Samples) -> Report:
     if samples.source is None:
         return report
     layers = [found.layer for found in examine_layers(samples.ports, quantized, samples.first)]
@@ -95,4 +94,7 @@ def compare(
         )
     samples.warn_if_few()
     report = Report(str(other.path), ports.stored_bytes, other_ports.stored_bytes, [])
-    return with_layers(with_outputs(report, other.path, samples), other.path, samples)
+    report = with_layers(with_outputs(report, other, samples), other, samples)
+    files.check_unchanged()
+    other.check_unchanged()
+    return report

@@ -3,12 +3,12 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from samebits import _core
+from samebits.models.model import Model
 from samebits.quantizer.reports.data import Batch, Ports, samples_in, tokens_in
 from samebits.quantizer.reports.outputs import decibels
 from samebits.quantizer.reports.report import Layer
@@ -61,14 +61,14 @@ def _measured(error: _core.LayerError) -> Layer:
     return Layer(*identity, error.weights, error.activations, snr_db=snr_db, **figures)
 
 
-def examine_layers(ports: Ports, quantized: Path, batches: Sequence[Batch]) -> list[Examined]:
+def examine_layers(ports: Ports, quantized: Model, batches: Sequence[Batch]) -> list[Examined]:
     """Measures each layer of the float model, in order."""
-    graphs = ports.model.graph(), _core.Graph.read(quantized)
+    graphs = ports.model.graph(), quantized.graph()
     errors = _core.layer_errors(*graphs, _within_budget(ports, batches), ports.outputs)
     return [Examined(_measured(error), error.uses) for error in errors]
 
 
-def with_times(layers: Sequence[Layer], quantized: Path, batch: Batch) -> list[Layer]:
+def with_times(layers: Sequence[Layer], quantized: Model, batch: Batch) -> list[Layer]:
     """Layers that run as one node share its time by their sizes."""
     core = Session(quantized)._core
     seconds = np.median([core.time_nodes(batch) for _ in range(_TIMED_RUNS)], axis=0)

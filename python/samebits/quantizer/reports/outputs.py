@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits._base.errors import ModelError
+from samebits.models.model import Model
 from samebits.quantizer.reports.data import Batch, Ports, chunks, samples_in
 from samebits.quantizer.reports.report import Output
 
@@ -151,14 +151,14 @@ class Tally:
         )
 
 
-def tally_outputs(ports: Ports, quantized: Path, batches: Iterable[Batch]) -> Sequence[Tally]:
-    """Compares the float model of `ports` with a file, for each output that ever has elements.
+def tally_outputs(ports: Ports, quantized: Model, batches: Iterable[Batch]) -> Sequence[Tally]:
+    """Compares the float model of `ports` with another, for each output that has elements.
 
     Both run layer by layer, so that neither is whole in memory.
     """
     tallies = [Tally(name) for name in ports.outputs]
     for chunk in chunks(batches, _DECODER_TOKENS) if ports.is_decoder else chunks(batches):
-        graphs = ports.model.graph(), _core.Graph.read(quantized)
+        graphs = ports.model.graph(), quantized.graph()
         results = (_core.run_layerwise(graph, ports.outputs, chunk) for graph in graphs)
         for tally, exact, rounded in zip(tallies, *results, strict=True):
             for arguments in zip(exact, rounded, chunk, strict=True):

@@ -1,0 +1,42 @@
+"""GPT-2: learned positions, layer norms, and one projection for the query, key and value."""
+
+from functools import partial
+
+import numpy as np
+
+from samebits.models.config import Config, read_count, read_number
+from samebits.models.decoder import DecoderLayers, Heads
+from samebits.models.layers import Value, activation_named
+
+
+class Gpt2:
+    def __init__(self, config: Config) -> None:
+        heads = read_count(config, "n_head", 12)
+        self.layers = read_count(config, "n_layer", 12)
+        self.heads = Heads(heads, heads, read_count(config, "n_embd", 768) // heads)
+        self.epsilon = read_number(config, "layer_norm_epsilon", 1e-5)
+        self.activation = activation_named(config.get("activation_function", "gelu_new"))
+        self.is_tied = bool(config.get("tie_word_embeddings", True))
+        self.scale = self.heads.scale if config.get("scale_attn_weights", True) else np.float32(1)
+        self.scales_by_layer = bool(config.get("scale_attn_by_inverse_layer_idx"))
+
+    def block(self, net: DecoderLayers, layer: int, x: Value) -> Value:
+        name, heads = f"transformer.h.{layer}", self.heads
+        linear = partial(net.linear, is_transposed=False)  # GPT-2 stores its weights as [in, out]
+        joined = linear(f"{name}.attn.c_attn", net.layer_norm(f"{name}.ln_1", x, self.epsilon))
+        query, key, value = (
+            net.split_heads(y, heads.keys, heads.size) for y in net.split(joined, 3)
+        )
+        scale = self.scale / np.float32(layer + 1 if self.scales_by_layer else 1)
+        attended = net.attention(layer, query, key, value, heads, scale)
+        x = net.op("Add", x, linear(f"{name}.attn.c_proj", attended))
+        inner = linear(f"{name}.mlp.c_fc", net.layer_norm(f"{name}.ln_2", x, self.epsilon))
+        return net.op("Add", x, linear(f"{name}.mlp.c_proj", self.activation(net, inner)))
+
+    def logits(self, net: DecoderLayers) -> Value:
+        x, table = net.embedding("transformer.wte", net.ids)
+        x = net.op("Add", x, net.embedding("transformer.wpe", net.positions)[0])
+        for layer in range(self.layers):
+            x = self.block(net, layer, x)
+        x = net.layer_norm("transformer.ln_f", x, self.epsilon)
+        return net.lm_head(x, table if self.is_tied else None)
