@@ -139,7 +139,7 @@ class DecoderBench:
         for name, model in MODELS.items():
             ids, threads = self._ids(name), _core.num_threads()
             opened: dict[str, tuple[Callable[[Path, int], Engine], Path, dict[str, float]]] = {
-                "float32": (Ours, open_model(model).folder, {}),
+                "unquantized": (Ours, open_model(model).folder, {}),
                 **{kind: (Ours, *self._ours(name, kind)) for kind in _OURS},
                 "llama.cpp, Q4_0": (LlamaPeer, self._peer(name, "llama.cpp"), {}),
                 "ONNX Runtime, 4 bits": (OnnxRuntime, self._peer(name, "ort"), {}),
@@ -155,7 +155,7 @@ class DecoderBench:
                     "kind": kind,
                     "mb": _weight_bytes(path) / 1e6,
                     "perplexity": found[kind],
-                    "rise": found[kind] / found["float32"] - 1,
+                    "rise": found[kind] / found["unquantized"] - 1,
                     **cost,
                 }
                 for kind, (_, path, cost) in opened.items()

@@ -104,7 +104,7 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "weights": text("kind"),
             "MB": text("mb", ".1f"),
             "perplexity": text("perplexity", ".2f"),
-            "rise over float32": text("rise", "+.1%"),
+            "rise over the unquantized model": text("rise", "+.1%"),
             "peak memory to quantize, MB": lambda row: (
                 f"{row['peak_mb']:.0f}" if "peak_mb" in row else ""
             ),

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from samebits import _core
-from samebits._base.arrays import PathArgument, as_array, as_path, as_text
+from samebits._base.arrays import Array, PathArgument, as_array, as_path, as_text
 from samebits._base.errors import InvalidTypeError
 from samebits.tensor.observer import Observer
 from samebits.tensor.qtensor import QTensor
 
 
-def _unwrapped(name: str, item: Any) -> object:
+def _unwrapped(name: str, item: Any) -> Array | _core.QTensor | _core.Observer:
     if isinstance(item, QTensor):
         return item._core
     return item._snapshot() if isinstance(item, Observer) else as_array(item, f"the item '{name}'")

@@ -43,7 +43,7 @@ class _Network:
     notes: list[str] = field(default_factory=list)
 
 
-class _Positional(torch.nn.Module):  # type: ignore[misc]
+class _Positional(torch.nn.Module):
     """Takes and returns plain tensors, in the order of the network's inputs and outputs."""
 
     def __init__(self, network: _Network) -> None:
@@ -233,8 +233,11 @@ def _check(network: _Network, path: Path) -> None:
 
 
 def _reason(error: Exception) -> str:
+    """The error's first line, without colours or the export's temporary path."""
+    if isinstance(error, ModelError):
+        return f"cannot {error.action} the export: {error.reason}" if error.path else str(error)
     line = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().partition("\n")[0]
-    return line if isinstance(error, ModelError) else f"{type(error).__name__}: {line}"
+    return f"{type(error).__name__}: {line}"
 
 
 def export_folder(source: Path, folder: Path) -> list[str]:
@@ -250,7 +253,7 @@ def export_folder(source: Path, folder: Path) -> list[str]:
             _write(network, exported.path, dynamo)
             _check(network, exported.path)
         except Exception as error:  # the exporters raise all kinds
-            reasons.append(_reason(error).replace(f"'{exported.path}'", "the export"))
+            reasons.append(_reason(error))
             for path in set(folder.iterdir()) - before:
                 path.unlink()
         else:
