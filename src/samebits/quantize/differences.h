@@ -1,5 +1,5 @@
-// How far a quantized result is from the float one. The sums are float64 and in order, since the
-// search for a mix of precisions decides by them.
+// How far a quantized result is from the float one. The search for a mix of precisions decides by
+// these sums, so they are float64 and added in one fixed order.
 #pragma once
 #include <vector>
 

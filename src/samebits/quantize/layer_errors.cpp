@@ -31,11 +31,12 @@ double weight_outlier_of(ThreadPool& pool, const Tensor& weight) {
   return squares > 0 ? largest / std::sqrt(squares / static_cast<double>(weight.count())) : 1;
 }
 
-void widen_peaks(const Tensor& x, int axis, std::vector<float>& peaks) {
-  const int64_t inner = x.shape().count(axis + 1, x.rank());
-  peaks.resize(x.shape()[axis]);
+// Raises each channel's peak to the largest magnitude in x, which has its channels on axis 1.
+void widen_peaks(const Tensor& x, std::vector<float>& peaks) {
+  const int64_t inner = x.shape().count(2, x.rank());
+  peaks.resize(x.shape()[1]);
   for (int64_t at = 0; at < x.count(); ++at) {
-    float& peak = peaks[at / inner % x.shape()[axis]];
+    float& peak = peaks[at / inner % x.shape()[1]];
     peak = std::max(peak, std::abs(x.data<float>()[at]));
   }
 }
@@ -82,8 +83,7 @@ class LayerProbe {
     for (const Feeds& feeds : samples_) {
       exact_.push_back(session.run(names, feeds));
     }
-    size_t place = outputs_.size();
-    for (const auto& [node, layer] : ends) {
+    for (size_t place = outputs_.size(); const auto& [node, layer] : ends) {
       measure(session, std::move(counterparts[layer]), layer, place, errors[layer]);
       place += 2;
     }
@@ -120,6 +120,7 @@ class LayerProbe {
     return graph;
   }
 
+  // `place` is where each sample's entry in exact_ has the layer's input, before its output.
   void measure(Session& session, Graph counterpart, size_t layer, size_t place,
                LayerError& error) const {
     const bool is_image = error.layer.op == "conv";
@@ -129,7 +130,7 @@ class LayerProbe {
       const Tensor& x = exact_[sample][place];
       inputs.push_back({{"x", x}});
       if (error.layer.op != "embedding") {
-        widen_peaks(is_image ? x : unpadded_rows(x, samples_[sample]), 1, peaks);
+        widen_peaks(is_image ? x : unpadded_rows(x, samples_[sample]), peaks);
       }
       const Tensor& y = exact_[sample][place + 1];
       error.uses += error.layer.op == "embedding" || y.count() == 0

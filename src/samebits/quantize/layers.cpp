@@ -13,7 +13,7 @@ namespace samebits {
 
 namespace {
 
-// A row's scale takes four bytes, so shorter rows gain little and are seldom embeddings.
+// A row's scale takes four bytes, so shorter rows gain little. They are seldom embeddings, too.
 constexpr int64_t kShortestTableRow = 8;
 // MatMulInteger sums in int32, and the file's form of the layer multiplies uint8 by uint8.
 constexpr int64_t kDeepestLinear = INT32_MAX / (int64_t{UINT8_MAX} * UINT8_MAX);
@@ -86,7 +86,7 @@ class LayerFinder {
         add_large_weights(index);
       }
       if (gives_lopsided_rows(node) ||
-          (operator_of(node).run == nullptr && lopsided_.contains(node.input(0)))) {
+          (operator_of(node).is_view() && lopsided_.contains(node.input(0)))) {
         lopsided_.insert(node.outputs[0]);
       }
     }
@@ -109,7 +109,7 @@ class LayerFinder {
     return shape.count() > 0 && graph_.values[id].dtype == DType::kFloat32 ? shape.rank() : 0;
   }
 
-  // Rules go by name, so each layer gets one of its own.
+  // Rules match layers by name, so each layer gets a name of its own.
   Layer& add(size_t index, std::string op, ValueId weight) {
     const Node& node = graph_.nodes[index];
     std::string wanted = node.name.empty() ? graph_.values[weight].name : node.name;
@@ -149,6 +149,7 @@ class LayerFinder {
     }
   }
 
+  // Returns whether the node adds a linear layer's bias.
   bool attach_bias(size_t index) {
     const Node& node = graph_.nodes[index];
     for (size_t side = 0; node.op == "Add" && side < 2; ++side) {

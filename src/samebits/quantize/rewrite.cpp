@@ -21,6 +21,10 @@ Tensor with_offsets(const Tensor& bias, const std::vector<double>& offsets) {
   return offsets.empty() ? bias : Tensor::of(sums);
 }
 
+Attributes scaling_attribute(const Rule& rule) {
+  return {{"scaling", static_cast<int64_t>(dynamic_scaling(rule))}};
+}
+
 class LayerReplacer : GraphBuilder {
  public:
   LayerReplacer(const Context& context, Rewrite& rewrite, Graph& graph)
@@ -111,10 +115,8 @@ class LayerReplacer : GraphBuilder {
   }
 
   // Appends a node that takes the place of an old one.
-  void finish(Node node, const Node& old) {
-    node.name = old.name;
-    node.outputs = old.outputs;
-    graph_.nodes.push_back(std::move(node));
+  void finish(const Node& node, const Node& old) {
+    graph_.nodes.push_back({node.op, old.name, node.inputs, old.outputs, node.attributes});
   }
 
   void write_layer(Node node, const Layer& layer, const Rule& rule, const QuantizedLayer& result) {
@@ -165,26 +167,16 @@ class LayerReplacer : GraphBuilder {
     const ValueId gain = once(concat(&result, "gain"), [&] {
       return constant(Tensor::of(result.smoothing.gain), weight_name_ + ".gain");
     });
-    graph_.nodes.push_back({"Mul",
-                            concat(node.name, kSmoothingSuffix),
-                            {emit(lookup, 1).front(), gain},
-                            node.outputs,
-                            {}});
+    const std::string name = concat(node.name, kSmoothingSuffix);
+    graph_.nodes.push_back({"Mul", name, {emit(lookup, 1).front(), gain}, node.outputs, {}});
   }
 
-  ValueId smoothed(ValueId x, const std::string& name, const Smoothing& smoothing) {
-    for (const auto& [op, vector] :
-         {std::pair("Sub", &smoothing.shift), std::pair("Mul", &smoothing.gain)}) {
-      if (!vector->empty()) {
-        const Node step{op, concat(name, '/', op, kSmoothingSuffix), {x, kNoValue}, {}, {}};
-        x = once(concat(op, x), [&, values = vector] {
-          Node own = step;
-          own.inputs[1] = constant(Tensor::of(*values), own.name);
-          return emit(own, 1).front();
-        });
-      }
-    }
-    return x;
+  // One step of smoothing, Sub or Mul. Layers that read the same tensor share it.
+  ValueId smoothed(ValueId x, const Layer& layer, const char* op, const std::vector<float>& by) {
+    const std::string name = concat(layer.name, '/', op, kSmoothingSuffix);
+    return by.empty() ? x : once(concat(op, x), [&] {
+      return emit({op, name, {x, constant(Tensor::of(by), name)}, {}, {}}, 1).front();
+    });
   }
 
   Node linear_node(ValueId x, const Layer& layer, const Rule& rule, const QuantizedLayer& result) {
@@ -201,15 +193,16 @@ class LayerReplacer : GraphBuilder {
       const int64_t group_size = rule.weight_format->group_size;
       const int64_t tile_size = rule.tile_size > 0 ? rule.tile_size : layer.shape[0];
       x = emit("RoundTiles", {x, integers({group_size > 0 ? group_size : tile_size})},
-               {{"scaling", static_cast<int64_t>(dynamic_scaling(rule))}});
+               scaling_attribute(rule));
     }
     return {"MatMul", "", {x, weight(result.weight, weight_name_, true)}, {}, {}};
   }
 
   void write_linear(const Node& node, const Layer& layer, const Rule& rule,
                     const QuantizedLayer& result) {
+    const ValueId x = smoothed(node.input(0), layer, "Sub", result.smoothing.shift);
     Node product =
-        linear_node(smoothed(node.input(0), node.name, result.smoothing), layer, rule, result);
+        linear_node(smoothed(x, layer, "Mul", result.smoothing.gain), layer, rule, result);
     if (!result.offsets.empty() && !layer.bias_node) {
       product.name = node.name;
       const ValueId bias = constant(with_offsets({}, result.offsets), node.name + ".bias");
@@ -255,11 +248,7 @@ class LayerReplacer : GraphBuilder {
       node.inputs.push_back(constant(bias, weight_name_ + ".bias"));
     }
     if (rule.act_format != nullptr && !rule.act_static_scale) {
-      const Node quantize{"QuantizeSamples",
-                          "",
-                          {node.input(0)},
-                          {},
-                          {{"scaling", static_cast<int64_t>(dynamic_scaling(rule))}}};
+      const Node quantize{"QuantizeSamples", "", {node.input(0)}, {}, scaling_attribute(rule)};
       node.inputs[0] = emit("DequantizeLinear", emit(quantize, 3), {{"axis", int64_t{0}}});
     }
     graph_.nodes.push_back(std::move(node));

@@ -50,7 +50,7 @@ def _merged(known: Layer, measured: Layer) -> Layer:
 def with_layers(report: Report, quantized: Model, samples: Samples) -> Report:
     if samples.source is None:
         return report
-    layers = [found.layer for found in examine_layers(samples.ports, quantized, samples.first)]
+    layers = [layer for layer, _ in examine_layers(samples.ports, quantized, samples.first)]
     if report.layers:
         layers = [_merged(*pair) for pair in zip(report.layers, layers, strict=True)]
     return dataclasses.replace(report, layers=with_times(layers, quantized, samples.first[0]))

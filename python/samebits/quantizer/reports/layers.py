@@ -3,7 +3,6 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -25,14 +24,10 @@ _TIMED_RUNS = 3
 MEASUREMENTS = ("snr_db", "effect", "input_outlier", "outlier_channel", "weight_outlier", "bytes")
 
 
-class Examined(NamedTuple):
-    layer: Layer
-    uses: int  # how many times the samples use each of the layer's weights
-
-
-def _is_free(ports: Ports, axis: int) -> bool:
-    shapes = [port.shape for port in ports.inputs]
-    return all(shape and len(shape) > axis and not isinstance(shape[axis], int) for shape in shapes)
+def _can_split(ports: Ports, batch: Batch) -> bool:
+    """Whether the model takes a part of the batch's samples too."""
+    is_free = all(port.shape and not isinstance(port.shape[0], int) for port in ports.inputs)
+    return is_free and len({len(x) for x in batch.values()}) == 1
 
 
 def _within_budget(ports: Ports, batches: Sequence[Batch]) -> list[Batch]:
@@ -43,7 +38,7 @@ def _within_budget(ports: Ports, batches: Sequence[Batch]) -> list[Batch]:
             batch = {name: x[:, :left] if x.ndim == 2 else x for name, x in batch.items()}
         size = sum(x.nbytes for x in batch.values()) // _BYTES_IN_A_TOKEN
         cost = tokens_in(batch) or max(min(size, _TOKENS_IN_AN_IMAGE * samples_in(batch)), 1)
-        if cost > left and _is_free(ports, 0) and len({len(x) for x in batch.values()}) == 1:
+        if cost > left and _can_split(ports, batch):
             batch = {name: x[: max(len(x) * left // cost, 1)] for name, x in batch.items()}
         kept.append(batch)
         left -= cost
@@ -61,11 +56,13 @@ def _measured(error: _core.LayerError) -> Layer:
     return Layer(*identity, error.weights, error.activations, snr_db=snr_db, **figures)
 
 
-def examine_layers(ports: Ports, quantized: Model, batches: Sequence[Batch]) -> list[Examined]:
-    """Measures each layer of the float model, in order."""
+def examine_layers(
+    ports: Ports, quantized: Model, batches: Sequence[Batch]
+) -> list[tuple[Layer, int]]:
+    """Measures each layer of the float model, and counts how often the samples use its weights."""
     graphs = ports.model.graph(), quantized.graph()
     errors = _core.layer_errors(*graphs, _within_budget(ports, batches), ports.outputs)
-    return [Examined(_measured(error), error.uses) for error in errors]
+    return [(_measured(error), error.uses) for error in errors]
 
 
 def with_times(layers: Sequence[Layer], quantized: Model, batch: Batch) -> list[Layer]:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-# Below these, a result is degraded, and below the second of a pair, collapsed.
+# A result below one of these is degraded. Below the second number of a pair, it has collapsed.
 _MEAN_COSINE = (0.99, 0.9)
 _TOP1 = (0.9, 0.5)
 _WORST_COSINE = 0.9
@@ -25,8 +25,8 @@ class Layer:
     reason: str | None = None  # why the weight stays in float, if it does
     tile_size: int | None = None
     cures: list[str] = field(default_factory=list)
-    snr_db: float | None = None  # of its own output
-    effect: float | None = None  # 1 - cosine at the model's output, if it alone is quantized
+    snr_db: float | None = None  # of the layer's own output
+    effect: float | None = None  # 1 - cosine at the model's output, if only this layer is quantized
     input_outlier: float | None = None
     outlier_channel: int | None = None
     weight_outlier: float | None = None
@@ -48,7 +48,7 @@ class Output:
     cosine_counts: list[int]  # of samples, by the number of nines in their cosine, in half steps
 
     def problems(self) -> list[tuple[str, str]]:
-        """Each one's verdict, and a sentence."""
+        """Each problem of this output, as its verdict and a sentence."""
         found = []
         measures = [("its mean cosine to float", self.cosine_mean, _MEAN_COSINE, ".4f")]
         if self.top1 is not None and "logit" in self.name.lower():
@@ -109,7 +109,7 @@ class Report:
         return {name: getattr(self, name) for name in summary} | {"blamed": blamed} | asdict(self)
 
     def to_html(self) -> str:
-        """One page that needs no other file."""
+        """The report as one HTML page, which needs no other file."""
         from samebits.quantizer.reports.page import render
 
         return render(self)
