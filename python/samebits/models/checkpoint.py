@@ -5,8 +5,13 @@ from pathlib import Path
 from samebits import _core
 from samebits._base.errors import InvalidValueError, ModelError
 from samebits._base.files import reading
-from samebits.hub.layout import file_stamp, weights_in
+from samebits.hub.layout import FileStamp, file_stamp, weights_in
 from samebits.models.config import Config
+
+
+def _stamps_in(folder: Path) -> dict[Path, FileStamp]:
+    with reading(folder):
+        return {path: file_stamp(path) for path in weights_in(folder.absolute())}
 
 
 def _check_shards(paths: list[Path]) -> None:
@@ -44,13 +49,11 @@ class Checkpoint:
 
     def __init__(self, folder: Path, config: Config) -> None:
         self.config = config
-        paths = weights_in(folder.absolute())
-        _check_shards(paths)
-        with reading(folder):
-            self._stamps = {path: file_stamp(path) for path in paths}
-            self._files = {path: _core.MappedFile(path) for path in paths}
-            if self._stamps != {path: file_stamp(path) for path in weights_in(folder.absolute())}:
-                raise ModelError(f"'{folder}' changed while it was being opened; try again")
+        self._stamps = _stamps_in(folder)
+        _check_shards(list(self._stamps))
+        self._files = {path: _core.MappedFile(path) for path in self._stamps}
+        if _stamps_in(folder) != self._stamps:
+            raise ModelError(f"'{folder}' changed while it was being opened; try again")
         self.stored_bytes = sum(stamp.size for stamp in self._stamps.values())
 
     def weights(self) -> Weights:

@@ -22,10 +22,9 @@ def _llama3_share(settings: Config, frequencies: Array) -> Array | float:
 
 def rotary_frequencies(config: Config, head_size: int) -> Array:
     given = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    kind = (
-        given.get("rope_type", given.get("type", "default")) if isinstance(given, dict) else given
-    )
-    if not isinstance(given, dict) or kind not in ("default", "linear", "llama3"):
+    given = given if isinstance(given, dict) else {"rope_type": given}
+    kind = given.get("rope_type", given.get("type", "default"))
+    if kind not in ("default", "linear", "llama3"):
         raise ModelError(
             f"config.json has rope_type {kind!r}; samebits has default, linear and llama3"
         )

@@ -16,7 +16,7 @@ from samebits.data.texts.columns import choose_column, matches
 _log = logging.getLogger("samebits")
 
 _SEPARATORS = ",;\t|"
-_DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?', re.IGNORECASE)  # Excel's
+_DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?', re.IGNORECASE)  # a first line that Excel reads
 _QUOTED = re.compile(r'"([^"]|"")*"')
 _EMPTY_ROW = re.compile(rf'[\s"{_SEPARATORS}]*')
 _LONGEST_FIELD = 2**31 - 1
@@ -36,7 +36,7 @@ def _filled(row: Sequence[str]) -> int:
 
 
 def _first_rows(lines: Sequence[str], start: int, separator: str) -> Iterator[_Header]:
-    """Those that are not blank."""
+    """The rows that are not blank, each as a possible header."""
     rows = csv.reader((line + "\n" for line in lines[start:]), delimiter=separator)
     above = start
     with suppress(csv.Error):  # reported when the rows are read
@@ -47,7 +47,7 @@ def _first_rows(lines: Sequence[str], start: int, separator: str) -> Iterator[_H
 
 
 def _may_follow_titles(header: _Header, above: Sequence[_Header]) -> bool:
-    """Rows as full as this one would be a header and data, unless a blank line sets them apart."""
+    """Whether the rows above can be titles: they are narrow, and narrower or set apart from it."""
     above = [row for row in above if not row.names[0].startswith("# ")]
     widest = max((_filled(row.names) for row in above), default=0)
     if widest > _MOST_TITLE_FIELDS or not all(row.names[0].strip() for row in above):

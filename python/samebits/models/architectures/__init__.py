@@ -1,5 +1,6 @@
 """The architectures that are built straight from a checkpoint, without PyTorch."""
 
+import re
 from collections.abc import Callable
 from typing import Protocol
 
@@ -33,8 +34,8 @@ ARCHITECTURES: dict[str, Callable[[Config], Architecture]] = {
 def architecture_of(config: Config) -> Architecture | None:
     """None if the model needs PyTorch to export it."""
     kind = ARCHITECTURES.get(str(config.get("model_type")))
-    classes = config.get("architectures") or ["ForCausalLM"]
-    if not kind or not any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in classes):
+    classes = str(config.get("architectures") or "ForCausalLM")
+    if kind is None or not re.search(r"(ForCausalLM|LMHeadModel)\b", classes):
         return None
     if config.get("quantization_config"):
         raise ModelError(
