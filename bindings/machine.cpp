@@ -3,6 +3,7 @@
 #include "samebits/base/cpu.h"
 #include "samebits/kernels/backends.h"
 #include "samebits/ops/fingerprint.h"
+#include "samebits/ops/matmul/packed_weight.h"
 
 namespace samebits {
 
@@ -29,15 +30,11 @@ int64_t float_peak(int64_t rounds) {
   constexpr int64_t kColumns = 64;
   const Tensor zeros = Tensor::zeros(DType::kFloat32, {kDepth, kColumns});
   Tensor output(DType::kFloat32, {kRows, kColumns});
-  const Kernels& kernels = default_backend();
+  ThreadPool pool(1);
+  const PackedWeight weight({default_backend(), pool}, QTensor::of_floats(zeros), 1, std::nullopt);
   for (int64_t round = 0; round < rounds; ++round) {
-    kernels.float_product({zeros.data<float>(),
-                           0,
-                           kRows,
-                           kDepth,
-                           zeros.data<float>(),
-                           kColumns,
-                           {.output = output.data<float>(), .output_stride = kColumns}});
+    weight.multiply({zeros.data<float>(), 0}, kRows, 0, kColumns,
+                    {.output = output.data<float>(), .output_stride = kColumns});
   }
   return rounds * 2 * kRows * kDepth * kColumns;
 }

@@ -2,6 +2,7 @@
 #include <nanobind/stl/variant.h>
 
 #include "bindings.h"
+#include "samebits/ops/cast.h"
 #include "samebits/ops/matmul/linear.h"
 #include "samebits/runtime/eager.h"
 
@@ -16,12 +17,14 @@ void bind_linear(nb::module_& module) {
   nb::class_<Linear>(module, "Linear")
       .def_static(
           "from_float",
-          [](const Tensor& weight, const std::optional<Tensor>& bias) {
+          [](const Tensor& weight, const std::optional<Tensor>& bias, bool is_bfloat16) {
             return compute([&](const Context& context) {
-              return Linear::from_float(context, weight, bias.value_or(Tensor()));
+              const DType dtype = is_bfloat16 ? DType::kBFloat16 : weight.dtype();
+              return Linear::from_float(context, cast(context.pool, weight, dtype),
+                                        bias.value_or(Tensor()));
             });
           },
-          "weight"_a, "bias"_a.none())
+          "weight"_a, "bias"_a.none(), "is_bfloat16"_a)
       .def_static(
           "from_quantized",
           [](const QTensor& weight, const std::optional<Tensor>& bias) {
@@ -32,6 +35,7 @@ void bind_linear(nb::module_& module) {
           "weight"_a, "bias"_a.none())
       .def_prop_ro("in_features", &Linear::depth)
       .def_prop_ro("out_features", &Linear::columns)
+      .def_prop_ro("weight_bytes", [](const Linear& layer) { return layer.weight().bytes(); })
       .def("__call__",
            [](const Linear& layer, const Tensor& x) {
              return compute([&](const Context& context) { return layer(context.pool, x); });

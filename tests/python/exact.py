@@ -43,3 +43,17 @@ def requantized(sums, unit, bias, scale, zero_point, dtype):
     multiplier = f32(unit) * (f32(1) / f32(scale))
     bias_units = np.rint(f32(bias) * (f32(1) / f32(unit))).astype(np.int64)
     return to_codes((sums + bias_units).astype(f32) * multiplier, zero_point, dtype)
+
+
+def tiled_product(x, codes, scales, tile, calibration):
+    """x in int8 tiles times [out, in] codes, less their zero points, with a scale for each code.
+
+    In 64 bits of mantissa a step is exact at these sizes, so it rounds once, as fma does.
+    """
+    q = sb.quantize(x, "int8", 0, tile, calibration)
+    total = np.zeros((len(x), len(codes)), f32)
+    for index, first in enumerate(range(0, x.shape[1], tile)):
+        own = q.int_repr()[:, first : first + tile].astype(np.int64) - q.zero_point[:, index, None]
+        sums = (own @ codes[:, first : first + tile].T).astype(np.longdouble)
+        total = (sums * (q.scale[:, index, None] * scales[:, first]) + total).astype(f32)
+    return total

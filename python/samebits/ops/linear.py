@@ -12,8 +12,9 @@ from samebits.tensor.qtensor import QTensor
 class Linear:
     """y = x @ weight.T + bias, with the weight packed once.
 
-    `weight` is [out, in]: a float array, or a QTensor with one scale or one for each output. With
-    a QTensor, each row of a float x is quantized to int8 with a scale of its own.
+    `weight` is [out, in]: a float array, or a QTensor of at most 8 bits with one scale, one for
+    each output, or one for each tile of each output. It stays as small as it is given. With a
+    QTensor, each row of a float x is quantized to int8, in tiles if the weight has them.
     """
 
     def __init__(self, weight: Any, bias: Any = None) -> None:
@@ -21,7 +22,9 @@ class Linear:
         if isinstance(weight, QTensor):
             self._core = _core.Linear.from_quantized(weight._core, offsets)
         else:
-            self._core = _core.Linear.from_float(as_floats(weight, "weight"), offsets)
+            # NumPy has no bfloat16, so such a weight crosses as float32, and the core narrows it.
+            is_bfloat16 = str(getattr(weight, "dtype", "")).endswith("bfloat16")
+            self._core = _core.Linear.from_float(as_floats(weight, "weight"), offsets, is_bfloat16)
 
     def __call__(
         self,

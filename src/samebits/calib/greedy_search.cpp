@@ -5,7 +5,6 @@
 
 #include "samebits/base/float_mode.h"
 #include "samebits/calib/range.h"
-#include "samebits/ops/matmul/packing.h"
 #include "samebits/ops/quantize.h"
 
 namespace samebits {
@@ -153,7 +152,8 @@ Interval GreedySearch::search_one(const Kernels& kernels, std::span<const float>
 void GreedySearch::search_together(const Kernels& kernels, const float* rows, int64_t columns,
                                    std::span<Interval> ranges) const {
   std::vector<float> interleaved(columns * kRangeCandidates);
-  pack_float_panel({rows, columns, std::ssize(ranges), 1, columns}, 0, interleaved.data());
+  kernels.transpose_floats({rows, columns}, std::ssize(ranges), columns, interleaved.data(),
+                           kRangeCandidates);
   std::vector<Walk> walks;
   Candidates current;
   for (const Interval whole : ranges) {

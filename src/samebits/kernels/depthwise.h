@@ -4,7 +4,7 @@
 
 namespace samebits::SAMEBITS_ISA {
 
-// Pixels that are summed side by side, so that one's additions need not wait for each other.
+// This many pixels are summed side by side, so that the CPU has independent additions at hand.
 inline constexpr int kDepthwiseRows = 4;
 
 // sums[row] = step(... step(zero, row, 0) ..., row, steps - 1), for each row.
@@ -34,7 +34,7 @@ void sum_taps(int64_t rows, int64_t steps, Vector zero, T* sums, Step step) {
   });
 }
 
-// A bundle has work enough in one pixel, so it is finished in registers.
+// One pixel of a whole bundle of channels keeps the CPU busy, so its sums stay in registers.
 template <typename Position>
 [[gnu::noinline]] void code_depthwise_bundle(const CodeDepthwise& job, Position at) {
   finish_sums(

@@ -1,4 +1,4 @@
-// The table of inner loops that a backend provides, and their arguments.
+// The table of inner loops that a backend provides, and their arguments. kernel_list.h names them.
 //
 // Kernels never allocate, throw or start threads, and each gives the same bytes on every backend.
 // This header is compiled for every instruction set, so it holds only plain data.
@@ -7,22 +7,18 @@
 
 namespace samebits {
 
-// Weights are packed in panels of this many output columns, padded with zeros.
+// A packed matrix's columns are packed, and multiplied, from multiples of this number on.
 inline constexpr int64_t kPanelColumns = 16;
-// An int8 panel holds this many consecutive weights of a column together.
-inline constexpr int64_t kQuad = 4;
-// Its depth is padded to a multiple of this many such quads, which is how far its loop is unrolled.
-inline constexpr int64_t kQuadsPerStep = 4;
+// The int8 product reads a row's codes this many at a time.
+inline constexpr int64_t kInt8Step = 16;
 // The most rows that one call of a product takes.
 inline constexpr int64_t kBlockRows = 64;
 // The most products that one call of the int8 product sums: they always fit in int32.
 inline constexpr int64_t kMaxInt8Depth = 65536;
 // Activation codes are stored with this added, because the instructions want them unsigned.
 inline constexpr int32_t kCodeOffset = 128;
-// The int4 product scales its weights and its activations in groups of this many.
-inline constexpr int64_t kInt4Group = 32;
-// Its weights are stored with this added.
-inline constexpr int32_t kNibbleOffset = 8;
+// The group product gives each run of this many activations a scale of its own.
+inline constexpr int64_t kGroupDepth = 32;
 // Attention handles this many queries at a time.
 inline constexpr int64_t kQueryTile = 12;
 // A computed scale below this becomes 1, so that its inverse is finite.
@@ -43,7 +39,7 @@ enum class Unary : uint8_t {
 };
 enum class Binary : uint8_t { kAdd, kSub, kMul, kDiv, kMax, kMin };
 
-// Limits for floats. NaN passes them.
+// Limits to which floats are clamped. NaN stays NaN.
 struct Bounds {
   float low = -__builtin_inff();
   float high = __builtin_inff();
@@ -69,28 +65,57 @@ struct CodeRange {
   float highest;
 };
 
-struct FloatProduct {
-  const float* input;
-  int64_t input_stride;
-  int64_t rows;
-  int64_t depth;
-  const float* panels;  // [panel][depth][16]
-  int64_t columns;
-  Epilogue epilogue;
+struct StridedRows {
+  const float* data;
+  int64_t stride;
 };
 
-// For AVX2, which sums in 16 bits what it can prove to fit. These bound half the sum of squares of
-// the codes that meet in one sum, in a chunk of two steps and in each step.
-struct ChainLimits {
-  int16_t chunk;
-  int16_t steps[2];
+// A matrix of `depth` x `columns`, read through strides so that either orientation can be packed.
+// The strides count elements.
+template <typename T>
+struct WeightView {
+  const T* data;
+  int64_t depth;
+  int64_t columns;
+  int64_t depth_stride;
+  int64_t column_stride;
+
+  [[gnu::always_inline]] T at(int64_t k, int64_t column) const {
+    return data[k * depth_stride + column * column_stride];
+  }
 };
-inline constexpr ChainLimits kWidestChainLimits = {INT16_MAX - 1, {INT16_MAX - 1, INT16_MAX - 1}};
-// Its scratch holds a row's chunk in at most 64 bytes, and this many remainders of 8. The extra
-// bytes are for the 8 x 40 remainders with which one group of rows can pass that.
-inline constexpr int64_t kRemaindersPerRow = 4;
-inline constexpr int64_t kLayoutBytesPerCode = 3;
-inline constexpr int64_t kLayoutExtraBytes = 2560;
+
+// kInt8 is for int8_product alone: 8-bit codes, at most kMaxInt8Depth deep, in one tile with
+// float32 scales. kCodes has from 2 to 8 bits and any tiles.
+enum class WeightKind : uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kCodes };
+
+// Weights that a backend has packed. Only that backend knows the layout of `data`.
+struct PackedMatrix {
+  WeightKind kind;
+  int bits;
+  int64_t depth;
+  int64_t columns;
+  void* data = nullptr;  // aligned to 64 bytes
+  // Codes have parameters for each tile of each column, which the caller writes. The arrays are
+  // [columns / 16][tiles][16], padded. One of the two arrays of scales is null.
+  int64_t tile_size = 1;
+  int64_t tiles = 1;
+  uint16_t* half_scales = nullptr;
+  float* scales = nullptr;
+  // Each less the format's lowest code. Null means 2^(bits - 1), which is a signed format's 0.
+  uint8_t* zero_points = nullptr;
+};
+
+// Each product multiplies `rows` rows by `columns` columns of its weights, from `column` on.
+struct FloatProduct {
+  StridedRows input;
+  int64_t rows;
+  PackedMatrix weights;  // of any kind but kInt8
+  int64_t column;
+  int64_t columns;
+  void* scratch;
+  Epilogue epilogue;
+};
 
 // How a dynamic layer spreads a row over the 256 codes: evenly around 0, or from its smallest
 // value to its largest.
@@ -116,8 +141,8 @@ struct DynamicRows {
   RowQuantization* parameters;
 };
 
-// What becomes of exact sums. One of the three outputs is not null, and epilogue.output_stride
-// serves for each. The arrays have an element for each column.
+// What becomes of exact integer sums. Exactly one of epilogue.output, `sums` and `codes` is set,
+// and epilogue.output_stride is its stride. The other arrays have an element for each column.
 struct SumFinish {
   // Floats: the epilogue of float(sum) * (row's scale * column's scale).
   Epilogue epilogue;
@@ -132,42 +157,35 @@ struct SumFinish {
 };
 
 struct Int8Product {
-  const uint8_t* codes;  // [rows][code_stride]
+  // [rows][code_stride]. A row is padded with its zero point to a multiple of kInt8Step.
+  const uint8_t* codes;
   int64_t code_stride;
   const RowQuantization* row_parameters;
   bool one_zero_point;  // for all rows
   int64_t rows;
-  int64_t quads;
-  const int8_t* panels;  // [panel][quad][16][4]
+  // Each row's sum of code - zero point. It is read only if the weights have zero points.
+  const int32_t* row_sums;
+  PackedMatrix weights;
+  int64_t column;
   int64_t columns;
-  // These two are padded to whole panels.
-  const int32_t* column_sums;
-  const int32_t* column_zero_points;  // may be null
-  const int32_t* row_sums;            // of code - zero point; read only with column_zero_points
-  // These two are only for a backend with offset_panel.
-  const ChainLimits* chain_limits;
   void* scratch;
   SumFinish finish;
 };
 
 struct GroupParameters {
-  float scale;  // NaN if the group is not finite
-  float negated_sum;
+  float scale;        // NaN if the group is not finite
+  float negated_sum;  // of the group's codes
 };
 
-struct Int4Product {
-  const int8_t* codes;                // [rows][groups][32]
+struct GroupProduct {
+  const int8_t* codes;                // [rows][groups][kGroupDepth], padded with zeros
   const GroupParameters* parameters;  // [rows][groups]
   int64_t rows;
-  int64_t groups;
-  // [panel][group][4][16]. Word j of a column has its weights 4j to 4j + 3 in the bytes' low
-  // halves, and those 16 further on in the high ones.
-  const int32_t* nibbles;
-  // These are [panel][group][16]. One kind of scale is null; null zero points are kNibbleOffset.
-  const uint16_t* half_scales;
-  const float* scales;
-  const uint8_t* zero_points;
+  // kCodes of at most 7 bits, in one tile or in tiles of whole groups.
+  PackedMatrix weights;
+  int64_t column;
   int64_t columns;
+  float start;  // the zero, -0 or +0, to which the groups' products are added
   Epilogue epilogue;
 };
 
@@ -181,7 +199,8 @@ struct FloatDepthwise {
   Epilogue epilogue;
 };
 
-// The same on codes. It needs an even number of taps, and at least kPanelColumns channels.
+// A depthwise convolution on codes. It needs an even number of taps, and at least kPanelColumns
+// channels.
 struct CodeDepthwise {
   const uint8_t* const* pixels;
   RowQuantization parameters;
@@ -228,11 +247,6 @@ struct VisibleKeys {
   float hidden_below;
 };
 
-struct StridedRows {
-  const float* data;
-  int64_t stride;
-};
-
 // A run of queries of one head of one sample.
 struct AttentionHead {
   StridedRows query;
@@ -247,7 +261,7 @@ struct AttentionHead {
   bool nan_rows_are_zero;
   float* output;
   int64_t output_stride;
-  // If it is not 0, the panels hold the keys and values already, and have room for this many.
+  // Unless this is 0, the panels hold the keys and values already, and have room for this many.
   int64_t cached_keys;
   // Working memory. "Padded" means rounded up to whole panels.
   float* key_panels;    // padded keys x key_size
@@ -277,7 +291,7 @@ struct QuantizeRun {
   void* codes;
 };
 
-// How many ranges one call of range_costs prices.
+// How many candidate ranges one call of range_costs compares.
 inline constexpr int64_t kRangeCandidates = 16;
 
 // A table row's values are fma(code, scale, bias), with code = clamp(rne((x - bias) * inverse)).
@@ -320,72 +334,15 @@ struct NoiseKey {
 inline constexpr uint32_t kFirstMixer = 0x85EBCA6B;
 inline constexpr uint32_t kSecondMixer = 0xC2B2AE35;
 
+template <typename Signature>
+using Kernel = Signature*;
+
 struct Kernels {
   const char* name;
 
-  void (*float_product)(const FloatProduct& product);
-  void (*int8_product)(const Int8Product& product);
-  RowQuantization (*quantize_row)(const float* input, int64_t count, RowScaling scaling,
-                                  uint8_t* codes);
-  void (*quantize_rows)(const DynamicRows& job);
-  // Null, or what a packed panel needs: adds kCodeOffset to it, and lowers each chunk's limits.
-  void (*offset_panel)(int8_t* panel, int64_t quads, ChainLimits* limits);
-
-  void (*quantize_groups)(const float* input, int64_t groups, int8_t* codes,
-                          GroupParameters* parameters);
-  void (*int4_product)(const Int4Product& product);
-
-  void (*float_depthwise)(const FloatDepthwise& job);
-  void (*code_depthwise)(const CodeDepthwise& job);
-  void (*max_floats)(const PoolWindow<float>& window);
-  void (*max_codes)(const PoolWindow<uint8_t>& window);
-  void (*average_floats)(const PoolWindow<float>& window, float divisor);
-  // Requantizes the sum of code - zero_point, which must fit in int32.
-  void (*average_codes)(const PoolWindow<uint8_t>& window, int32_t zero_point, float multiplier,
-                        const CodeRange& range);
-  void (*combine_codes)(const CodePairs& job);
-
-  void (*attention)(const AttentionHead& head);
-
-  void (*softmax)(const float* input, int64_t count, float* output);
-  void (*layer_norm)(const float* input, int64_t rows, int64_t count, const float* gain,
-                     const float* bias, float epsilon, float* output);
-  void (*rms_norm)(const float* input, int64_t count, const float* gain, float epsilon,
-                   float* output);
-  // output = x * cosines + concat(-second half of x, first half of x) * sines
-  void (*rotate)(const float* x, const float* cosines, const float* sines, int64_t half,
-                 float* output);
-  float (*sum)(const float* input, int64_t count);
-  void (*unary)(Unary function, const float* input, int64_t count, float* output);
-  // A step is 1, or 0 to repeat the first element.
-  void (*binary)(Binary function, const float* a, int64_t a_step, const float* b, int64_t b_step,
-                 int64_t count, float* output);
-
-  void (*quantize)(const QuantizeRun& run);
-  void (*dequantize)(const void* codes, CodeType type, int64_t count, const Affine& affine,
-                     float* output);
-  // Widens one range to hold every element, or one range for each. A non-finite element makes its
-  // `low` NaN, for good.
-  void (*widen_range)(const float* input, int64_t count, bool per_element, float* low, float* high);
-
-  // PyTorch's cost of quantizing to each range [lows[i], highs[i]]: of one row, or of 16 rows that
-  // are interleaved as [count][16], a range each.
-  void (*range_costs)(const float* input, int64_t count, bool interleaved, const float* lows,
-                      const float* highs, float top_code, float* costs);
-  GridFit (*fit_grid)(const float* input, int64_t count, const RowGrid& grid);
-  void (*sum_bags)(const Bags& job);
-
-  // output = input * factor + noise, which is uniform from -0.5 to 0.5.
-  void (*dither)(const float* input, int64_t count, float factor, NoiseKey key, float* output);
-  // output = fma(float(sum), row_scale * scale, output)
-  void (*add_scaled_sums)(const int32_t* sums, int64_t count, float row_scale, const float* scales,
-                          float* output);
-  void (*transpose_floats)(StridedRows input, int64_t rows, int64_t columns, float* output,
-                           int64_t output_stride);
-
-  // Runs the int8 product's inner loop alone, to measure the hardware's limit. Returns the number
-  // of operations that it did, two for a multiply-add.
-  int64_t (*int8_peak)(int64_t rounds);
+#define SAMEBITS_KERNEL(kernel, ...) Kernel<__VA_ARGS__> kernel;
+#include "samebits/kernels/kernel_list.h"
+#undef SAMEBITS_KERNEL
 };
 
 }  // namespace samebits

@@ -5,13 +5,11 @@
 
 namespace samebits::SAMEBITS_ISA {
 
-inline I32 exclusive_or(I32 a, I32 b) { return (a | b) + (a & b) * splat(-1); }
-
 // The lanes of mix_bits in train/noise.h.
 inline I32 mix_lanes(I32 x) {
-  x = exclusive_or(x, shift_right(x, splat(16))) * splat(static_cast<int32_t>(kFirstMixer));
-  x = exclusive_or(x, shift_right(x, splat(13))) * splat(static_cast<int32_t>(kSecondMixer));
-  return exclusive_or(x, shift_right(x, splat(16)));
+  x = (x ^ shift_right(x, splat(16))) * splat(static_cast<int32_t>(kFirstMixer));
+  x = (x ^ shift_right(x, splat(13))) * splat(static_cast<int32_t>(kSecondMixer));
+  return x ^ shift_right(x, splat(16));
 }
 
 inline void dither(const float* input, int64_t count, float factor, NoiseKey key, float* output) {

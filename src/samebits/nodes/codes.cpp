@@ -100,14 +100,15 @@ void run_matmul_integer(const Call& call) {
     const int64_t left = matrix_of(a, batch, index);
     const int64_t right = matrix_of(b, batch, index);
     const Tensor matrix(b.dtype(), {depth, columns}, b.data() + right * depth * columns);
-    const Int8Weights weights(filters_of(call.context.pool, matrix, 1, true), columns, {},
-                              zero_points_of(call.input(3), b.dtype(), right, columns));
+    const Tensor filters = filters_of(call.context.pool, matrix, 1, true);
+    const Quantization quantization =
+        filter_quantization(filters, {}, zero_points_of(call.input(3), b.dtype(), right, columns));
     const Tensor zero_points = unsigned_codes(zero_points_of(call.input(2), a.dtype(), left, rows));
     std::vector<RowQuantization> parameters;
     for (const uint8_t zero_point : std::span(zero_points.data<uint8_t>(), zero_points.count())) {
       parameters.push_back({1, zero_point});
     }
-    Convolution(call.context, weights, 1)
+    Convolution(call.context, filters, quantization, 1, Images::kCodes)
         .run(call.context.pool, Window{rows},
              {codes.data<uint8_t>() + left * rows * depth, parameters},
              {call.output().data<int32_t>() + index * rows * columns, columns});

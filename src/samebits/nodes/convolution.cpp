@@ -104,26 +104,44 @@ struct PackedLayer {
   std::optional<Requantizer> requantizer;
 };
 
-Convolution pack_filters(const Call& call, const Tensor& weight) {
+// The filters as they are stored, if they are a weight that a Convolution can keep so small.
+const QTensor* stored_filters(const Call& call) {
+  const ValueInfo* value =
+      call.weights != nullptr ? &(*call.weights)[call.node.input(Input::kWeight)] : nullptr;
+  const bool fits = value != nullptr && value->weight && !value->is_transposed &&
+                    !value->weight->granularity().tile_size &&
+                    has_scales_by(*value, is_transposed(call.node) ? 1 : 0);
+  return fits ? value->weight.get() : nullptr;
+}
+
+Convolution pack_filters(const Call& call, const Tensor& weight, const QTensor* stored) {
   const int64_t groups = groups_of(call.node);
   const Tensor filters = filters_of(call.context.pool, weight, groups, is_transposed(call.node));
+  if (stored != nullptr) {
+    return {call.context, filters, *stored, groups, Images::kFloats};
+  }
   if (filters.dtype() == DType::kFloat32) {
     return {call.context, filters, groups};
   }
-  return {call.context,
-          Int8Weights(filters, filters.shape()[0], call.input(Input::kWeightScale),
-                      call.input(Input::kWeightZeroPoint)),
-          groups};
+  return {call.context, filters,
+          filter_quantization(filters, call.input(Input::kWeightScale),
+                              call.input(Input::kWeightZeroPoint)),
+          groups, Images::kCodes};
 }
 
 Prepared prepare_fused(const Call& call) {
+  const QTensor* stored = stored_filters(call);
   const Tensor filters =
-      call.weights == nullptr
+      stored != nullptr ? stored->codes()
+      : call.weights == nullptr
           ? call.input(Input::kWeight)
           : elements_of(call.context, (*call.weights)[call.node.input(Input::kWeight)]);
   const Shape& weight = filters.shape();
-  auto layer = std::make_shared<PackedLayer>(PackedLayer{
-      settings_of(call.node, weight), weight.rank() - 2, pack_filters(call, filters), {}, {}});
+  auto layer = std::make_shared<PackedLayer>(PackedLayer{settings_of(call.node, weight),
+                                                         weight.rank() - 2,
+                                                         pack_filters(call, filters, stored),
+                                                         {},
+                                                         {}});
   const Convolution& convolution = layer->convolution;
   const Tensor& bias = call.input(Input::kBias);
   const auto* scale = call.input(Input::kScale).data<float>();

@@ -124,7 +124,7 @@ Expr lift_matmul_nbits(const Source& node) {
     x = emit("Pad", {x, Ints{0, block - depth % block}, Expr(), Ints{-1}});
   }
   if (node.attributes.integer("accuracy_level", 0) == kInt8Activations) {
-    const int64_t tile_size = bits == 4 && block % kInt4Group == 0 ? kInt4Group : block;
+    const int64_t tile_size = bits == 4 && block % kGroupDepth == 0 ? kGroupDepth : block;
     x = emit("RoundTiles", {x, Ints{tile_size}},
              {{"scaling", static_cast<int64_t>(RowScaling::kSymmetric)}});
   }

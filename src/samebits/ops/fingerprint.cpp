@@ -37,13 +37,13 @@ void add_products(const Context& context, const Tensor& x, Digest& digest) {
 
 void add_int4_products(const Context& context, const Tensor& x, Digest& digest) {
   constexpr int64_t kGroups = 3;
-  const Tensor nibbles(DType::kInt8, {kColumns * kGroups * kInt4Group / 2}, x.data());
+  const Tensor nibbles(DType::kInt8, {kColumns * kGroups * kGroupDepth / 2}, x.data());
   const Tensor scales = seeded_uniform({kColumns, kGroups}, 8, 1);
   for (const Tensor& scale :
        {scales, as_float32(context, cast(context.pool, scales, DType::kFloat16), "scale")}) {
-    const Grouping groups({kColumns, kGroups * kInt4Group}, {0, kInt4Group});
+    const Grouping groups({kColumns, kGroups * kGroupDepth}, {0, kGroupDepth});
     const QTensor weight(Quantization::as_stored(format_named("int4"), groups, scale), nibbles);
-    const Linear layer(std::make_shared<PackedWeight>(context, weight, 0, InputTiles{kInt4Group}),
+    const Linear layer(std::make_shared<PackedWeight>(context, weight, 0, InputTiles{kGroupDepth}),
                        nullptr);
     for (const int64_t rows : {int64_t{1}, kRows}) {
       digest.add(layer(context.pool, Tensor(DType::kFloat32, {rows, layer.depth()}, x.data())));
@@ -71,10 +71,9 @@ void add_windows(const Context& context, const Tensor& x, Digest& digest) {
   const Tensor given(DType::kUInt8, x.shape(), x.data());
   const CodeGrid grid{0.03F, 101};
   const RowQuantization parameters{grid.scale, grid.zero_point};
-  const Convolution depthwise(
-      context,
-      Int8Weights(Tensor(DType::kInt8, filters.shape(), x.data()), kDepth, Tensor::of(0.004F), {}),
-      kDepth);
+  const Tensor int8(DType::kInt8, filters.shape(), x.data());
+  const Convolution depthwise(context, int8, filter_quantization(int8, Tensor::of(0.004F), {}),
+                              kDepth, Images::kCodes);
   const Requantizer requantizer(grid.scale, depthwise.scales(), {}, grid, depthwise.largest_sum());
   Tensor codes(DType::kUInt8, x.shape());
   depthwise.run(context.pool, window, {given.data<uint8_t>(), {&parameters, 1}},

@@ -6,7 +6,7 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/matmul/packing.h"
+#include "samebits/ops/matmul/packed_weight.h"
 #include "samebits/ops/quantize.h"
 
 namespace samebits {
@@ -23,16 +23,12 @@ constexpr float kSmallestEnergy = 1e-20F;
 // output[rows][kBlock] = input x matrix, which has at most kBlock columns.
 void multiply(const Context& context, StridedRows input, int64_t rows,
               const WeightView<float>& matrix, float* output) {
-  const Tensor panels = pack_float_panels(context, matrix);
+  const PackedWeight packed(context, matrix);
   context.pool.run(ceil_div(rows, kBlockRows), [&](int64_t block) {
     const int64_t row = block * kBlockRows;
-    context.kernels.float_product({input.data + row * input.stride,
-                                   input.stride,
-                                   std::min(kBlockRows, rows - row),
-                                   matrix.depth,
-                                   panels.data<float>(),
-                                   matrix.columns,
-                                   {.output = output + row * kBlock, .output_stride = kBlock}});
+    packed.multiply({input.data + row * input.stride, input.stride},
+                    std::min(kBlockRows, rows - row), 0, matrix.columns,
+                    {.output = output + row * kBlock, .output_stride = kBlock});
   });
 }
 

@@ -5,7 +5,7 @@
 #include "samebits/onnx/lift.h"
 #include "samebits/onnx/model.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/matmul/int8_matrix.h"
+#include "samebits/ops/matmul/packed_weight.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/passes/passes.h"
 
@@ -34,13 +34,17 @@ class EagerGraph {
   }
 
   ValueId weight(const QTensor& weight, int64_t axis) {
-    const Int8Weights int8 = Int8Weights::of(weight, axis);
-    const Tensor zero_points(DType::kInt32, {std::ssize(int8.zero_points)},
-                             int8.zero_points.data());
-    return builder_.emit("DequantizeLinear",
-                         {builder_.constant(int8.codes), builder_.constant(Tensor::of(int8.scales)),
-                          builder_.constant(cast(context_.pool, zero_points, DType::kInt8))},
-                         {{"axis", axis}});
+    check_packable(weight, axis);
+    if (const std::optional<int64_t> tile_size = weight.granularity().tile_size) {
+      throw ValueError("weight has tile_size ", *tile_size,
+                       "; a convolution takes one scale, or one for each output (axis=", axis, ")");
+    }
+    const Tensor codes = weight.codes();
+    return builder_.emit(
+        "DequantizeLinear",
+        {builder_.constant(codes), builder_.constant(weight.scale()),
+         builder_.constant(cast(context_.pool, weight.zero_point(), codes.dtype()))},
+        {{"axis", axis}});
   }
 
   Tensor run(ValueId result) {

@@ -133,6 +133,9 @@ inline I32 operator&(const I32& a, const I32& b) {
 inline I32 operator|(const I32& a, const I32& b) {
   return each_lane([&](int i) { return a.lane[i] | b.lane[i]; });
 }
+inline I32 operator^(const I32& a, const I32& b) {
+  return each_lane([&](int i) { return a.lane[i] ^ b.lane[i]; });
+}
 template <int Bits>
 I32 shift_left(const I32& x) {
   return each_lane([&](int i) { return x.lane[i] << Bits; });
@@ -241,8 +244,10 @@ inline I32 add_quad_products(I32 sums, const CodeQuad& codes, const WeightQuads&
 }
 
 // Adds, in each lane, the products of four int8 codes with that lane's four bytes, which are from 0
-// to 15. The sums start at 0, take at most eight such steps, and mean something after nibble_sums.
-inline I32 add_nibble_products(I32 sums, const int8_t* codes, const I32& weights) {
+// to 127. The sums start at 0, and only narrow_sums can read them. With kNarrowSumsAre16Bits, they
+// hold only 2^(7 - n) such steps with bytes of n bits.
+inline constexpr bool kNarrowSumsAre16Bits = false;
+inline I32 add_narrow_products(I32 sums, const int8_t* codes, const I32& weights) {
   uint32_t quad = 0;
   std::memcpy(&quad, codes, sizeof(quad));
   const auto pairs = reinterpret_cast<UnsignedWords>(UnsignedDoubles{} + quad);
@@ -258,7 +263,7 @@ inline I32 add_nibble_products(I32 sums, const int8_t* codes, const I32& weights
   }
   return sums;
 }
-inline I32 nibble_sums(const I32& sums) { return sums; }
+inline I32 narrow_sums(const I32& sums) { return sums; }
 
 // Adds a[i] * weights[2 * i] + b[i] * weights[2 * i + 1] in lane i. Weights are within +-255.
 inline I32 add_pair_products(const I32& sums, const uint8_t* a, const uint8_t* b,

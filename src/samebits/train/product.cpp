@@ -2,7 +2,8 @@
 
 #include <cmath>
 
-#include "samebits/ops/matmul/int8_matrix.h"
+#include "samebits/ops/matmul/packed_weight.h"
+#include "samebits/ops/matmul/product_parts.h"
 #include "samebits/ops/quantize.h"
 
 namespace samebits {
@@ -48,24 +49,33 @@ bool has_depth_zeros(const Factor& factor) {
              factor.depth;
 }
 
-Int8Matrix pack(const Context& context, const Factor& factor) {
-  std::vector<float> scales(factor.rows);
-  std::vector<int32_t> zero_points(factor.rows);
+PackedWeight pack(const Context& context, const Factor& factor) {
+  Tensor scales(DType::kFloat32, {factor.rows});
+  Tensor zero_points(DType::kInt8, {factor.rows});
+  bool has_zero_points = false;
   for (int64_t row = 0; row < factor.rows; ++row) {
-    scales[row] = scale_of(factor, row);
-    zero_points[row] = zero_of(factor, row);
+    scales.data<float>()[row] = scale_of(factor, row);
+    zero_points.data<int8_t>()[row] = static_cast<int8_t>(zero_of(factor, row));
+    has_zero_points |= zero_of(factor, row) != 0;
   }
-  return {context, view_of<int8_t>(factor), scales.data(), zero_points.data()};
+  static const Format& int8 = format_of(DType::kInt8);
+  const auto [codes, depth, rows, depth_stride, row_stride] = view_of<int8_t>(factor);
+  return {context,
+          {codes, depth, rows, depth_stride, row_stride},
+          Quantization::as_stored(int8, {{rows, depth}, {0, {}}}, scales,
+                                  has_zero_points ? zero_points : Tensor()),
+          0,
+          InputTiles{}};
 }
 
-void multiply_block(const Kernels& kernels, const Factor& a, const Int8Matrix& matrix,
-                    const ProductPart& part, const ProductOutput& output) {
+void multiply_block(const Factor& a, const PackedWeight& matrix, const ProductPart& part,
+                    const ProductOutput& output) {
   const auto [column, columns] = part.columns_of(matrix.columns());
   if (columns == 0) {
     return;
   }
   const WeightView<int8_t> codes = view_of<int8_t>(a);
-  CodeBlock block(kernels, part.rows, a.depth);
+  CodeBlock block(part.rows, a.depth);
   for (int64_t index = 0; index < part.rows; ++index) {
     const int64_t row = part.row + index;
     flip_signs(reinterpret_cast<const uint8_t*>(codes.data + row * codes.column_stride), a.depth,
@@ -73,7 +83,7 @@ void multiply_block(const Kernels& kernels, const Factor& a, const Int8Matrix& m
     block.parameters(index) = {scale_of(a, row), zero_of(a, row) + kCodeOffset};
   }
   block.seal();
-  block.multiply(matrix, column, columns, output);
+  matrix.multiply(block, 0, column, columns, output);
 }
 
 // One tile of a product whose sums the kernel cannot finish by itself.
@@ -92,8 +102,8 @@ class TileProduct {
     const bool is_wide = chunks_.size() > 1 || has_depth_zeros_;
     std::vector<int64_t> totals(is_wide ? part.rows * columns : 0);
     for (int64_t chunk = 0; chunk < std::ssize(chunks_); ++chunk) {
-      multiply_block(kernels_, a_.with_depth(chunk * kChunkDepth, chunks_[chunk].depth()),
-                     chunks_[chunk], part, ProductOutput(sums, columns));
+      multiply_block(a_.with_depth(chunk * kChunkDepth, chunks_[chunk].depth()), chunks_[chunk],
+                     part, ProductOutput(sums, columns));
       std::transform(totals.begin(), totals.end(), sums, totals.begin(), std::plus<>());
     }
     const float* scales = chunks_.front().scales().data() + column;
@@ -128,7 +138,7 @@ class TileProduct {
   Factor a_;
   Factor b_;
   bool has_depth_zeros_;
-  std::vector<Int8Matrix> chunks_;
+  std::vector<PackedWeight> chunks_;
 };
 
 void multiply_tiles(const Context& context, const Factor& a, const Factor& b, int64_t tile_size,
@@ -153,20 +163,15 @@ void multiply_tiles(const Context& context, const Factor& a, const Factor& b, in
 void multiply_floats(const Context& context, const Factor& a, const Factor& b, float* output,
                      int64_t stride) {
   const WeightView<float> input = view_of<float>(a);
-  const Tensor panels = pack_float_panels(context, view_of<float>(b));
+  const PackedWeight matrix(context, view_of<float>(b));
   for_each_product_part(context.pool, a.rows, a.depth, b.rows, [&](const ProductPart& part) {
     const auto [column, columns] = part.columns_of(b.rows);
     if (columns == 0) {
       return;
     }
-    context.kernels.float_product(
-        {input.data + part.row * input.column_stride,
-         input.column_stride,
-         part.rows,
-         a.depth,
-         panels.data<float>() + column * a.depth,
-         columns,
-         {.output = output + part.row * stride + column, .output_stride = stride}});
+    matrix.multiply({input.data + part.row * input.column_stride, input.column_stride}, part.rows,
+                    column, columns,
+                    {.output = output + part.row * stride + column, .output_stride = stride});
   });
 }
 
@@ -212,11 +217,10 @@ void multiply(const Context& context, const Factor& a, const Factor& b, float* o
   if (a.depth > 0 && !a.operand->format().is_integer()) {
     multiply_floats(context, a, b, output, output_stride);
   } else if (a.depth > 0 && tile_size == 0 && !has_depth_zeros(b)) {
-    const Int8Matrix matrix = pack(context, b);
+    const PackedWeight matrix = pack(context, b);
     const ProductOutput whole(Epilogue{.output = output, .output_stride = output_stride});
     for_each_product_part(context.pool, a.rows, a.depth, b.rows, [&](const ProductPart& part) {
-      multiply_block(context.kernels, a, matrix, part,
-                     whole.from(part.row, part.columns_of(b.rows).first));
+      multiply_block(a, matrix, part, whole.from(part.row, part.columns_of(b.rows).first));
     });
   } else {
     for (int64_t row = 0; row < a.rows; ++row) {

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import samebits as sb
+from exact import tiled_product
 from support import assert_same_bytes, normal
 
 
@@ -22,6 +23,32 @@ def test_a_quantized_weight_follows_the_definition_everywhere(machines, axis):
     weight = sb.quantize(normal(77, 130), axis=axis)
     for _ in machines():
         assert_same_bytes(sb.linear(x, weight, bias), by_definition(x, weight, bias))
+
+
+@pytest.mark.parametrize(
+    "dtype", [f"{u}int{bits}" for u in ("", "u") for bits in (2, 3, 4, 5, 7, 8)]
+)
+@pytest.mark.parametrize("tile_size", [20, 32, 64])
+def test_a_grouped_weight_equals_exact_arithmetic(machines, dtype, tile_size):
+    x, bias = normal(9, 150), normal(37)
+    weight = sb.quantize(normal(37, 150), dtype, 0, tile_size, "minmax")
+    zeros, scales = (np.repeat(a, tile_size, 1)[:, :150] for a in (weight.zero_point, weight.scale))
+    input_tile = 32 if tile_size == 64 and not dtype.endswith("8") else tile_size
+    codes = weight.int_repr().astype(np.int64) - zeros
+    expected = tiled_product(x, codes, scales, input_tile, "absmax") + bias
+    for _ in machines():
+        assert_same_bytes(sb.linear(x, weight, bias), expected)
+        assert_same_bytes(sb.linear(x[0], weight, bias), expected[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_weight_of_16_bits_gives_the_bytes_of_widening_it_first(machines, dtype):
+    x, weight = normal(20, 46), torch.from_numpy(normal(70, 46)).to(dtype)
+    expected = sb.linear(x, weight.float())
+    assert 2 * sb.Linear(weight)._core.weight_bytes == sb.Linear(weight.float())._core.weight_bytes
+    for _ in machines():
+        assert_same_bytes(sb.linear(x, weight), expected)
+        assert_same_bytes(sb.linear(x[:2], weight), expected[:2])
 
 
 def test_a_float_weight_matches_pytorch_from_any_strides():
@@ -59,6 +86,11 @@ def test_a_row_is_the_same_alone_and_an_empty_batch_works():
         ((np.ones((2, 4), np.int32), normal(3, 4)), TypeError, "x is int32"),
         ((normal(2, 4), sb.quantize(normal(3, 4), axis=1)), ValueError, "axis=0"),
         ((normal(2, 4), sb.quantize(normal(3, 4), "int16")), TypeError, "int16"),
+        (
+            (sb.quantize(normal(2, 8)), sb.quantize(normal(3, 8), "int4", 0, 4)),
+            TypeError,
+            r"tile_size.*x.dequantize\(\)",
+        ),
         (("text", normal(3, 4)), TypeError, "real numbers"),
     ],
 )

@@ -7,7 +7,7 @@ from onnx import numpy_helper
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import samebits as sb
-from exact import f32
+from exact import f32, tiled_product
 from support import assert_same_bytes, build, cosine, normal, operators, peer_run
 
 
@@ -33,17 +33,6 @@ def stored(path):
     return codes - zeros, scales.astype(f32)
 
 
-def exact_product(x, codes, scales, tile, calibration):
-    """In 64 bits of mantissa a step is exact at these sizes, so it rounds once, as fma does."""
-    q = sb.quantize(x, "int8", 0, tile, calibration)
-    total = np.zeros((len(x), len(codes)), f32)
-    for index, first in enumerate(range(0, x.shape[1], tile)):
-        own = q.int_repr()[:, first : first + tile].astype(np.int64) - q.zero_point[:, index, None]
-        sums = (own @ codes[:, first : first + tile].T).astype(np.longdouble)
-        total = (sums * (q.scale[:, index, None] * scales[:, first]) + total).astype(f32)
-    return total
-
-
 @pytest.mark.parametrize(("depth", "columns"), [(96, 7), (1120, 83)])
 @pytest.mark.parametrize(
     ("qtype", "tile", "weights", "activations"),
@@ -66,7 +55,7 @@ def test_a_tiled_layer_equals_exact_arithmetic(
     onnx.checker.check_model(path, full_check=True)
     x = normal(71, depth)
     x[0], x[1], x[2, :32] = 0, -1, 1e4
-    expected = exact_product(
+    expected = tiled_product(
         x, *stored(path), 32 if qtype == "int4" else tile, activations
     ) + normal(columns)
     for backend in sb.backends():

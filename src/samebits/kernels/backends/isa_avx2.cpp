@@ -6,6 +6,6 @@
 
 namespace samebits::SAMEBITS_ISA {
 
-extern constinit const Kernels kTable = make_table("avx2", offset_panel);
+extern constinit const Kernels kTable = make_table("avx2");
 
 }  // namespace samebits::SAMEBITS_ISA

@@ -5,8 +5,7 @@
 // in int16. Real activations are mostly small and nearly always pass. The few codes that do not are
 // moved to a list of remainders, and a chunk that would need many is widened to 16 bits instead.
 #pragma once
-#include "samebits/kernels/kernels.h"
-#include "samebits/simd/common.h"
+#include "samebits/kernels/matmul/panels.h"
 
 namespace samebits::SAMEBITS_ISA {
 
@@ -31,6 +30,27 @@ struct Chunk {
   ChunkForm form;
   uint16_t remainders;
 };
+
+// The most that half the sum of squares of the codes in one 16-bit sum may be, for a chain over a
+// whole chunk and for one over each of its two steps. They follow from the weights' norms.
+struct ChainLimits {
+  int16_t chunk;
+  int16_t steps[2];
+};
+// A chunk with more remainders than this for each row is widened to words instead.
+inline constexpr int64_t kRemaindersPerRow = 4;
+
+inline int64_t chunks_of(const PackedMatrix& matrix) {
+  return (quads_of(matrix) + kChunkQuads - 1) / kChunkQuads;
+}
+
+// The room that CodeLayout needs. One group of rows can add 40 remainders for each of its rows
+// before the chunk is given up.
+constexpr int64_t layout_bytes(int64_t chunks, int64_t rows) {
+  const int64_t padded_rows = (rows + kGroupRows - 1) / kGroupRows * kGroupRows;
+  const int64_t remainders = chunks * padded_rows * kRemaindersPerRow + 40 * kGroupRows;
+  return chunks * padded_rows * kWordSlots * kQuad + remainders * int64_t{sizeof(Remainder)};
+}
 
 // What a chunk costs for each row, and what a remainder costs, in vector instructions on Zen 3.
 inline constexpr int64_t kOneChainCost = 51;
@@ -68,9 +88,12 @@ inline bool is_zero(__m256i x) { return _mm256_testz_si256(x, x) != 0; }
 
 class CodeLayout {
  public:
-  [[gnu::flatten]] explicit CodeLayout(const Int8Product& product)
-      : product_(product), groups_((product.rows + kGroupRows - 1) / kGroupRows) {
-    const int64_t count = (product.quads + kChunkQuads - 1) / kChunkQuads;
+  [[gnu::flatten]] CodeLayout(const Int8Product& product, const ChainLimits* limits)
+      : product_(product),
+        limits_(limits),
+        quads_(quads_of(product.weights)),
+        groups_((product.rows + kGroupRows - 1) / kGroupRows) {
+    const int64_t count = chunks_of(product.weights);
     slots = static_cast<__m256i*>(product.scratch);
     remainders = reinterpret_cast<Remainder*>(slots + count * groups_ * kWordSlots);
     remainders_end = remainders;
@@ -127,7 +150,7 @@ class CodeLayout {
   }
 
   ChunkForm lay_out(int64_t chunk, __m256i* to) {
-    const ChainLimits limits = product_.chain_limits[chunk];
+    const ChainLimits limits = limits_[chunk];
     __m256i misfits = _mm256_setzero_si256();
     __m256i over_one = misfits;
     __m256i over_two = misfits;
@@ -144,7 +167,7 @@ class CodeLayout {
     const int64_t rows = product_.rows;
     const int64_t one = kOneChainCost * rows + kRemainderCost * sum_of_words(over_one);
     const int64_t two = kTwoChainsCost * rows + kRemainderCost * sum_of_words(over_two);
-    const bool has_two_steps = (chunk + 1) * kChunkQuads <= product_.quads;
+    const bool has_two_steps = (chunk + 1) * kChunkQuads <= quads_;
     const ChunkForm form =
         has_two_steps && one <= two ? ChunkForm::kOneChain : ChunkForm::kTwoChains;
     if (smaller(one, two) + kRemainderCost * sum_of_words(misfits) < kWordsCost * rows &&
@@ -168,7 +191,7 @@ class CodeLayout {
     unrolled<2>([&]<int Step>(Count<Step>) {
       const int64_t quad = chunk * kChunkQuads + int64_t{Step} * kQuadsPerStep;
       __m256i codes[kQuadsPerStep] = {centres, centres, centres, centres};
-      if (Step == 0 || quad < product_.quads) {
+      if (Step == 0 || quad < quads_) {
         read_step(index * kGroupRows, quad, codes);
       }
       __m256i norms = _mm256_setzero_si256();
@@ -206,9 +229,9 @@ class CodeLayout {
     transpose_halves(codes);
   }
 
-  // Gives up, leaving no trace, if the remainders are more than the census let expect.
+  // Returns false, and keeps none of the remainders, if there are too many of them.
   bool write_chains(int64_t chunk, ChunkForm form, __m256i* to) {
-    const ChainLimits limits = product_.chain_limits[chunk];
+    const ChainLimits limits = limits_[chunk];
     Remainder* const first = remainders_end;
     __m256i moved[kBlockRows / kGroupRows];
     for (int64_t index = 0; index < groups_; ++index, to += kChainSlots) {
@@ -352,6 +375,8 @@ class CodeLayout {
   }
 
   const Int8Product& product_;
+  const ChainLimits* limits_;
+  int64_t quads_;
   int64_t groups_;
   Group group_[kBlockRows / kGroupRows];
 };

@@ -149,8 +149,22 @@ inline void add_remainder(const Remainder& remainder, const int8_t* weights, int
   }
 }
 
-inline void int8_product(const Int8Product& product) {
-  const CodeLayout layout(product);
+// The notes that follow a matrix's panels: a ChainLimits for each chunk, and then the norms of each
+// panel's chunks, from which finish_packing computes those limits.
+struct ChunkNorms {
+  uint16_t chunk;
+  uint16_t steps[2];
+};
+inline ChainLimits* limits_of(const PackedMatrix& matrix) {
+  return panel_of<ChainLimits>(matrix, vectors_for(matrix.columns));
+}
+inline ChunkNorms* norms_of(const PackedMatrix& matrix, int64_t panel) {
+  return reinterpret_cast<ChunkNorms*>(limits_of(matrix) + (1 + panel) * chunks_of(matrix));
+}
+
+inline void int8_product(const Int8Product& job) {
+  const PanelProduct product(job);
+  const CodeLayout layout(product, limits_of(product.weights));
 
   alignas(64) int32_t sums[kBlockRows * kPanelColumns];
   for (int64_t column = 0; column < product.columns; column += kPanelColumns) {
@@ -168,59 +182,95 @@ inline int64_t int8_peak(int64_t rounds) {
   alignas(64) const uint8_t codes[kDepth] = {};
   alignas(64) const int8_t panel[kDepth * kPanelColumns] = {};
   alignas(64) int32_t sums[kRows * kPanelColumns];
-  alignas(64) char scratch[kLayoutBytesPerCode * kRows * kDepth + kLayoutExtraBytes];
+  constexpr int64_t kChunks = kDepth / kQuad / kChunkQuads;
+  alignas(64) char scratch[layout_bytes(kChunks, kRows)];
   const RowQuantization parameters[kRows] = {};
-  ChainLimits limits[kDepth / kQuad / kChunkQuads];
+  ChainLimits limits[kChunks];
   for (ChainLimits& limit : limits) {
-    limit = kWidestChainLimits;
+    limit = {INT16_MAX, {INT16_MAX, INT16_MAX}};
   }
   Int8Product product{};
   product.codes = codes;
   product.row_parameters = parameters;
   product.rows = kRows;
-  product.quads = kDepth / kQuad;
-  product.chain_limits = limits;
+  product.weights.depth = kDepth;
   product.scratch = scratch;
-  const CodeLayout layout(product);
+  const CodeLayout layout(product, limits);
   for (int64_t round = 0; round < rounds; ++round) {
-    multiply_panel(layout, kRows, panel, product.quads, sums);
+    multiply_panel(layout, kRows, panel, kDepth / kQuad, sums);
     asm volatile("" : : "r"(sums), "r"(panel) : "memory");
   }
   return rounds * 2 * kRows * kPanelColumns * kDepth;
 }
 
-// By Cauchy and Schwarz, a chain fits in int16 if the product of the two norms does.
-inline void lower_limit(int16_t& limit, __m256i weight_norms) {
-  const __m128i largest = _mm_max_epu16(_mm256_castsi256_si128(weight_norms),
-                                        _mm256_extracti128_si256(weight_norms, 1));
-  const int32_t found =
-      ~_mm_cvtsi128_si32(_mm_minpos_epu16(_mm_xor_si128(largest, _mm_set1_epi8(-1)))) & UINT16_MAX;
-  // A sum that saturated stands for the largest that there is.
-  const int32_t half_norm = found == UINT16_MAX ? kChunkQuads * kCodeOffset * kCodeOffset : found;
-  constexpr int32_t kHalvesProduct = INT16_MAX * INT16_MAX / 4;
-  if (int64_t{limit} * half_norm > kHalvesProduct) {
-    limit = static_cast<int16_t>(kHalvesProduct / half_norm);
+// The rest is for packing.h.
+inline constexpr uint8_t kStoredFlip = kCodeOffset;
+
+inline int64_t int8_notes_bytes(const PackedMatrix& matrix) {
+  return (1 + vectors_for(matrix.columns)) * chunks_of(matrix) * int64_t{sizeof(ChunkNorms)};
+}
+
+inline int64_t int8_scratch_bytes(const PackedMatrix& matrix, int64_t rows) {
+  return layout_bytes(chunks_of(matrix), rows);
+}
+
+inline uint16_t largest_word(__m256i a, __m256i b) {
+  const __m256i both = _mm256_max_epu16(a, b);
+  const __m128i eight =
+      _mm_max_epu16(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+  return static_cast<uint16_t>(
+      ~_mm_cvtsi128_si32(_mm_minpos_epu16(_mm_xor_si128(eight, _mm_set1_epi8(-1)))));
+}
+
+// Flips the panel's weights to unsigned, and notes the largest of its chains' halved norms.
+[[gnu::flatten]] inline void note_int8_panel(const PackedMatrix& matrix, int64_t panel) {
+  int8_t* quads = panel_of<int8_t>(matrix, panel);
+  ChunkNorms* notes = norms_of(matrix, panel);
+  __m256i before[2] = {};
+  for (int64_t step = 0, steps = quads_of(matrix) / kQuadsPerStep; step < steps; ++step) {
+    __m256i norms[2] = {};
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * kQuadsPerStep; ++i, quads += kQuadBytes / 2) {
+      const __m256i weights = load_256(quads);
+      norms[i % 2] = _mm256_adds_epu16(norms[i % 2], half_squares(weights));
+      store_256(quads, _mm256_xor_si256(weights, _mm256_set1_epi8(INT8_MIN)));
+    }
+    if (step % 2 == 0) {
+      notes[step / 2] = {0, {largest_word(norms[0], norms[1]), 0}};
+    } else {
+      notes[step / 2].steps[1] = largest_word(norms[0], norms[1]);
+      notes[step / 2].chunk = largest_word(_mm256_adds_epu16(before[0], norms[0]),
+                                           _mm256_adds_epu16(before[1], norms[1]));
+    }
+    before[0] = norms[0];
+    before[1] = norms[1];
   }
 }
 
-[[gnu::flatten]] inline void offset_panel(int8_t* panel, int64_t quads, ChainLimits* limits) {
-  __m256i chunk_norms[2] = {};
-  for (int64_t step = 0; step < quads / kQuadsPerStep; ++step) {
-    __m256i norms[2] = {};
-#pragma GCC unroll 8
-    for (int i = 0; i < 2 * kQuadsPerStep; ++i, panel += kQuadBytes / 2) {
-      const __m256i weights = load_256(panel);
-      norms[i % 2] = _mm256_adds_epu16(norms[i % 2], half_squares(weights));
-      store_256(panel, _mm256_xor_si256(weights, _mm256_set1_epi8(INT8_MIN)));
+// By Cauchy and Schwarz, a chain fits in int16 if the product of the two norms does.
+inline int16_t limit_beside(int64_t weight_norm) {
+  constexpr int64_t kHalvesProduct = INT16_MAX * INT16_MAX / 4;
+  // A norm that saturated stands for the largest that there is.
+  const int64_t norm =
+      weight_norm == UINT16_MAX ? int64_t{kChunkQuads} * kCodeOffset * kCodeOffset : weight_norm;
+  return static_cast<int16_t>(smaller(INT16_MAX - 1, kHalvesProduct / larger(norm, 1)));
+}
+
+inline void finish_packing(const PackedMatrix& matrix) {
+  if (matrix.kind != WeightKind::kInt8) {
+    return;
+  }
+  const int64_t chunks = chunks_of(matrix);
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+    int64_t largest[3] = {};
+    const ChunkNorms* norms = norms_of(matrix, 0) + chunk;
+    for (int64_t panel = vectors_for(matrix.columns); panel > 0; --panel, norms += chunks) {
+      largest[0] = larger(largest[0], norms->chunk);
+      largest[1] = larger(largest[1], norms->steps[0]);
+      largest[2] = larger(largest[2], norms->steps[1]);
     }
-    lower_limit(limits[step / 2].steps[step % 2], _mm256_max_epu16(norms[0], norms[1]));
-    if (step % 2 == 1) {
-      lower_limit(limits[step / 2].chunk,
-                  _mm256_max_epu16(_mm256_adds_epu16(chunk_norms[0], norms[0]),
-                                   _mm256_adds_epu16(chunk_norms[1], norms[1])));
-    }
-    chunk_norms[0] = norms[0];
-    chunk_norms[1] = norms[1];
+    limits_of(matrix)[chunk] = {limit_beside(largest[0]),
+                                {limit_beside(largest[1]), limit_beside(largest[2])}};
   }
 }
 

@@ -5,7 +5,7 @@
 
 namespace samebits::SAMEBITS_ISA {
 
-// Stores them for finish_int8, which can do anything.
+// Stores the sums for finish_int8, which serves every kind of output.
 struct KeptSums {
   I32 start(int64_t /*row*/, int64_t panel) const {
     // What signed products will lack, so that the sums are those of the unsigned codes.
@@ -33,10 +33,10 @@ Bundle<I32> as_bundle(const Row& vectors) {
 }
 
 struct CodeEnding {
-  static bool serves(const Int8Product& product) {
+  static bool serves(const PanelProduct& product) {
     return product.finish.codes != nullptr && product.one_zero_point;
   }
-  CodeEnding(const Int8Product& product, WholeBundle at)
+  CodeEnding(const PanelProduct& product, WholeBundle at)
       : starts(at.read(product.finish.code_bias) +
                splat(-product.row_parameters->zero_point) * at.read(product.column_sums)),
         multipliers(at.read(product.finish.multipliers)),
@@ -58,13 +58,13 @@ struct CodeEnding {
 };
 
 struct FloatEnding {
-  static bool serves(const Int8Product& product) {
+  static bool serves(const PanelProduct& product) {
     const Epilogue& epilogue = product.finish.epilogue;
     return product.finish.codes == nullptr && product.finish.sums == nullptr &&
            epilogue.earlier_tiles == nullptr &&
            (epilogue.activation == Unary::kIdentity || epilogue.activation == Unary::kRelu);
   }
-  FloatEnding(const Int8Product& product, WholeBundle at)
+  FloatEnding(const PanelProduct& product, WholeBundle at)
       : negated_sums(splat(-1) * at.read(product.column_sums)),
         scales(at.read(product.finish.scales)),
         bias(read_or(at, product.finish.epilogue.bias, -0.0F)),

@@ -1,16 +1,31 @@
 // What every int8 product does with a panel's sums: takes the zero points off, and finishes them.
 #pragma once
 #include "samebits/kernels/matmul/epilogue.h"
+#include "samebits/kernels/matmul/panels.h"
 
 namespace samebits::SAMEBITS_ISA {
 
-inline constexpr int64_t kQuadBytes = kQuad * kPanelColumns;
 inline constexpr int64_t kInt8TileWidth = kInt8TilePanels * kPanelColumns;
 
-// The sums, [rows][kInt8TileWidth], are those of codes less
-// centre_of(the row's zero point).
+// An Int8Product, and where the layout has the columns that it multiplies by.
+struct PanelProduct : Int8Product {
+  explicit PanelProduct(const Int8Product& product)
+      : Int8Product(product),
+        quads(quads_of(weights)),
+        panels(panel_of<int8_t>(weights, column / kLanes)),
+        column_sums(column_sums_of(weights) + column),
+        column_zero_points(weights.zero_points != nullptr ? weights.zero_points + column
+                                                          : nullptr) {}
+
+  int64_t quads;
+  const int8_t* panels;
+  const int32_t* column_sums;
+  const uint8_t* column_zero_points;
+};
+
+// `sums`, [rows][kInt8TileWidth], are of the weights times (code - centre_of(row's zero point)).
 template <typename Position, typename CentreOf>
-[[gnu::flatten]] void finish_int8(const Int8Product& product, int64_t rows, int32_t* sums,
+[[gnu::flatten]] void finish_int8(const PanelProduct& product, int64_t rows, int32_t* sums,
                                   Position at, CentreOf centre_of) {
   const auto column_sums = whole(at).read(product.column_sums + at.at);
   const RowQuantization* parameters = product.row_parameters;
@@ -19,7 +34,8 @@ template <typename Position, typename CentreOf>
     return splat(centre_of(parameters[row].zero_point) - parameters[row].zero_point);
   };
   if (product.column_zero_points != nullptr) {
-    const auto zero_points = whole(at).read(product.column_zero_points + at.at);
+    const auto zero_points =
+        whole(at).read(product.column_zero_points + at.at) + splat(-kCodeOffset);
     for (int64_t row = 0; row < rows; ++row) {
       whole(at).write(sums_of(row),
                       whole(at).read(sums_of(row)) + splat(-product.row_sums[row]) * zero_points);

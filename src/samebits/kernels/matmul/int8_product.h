@@ -4,6 +4,13 @@
 
 namespace samebits::SAMEBITS_ISA {
 
+// For packing.h: this product reads the default panels as they are, and needs no scratch.
+inline constexpr uint8_t kStoredFlip = 0;
+inline int64_t int8_notes_bytes(const PackedMatrix& /*matrix*/) { return 0; }
+inline void note_int8_panel(const PackedMatrix& /*matrix*/, int64_t /*panel*/) {}
+inline void finish_packing(const PackedMatrix& /*matrix*/) {}
+inline int64_t int8_scratch_bytes(const PackedMatrix& /*matrix*/, int64_t /*rows*/) { return 0; }
+
 struct Int8Tile {
   const uint8_t* codes;
   int64_t code_stride;
@@ -63,7 +70,7 @@ template <int Rows, int Panels, typename Ending>
 
 // All rows times the panels from `column` on.
 template <int Panels, typename Ending>
-void multiply_int8_panels(const Int8Product& product, int64_t column, const Ending& ending) {
+void multiply_int8_panels(const PanelProduct& product, int64_t column, const Ending& ending) {
   const int8_t* weights = product.panels + column * product.quads * kQuad;
   const bool is_last = column + kInt8TileWidth >= product.columns;
   const int64_t tiles = (product.rows + kInt8TileRows - 1) / kInt8TileRows;
@@ -84,7 +91,7 @@ void multiply_int8_panels(const Int8Product& product, int64_t column, const Endi
 
 // Returns how many columns it did.
 template <typename Ending>
-[[gnu::flatten]] int64_t multiply_in_registers(const Int8Product& product) {
+[[gnu::flatten]] int64_t multiply_in_registers(const PanelProduct& product) {
   int64_t column = 0;
   if constexpr (kBundleVectors > 1) {
     const bool is_served = product.column_zero_points == nullptr && Ending::serves(product);
@@ -95,7 +102,8 @@ template <typename Ending>
   return column;
 }
 
-inline void int8_product(const Int8Product& product) {
+inline void int8_product(const Int8Product& job) {
+  const PanelProduct product(job);
   alignas(64) int32_t sums[kBlockRows * kInt8TileWidth];
   const int64_t done =
       multiply_in_registers<CodeEnding>(product) + multiply_in_registers<FloatEnding>(product);

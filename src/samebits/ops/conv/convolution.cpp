@@ -5,6 +5,7 @@
 #include "samebits/base/checked.h"
 #include "samebits/base/memory.h"
 #include "samebits/ops/conv/patches.h"
+#include "samebits/ops/matmul/product_parts.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {
@@ -60,52 +61,74 @@ Tensor filters_of(ThreadPool& pool, const Tensor& weight, int64_t groups, bool t
   return filters.reshaped({groups * second, taps, group_inputs});
 }
 
-Convolution::Convolution(const Kernels& kernels, const Shape& filters, int64_t groups)
-    : kernels_(&kernels),
-      outputs_(filters[0]),
-      taps_(filters[1]),
-      group_inputs_(filters[2]),
-      groups_(groups) {}
+Quantization filter_quantization(const Tensor& filters, const Tensor& scale,
+                                 const Tensor& zero_point) {
+  const int64_t outputs = filters.shape()[0];
+  Tensor scales(DType::kFloat32, {outputs});
+  Tensor zero_points(DType::kInt64, {outputs});
+  for (int64_t i = 0; i < outputs; ++i) {
+    scales.data<float>()[i] = scale ? scale.data<float>()[i % scale.count()] : 1;
+    zero_points.data<int64_t>()[i] = zero_point ? zero_point.integer_at(i % zero_point.count()) : 0;
+  }
+  return Quantization::as_stored(format_of(filters.dtype()), {filters.shape(), {0, {}}}, scales,
+                                 zero_points);
+}
 
 Convolution::Convolution(const Context& context, const Tensor& filters, int64_t groups)
-    : Convolution(context.kernels, filters.shape(), groups) {
-  if (has_filter_for_each_channel()) {
-    depthwise_ = Tensor(DType::kFloat32, {taps_, outputs_});
-    transpose(context.pool, filters.reshaped({outputs_, taps_}), {1, 0}, depthwise_);
-    return;
+    : Convolution(context, filters, QTensor::of_floats(filters), groups, Images::kFloats) {}
+
+Convolution::Convolution(const Context& context, const Tensor& filters,
+                         const Quantization& quantization, int64_t groups, Images images)
+    : kernels_(&context.kernels),
+      outputs_(filters.shape()[0]),
+      taps_(filters.shape()[1]),
+      group_inputs_(filters.shape()[2]),
+      groups_(groups) {
+  const auto packed = [&](int64_t first, int64_t count) {
+    const std::byte* corner = filters.data() + first * depth() * size_of(filters.dtype());
+    return PackedWeight(context, {corner, depth(), count, 1, depth()}, quantization, first,
+                        images == Images::kCodes ? std::optional(InputTiles{}) : std::nullopt);
+  };
+  if (images == Images::kCodes) {
+    for (int64_t output = 0; output < outputs_; ++output) {
+      scales_.push_back(quantization.scale_of(output % quantization.grouping().groups()));
+    }
+    largest_sum_ = samebits::largest_sum(depth(), true);
   }
-  for (int64_t first = 0; first < outputs_; first += group_outputs()) {
-    float_panels_.push_back(pack_float_panels(
-        context, {filters.data<float>() + first * depth(), depth(), group_outputs(), 1, depth()}));
+  if (has_filter_for_each_channel() && images == Images::kFloats) {
+    pack_float_depthwise(context, packed(0, outputs_));
+  } else if (has_filter_for_each_channel() && outputs_ >= kPanelColumns &&
+             largest_sum_ <= INT32_MAX) {
+    pack_code_depthwise(filters, quantization);
+  } else {
+    largest_sum_ = 0;
+    for (int64_t first = 0; first < outputs_; first += group_outputs()) {
+      matrices_.push_back(packed(first, group_outputs()));
+      largest_sum_ = std::max(largest_sum_, matrices_.back().largest_sum());
+    }
   }
 }
 
-Convolution::Convolution(const Context& context, const Int8Weights& filters, int64_t groups)
-    : Convolution(context.kernels, filters.codes.shape(), groups) {
-  scales_ = filters.scales;
-  largest_sum_ = samebits::largest_sum(
-      depth(), std::count(filters.zero_points.begin(), filters.zero_points.end(), 0) != outputs_);
-  if (has_filter_for_each_channel() && outputs_ >= kPanelColumns && largest_sum_ <= INT32_MAX) {
-    pack_depthwise(filters);
-    return;
+// Depthwise filters are tiny beside their images, so they are widened to float32.
+void Convolution::pack_float_depthwise(const Context& context, const PackedWeight& filters) {
+  Tensor rows(DType::kFloat32, {outputs_, taps_});
+  for (int64_t channel = 0; channel < outputs_; ++channel) {
+    filters.read_row(channel, rows.data<float>() + channel * taps_);
   }
-  for (int64_t first = 0; first < outputs_; first += group_outputs()) {
-    matrices_.emplace_back(context,
-                           WeightView<int8_t>{filters.codes.data<int8_t>() + first * depth(),
-                                              depth(), group_outputs(), 1, depth()},
-                           &filters.scales[first], &filters.zero_points[first]);
-  }
+  depthwise_ = Tensor(DType::kFloat32, {taps_, outputs_});
+  transpose(context.pool, rows, {1, 0}, depthwise_);
 }
 
-void Convolution::pack_depthwise(const Int8Weights& filters) {
+void Convolution::pack_code_depthwise(const Tensor& filters, const Quantization& quantization) {
   depthwise_ = Tensor::zeros(DType::kInt16, {ceil_div(taps_, 2), outputs_, 2});
   depthwise_sums_.resize(outputs_);
   for (int64_t channel = 0; channel < outputs_; ++channel) {
+    const int64_t zero_point =
+        quantization.zero_point_of(channel % quantization.grouping().groups());
     for (int64_t tap = 0; tap < taps_; ++tap) {
-      const int32_t weight =
-          filters.codes.data<int8_t>()[channel * taps_ + tap] - filters.zero_points[channel];
-      depthwise_.data<int16_t>()[(tap / 2 * outputs_ + channel) * 2 + tap % 2] =
-          static_cast<int16_t>(weight);
+      const auto weight =
+          static_cast<int16_t>(filters.integer_at(channel * taps_ + tap) - zero_point);
+      depthwise_.data<int16_t>()[(tap / 2 * outputs_ + channel) * 2 + tap % 2] = weight;
       depthwise_sums_[channel] += weight;
     }
   }
@@ -135,10 +158,9 @@ void Convolution::run(ThreadPool& pool, const Window& window, const float* image
             [](int64_t) { return 0; }, patches, stride);
         rows = {reinterpret_cast<const float*>(patches), stride / kSize};
       }
-      kernels_->float_product(
-          {rows.data, rows.stride, part.rows, depth(),
-           float_panels_[group].data<float>() + column * depth(), columns,
-           ProductOutput(output).from(part.row, group * group_outputs() + column).floats()});
+      matrices_[group].multiply(
+          rows, part.rows, column, columns,
+          ProductOutput(output).from(part.row, group * group_outputs() + column).floats());
     }
   });
 }
@@ -154,7 +176,7 @@ void Convolution::run(ThreadPool& pool, const Window& window, const CodeImages& 
       pool, window.samples * pixels, depth(), group_outputs(), [&](const ProductPart& part) {
         const auto [column, columns] = part.columns_of(group_outputs());
         for (int64_t group = 0; group < groups_; ++group) {
-          CodeBlock block(*kernels_, part.rows, depth());
+          CodeBlock block(part.rows, depth());
           if (window.is_pointwise()) {
             block.take_rows(images.codes + part.row * inputs() + group * group_inputs_, inputs());
           } else {
@@ -171,8 +193,8 @@ void Convolution::run(ThreadPool& pool, const Window& window, const CodeImages& 
             row = end;
           }
           block.seal();
-          block.multiply(matrices_[group], column, columns,
-                         output.from(part.row, group * group_outputs() + column));
+          matrices_[group].multiply(block, 0, column, columns,
+                                    output.from(part.row, group * group_outputs() + column));
         }
       });
 }

@@ -5,13 +5,20 @@
 // each. Depthwise filters have a kernel of their own, with the same arithmetic.
 #pragma once
 #include "samebits/ops/conv/window.h"
-#include "samebits/ops/matmul/int8_matrix.h"
+#include "samebits/ops/matmul/packed_weight.h"
 
 namespace samebits {
 
 // Filters as [out, taps, in / groups], from a weight of [out, in / groups, kernel...] or, for a
 // transposed convolution, [in, out / groups, kernel...].
 Tensor filters_of(ThreadPool& pool, const Tensor& weight, int64_t groups, bool transposed);
+
+// What int8 or uint8 filters mean. `scale` and `zero_point` each have one element, or one for each
+// output; if they are absent, the scale is 1 and the zero point 0.
+Quantization filter_quantization(const Tensor& filters, const Tensor& scale,
+                                 const Tensor& zero_point);
+
+enum class Images : uint8_t { kFloats, kCodes };
 
 struct CodeImages {
   const uint8_t* codes;
@@ -21,12 +28,16 @@ struct CodeImages {
 
 class Convolution {
  public:
-  // Both take what filters_of gives, and keep nothing of it.
+  // `filters` is what filters_of gives, and nothing of it is kept. Here they are floats of any
+  // size.
   Convolution(const Context& context, const Tensor& filters, int64_t groups);
-  Convolution(const Context& context, const Int8Weights& filters, int64_t groups);
+  // Here they are unpacked codes, with one scale or one for each output. Beside float images they
+  // give the bytes of dequantizing them first.
+  Convolution(const Context& context, const Tensor& filters, const Quantization& quantization,
+              int64_t groups, Images images);
 
   int64_t outputs() const { return outputs_; }
-  // These two are for quantized filters.
+  // These two are for Images::kCodes.
   const std::vector<float>& scales() const { return scales_; }
   int64_t largest_sum() const { return largest_sum_; }
 
@@ -37,8 +48,6 @@ class Convolution {
            const ProductOutput& output) const;
 
  private:
-  Convolution(const Kernels& kernels, const Shape& filters, int64_t groups);
-
   int64_t depth() const { return taps_ * group_inputs_; }
   int64_t inputs() const { return groups_ * group_inputs_; }
   int64_t group_outputs() const { return outputs_ / groups_; }
@@ -46,7 +55,8 @@ class Convolution {
     return groups_ > 1 && group_inputs_ == 1 && outputs_ == groups_;
   }
 
-  void pack_depthwise(const Int8Weights& filters);
+  void pack_float_depthwise(const Context& context, const PackedWeight& filters);
+  void pack_code_depthwise(const Tensor& filters, const Quantization& quantization);
   void run_depthwise(ThreadPool& pool, const Window& window, const float* images,
                      const ProductOutput& output) const;
   void run_depthwise(ThreadPool& pool, const Window& window, const CodeImages& images,
@@ -58,9 +68,8 @@ class Convolution {
   int64_t taps_;
   int64_t group_inputs_;
   int64_t groups_;
-  // One for each group, unless it is depthwise.
-  std::vector<Tensor> float_panels_;
-  std::vector<Int8Matrix> matrices_;
+  // One for each group, unless the depthwise kernels serve.
+  std::vector<PackedWeight> matrices_;
   Tensor depthwise_;
   std::vector<int32_t> depthwise_sums_;
   std::vector<float> scales_;

@@ -12,7 +12,7 @@ namespace {
 // One row as (x - shift) * gain, followed by zeros up to a whole group.
 const float* smoothed_row(const PackedWeight& weight, const LinearRows& input, int64_t row) {
   const int64_t depth = weight.depth();
-  const int64_t padded = round_up(depth, kInt4Group);
+  const int64_t padded = round_up(depth, kGroupDepth);
   thread_local ReusedBuffer buffer;
   auto* smoothed = reinterpret_cast<float*>(buffer.reserve(bytes_of(DType::kFloat32, {padded})));
   const float* x = input.x + row * depth;
@@ -73,10 +73,10 @@ InputBlock::InputBlock(const PackedWeight& weight, const LinearRows& input, cons
   }
   if (weight.takes_groups()) {
     make_groups(weight);
-    const int64_t count = ceil_div(depth, kInt4Group);
+    const int64_t count = ceil_div(depth, kGroupDepth);
     for (int64_t row = 0; row < rows_; ++row) {
       weight.kernels().quantize_groups(smoothed_row(weight, input, part.row + row), count,
-                                       groups_.codes + row * count * kInt4Group,
+                                       groups_.codes + row * count * kGroupDepth,
                                        groups_.parameters + row * count);
     }
     return;
@@ -102,15 +102,15 @@ InputBlock::InputBlock(const PackedWeight& weight, const QuantizedRows& input,
   const uint8_t* codes = input.codes.data<uint8_t>() + part.row * depth;
   if (weight.takes_groups() && input.x.format().is_signed() && !input.x.has_nonzero_zero_point()) {
     make_groups(weight);
-    const int64_t count = ceil_div(depth, kInt4Group);
+    const int64_t count = ceil_div(depth, kGroupDepth);
     for (int64_t row = 0; row < rows_; ++row) {
-      int8_t* own = groups_.codes + row * count * kInt4Group;
+      int8_t* own = groups_.codes + row * count * kGroupDepth;
       flip_signs(codes + row * depth, depth, reinterpret_cast<uint8_t*>(own));
-      std::fill(own + depth, own + count * kInt4Group, 0);
-      for (int64_t group = 0; group < count; ++group, own += kInt4Group) {
+      std::fill(own + depth, own + count * kGroupDepth, 0);
+      for (int64_t group = 0; group < count; ++group, own += kGroupDepth) {
         groups_.parameters[row * count + group] = {
             input.parameters(part.row + row, group).scale,
-            static_cast<float>(-std::accumulate(own, own + kInt4Group, 0))};
+            static_cast<float>(-std::accumulate(own, own + kGroupDepth, 0))};
       }
     }
     return;
@@ -127,12 +127,13 @@ InputBlock::InputBlock(const PackedWeight& weight, const QuantizedRows& input,
 }
 
 void InputBlock::make_groups(const PackedWeight& weight) {
-  const int64_t count = rows_ * ceil_div(weight.depth(), kInt4Group);
+  const int64_t count = rows_ * ceil_div(weight.depth(), kGroupDepth);
   BlockLayout layout;
-  const auto codes = layout.add<int8_t>(count * kInt4Group);
+  const auto codes = layout.add<int8_t>(count * kGroupDepth);
   const auto parameters = layout.add<GroupParameters>(count);
   std::byte* scratch = thread_scratch(layout.bytes());
-  groups_ = {codes.in(scratch), parameters.in(scratch), rows_};
+  groups_ = {codes.in(scratch), parameters.in(scratch), rows_,
+             starts_from_plus_zero_ ? 0.0F : -0.0F};
 }
 
 void InputBlock::make_tiles(const PackedWeight& weight) {
@@ -142,7 +143,7 @@ void InputBlock::make_tiles(const PackedWeight& weight) {
   tiles.clear();
   for (int64_t index = 0; index < weight.tiles(); ++index) {
     const int64_t depth = std::min(weight.tile_size(), weight.depth() - index * weight.tile_size());
-    tiles.emplace_back(weight.kernels(), rows_, depth, scratch + index * bytes);
+    tiles.emplace_back(rows_, depth, scratch + index * bytes);
   }
   tiles_ = tiles;
 }

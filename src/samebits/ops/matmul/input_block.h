@@ -1,6 +1,7 @@
 // At most kBlockRows rows of a linear layer's input, in the form that its weight's kernel reads.
 #pragma once
 #include "samebits/ops/matmul/packed_weight.h"
+#include "samebits/ops/matmul/product_parts.h"
 
 namespace samebits {
 

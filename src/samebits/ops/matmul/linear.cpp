@@ -37,8 +37,11 @@ Linear Linear::from_float(const Context& context, const Tensor& weight, const Te
 Linear Linear::from_quantized(const Context& context, const QTensor& weight, const Tensor& bias,
                               RowScaling scaling) {
   check_weight_shape(weight.shape());
-  Int8Weights::of(weight);
-  return {std::make_shared<PackedWeight>(context, weight, 0, InputTiles{0, scaling}),
+  const int64_t tile_size = weight.granularity().tile_size.value_or(0);
+  const bool takes_groups =
+      weight.format().is_packed() && tile_size > 0 && tile_size % kGroupDepth == 0;
+  const InputTiles input{takes_groups ? kGroupDepth : tile_size, scaling};
+  return {std::make_shared<PackedWeight>(context, weight, 0, input),
           checked_bias(context, bias, weight.shape()[0]).data<float>()};
 }
 

@@ -2,7 +2,6 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/memory.h"
-#include "samebits/ops/matmul/packing.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {
@@ -34,28 +33,30 @@ void matmul(const Context& context, const Tensor& a, const Tensor& b, Tensor& ou
   const Shape batch = output.shape().slice(0, std::max({a.rank(), b.rank(), 2}) - 2);
   const int64_t strips = ceil_div(columns, kTaskColumns);
   context.pool.for_ranges(batch.count() * strips, rows * depth, [&](int64_t begin, int64_t end) {
+    const Kernels& kernels = context.kernels;
+    PackedMatrix strip{WeightKind::kFloat32, 32, depth, kTaskColumns};
     BlockLayout layout;
-    const auto slot = layout.add<float>(depth * kTaskColumns);
-    float* panels = slot.in(thread_scratch(layout.bytes()));
+    const auto packed = layout.add<std::byte>(kernels.packed_bytes(strip));
+    const auto scratch = layout.add<std::byte>(kernels.scratch_bytes(strip, kBlockRows));
+    std::byte* memory = thread_scratch(layout.bytes());
+    strip.data = packed.in(memory);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t index = task / strips;
       const int64_t column = task % strips * kTaskColumns;
-      const int64_t width = std::min(kTaskColumns, columns - column);
+      strip.columns = std::min(kTaskColumns, columns - column);
       const float* left = a.data<float>() + matrix_of(a, batch, index) * rows * depth;
       const float* right = b.data<float>() + matrix_of(b, batch, index) * depth * columns;
-      for (int64_t panel = 0; panel * kPanelColumns < width; ++panel) {
-        pack_float_panel({right + column, depth, width, columns, 1}, panel,
-                         panels + panel * depth * kPanelColumns);
-      }
+      kernels.pack(strip, 0, {right + column, depth, strip.columns, columns, 1}, true);
+      kernels.finish_packing(strip);
       for (int64_t row = 0; row < rows; row += kBlockRows) {
         float* corner = output.data<float>() + (index * rows + row) * columns + column;
-        context.kernels.float_product({left + row * depth,
-                                       depth,
-                                       std::min(kBlockRows, rows - row),
-                                       depth,
-                                       panels,
-                                       width,
-                                       {nullptr, nullptr, Unary::kIdentity, corner, columns}});
+        kernels.float_product({{left + row * depth, depth},
+                               std::min(kBlockRows, rows - row),
+                               strip,
+                               0,
+                               strip.columns,
+                               scratch.in(memory),
+                               {.output = corner, .output_stride = columns}});
       }
     }
   });

@@ -182,6 +182,9 @@ inline I32 operator&(I32 a, I32 b) {
 inline I32 operator|(I32 a, I32 b) {
   return each_quarter([](auto x, auto y) { return vorrq_s32(x, y); }, a, b);
 }
+inline I32 operator^(I32 a, I32 b) {
+  return each_quarter([](auto x, auto y) { return veorq_s32(x, y); }, a, b);
+}
 template <int Bits>
 I32 shift_left(I32 x) {
   return each_quarter([](int32x4_t q) { return vshlq_n_s32(q, Bits); }, x);
@@ -214,7 +217,7 @@ inline F32 nan_to_zero(F32 x) {
   return from_bits(bits_of(x) & as_signed(x == x));  // NOLINT(misc-redundant-expression)
 }
 
-// Arm's own reductions take neighbours first, which is another tree.
+// Arm's own reductions combine neighbouring lanes first, which would round differently.
 template <typename Combine>
 float reduce(F32 x, Combine combine) {
   const float32x4_t four = combine(combine(x.q0, x.q2), combine(x.q1, x.q3));

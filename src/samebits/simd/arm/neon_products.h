@@ -48,7 +48,8 @@ template <int First>
   return add_lane_products<First + 3>(sums, codes.eight, weights.q3);
 }
 
-inline I32 add_nibble_products(I32 sums, const int8_t* codes, I32 weights) {
+inline constexpr bool kNarrowSumsAre16Bits = false;
+inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
   const int8x16_t quad = splat_quad(codes);
   const auto add = [=](int32x4_t sum, int32x4_t columns) {
     const int8x16_t bytes = vreinterpretq_s8_s32(columns);
@@ -57,6 +58,6 @@ inline I32 add_nibble_products(I32 sums, const int8_t* codes, I32 weights) {
   };
   return each_quarter(add, sums, weights);
 }
-inline I32 nibble_sums(I32 sums) { return sums; }
+inline I32 narrow_sums(I32 sums) { return sums; }
 
 }  // namespace samebits::SAMEBITS_ISA

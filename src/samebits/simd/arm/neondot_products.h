@@ -34,10 +34,11 @@ I32 add_quad_products(I32 sums, CodeQuad<Quad> codes, WeightQuads weights) {
   return each_quarter(dot, sums, weights);
 }
 
-inline I32 add_nibble_products(I32 sums, const int8_t* codes, I32 weights) {
+inline constexpr bool kNarrowSumsAre16Bits = false;
+inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
   const auto as_bytes = [](int32x4_t columns) { return vreinterpretq_s8_s32(columns); };
   return add_quad_products(sums, CodeQuad<0>{splat_quad(codes)}, each_quarter(as_bytes, weights));
 }
-inline I32 nibble_sums(I32 sums) { return sums; }
+inline I32 narrow_sums(I32 sums) { return sums; }
 
 }  // namespace samebits::SAMEBITS_ISA

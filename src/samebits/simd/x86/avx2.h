@@ -145,6 +145,9 @@ inline I32 operator&(I32 a, I32 b) {
 inline I32 operator|(I32 a, I32 b) {
   return {_mm256_or_si256(a.low, b.low), _mm256_or_si256(a.high, b.high)};
 }
+inline I32 operator^(I32 a, I32 b) {
+  return {_mm256_xor_si256(a.low, b.low), _mm256_xor_si256(a.high, b.high)};
+}
 template <int Bits>
 I32 shift_left(I32 x) {
   return {_mm256_slli_epi32(x.low, Bits), _mm256_slli_epi32(x.high, Bits)};

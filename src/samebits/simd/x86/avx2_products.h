@@ -6,18 +6,18 @@ namespace samebits::SAMEBITS_ISA {
 
 inline constexpr int kInt8TileRows = 4;
 
-// Eight steps' products with nibbles fit in int16, so they are widened once.
-inline I32 add_nibble_products(I32 sums, const int8_t* codes, I32 weights) {
+inline constexpr bool kNarrowSumsAre16Bits = true;
+inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
   const __m256i quad = _mm256_set1_epi32(load_32(codes));
-  const auto add = [=](__m256i words, __m256i nibbles) {
-    words = _mm256_add_epi16(words, _mm256_maddubs_epi16(nibbles, quad));
+  const auto add = [=](__m256i words, __m256i bytes) {
+    words = _mm256_add_epi16(words, _mm256_maddubs_epi16(bytes, quad));
     asm("" : "+x"(words));  // keeps g++ from regrouping the additions
     return words;
   };
   return {add(sums.low, weights.low), add(sums.high, weights.high)};
 }
 
-inline I32 nibble_sums(I32 sums) {
+inline I32 narrow_sums(I32 sums) {
   const __m256i ones = _mm256_set1_epi16(1);
   return {_mm256_madd_epi16(sums.low, ones), _mm256_madd_epi16(sums.high, ones)};
 }

@@ -72,6 +72,7 @@ inline I32 operator+(I32 a, I32 b) { return {_mm512_add_epi32(a.all, b.all)}; }
 inline I32 operator*(I32 a, I32 b) { return {_mm512_mullo_epi32(a.all, b.all)}; }
 inline I32 operator&(I32 a, I32 b) { return {_mm512_and_si512(a.all, b.all)}; }
 inline I32 operator|(I32 a, I32 b) { return {_mm512_or_si512(a.all, b.all)}; }
+inline I32 operator^(I32 a, I32 b) { return {_mm512_xor_si512(a.all, b.all)}; }
 template <int Bits>
 I32 shift_left(I32 x) {
   return {_mm512_slli_epi32(x.all, Bits)};
@@ -155,10 +156,11 @@ inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
 #endif
 }
 
-inline I32 add_nibble_products(I32 sums, const int8_t* codes, I32 weights) {
+inline constexpr bool kNarrowSumsAre16Bits = false;
+inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
   return add_quad_products(sums, weights, splat(load_32(codes)));
 }
-inline I32 nibble_sums(I32 sums) { return sums; }
+inline I32 narrow_sums(I32 sums) { return sums; }
 
 inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
   const I32 pairs = load(a) | shift_left<16>(load(b));

@@ -16,12 +16,13 @@ inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
           add_byte_products(sums.high, codes, weights.high)};
 }
 
-inline I32 add_nibble_products(I32 sums, const int8_t* codes, I32 weights) {
+inline constexpr bool kNarrowSumsAre16Bits = false;
+inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
   const __m256i quad = _mm256_set1_epi32(load_32(codes));
   return {add_byte_products(sums.low, weights.low, quad),
           add_byte_products(sums.high, weights.high, quad)};
 }
-inline I32 nibble_sums(I32 sums) { return sums; }
+inline I32 narrow_sums(I32 sums) { return sums; }
 
 inline __m256i add_word_products(__m256i sums, __m256i codes, __m256i weights) {
   return _mm256_dpwssd_avx_epi32(sums, codes, weights);

@@ -1,0 +1,237 @@
+// The product of weights of 2 to 7 bits with int8 activations that have a scale for each group of
+// 32. A group's sum is exact, and the groups meet in one ascending chain of fused multiply-adds.
+#pragma once
+#include "samebits/kernels/matmul/int8_finish.h"
+#include "samebits/kernels/quantize.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+// A backend with bundles has registers enough for the float sums too, beside half as many rows.
+inline constexpr bool kHoldsSums = kBundleVectors > 1;
+inline constexpr int kGroupTileRows = kHoldsSums ? kInt8TileRows / 2 : kInt8TileRows;
+// As many groups as fill 16 KiB once they are unpacked.
+inline constexpr int64_t kUnpackedGroups = 32 / kInt8TilePanels;
+inline constexpr int64_t kWordsAhead = 512;
+inline constexpr int64_t kScalesAhead = 256;
+// What a wide tile fetches ahead would crowd the first-level cache, so it goes to the second.
+inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
+
+[[gnu::flatten]] inline void quantize_groups(const float* input, int64_t groups, int8_t* codes,
+                                             GroupParameters* parameters) {
+  constexpr float kHalfRange = UINT8_MAX / 2.0F;
+  const F32 zero = splat(0.0F);
+  // Two loops, so that one group's divisions need not wait for another's codes.
+  for (int64_t group = 0; group < groups; ++group) {
+    const F32 first = load(input + group * kGroupDepth);
+    const F32 second = load(input + group * kGroupDepth + kLanes);
+    const float exact = reduce_max(max(abs(first), abs(second))) / kHalfRange;
+    const float poison = reduce_add(nan_unless_finite(first) + nan_unless_finite(second));
+    parameters[group].scale = (exact < kSmallestScale ? 1 : exact) + poison;
+  }
+  for (int64_t group = 0; group < groups; ++group) {
+    const F32 inverse = splat(1 / parameters[group].scale);
+    const auto convert = [&](int64_t at) {
+      return quantize_lanes(load(input + group * kGroupDepth + at), inverse, zero,
+                            splat(float{INT8_MIN}), splat(float{INT8_MAX}));
+    };
+    const I32 first = convert(0);
+    const I32 second = convert(kLanes);
+    store_bytes(reinterpret_cast<uint8_t*>(codes) + group * kGroupDepth, first, second, 0);
+    parameters[group].negated_sum = 0 - reduce_add(to_float(first + second));
+  }
+}
+
+// Groups of some neighbouring panels, as they are stored. Unless each group has a scale of its own,
+// finding one takes a division.
+template <int Bits, bool ScaleForEachGroup>
+struct StoredGroups {
+  static constexpr int64_t kGroupWords = int64_t{Bits} * kLanes;
+
+  template <int Quad>
+  I32 weights(int64_t panel, int64_t group) const {
+    const auto* words = static_cast<const int32_t*>(matrix.data);
+    if constexpr (Quad < Bits) {
+      const int64_t next = fetched(panel, group) * kGroupWords + int64_t{Quad} * kLanes;
+      __builtin_prefetch(words + next + kWordsAhead, 0, kWordLocality);
+    }
+    return load_quad<Bits, Quad>(words + index(panel, group) * kGroupWords);
+  }
+  F32 scales(int64_t panel, int64_t group) const {
+    if (ScaleForEachGroup && matrix.half_scales != nullptr) {
+      __builtin_prefetch(matrix.half_scales + fetched(panel, group) * kLanes + kScalesAhead);
+    }
+    return load_scales(matrix, tile(panel, group) * kLanes);
+  }
+  F32 zero_points(int64_t panel, int64_t group) const {
+    return load_zero_points(matrix, tile(panel, group) * kLanes, Bits);
+  }
+  int64_t index(int64_t panel, int64_t group) const {
+    return (first_panel + panel) * groups + first_group + group;
+  }
+  int64_t tile(int64_t panel, int64_t group) const {
+    // Older CPUs divide 32 bits several times as fast as 64.
+    const uint32_t own = static_cast<uint32_t>(first_group + group) /
+                         static_cast<uint32_t>((matrix.tile_size + kGroupDepth - 1) / kGroupDepth);
+    return ScaleForEachGroup ? index(panel, group) : (first_panel + panel) * matrix.tiles + own;
+  }
+  // A tile reads its panels side by side, but fetches what follows them as one stream.
+  int64_t fetched(int64_t panel, int64_t group) const {
+    return (first_panel + kInt8TilePanels - 1) * groups + (first_group + group) * kInt8TilePanels +
+           panel;
+  }
+
+  const PackedMatrix& matrix;
+  int64_t groups;
+  int64_t first_panel;
+  int64_t first_group;
+};
+
+// A copy of some StoredGroups, with a byte for each weight and floats for their parameters.
+struct UnpackedGroups {
+  template <int Quad>
+  I32 weights(int64_t panel, int64_t group) const {
+    return load(groups[group][panel].words[Quad]);
+  }
+  F32 scales(int64_t panel, int64_t group) const { return load(groups[group][panel].scales); }
+  F32 zero_points(int64_t panel, int64_t group) const {
+    return load(groups[group][panel].zero_points);
+  }
+
+  struct alignas(64) Group {
+    int32_t words[kGroupQuads][kLanes];
+    float scales[kLanes];
+    float zero_points[kLanes];
+  };
+  Group groups[kUnpackedGroups][kInt8TilePanels];
+};
+
+// Calls body(Count<quad>) for a group's quads, each beside the one whose nibbles share its bytes.
+template <typename Body>
+void for_each_quad(Body body) {
+  body(Count<0>{});
+  body(Count<4>{});
+  body(Count<1>{});
+  body(Count<5>{});
+  body(Count<2>{});
+  body(Count<6>{});
+  body(Count<3>{});
+  body(Count<7>{});
+}
+
+template <typename Stored>
+[[gnu::flatten]] void unpack_groups(const Stored stored, int64_t panels, int64_t groups,
+                                    UnpackedGroups& to) {
+  for (int64_t panel = 0; panel < panels; ++panel) {
+    for (int64_t group = 0; group < groups; ++group) {
+      UnpackedGroups::Group& own = to.groups[group][panel];
+      for_each_quad([&]<int Quad>(Count<Quad>) {
+        store(own.words[Quad], stored.template weights<Quad>(panel, group));
+      });
+      store(own.scales, stored.scales(panel, group));
+      store(own.zero_points, stored.zero_points(panel, group));
+    }
+  }
+}
+
+struct GroupTile {
+  const int8_t* codes;
+  const GroupParameters* parameters;
+  int64_t row_groups;
+  int64_t groups;
+  float* sums;  // [rows][kInt8TileWidth]
+};
+
+// `Run` is the number of quads whose products add_narrow_products can sum.
+template <int Rows, int Panels, int Run, typename Groups>
+[[gnu::noinline, gnu::flatten]] void group_tile(const GroupTile job, const Groups& source) {
+  const auto sums_at = [=](int i) {
+    return job.sums + i / Panels * kInt8TileWidth + i % Panels * kPanelColumns;
+  };
+  F32 held[Rows * Panels];
+  unrolled<kHoldsSums ? Rows * Panels : 0>([&]<int I>(Count<I>) { held[I] = load(sums_at(I)); });
+  for (int64_t group = 0; group < job.groups; ++group) {
+    I32 runs[Rows * Panels];
+    I32 totals[Rows * Panels];
+    for_each_quad([&]<int Quad>(Count<Quad>) {
+      constexpr int kTurn = Quad % 4 * 2 + Quad / 4;
+      I32 weights[Panels];
+      unrolled<Panels>([&]<int Panel>(Count<Panel>) {
+        weights[Panel] = source.template weights<Quad>(Panel, group);
+      });
+      unrolled<Rows * Panels>([&]<int I>(Count<I>) {
+        const int8_t* codes = job.codes + (I / Panels * job.row_groups + group) * kGroupDepth;
+        runs[I] = add_narrow_products(kTurn % Run == 0 ? splat(0) : runs[I], codes + Quad * kQuad,
+                                      weights[I % Panels]);
+        if constexpr (Run < kGroupQuads && kTurn % Run == Run - 1) {
+          totals[I] = kTurn < Run ? narrow_sums(runs[I]) : totals[I] + narrow_sums(runs[I]);
+        }
+      });
+    });
+    unrolled<Rows * Panels>([&]<int I>(Count<I>) {
+      const GroupParameters row = job.parameters[I / Panels * job.row_groups + group];
+      const F32 exact = fma(source.zero_points(I % Panels, group), splat(row.negated_sum),
+                            to_float(Run < kGroupQuads ? totals[I] : narrow_sums(runs[I])));
+      const F32 scale = splat(row.scale) * source.scales(I % Panels, group);
+      if constexpr (kHoldsSums) {
+        held[I] = fma(exact, scale, held[I]);
+      } else {
+        store(sums_at(I), fma(exact, scale, load(sums_at(I))));
+      }
+    });
+  }
+  unrolled<kHoldsSums ? Rows * Panels : 0>([&]<int I>(Count<I>) { store(sums_at(I), held[I]); });
+}
+
+template <int MostRows, int Run, typename Groups>
+void multiply_groups(const GroupProduct& product, int64_t first, int64_t groups, int64_t panels,
+                     const Groups& source, float* sums) {
+  const int64_t row_groups = groups_of(product.weights);
+  for (int64_t row = 0; row < product.rows; row += MostRows) {
+    const int64_t start = row * row_groups + first;
+    const GroupTile job{product.codes + start * kGroupDepth, product.parameters + start, row_groups,
+                        groups, sums + row * kInt8TileWidth};
+    with_count<kInt8TilePanels>(panels, [&](auto width) {
+      with_count<MostRows>(product.rows - row, [&](auto height) {
+        group_tile<decltype(height)::value, decltype(width)::value, Run>(job, source);
+      });
+    });
+  }
+}
+
+// Up to `RowsInPlace` rows read the bit planes in place. More repay unpacking them once.
+template <int Bits, bool ScaleForEachGroup, int RowsInPlace>
+void group_product_of(const GroupProduct& product) {
+  using Stored = StoredGroups<Bits, ScaleForEachGroup>;
+  constexpr int kRun = kNarrowSumsAre16Bits && Bits > 4 ? 1 << (7 - Bits) : kGroupQuads;
+  const int64_t all = groups_of(product.weights);
+  alignas(64) float sums[kBlockRows * kInt8TileWidth];
+  UnpackedGroups unpacked;
+  for (int64_t column = 0; column < product.columns; column += kInt8TileWidth) {
+    const int64_t panel = (product.column + column) / kPanelColumns;
+    const int64_t panels = vectors_for(smaller(kInt8TileWidth, product.columns - column));
+    for (int64_t at = 0; at < product.rows * kInt8TileWidth; at += kLanes) {
+      store(sums + at, splat(product.start));
+    }
+    if (product.rows <= RowsInPlace) {
+      multiply_groups<RowsInPlace, kRun>(product, 0, all, panels,
+                                         Stored{product.weights, all, panel, 0}, sums);
+    }
+    for (int64_t first = 0; product.rows > RowsInPlace && first < all; first += kUnpackedGroups) {
+      const int64_t groups = smaller(kUnpackedGroups, all - first);
+      unpack_groups(Stored{product.weights, all, panel, first}, panels, groups, unpacked);
+      multiply_groups<kGroupTileRows, kRun>(product, first, groups, panels, unpacked, sums);
+    }
+    finish_floats(product.epilogue, product.rows, column, product.columns, sums);
+  }
+}
+
+inline void group_product(const GroupProduct& product) {
+  // The commonest format has loops of its own.
+  if (product.weights.bits == 4 && product.weights.tile_size == kGroupDepth) {
+    return group_product_of<4, true, 2>(product);
+  }
+  with_count<6>(product.weights.bits - 1,
+                [&]<int N>(Count<N>) { group_product_of<N + 1, false, 1>(product); });
+}
+
+}  // namespace samebits::SAMEBITS_ISA

@@ -1,0 +1,161 @@
+// The default layout of a PackedMatrix, and how to read it. packing.h writes it.
+//
+// A panel holds 16 columns, one in each lane of a vector, and the last is padded with zeros. A quad
+// is a vector whose lanes each hold four consecutive codes of their column, a byte each.
+//
+//   floats   [panel][depth][16]
+//   kInt8    [panel][16] sums of the columns, then [panel][quad], then the backend's own notes
+//   kCodes   [panel][group][bits] vectors, which hold a group's eight quads as bit planes
+//
+// A code of kCodes is stored less its format's lowest. Its bits are split into planes of 8, 4, 2
+// and 1 bits, the widest for the lowest bits: 6 bits are a plane of 4 and a plane of 2. A plane of
+// w bits is w vectors, and has quad q in vector q % w, from bit q / w * w of each byte on.
+#pragma once
+#include "samebits/kernels/kernels.h"
+#include "samebits/simd/common.h"
+
+namespace samebits::SAMEBITS_ISA {
+
+inline constexpr int64_t kQuad = 4;
+inline constexpr int64_t kQuadBytes = kQuad * kPanelColumns;
+// The int8 product's loop is unrolled by a step, so kInt8 panels are padded to whole steps.
+inline constexpr int64_t kQuadsPerStep = kInt8Step / kQuad;
+inline constexpr int kGroupQuads = kGroupDepth / kQuad;
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
+
+inline F32 load_weights(const float* from) { return load(from); }
+inline F32 load_weights(const Half* from) { return load_halves(&from->bits); }
+inline F32 load_weights(const BFloat* from) { return from_bits(shift_left<16>(load(&from->bits))); }
+
+inline I32 splat_byte(uint32_t byte) { return splat(static_cast<int32_t>(byte * 0x01010101U)); }
+
+inline int64_t quads_of(const PackedMatrix& matrix) {
+  return (matrix.depth + kInt8Step - 1) / kInt8Step * kQuadsPerStep;
+}
+inline int64_t groups_of(const PackedMatrix& matrix) {
+  return (matrix.depth + kGroupDepth - 1) / kGroupDepth;
+}
+
+inline int64_t panel_bytes(const PackedMatrix& matrix) {
+  const int64_t depth = matrix.kind == WeightKind::kInt8    ? quads_of(matrix) * kQuad
+                        : matrix.kind == WeightKind::kCodes ? groups_of(matrix) * kGroupDepth
+                                                            : matrix.depth;
+  return depth * kPanelColumns * matrix.bits / 8;
+}
+
+inline int64_t panel_offset(const PackedMatrix& matrix, int64_t panel) {
+  const int64_t sums = matrix.kind == WeightKind::kInt8 ? vectors_for(matrix.columns) : 0;
+  return sums * kQuadBytes + panel * panel_bytes(matrix);
+}
+
+template <typename T>
+T* panel_of(const PackedMatrix& matrix, int64_t panel) {
+  return reinterpret_cast<T*>(static_cast<char*>(matrix.data) + panel_offset(matrix, panel));
+}
+inline int32_t* column_sums_of(const PackedMatrix& matrix) {
+  return static_cast<int32_t*>(matrix.data);
+}
+
+// `at` is a position in the matrix's arrays of parameters.
+inline F32 load_scales(const PackedMatrix& matrix, int64_t at) {
+  return matrix.half_scales != nullptr ? load_halves(matrix.half_scales + at)
+                                       : load(matrix.scales + at);
+}
+inline F32 load_zero_points(const PackedMatrix& matrix, int64_t at, int bits) {
+  return matrix.zero_points != nullptr ? to_float(load(matrix.zero_points + at))
+                                       : splat(static_cast<float>(1 << (bits - 1)));
+}
+
+// One quad of a group, from its planes of `Width` bits and fewer.
+template <int Bits, int Quad, int Width = 8>
+I32 load_quad(const int32_t* group) {
+  if constexpr ((Bits & Width) == 0) {
+    return load_quad<Bits, Quad, Width / 2>(group);
+  } else {
+    // The wider planes hold this many bits of each code, in this many vectors.
+    constexpr int kBefore = Bits & -(2 * Width);
+    constexpr int kShift = Quad / Width * Width - kBefore;
+    I32 plane = load(group + int64_t{kBefore + Quad % Width} * kLanes);
+    if constexpr (kShift > 0) {
+      plane = shift_right(plane, splat(kShift));
+    } else if constexpr (kShift < 0) {
+      plane = shift_left<-kShift>(plane);
+    }
+    plane = plane & splat_byte(((1U << Width) - 1) << kBefore);
+    if constexpr (kBefore + Width < Bits) {
+      plane = plane | load_quad<Bits, Quad, Width / 2>(group);
+    }
+    return plane;
+  }
+}
+
+// Gives the quads of one kCodes panel of any width. It unpacks a whole group at a time.
+class QuadReader {
+ public:
+  QuadReader(const PackedMatrix& matrix, int64_t panel)
+      : groups_(panel_of<int32_t>(matrix, panel)),
+        last_(groups_of(matrix) - 1),
+        bits_(matrix.bits) {}
+
+  // A quad past the panel's end has arbitrary codes.
+  I32 operator()(uint64_t quad) {
+    if (const auto group = static_cast<int64_t>(quad / kGroupQuads); group != group_) {
+      group_ = group;
+      unpack(groups_ + smaller(group, last_) * bits_ * kLanes, bits_, quads_);
+    }
+    return load(quads_[quad % kGroupQuads]);
+  }
+
+ private:
+  [[gnu::noinline, gnu::flatten]] static void unpack(const int32_t* group, int bits,
+                                                     int32_t (*quads)[kLanes]) {
+    with_count<8>(bits, [=]<int Bits>(Count<Bits>) {
+      unrolled<kGroupQuads>(
+          [=]<int Quad>(Count<Quad>) { store(quads[Quad], load_quad<Bits, Quad>(group)); });
+    });
+  }
+
+  alignas(64) int32_t quads_[kGroupQuads][kLanes];
+  const int32_t* groups_;
+  int64_t last_;
+  int64_t group_ = -1;
+  int bits_;
+};
+
+// Calls body(k, a panel's 16 dequantized weights at depth k), for ascending k. Not for kInt8.
+template <typename Body>
+void for_each_weight(const PackedMatrix& matrix, int64_t panel, Body body) {
+  const int64_t depth = matrix.depth;
+  const auto read_floats = [&](const auto* weights) {
+    for (int64_t k = 0; k < depth; ++k) {
+      body(k, load_weights(weights + k * kLanes));
+    }
+  };
+  switch (matrix.kind) {
+    case WeightKind::kFloat32:
+      return read_floats(panel_of<float>(matrix, panel));
+    case WeightKind::kFloat16:
+      return read_floats(panel_of<Half>(matrix, panel));
+    case WeightKind::kBFloat16:
+      return read_floats(panel_of<BFloat>(matrix, panel));
+    default:
+      break;
+  }
+  QuadReader quads(matrix, panel);
+  for (int64_t k = 0, at = panel * matrix.tiles * kLanes; k < depth; at += kLanes) {
+    const F32 scales = load_scales(matrix, at);
+    const F32 zero_points = load_zero_points(matrix, at, matrix.bits);
+    for (const int64_t end = smaller(depth, k + matrix.tile_size); k < end; ++k) {
+      const I32 codes = shift_right(quads(k / kQuad), splat(static_cast<int32_t>(k % kQuad * 8)));
+      body(k, (to_float(codes & splat(0xFF)) - zero_points) * scales);
+    }
+  }
+}
+
+}  // namespace samebits::SAMEBITS_ISA
