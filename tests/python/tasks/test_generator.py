@@ -14,6 +14,7 @@ import transformers
 
 import decoders
 import samebits as sb
+from exact import tiled_product
 from samebits import _core
 from samebits.models.model import open_model
 from samebits.tasks.generated_text import until
@@ -75,13 +76,49 @@ def test_logits_match_transformers_and_the_file_runs_in_onnx_runtime(saved, tmp_
     assert not {"Softmax", "MatMul", "Expand", "Neg", "ReduceMean"} & set(operators(session))
 
 
+def assert_int4_layers_are_exact(path):
+    """Each int4 product gives the bytes of exact arithmetic, for the input that it gets."""
+    model = onnx.load(path)
+    arrays = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
+    producers = {name: node for node in model.graph.node for name in node.output}
+
+    def stored(name):
+        return arrays[name] if name in arrays else stored(producers[name].input[0])
+
+    layers = []
+    for node in model.graph.node:
+        rounding = producers.get(node.input[0]) if node.op_type == "MatMul" else None
+        if rounding is not None and rounding.op_type == "RoundTiles":
+            codes, scales = map(stored, producers[producers[node.input[1]].input[0]].input)
+            if codes.dtype.name == "int4":
+                layers.append((rounding.input[0], node.output[0], codes, scales))
+    assert len(layers) >= 4
+    names = {name for layer in layers for name in layer[:2]} - {o.name for o in model.graph.output}
+    model.graph.output.extend(
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+        for name in sorted(names)
+    )
+    onnx.save(model, path.with_name("opened.onnx"))
+    session = sb.Session(path.with_name("opened.onnx"))
+    outputs = session.run(None, first_feeds(session, IDS[:5]))
+    path.with_name("opened.onnx").unlink()
+    values = {port.name: array[0] for port, array in zip(model.graph.output, outputs, strict=True)}
+    for x, y, codes, scales in layers:
+        scales = np.repeat(scales.astype(np.float32), 32, 1)
+        expected = tiled_product(values[x], codes.astype(np.int64), scales, 32, "absmax")
+        assert_same_bytes(values[y], expected)
+
+
 @pytest.mark.parametrize("weights", ["float", "int8", "int4"])
 @pytest.mark.parametrize("name", ["gpt2", "llama3"])
 def test_prefilled_and_decoded_logits_are_the_same_bytes(saved, tmp_path, name, weights):
     folder = saved(name)[0]
     if weights != "float":
         report = sb.quantize_model(folder, tmp_path, weights, data=[TEXT] * 3)
-        assert report.cosine_mean > (0.99 if weights == "int8" else 0.7)
+        if weights == "int8":
+            assert report.cosine_mean > 0.99
+        else:
+            assert_int4_layers_are_exact(tmp_path / "model.onnx")
         folder = tmp_path
     whole = logits_of(sb.Generator(folder, threads=1), IDS, [])
     for backend in sb.backends():
