@@ -33,30 +33,25 @@ Pattern::Pattern(float number)
     : Pattern(
           any().where([=](Rewriter& graph, ValueId x) { return graph.scalar_of(x) == number; })) {}
 
+Pattern::Pattern(OpTest test, Parts kind, std::vector<Pattern> parts, const char* name)
+    : name_(name),
+      test_(std::move(test)),
+      kind_(kind),
+      parts_(std::make_shared<std::vector<Pattern>>(std::move(parts))) {}
+
 Pattern absent() {
   Pattern pattern;
   pattern.must_be_absent_ = true;
   return pattern;
 }
 
-Pattern operator|(Pattern first, Pattern second) {
-  Pattern either;
-  if (first.test_ && second.test_) {
-    either.test_ = [a = first.test_, b = second.test_](const Node& node) {
-      return a(node) || b(node);
-    };
-  }
-  either.alternatives_.push_back(std::move(first));
-  either.alternatives_.push_back(std::move(second));
-  return either;
-}
-
-Pattern Pattern::as(const char* name) const {
-  // Wrapped, so that the pattern keeps a name that it already has.
-  Pattern named(name);
-  named.test_ = test_;
-  named.alternatives_ = {*this};
-  return named;
+Pattern operator|(const Pattern& first, const Pattern& second) {
+  const OpTest either = [a = first.test_, b = second.test_](const Node& node) {
+    return a(node) || b(node);
+  };
+  return {first.test_ && second.test_ ? either : OpTest(),
+          Pattern::Parts::kAlternatives,
+          {first, second}};
 }
 
 Pattern Pattern::where(const Condition& holds) const {
@@ -108,10 +103,13 @@ bool Pattern::search(Match& m, ValueId value, const Rest& rest) const {
     return std::all_of(conditions_.begin(), conditions_.end(), holds) && rest();
   };
   const auto fits = [&](const Pattern& other) { return other.search(m, value, std::ref(finish)); };
-  const bool found = alternatives_.empty()
-                         ? search_inputs(m, node, 0, false, std::ref(finish)) ||
-                               (commutes_ && search_inputs(m, node, 0, true, std::ref(finish)))
-                         : std::any_of(alternatives_.begin(), alternatives_.end(), fits);
+  const auto fits_inputs = [&](bool swapped) {
+    return search_inputs(m, node, 0, swapped, std::ref(finish));
+  };
+  const bool found =
+      kind_ == Parts::kAlternatives
+          ? std::any_of(parts_->begin(), parts_->end(), fits)
+          : fits_inputs(false) || (kind_ == Parts::kInputsInEitherOrder && fits_inputs(true));
   if (!found) {
     m.captures_.resize(captured);
   }
@@ -120,11 +118,12 @@ bool Pattern::search(Match& m, ValueId value, const Rest& rest) const {
 
 bool Pattern::search_inputs(Match& m, const Node* node, size_t index, bool swapped,
                             const Rest& rest) const {
-  if (index == inputs_.size()) {
+  if (!parts_ || index == parts_->size()) {
     return rest();
   }
   const auto later_inputs = [&] { return search_inputs(m, node, index + 1, swapped, rest); };
-  return inputs_[index].search(m, node->input(swapped ? 1 - index : index), std::ref(later_inputs));
+  const ValueId input = node->input(swapped ? 1 - index : index);
+  return (*parts_)[index].search(m, input, std::ref(later_inputs));
 }
 
 Match Pattern::match(Rewriter& graph, ValueId value) const {

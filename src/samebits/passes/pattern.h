@@ -57,15 +57,15 @@ class Pattern {
   Pattern(const char* name = "") : name_(name) {}
   // A float32 constant whose only element is `number`.
   Pattern(float number);
-  // See op() and either_order().
-  Pattern(OpTest test, std::vector<Pattern> inputs, bool commutes)
-      : test_(std::move(test)), inputs_(std::move(inputs)), commutes_(commutes) {}
+  // What the parts of a pattern stand for. Rules use op(), either_order() and operator|.
+  enum class Parts : uint8_t { kInputs, kInputsInEitherOrder, kAlternatives };
+  Pattern(OpTest test, Parts kind, std::vector<Pattern> parts, const char* name = "");
   friend Pattern absent();
   // Alternatives. An optional node is written `op("Neg", {x}) | x`.
-  friend Pattern operator|(Pattern first, Pattern second);
+  friend Pattern operator|(const Pattern& first, const Pattern& second);
 
   // Captures the value under this name.
-  Pattern as(const char* name) const;
+  Pattern as(const char* name) const { return {test_, Parts::kAlternatives, {*this}, name}; }
 
   // Conditions, tested once this part has matched. An input that is left out meets none.
   Pattern where(const std::function<bool(Rewriter&, ValueId)>& holds) const;
@@ -98,9 +98,9 @@ class Pattern {
   std::string_view name_;
   // Empty if the value need not come from a node.
   OpTest test_;
-  std::vector<Pattern> inputs_;
-  bool commutes_ = false;
-  std::vector<Pattern> alternatives_;
+  Parts kind_ = Parts::kInputs;
+  // Shared, so that building a pattern from others copies little. Null if there are none.
+  std::shared_ptr<const std::vector<Pattern>> parts_;
   std::vector<Condition> conditions_;
   bool must_be_absent_ = false;
 };
@@ -118,11 +118,11 @@ Pattern vector_for(const char* x);
 
 // The output of a node. Its inputs beyond the listed ones may be anything.
 inline Pattern op(OpTest test, std::vector<Pattern> inputs = {}) {
-  return {std::move(test), std::move(inputs), false};
+  return {std::move(test), Pattern::Parts::kInputs, std::move(inputs)};
 }
 // The output of a node whose first two inputs fit `a` and `b`, or else `b` and `a`.
 inline Pattern either_order(OpTest test, const Pattern& a, const Pattern& b) {
-  return {std::move(test), {a, b}, true};
+  return {std::move(test), Pattern::Parts::kInputsInEitherOrder, {a, b}};
 }
 inline Pattern operator+(const Pattern& a, const Pattern& b) { return either_order("Add", a, b); }
 inline Pattern operator*(const Pattern& a, const Pattern& b) { return either_order("Mul", a, b); }
