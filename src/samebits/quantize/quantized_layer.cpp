@@ -1,5 +1,6 @@
 #include "samebits/quantize/quantized_layer.h"
 
+#include "samebits/base/slabs.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/quantize/gptq.h"
 #include "samebits/quantize/scales.h"
@@ -10,6 +11,13 @@ namespace {
 
 // With fewer rows than this, means and peaks are mostly chance.
 constexpr int64_t kFewestSamples = 32;
+
+// The system gets a slab back when it is freed, whereas malloc may keep a whole model's results.
+Tensor tensor_in_slab(DType dtype, const Shape& shape) {
+  const SlabScope scope;
+  const std::shared_ptr<std::byte> block = allocate_weights(bytes_of(dtype, shape));
+  return {dtype, shape, block.get(), block};
+}
 
 // Bias correction: adds to each row's offset what rounding takes from that output on average.
 // `rows` is a strip of the weight from row `first` on, and `means` has each input channel's mean.
@@ -43,8 +51,8 @@ QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const 
   const int64_t size = weight.row_size();
   const Grouping grouping({weight.count(), size},
                           {0, job.rule.tile_size > 0 ? job.rule.tile_size : size});
-  Tensor storage(DType::kUInt8, {format.bytes_for(grouping.shape().count())});
-  Tensor scale(format.scale_dtype, grouping.parameter_shape());
+  Tensor storage = tensor_in_slab(DType::kUInt8, {format.bytes_for(grouping.shape().count())});
+  Tensor scale = tensor_in_slab(format.scale_dtype, grouping.parameter_shape());
   Tensor zero_point(format.unpacked, grouping.parameter_shape());
   bool has_zero_points = false;
   const bool corrects_bias = !means.empty() && node.op != "ConvTranspose";

@@ -1,8 +1,11 @@
 """The formats that `weights` takes, and the ways in which a float weight can be stored."""
 
 import numpy as np
+import onnx
 import pytest
+import safetensors.numpy
 
+import checkpoints
 import samebits as sb
 from samebits import _core
 from support import assert_same_bytes, build, normal, peer_run
@@ -78,3 +81,18 @@ def test_a_refusal_names_the_layer_and_what_would_fit(save, tmp_path, inputs, op
     with pytest.raises(ValueError, match=f"the linear layer 'head' cannot take .*{message}"):
         sb.quantize_model(save(product(normal(inputs, 8))), tmp_path / "q.onnx", rules=rule)
     assert not (tmp_path / "q.onnx").exists()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_bfloat16_checkpoint_is_quantized_like_its_values(tmp_path, export_cache, name):
+    narrow, wide = (checkpoints.save(name, tmp_path / part) for part in ("narrow", "wide"))
+    values = {key: x.astype(np.float32) for key, x in checkpoints.tensors(name).items()}
+    safetensors.numpy.save_file(values, wide / "model.safetensors")
+    texts = [" ".join(str(i * i % checkpoints.VOCABULARY) for i in range(140))] * 4
+    for folder in (wide, narrow):
+        report = sb.quantize_model(folder, folder / "q.onnx", "int4", data=texts)
+    assert (narrow / "q.onnx").read_bytes() == (wide / "q.onnx").read_bytes()
+    assert {layer.weights for layer in report.layers if "proj" in layer.name} == {"int4"}
+    shapes = [sorted(tensor.dims) for tensor in onnx.load(report.output).graph.initializer]
+    assert shapes.count([32, checkpoints.VOCABULARY]) == 1  # the head is tied to the table
+    assert not export_cache.exists()
