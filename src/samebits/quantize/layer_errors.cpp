@@ -178,11 +178,11 @@ class LayerProbe {
 
 }  // namespace
 
-std::vector<LayerError> measure_layers(const Context& context, Graph floats, Graph quantized,
+std::vector<LayerError> measure_layers(const Context& context, Graph floats, const Graph& quantized,
                                        std::span<const Feeds> samples,
                                        const std::vector<std::string>& outputs) {
   const StandardFloatMode mode;
-  return LayerProbe(context, samples, outputs).run(std::move(floats), std::move(quantized));
+  return LayerProbe(context, samples, outputs).run(std::move(floats), quantized);
 }
 
 }  // namespace samebits

@@ -31,7 +31,7 @@ struct LayerError {
   int64_t uses = 0;
 };
 
-std::vector<LayerError> measure_layers(const Context& context, Graph floats, Graph quantized,
+std::vector<LayerError> measure_layers(const Context& context, Graph floats, const Graph& quantized,
                                        std::span<const Feeds> samples,
                                        const std::vector<std::string>& outputs);
 
