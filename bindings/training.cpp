@@ -1,8 +1,9 @@
-// The training operators' passes. samebits.training.core is the only caller.
+// The training operators' passes, and the export of trained layers.
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 
 #include "bindings.h"
-#include "samebits/onnx/functions.h"
+#include "samebits/onnx/trained_layer.h"
 #include "samebits/train/convolution.h"
 #include "samebits/train/dot.h"
 #include "samebits/train/noise.h"
@@ -91,16 +92,14 @@ void bind_arguments(nb::module_& module) {
            "key"_a.none());
 }
 
-void write_layer_functions(const std::filesystem::path& path) {
-  onnx::Model model;
-  for (const int64_t scaling : {0, 1}) {
-    for (const auto& [op, inputs] :
-         {std::pair("DynamicLinear", 3), std::pair("QuantizeSamples", 1)}) {
-      const Node node{op, "", std::vector<ValueId>(inputs), {}, {{"scaling", scaling}}};
-      model.functions.push_back(onnx::operator_function_for(node)->function);
-    }
-  }
-  onnx::serialize_model(model, path, onnx::kLargestFile);
+void make_layer(TrainedLayer* self, const std::string& name, const Rule& rule, const Tensor& weight,
+                const MaybeTensor& bias, const MaybeTensor& act_range,
+                const std::optional<std::map<std::string, Attribute>>& conv) {
+  new (self) TrainedLayer(compute([&](const Context& context) {
+    return TrainedLayer(
+        context, name, rule, weight, bias.value_or(Tensor()), act_range.value_or(Tensor()),
+        conv ? std::optional(Attributes(conv->begin(), conv->end())) : std::nullopt);
+  }));
 }
 
 }  // namespace
@@ -136,7 +135,14 @@ void bind_training(nb::module_& module) {
     return compute([&](const Context& context) { return batch_range(context, x, rule); });
   });
   module.def("moved_range", moved_range);
-  module.def("write_layer_functions", write_layer_functions);
+  nb::class_<TrainedLayer>(module, "TrainedLayer")
+      .def("__init__", make_layer, "name"_a, "rule"_a, "weight"_a, "bias"_a.none(),
+           "act_range"_a.none(), "conv"_a.none());
+  module.def(
+      "export_trained",
+      [](const std::filesystem::path& traced, const std::vector<TrainedLayer>& layers,
+         const std::filesystem::path& path) { export_trained(traced, layers, path); },
+      nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace samebits

@@ -22,7 +22,7 @@ def _forward(product: Product, lhs: Any, rhs: Any, sizes: Any, act_range: Any, k
 
 
 def _backward(product: Product, residuals: Any, gradient: Any) -> tuple[Any, ...]:
-    """A call for each side, so that XLA drops one that is not used."""
+    """Each side's gradient is a call of its own, so that XLA can drop one that is not used."""
     saved, *rest = residuals
     sides = [run("backward", (product, side), gradient, saved[side], *rest) for side in (LHS, RHS)]
     return (*sides, None, None, None)

@@ -76,7 +76,7 @@ def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _dense(x: Any) -> Any:
-    """With the strides that the operators' fake results promise, even along axes of size 1."""
+    """x with the row-major strides that torch.compile expects, even along axes of size 1."""
     return x.ravel().reshape(x.shape)
 
 

@@ -1,7 +1,8 @@
 """Writes a trained model as a quantized ONNX file.
 
-PyTorch's exporter handles all but the quantized layers. It sees each of those as one opaque node,
-which is then replaced, so that none of its rewrites can change their arithmetic.
+PyTorch's exporter traces the model, and sees each quantized layer as one opaque node, so that none
+of its rewrites can change that layer's arithmetic. The core then reads the traced file, puts the
+layers in those nodes' places, and writes the result.
 """
 
 import logging
@@ -9,8 +10,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,23 +18,18 @@ from torch import Tensor, nn
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_path
 from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
-from samebits._base.files import check_replaceable, publish, staging_folder
+from samebits._base.files import check_replaceable, staging_folder
+from samebits.rules.rule import resolve
 from samebits.runtime.session import Session
 from samebits.torch._modules import QtConv, QtLayer
 from samebits.training.product import dilated
 
-if TYPE_CHECKING:
-    from samebits.training.onnx_layers import TrainedLayer
-
+# What export_trained, in onnx/trained_layer.h, expects of the traced file.
 _OPSET = 21
-_STAND_IN_DOMAIN = "samebits_export"
-# Protobuf's limit, less room for the graph.
-_LARGEST_WEIGHTS = 2**31 - 2**26
+_STAND_IN = "samebits_export::Layer"
 
 
-def _trained(name: str, layer: Any) -> "TrainedLayer":
-    from samebits.training.onnx_layers import TrainedLayer
-
+def _trained(name: str, layer: Any) -> _core.TrainedLayer:
     def array(x: Tensor | None) -> Any:
         return None if x is None else x.float().contiguous().numpy(force=True)
 
@@ -49,7 +44,8 @@ def _trained(name: str, layer: Any) -> "TrainedLayer":
         }
     weight = layer.weight if attributes else layer.matrix()
     ends = layer.act_range if has_range else None
-    return TrainedLayer(name, layer.rule, array(weight), array(layer.bias), array(ends), attributes)
+    arrays = array(weight), array(layer.bias), array(ends)
+    return _core.TrainedLayer(name, resolve(layer.rule), *arrays, attributes)
 
 
 def _stand_in(layer: Any, number: int, input: Tensor) -> Tensor:
@@ -62,14 +58,14 @@ def _stand_in(layer: Any, number: int, input: Tensor) -> Tensor:
             reach = dilated(layer.weight.shape[2 + axis], layer.dilation[axis])
             shape.append((x.shape[2 + axis] + sum(pads) - reach) // layer.stride[axis] + 1)
     output = torch.onnx.ops.symbolic(
-        f"{_STAND_IN_DOMAIN}::Layer", [x], {"number": number}, dtype=x.dtype, shape=shape, version=1
+        _STAND_IN, [x], {"number": number}, dtype=x.dtype, shape=shape, version=1
     )
     return output if x.ndim == input.ndim else output.squeeze(0)
 
 
 @contextmanager
 def _prepared(model: nn.Module, layers: list[Any]) -> Iterator[None]:
-    """In eval mode, with stand-ins, and without the exporter's remarks about its own insides."""
+    """Puts the model in eval mode, gives its layers stand-ins, and quietens PyTorch's exporter."""
     modes = [(module, module.training) for module in model.modules()]
     loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
     levels = [logger.level for logger in loggers]
@@ -92,7 +88,7 @@ def _prepared(model: nn.Module, layers: list[Any]) -> Iterator[None]:
 
 
 def _free_axes(x: Any) -> Any:
-    """The batch, and the tokens of ids and masks, wherever the model lets them vary."""
+    """The axes that may vary, if the model lets them: the batch, and ids' and masks' tokens."""
     if not isinstance(x, Tensor):
         return None
     free = min(x.ndim, 1 if x.is_floating_point() else 2)
@@ -106,7 +102,7 @@ def _trace(model: nn.Module, example_inputs: Any, options: dict[str, Any]) -> An
         named = {name: _free_axes(x) for name, x in by_name.items()}
         options["dynamic_shapes"] = named or tuple(map(_free_axes, in_order))
     try:
-        program = torch.onnx.export(
+        return torch.onnx.export(
             model,
             () if by_name else in_order,
             kwargs=by_name,
@@ -118,47 +114,6 @@ def _trace(model: nn.Module, example_inputs: Any, options: dict[str, Any]) -> An
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ModelError(f"PyTorch cannot export the model: {reason}") from error
-    return program.model_proto
-
-
-def _replace_stand_ins(proto: Any, layers: list["TrainedLayer"], scratch: Path) -> None:
-    import onnx
-
-    from samebits.training.onnx_layers import DOMAIN, LayerWriter
-
-    writer = LayerWriter()
-    graph = proto.graph
-    for node in graph.node:
-        if node.domain == _STAND_IN_DOMAIN:
-            writer.write(layers[node.attribute[0].i], node.input[0], node.output[0])
-        else:
-            writer.nodes.append(node)
-    used = {name for node in writer.nodes for name in node.input} | {y.name for y in graph.output}
-    constants = [tensor for tensor in graph.initializer if tensor.name in used] + writer.constants
-    # Made anew, because the exporter's notes on every part hold the paths of this machine.
-    nodes = onnx.helper.make_graph(writer.nodes, "trained", graph.input, graph.output, constants)
-    for part in (*nodes.node, *nodes.input, *nodes.output, *nodes.initializer):
-        part.ClearField("metadata_props")
-    graph.CopyFrom(nodes)
-    _core.write_layer_functions(scratch)
-    called = {node.op_type for node in graph.node if node.domain == DOMAIN}
-    proto.functions.extend(f for f in onnx.load(scratch).functions if f.name in called)
-    scratch.unlink()
-    for opset in proto.opset_import:
-        if opset.domain == _STAND_IN_DOMAIN:
-            opset.domain = DOMAIN
-
-
-def _save(proto: Any, staged: Path, target: Path) -> None:
-    import onnx
-
-    is_large = sum(len(tensor.raw_data) for tensor in proto.graph.initializer) > _LARGEST_WEIGHTS
-    data = f"{target.name}.data"
-    onnx.save(
-        proto, staged / target.name, "protobuf", save_as_external_data=is_large, location=data
-    )
-    names = [data, target.name] if is_large else [target.name]
-    publish({staged / name: target.with_name(name) for name in names})
 
 
 def export(
@@ -173,10 +128,8 @@ def export(
     """Writes a model from `quantize_module` with the codes and ranges that it has in eval mode.
 
     The keywords are those of `torch.onnx.export`. By default the first axis of each input is free,
-    and so is the second of an integer input. A rule that a file cannot hold is refused.
+    and so is the second of an integer input. A layer that a file cannot hold is refused.
     """
-    from samebits.training.onnx_layers import check_exportable
-
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"model is {type(model).__name__}; it must be a torch.nn.Module")
     if not isinstance(example_inputs, Tensor | tuple | list | Mapping):
@@ -193,18 +146,16 @@ def export(
         if layer.weight.dtype != torch.float32:
             raise InvalidTypeError(f"'{name}' is {layer.weight.dtype}; export model.float()")
     trained = [_trained(name, layer) for name, layer in layers.items()]
-    for exported in trained:
-        check_exportable(exported)
     options = {
         "input_names": input_names,
         "output_names": output_names,
         "dynamic_shapes": dynamic_shapes,
     }
     with _prepared(model, list(layers.values())):
-        proto = _trace(model, example_inputs, options)
+        program = _trace(model, example_inputs, options)
     with staging_folder(target) as staged:
-        _replace_stand_ins(proto, trained, staged / f"{target.name}.functions")
-        _save(proto, staged, target)
+        program.save(staged / "traced.onnx", external_data=True)
+        _core.export_trained(staged / "traced.onnx", trained, target)
     try:
         Session(target, threads=1)
     except ModelError as error:

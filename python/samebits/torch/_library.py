@@ -38,7 +38,7 @@ def product_qt(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output, and the parts of the two saved operands; those that do not exist are empty.
 
-    PyTorch handles a list of results far more slowly.
+    They are returned as a tuple, because PyTorch handles a list of results far more slowly.
     """
     product = _product(rule, geometry, lhs.shape, rhs.shape)
     output, left, right = run(lhs.device, "forward", product, lhs, rhs, sizes, act_range)

@@ -1,4 +1,4 @@
-"""Gives a model's layers a quantized forward pass, and leaves everything else about them."""
+"""Gives a model's layers a quantized forward pass, and leaves the rest of each layer as it is."""
 
 import functools
 import sys
@@ -21,8 +21,9 @@ _PLAIN_DOT = (((1,), (1,)), ((), ()))
 
 
 class QtLayer:
-    """Comes before a layer's own class. A rule with no static range and no stochastic rounding adds
-    nothing to its state.
+    """A mixin that comes before a layer's own class.
+
+    The layer's state_dict gains entries only if its rule has a static range or stochastic rounding.
     """
 
     op_name: str
@@ -122,7 +123,7 @@ class QtConv(QtLayer):
         return pairs if self.padding_mode == "zeros" else [(0, 0)] * len(pairs)
 
     def as_batch(self, x: Tensor) -> Tensor:
-        """With any padding that is not zeros."""
+        """x with a batch axis, and already padded if the padding mode is not zeros."""
         batch = x.unsqueeze(0) if x.ndim == len(self.stride) + 1 else x
         if self.padding_mode == "zeros":
             return batch
@@ -147,7 +148,7 @@ class QtConv(QtLayer):
 
 
 def _mixin_for(kind: type) -> type[QtLayer] | None:
-    """Only for a class that computes as the standard layer does."""
+    """The mixin for a class that computes as a standard layer does; None for any other class."""
     mixins: dict[Any, type[QtLayer]] = {nn.Linear: QtLinear, nn.Conv1d: QtConv, nn.Conv2d: QtConv}
     if hugging_face := sys.modules.get("transformers.pytorch_utils"):
         mixins[hugging_face.Conv1D] = QtTransposedLinear

@@ -54,7 +54,7 @@ class _Groups:
         return self.without_unused(x[self._owners, self._places])
 
     def nan_unless_valid(self, x: Any) -> Any:
-        """Traced sizes cannot raise an error."""
+        """Wrong group sizes cannot raise an error when they are traced, so they give NaN."""
         if self._sizes is None:
             return x
         np, sizes = self._xp.np, self._sizes
@@ -102,7 +102,7 @@ def _in_groups(operand: Operand, groups: int) -> Operand:
 
 
 def _transposed(xp: Arrays, operand: Operand, tile_size: int = 0) -> Operand:
-    """The operand has one tile, and no scale if it is to be multiplied as integers."""
+    """Swaps rows and depth. The operand has one tile, and no scale if it holds integers."""
     return operand.moved(lambda x: codes.tiled(xp, xp.np.swapaxes(x[:, :, 0], 1, 2), tile_size))
 
 

@@ -19,7 +19,7 @@ _MIXERS = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
 
 
 class Arrays(Protocol):
-    """What the frameworks spell differently. `np` is the module that has the rest."""
+    """What the frameworks spell differently. `np`, torch or jax.numpy, has the rest."""
 
     np: Any
 
@@ -29,7 +29,7 @@ class Arrays(Protocol):
         """To float64, if the device has it."""
 
     def arange(self, count: int) -> Any:
-        """In int32."""
+        """0 to count - 1, in int32."""
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Any: ...
     def divide(self, a: Any, b: Any) -> Any:
@@ -147,7 +147,7 @@ def quantize(
     dither: Any = None,
     real: Any = None,
 ) -> tuple[Operand, Any]:
-    """x is [batch, rows, depth], and zero where `real` is false. Also says what was clipped."""
+    """x is [batch, rows, depth], and zero where `real` is false. Also returns the clipping mask."""
     np = xp.np
     values = tiled(xp, x, rule.tile_size)
     if rule.format is None:
@@ -198,7 +198,7 @@ def alike(xp: Arrays, a: Operand, b: Operand) -> tuple[Operand, Operand]:
 
 
 def _exact_sums(xp: Arrays, a: Operand, b: Operand, chunk: slice) -> Any:
-    """With the tiles before the rows. b's zero points may lie along its rows or its depth."""
+    """a and b are [batch, tiles, rows, depth]. b's zero points lie along its rows or its depth."""
     np = xp.np
     left, right = a.values[..., chunk], b.values[..., chunk]
     batch, tiles, rows, depth = left.shape
@@ -217,7 +217,7 @@ def _exact_sums(xp: Arrays, a: Operand, b: Operand, chunk: slice) -> Any:
 
 
 def multiply(xp: Arrays, a: Operand, b: Operand) -> Any:
-    """[batch, a's rows, b's rows]"""
+    """The products of a's rows with b's rows, as [batch, a's rows, b's rows]."""
     np = xp.np
     a, b = alike(xp, a, b)
     if not a.is_integer:

@@ -1,4 +1,4 @@
-"""What the two quantize_module functions share."""
+"""What PyTorch's and JAX's quantize_module share: matching rules to layers, and seeding them."""
 
 import sys
 import zlib
@@ -11,7 +11,7 @@ from samebits.training.operators import key_words
 
 
 def choose_rules(rules: Any, layers: Sequence[tuple[str, str]], quiet: bool) -> list[QtRule | None]:
-    """The rule of each (name, op), or None if it stays in float. Says so on standard error."""
+    """Each (name, op)'s rule, or None if the layer stays in float. Prints what matched."""
     listed = [as_qt_rule(rule) for rule in as_rules(rules)]
     if not listed:
         raise InvalidValueError("rules is empty, so nothing would be quantized")
@@ -27,5 +27,5 @@ def choose_rules(rules: Any, layers: Sequence[tuple[str, str]], quiet: bool) -> 
 
 
 def layer_words(seed: Any, name: str) -> tuple[int, ...]:
-    """The start of a layer's keys. Its rank and its step follow."""
+    """The first words of a layer's key for stochastic rounding. The rank and the step follow."""
     return (*key_words(seed, "seed"), key_words(zlib.crc32(name.encode()))[1])

@@ -1,6 +1,6 @@
 """The three operators: their arguments' checks, and the moves to and from the canonical form.
 
-This is traced by torch.compile and jax.jit, so it looks at shapes and never at elements.
+torch.compile and jax.jit trace this module, so it looks at shapes and never at elements.
 """
 
 import math
@@ -86,7 +86,7 @@ def _free_axes(x: Any, name: str, taken: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _last_first(axes: tuple[int, ...], tile_size: int | None) -> tuple[int, ...]:
-    """Tiles cut the last of these axes. With it in front, each is one stretch of the flat axis."""
+    """Puts the axis that tiles cut, the last, in front, so a tile is contiguous once flattened."""
     return axes if tile_size is None else axes[-1:] + axes[:-1]
 
 

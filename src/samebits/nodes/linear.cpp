@@ -1,9 +1,11 @@
 // Matrix products.
 #include "samebits/nodes/linear.h"
 
+#include "samebits/nodes/calibrated_tiles.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/ops/matmul/linear.h"
 #include "samebits/ops/matmul/matmul.h"
+#include "samebits/train/operand.h"
 
 namespace samebits {
 
@@ -49,20 +51,32 @@ void linear_shapes(Inference& node) {
   }
 }
 
+std::optional<OperandRule> input_rule_of(const Node& linear) {
+  const LinearInput input = input_of(linear);
+  return input.settings && input.tiles
+             ? std::optional(rounding_rule(input.method, input.settings, input.tiles->tile_size))
+             : std::nullopt;
+}
+
+struct PreparedLinear {
+  std::optional<OperandRule> input_rule;
+  std::vector<Linear> layers = {};
+};
+
 Prepared prepare_linear(const Call& call) {
-  auto layers = std::make_shared<std::vector<Linear>>();
+  auto prepared = std::make_shared<PreparedLinear>(PreparedLinear{input_rule_of(call.node)});
   std::vector<size_t> consumed;
   for (size_t layer = 0; layer < call.node.outputs.size(); ++layer) {
-    layers->emplace_back(
+    prepared->layers.emplace_back(
         call.weights->matrix(call.node.inputs[slot_of(layer, kWeight)], input_of(call.node).tiles),
         call.input(slot_of(layer, kBias)).data<float>());
     consumed.insert(consumed.end(), {slot_of(layer, kWeight), slot_of(layer, kBias)});
   }
-  return {layers, consumed};
+  return {prepared, consumed};
 }
 
 void run_linear(const Call& call) {
-  const auto& layers = *static_cast<const std::vector<Linear>*>(call.prepared);
+  const auto& [input_rule, layers] = *static_cast<const PreparedLinear*>(call.prepared);
   thread_local std::vector<LinearTarget> targets;
   targets.clear();
   for (size_t layer = 0; layer < layers.size(); ++layer) {
@@ -71,6 +85,11 @@ void run_linear(const Call& call) {
                        call.outputs[layer]->data<float>()});
   }
   const Tensor& input = call.input(0);
+  if (input_rule) {
+    Linear::run(call.context.pool, quantize_operand(call.context, input, *input_rule).values,
+                targets);
+    return;
+  }
   Linear::run(call.context.pool,
               {input.data<float>(), input.shape().count(0, input.rank() - 1),
                call.input(kShift).data<float>(), call.input(kGain).data<float>()},
@@ -108,6 +127,9 @@ Node make_linear_node(std::string name, const LinearInput& input,
     node.attributes["scaling"] = static_cast<int64_t>(input.tiles->scaling);
     node.attributes["tile_size"] = input.tiles->tile_size;
   }
+  if (input.settings) {
+    node.attributes.insert({{"method", input.method}, {"settings", input.settings}});
+  }
   return node;
 }
 
@@ -116,7 +138,16 @@ LinearInput input_of(const Node& linear) {
   if (linear.attributes.contains("tile_size")) {
     input.tiles = {linear.attributes.integer("tile_size"), scaling_of(linear)};
   }
+  if (const auto* settings = linear.attributes.find_as<Tensor>("settings")) {
+    input.method = linear.attributes.text("method", "");
+    input.settings = *settings;
+  }
   return input;
+}
+
+bool mixes_rows(const Node& linear) {
+  const std::optional<OperandRule> rule = input_rule_of(linear);
+  return rule && !rule->channelwise;
 }
 
 RowScaling scaling_of(const Node& node) {

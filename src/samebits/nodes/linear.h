@@ -20,12 +20,18 @@ struct LinearInput {
   std::optional<InputTiles> tiles = {};
   ValueId shift = kNoValue;
   ValueId gain = kNoValue;
+  // If there are `settings`, the tiles are quantized as RoundCalibratedTiles does it with these
+  // two, and there is no shift or gain.
+  std::string method = {};
+  Tensor settings = {};
 };
 
 Node make_linear_node(std::string name, const LinearInput& input,
                       const std::vector<LinearLayer>& layers);
 LinearInput input_of(const Node& linear);
 std::vector<LinearLayer> layers_of(const Node& linear);
+// Whether a range of the input spans all its rows, so that padding rows cannot be left out.
+bool mixes_rows(const Node& linear);
 // Of any node that quantizes its input dynamically.
 RowScaling scaling_of(const Node& node);
 

@@ -5,8 +5,11 @@
 
 #include "samebits/base/memory.h"
 #include "samebits/formats/format.h"
+#include "samebits/nodes/calibrated_tiles.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/operator.h"
+#include "samebits/ops/quantize.h"
+#include "samebits/train/operand.h"
 
 namespace samebits {
 
@@ -74,7 +77,30 @@ void run_round_tiles(const Call& call) {
       });
 }
 
+DType round_calibrated_tiles_dtype(const Inference& node) {
+  rounding_rule(node.node.attributes.text("method", ""), node.input(2).constant, 1);
+  return round_tiles_dtype(node);
+}
+
+void run_round_calibrated_tiles(const Call& call) {
+  const OperandRule rule = rounding_rule(call.node.attributes.text("method", ""), call.input(2),
+                                         call.input(1).integer_at(0));
+  const Tensor rounded =
+      dequantize(call.context, quantize_operand(call.context, call.input(0), rule).values);
+  std::copy_n(rounded.data(), rounded.bytes(), call.output().data());
+}
+
 }  // namespace
+
+ValueId emit_round_tiles(GraphBuilder& graph, ValueId x, int64_t tile_size, RowScaling scaling) {
+  return graph.emit("RoundTiles", {x, graph.integers({tile_size})},
+                    {{"scaling", static_cast<int64_t>(scaling)}});
+}
+
+ValueId emit_quantized_samples(GraphBuilder& graph, ValueId x, RowScaling scaling) {
+  const Node quantize{"QuantizeSamples", "", {x}, {}, {{"scaling", static_cast<int64_t>(scaling)}}};
+  return graph.emit("DequantizeLinear", graph.emit(quantize, 3), {{"axis", int64_t{0}}});
+}
 
 ValueId emit_unpack(GraphBuilder& graph, ValueId bytes, const Format& format, const Shape& shape) {
   return graph.emit(
@@ -93,6 +119,12 @@ void add_tiled_operators(OperatorTable& table) {
   // Quantizes each tile of the last axis by its own range, and dequantizes it again.
   table.add("RoundTiles", 2, 2, round_tiles_dtype, round_tiles_shapes, run_round_tiles,
             {.attributes = "scaling",
+             .fused = true,
+             .converts_input = true,
+             .quantizes_dynamically = true});
+  table.add("RoundCalibratedTiles", 3, 3, round_calibrated_tiles_dtype, round_tiles_shapes,
+            run_round_calibrated_tiles,
+            {.attributes = "method",
              .fused = true,
              .converts_input = true,
              .quantizes_dynamically = true});

@@ -92,13 +92,13 @@ class Exporter {
   }
 
  private:
-  std::string name_of(ValueId id) {
+  std::string name_of(ValueId id, bool may_share = true) {
     if (id == kNoValue) {
       return "";
     }
     if (names_[id].empty()) {
       const Value& value = graph_.values[id];
-      if (const auto stored = file_.constants.find(value.constant)) {
+      if (const auto stored = may_share ? file_.constants.find(value.constant) : std::nullopt) {
         return names_[id] = *stored;
       }
       names_[id] = value_names_.claim(value.name.empty() ? "value" : value.name);
@@ -209,7 +209,9 @@ class Exporter {
                        node.attributes,
                        node_names_.claim(node.name.empty() ? node.op : node.name)};
     for (const ValueId input : node.inputs) {
-      written.inputs.push_back(name_of(input));
+      // ONNX Runtime's exact mode fails on weights that share their zero points.
+      const bool is_zero_point = node.op == "DequantizeLinear" && input == node.input(2);
+      written.inputs.push_back(name_of(input, !is_zero_point));
     }
     for (const ValueId output : node.outputs) {
       written.outputs.push_back(name_of(output));
@@ -218,7 +220,12 @@ class Exporter {
       add_bodies(node, written);
     } else if (const onnx::OperatorFunction* own = onnx::operator_function_for(node)) {
       call_function(own->function, written);
-    } else if (operator_of(node).fused) {
+    } else if (const size_t dot = node.op.rfind('.'); dot != std::string::npos) {
+      written.domain = node.op.substr(0, dot);
+      written.op = node.op.substr(dot + 1);
+      model_.opsets[written.domain] = node.attributes.integer(onnx::kDomainVersion);
+      written.attributes.erase(onnx::kDomainVersion);
+    } else if (const Operator* op = find_operator(node.op); op != nullptr && op->fused) {
       throw ValueError(node.label(), " has no form in ONNX; write a graph before fusing it");
     }
     model_.nodes.push_back(std::move(written));

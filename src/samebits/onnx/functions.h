@@ -23,6 +23,9 @@ struct OperatorFunction {
 const OperatorFunction* operator_function_like(const Function& function);
 const OperatorFunction* operator_function_for(const samebits::Node& node);
 
+// The row for RoundCalibratedTiles with this calibration method.
+OperatorFunction calibrated_tiles_function(const char* name, const std::string& method);
+
 // For writing bodies.
 Function make_function(const char* name, std::vector<std::string> inputs,
                        std::vector<std::string> outputs, std::vector<Node> nodes = {});

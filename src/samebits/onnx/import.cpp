@@ -109,9 +109,11 @@ std::string full_name(const onnx::Node& node) {
 
 // What the readers of a model's graph and of its subgraphs share.
 struct Reading {
-  std::map<std::array<std::string, 3>, const onnx::Function*> functions;
-  Widener widener;
-  onnx::GraphBudget budget;
+  const StandInReader& stand_ins;
+  const onnx::Opsets& opsets;
+  std::map<std::array<std::string, 3>, const onnx::Function*> functions = {};
+  Widener widener{!stand_ins};
+  onnx::GraphBudget budget = {};
 };
 
 class Importer {
@@ -125,7 +127,9 @@ class Importer {
     }
     Scope scope;
     scope.opset = checked_opset(model_.opsets);
-    check_operators();
+    if (!reading_.stand_ins) {
+      check_operators();
+    }
     if (!model_.unsupported_tensors.empty()) {
       throw ValueError(model_.unsupported_tensors.front());
     }
@@ -172,8 +176,34 @@ class Importer {
       if (results.emplace_back(scope.find(name)) == kNoValue) {
         throw ValueError("the output '", name, "' is an input that was left out");
       }
+      declare(results.back(), model_.outputs[results.size() - 1].element_type);
     }
     return results;
+  }
+
+  // Nothing is inferred of kept nodes. Where a dtype has to be known, the file's word is taken.
+  void declare(ValueId value, int64_t element_type) {
+    if (reading_.stand_ins && value != kNoValue && element_type != 0) {
+      graph_.values[value].dtype = dtype_from_onnx(element_type);
+    }
+  }
+
+  std::vector<ValueId> keep_node(const onnx::Node& written, Node node) {
+    if (const std::optional<ValueId> output = reading_.stand_ins(builder_, node)) {
+      return {*output};
+    }
+    if (!written.subgraphs.empty()) {
+      throw ValueError(node.label(), " has a subgraph, which only If and Loop may have");
+    }
+    if (!written.domain.empty()) {
+      const auto version = reading_.opsets.find(written.domain);
+      node.attributes[onnx::kDomainVersion] =
+          version != reading_.opsets.end() ? version->second : 1;
+    }
+    while (node.outputs.size() < std::max<size_t>(written.outputs.size(), 1)) {
+      node.outputs.push_back(graph_.add_value({}));
+    }
+    return graph_.nodes.emplace_back(std::move(node)).outputs;
   }
 
   std::vector<ValueId> add_control_flow(const onnx::Node& written, const SourceNode& node,
@@ -197,6 +227,13 @@ class Importer {
       importer.check_nibbles();
       return results;
     };
+    if (const auto body = written.subgraphs.find("body"); body != written.subgraphs.end()) {
+      for (size_t index = 0; index < body->second->inputs.size(); ++index) {
+        declare(node.input(index), body->second->inputs[index].element_type);
+      }
+    } else {
+      declare(node.input(0), onnx_code(DType::kBool));
+    }
     return import_control_flow(graph_, written, node, {find, add_subgraph});
   }
 
@@ -209,6 +246,9 @@ class Importer {
     }
     if (node.op == "If" || node.op == "Loop") {
       return add_control_flow(written, node, scope);
+    }
+    if (reading_.stand_ins) {
+      return keep_node(written, node);
     }
     reading_.widener.adjust_cast(node);
     const size_t expected = graph_.nodes.size() + 1;
@@ -412,11 +452,11 @@ class Importer {
 
 }  // namespace
 
-LoadedModel read_onnx(const std::filesystem::path& path) {
+LoadedModel read_onnx(const std::filesystem::path& path, const StandInReader& stand_ins) {
   try {
     const onnx::Model model = onnx::parse_model(path);
     LoadedModel loaded{{}, model.stored_bytes};
-    Reading reading;
+    Reading reading{stand_ins, model.opsets};
     Importer(model, loaded.graph, reading).import();
     return loaded;
   } catch (const FileError& error) {

@@ -11,6 +11,8 @@ inline constexpr int64_t kOldestOpset = 1;
 inline constexpr int64_t kNewestOpset = 29;
 inline constexpr int64_t kWrittenOpset = 21;
 inline constexpr int64_t kWrittenIrVersion = 10;
+// In a Graph, a kept node of another domain is named "domain.Operator", and has this attribute.
+inline constexpr const char* kDomainVersion = "samebits.domain_version";
 
 // From onnx.proto.
 inline constexpr int64_t kUInt4 = 21;

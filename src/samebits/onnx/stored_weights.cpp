@@ -5,6 +5,7 @@
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/onnx_dtype.h"
 #include "samebits/nodes/tiled.h"
+#include "samebits/onnx/compact_scales.h"
 #include "samebits/ops/cast.h"
 
 namespace samebits {
@@ -125,10 +126,17 @@ class WeightLowering : GraphBuilder {
       throw ValueError("the weight '", value.name, "' of format ", weight.format().name,
                        " has no form in ONNX, which takes integers, in tiles only for a matrix");
     }
-    std::vector<ValueId> inputs{codes_of(value, weight.format().name, weight),
-                                in_float32(part_of(value, "scale", weight.scale()))};
-    // Other runtimes fuse a layer without tiles only if it has zero points.
-    if (!tile_size || weight.has_nonzero_zero_point()) {
+    const std::optional<ValueId> compact =
+        tile_size && weight.format().is_packed()
+            ? emit_compact_scales(*this, weight.scale(), value.name + ".scale")
+            : std::nullopt;
+    std::vector<ValueId> inputs{
+        codes_of(value, weight.format().name, weight),
+        compact ? *compact : in_float32(part_of(value, "scale", weight.scale()))};
+    // Other runtimes fuse a layer without tiles only if it has zero points. ONNX Runtime's exact
+    // mode needs them for int8 in tiles too, so such a weight keeps any that it has.
+    if (!tile_size || weight.has_nonzero_zero_point() ||
+        (weight.zero_point() && !weight.format().is_packed())) {
       inputs.push_back(zero_points_of(value));
     }
     return emit("DequantizeLinear", inputs,

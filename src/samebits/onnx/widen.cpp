@@ -44,7 +44,7 @@ ValueId Widener::source(GraphBuilder& graph, ValueId value) {
   const DType dtype = graph[value].dtype;
   has_narrow_source_ = has_narrow_source_ || is_narrow(dtype);
   has_float64_source_ = has_float64_source_ || dtype == DType::kFloat64;
-  return is_narrow(dtype) ? in_float32(graph, value) : value;
+  return is_enabled_ && is_narrow(dtype) ? in_float32(graph, value) : value;
 }
 
 ValueId Widener::result(GraphBuilder& graph, const Node& node, ValueId value) {

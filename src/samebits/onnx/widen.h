@@ -6,6 +6,8 @@ namespace samebits {
 
 class Widener {
  public:
+  explicit Widener(bool is_enabled) : is_enabled_(is_enabled) {}
+
   // An input or an initializer: in float32 if it is of 16-bit floats, else itself.
   ValueId source(GraphBuilder& graph, ValueId value);
   // The same for what a node gives.
@@ -19,6 +21,7 @@ class Widener {
   // float64 only leaves it, as in PyTorch's layer norm. Any other model's casts mean what they say.
   bool is_replaced(DType dtype) const;
 
+  bool is_enabled_;
   bool has_narrow_source_ = false;
   bool has_float64_source_ = false;
 };

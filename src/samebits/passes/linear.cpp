@@ -16,7 +16,9 @@ Pattern fixed_matrix() {
 
 // An input that is rounded in tiles meets a weight in tiles as integers, if the tiles line up.
 LinearInput input_for(Rewriter& graph, const Node& product, const Value& matrix) {
-  const Node* rounded = graph.producer(product.input(0), "RoundTiles");
+  const Node* calibrated = graph.producer(product.input(0), "RoundCalibratedTiles");
+  const Node* rounded =
+      calibrated != nullptr ? calibrated : graph.producer(product.input(0), "RoundTiles");
   if (rounded == nullptr || !matrix.is_transposed || !matrix.weight->granularity().tile_size) {
     return {product.input(0)};
   }
@@ -27,7 +29,12 @@ LinearInput input_for(Rewriter& graph, const Node& product, const Value& matrix)
     graph.report(kIntegerLayer, product, "a tile of its input spans several blocks of its weight");
     return {product.input(0)};
   }
-  return {rounded->input(0), InputTiles{tile_size, scaling_of(*rounded)}};
+  LinearInput input{rounded->input(0), InputTiles{tile_size, scaling_of(*rounded)}};
+  if (calibrated != nullptr) {
+    input.method = calibrated->attributes.text("method", "");
+    input.settings = graph[calibrated->input(2)].constant;
+  }
+  return input;
 }
 
 }  // namespace
@@ -62,7 +69,7 @@ RewriteRule absorb_smoothing() {
   return op("Linear", {step}).rewrite([](Rewriter& graph, Match& m) {
     LinearInput input = input_of(m.root());
     ValueId& place = m.node("step").op == "Mul" ? input.gain : input.shift;
-    if (!input.tiles || input.shift != kNoValue || place != kNoValue) {
+    if (!input.tiles || input.settings || input.shift != kNoValue || place != kNoValue) {
       return kNoValue;
     }
     place = m["vector"];

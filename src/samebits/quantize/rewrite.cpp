@@ -7,6 +7,7 @@
 #include "samebits/nodes/codes.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/nodes/linear.h"
+#include "samebits/nodes/tiled.h"
 #include "samebits/ops/cast.h"
 
 namespace samebits {
@@ -19,10 +20,6 @@ Tensor with_offsets(const Tensor& bias, const std::vector<double>& offsets) {
     sums[i] = static_cast<float>(offsets[i] + (bias ? bias.data<float>()[i] : 0));
   }
   return offsets.empty() ? bias : Tensor::of(sums);
-}
-
-Attributes scaling_attribute(const Rule& rule) {
-  return {{"scaling", static_cast<int64_t>(dynamic_scaling(rule))}};
 }
 
 class LayerReplacer : GraphBuilder {
@@ -192,8 +189,8 @@ class LayerReplacer : GraphBuilder {
       // The input's tiles are the format's own groups, even where the weight's tiles are longer.
       const int64_t group_size = rule.weight_format->group_size;
       const int64_t tile_size = rule.tile_size > 0 ? rule.tile_size : layer.shape[0];
-      x = emit("RoundTiles", {x, integers({group_size > 0 ? group_size : tile_size})},
-               scaling_attribute(rule));
+      x = emit_round_tiles(*this, x, group_size > 0 ? group_size : tile_size,
+                           dynamic_scaling(rule));
     }
     return {"MatMul", "", {x, weight(result.weight, weight_name_, true)}, {}, {}};
   }
@@ -248,8 +245,7 @@ class LayerReplacer : GraphBuilder {
       node.inputs.push_back(constant(bias, weight_name_ + ".bias"));
     }
     if (rule.act_format != nullptr && !rule.act_static_scale) {
-      const Node quantize{"QuantizeSamples", "", {node.input(0)}, {}, scaling_attribute(rule)};
-      node.inputs[0] = emit("DequantizeLinear", emit(quantize, 3), {{"axis", int64_t{0}}});
+      node.inputs[0] = emit_quantized_samples(*this, node.input(0), dynamic_scaling(rule));
     }
     graph_.nodes.push_back(std::move(node));
   }

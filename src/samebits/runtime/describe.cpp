@@ -13,13 +13,13 @@ namespace {
 // The precision is that of the arithmetic. Beside float arithmetic, narrower weights get a note.
 NodeSummary summary_for(const Value& value, bool is_integer) {
   if (!value.weight) {
-    return {name_of(value.dtype), {}};
+    return {std::string(name_of(value.dtype)), {}};
   }
   const Format& format = value.weight->format();
   if (is_integer) {
-    return {integer_format(format.bits, true).name, {}};
+    return {concat("int", format.bits), {}};
   }
-  NodeSummary summary{name_of(value.dtype), {}};
+  NodeSummary summary{std::string(name_of(value.dtype)), {}};
   if (format.unpacked != value.dtype) {
     summary.fused.push_back(concat(format.name, " weights"));
   }
@@ -52,7 +52,7 @@ NodeSummary summarize_bodies(const Graph& graph, const Node& node) {
       }
     }
   }
-  NodeSummary summary{name_of(graph.values[node.outputs[0]].dtype), {}};
+  NodeSummary summary{std::string(name_of(graph.values[node.outputs[0]].dtype)), {}};
   for (const auto& [kind, count] : counts) {
     summary.fused.push_back(concat(count, ' ', kind));
   }
@@ -115,7 +115,7 @@ NodeSummary summarize(const Graph& graph, const Node& node) {
   if (!node.bodies.empty()) {
     return summarize_bodies(graph, node);
   }
-  const auto dtype = [&](ValueId value) { return name_of(graph.values[value].dtype); };
+  const auto dtype = [&](ValueId value) { return std::string(name_of(graph.values[value].dtype)); };
   if (node.op == "Embedding") {
     const Value& table = graph.values[node.input(0)];
     return summary_for(table, table.weight->format().is_integer());

@@ -6,7 +6,7 @@ namespace samebits {
 
 struct NodeSummary {
   // The weights' dtype where it has weights, else the output's.
-  std::string_view precision;
+  std::string precision;
   // The steps that run inside it.
   std::vector<std::string> fused;
   // How many of the model's layers it stands for.

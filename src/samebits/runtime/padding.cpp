@@ -96,7 +96,7 @@ std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
                ? tokens
                : std::vector<ValueId>();
   }
-  if (op.per_token == PerToken::kLinear && within_token > 0) {
+  if (op.per_token == PerToken::kLinear && within_token > 0 && !mixes_rows(node)) {
     tokens = {node.inputs[0]};
     for (const LinearLayer& layer : layers_of(node)) {
       if (layer.residual != kNoValue) {

@@ -1,6 +1,6 @@
-// The quantized dot product, in the one form that dense, batched and ragged ones are brought to:
-// lhs [M, K], whose consecutive groups of rows each meet their own matrix of rhs [G, N, K].
-// Rows past the last group count as zeros.
+// The quantized dot product. Dense, batched and ragged products all take one form: lhs is [M, K]
+// and rhs [G, N, K], and the gth group of consecutive rows of lhs is multiplied by the gth matrix
+// of rhs. Rows past the last group count as zeros.
 #pragma once
 #include "samebits/train/pass.h"
 

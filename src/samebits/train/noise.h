@@ -13,7 +13,7 @@ constexpr uint32_t mix_bits(uint32_t x) {
   return x ^ (x >> 16);
 }
 
-// Each `stream` of one key is independent of the others.
+// Makes a key of the caller's words. The same words give independent noise for each `stream`.
 constexpr NoiseKey noise_key(std::span<const int32_t> words, uint32_t stream) {
   NoiseKey key{2 * stream + 1, 2 * stream + 2};
   for (const int32_t word : words) {

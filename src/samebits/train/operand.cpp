@@ -262,7 +262,8 @@ QTensor byte_codes(const Format& format, const Tensor& codes, const Tensor& scal
 }
 
 Operand quantize_operand(const Context& context, const Tensor& x, const OperandRule& rule) {
-  return quantize_parts(context, x, rule, std::array{x.shape()[1]}).front();
+  const Shape matrix{x.shape().count(0, x.rank() - 1), x.shape().back()};
+  return quantize_parts(context, x.reshaped(matrix), rule, std::array{matrix[1]}).front();
 }
 
 std::vector<Operand> quantize_parts(const Context& context, const Tensor& x,

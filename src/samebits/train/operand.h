@@ -32,7 +32,7 @@ struct Operand {
 QTensor byte_codes(const Format& format, const Tensor& codes, const Tensor& scale,
                    const Tensor& zero_point, int64_t tile_size = 0);
 
-// x is float32 [rows, depth].
+// x is float32, and its rows run along its last axis.
 Operand quantize_operand(const Context& context, const Tensor& x, const OperandRule& rule);
 
 // A float32 matrix that is made `strip` rows at a time, so that the rows are still in the cache

@@ -9,7 +9,7 @@ namespace samebits {
 
 namespace {
 
-// From this many batches on, each moves a static range by the same share.
+// From this many batches on, each new batch moves a static range by the same share.
 constexpr int64_t kAveragedBatches = 100;
 
 Tensor range_of(float low, float high) { return Tensor::of(std::vector<float>{low, high}); }

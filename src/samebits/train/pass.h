@@ -1,7 +1,6 @@
 // What the forward and backward passes of the training operators share.
 //
-// lhs is the activation and rhs the weight. Gradients pass straight through rounding, and
-// docs/numerics.md has the arithmetic.
+// Gradients pass straight through rounding. docs/numerics.md has the arithmetic.
 #pragma once
 #include "samebits/train/product.h"
 

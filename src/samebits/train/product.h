@@ -4,7 +4,7 @@
 
 namespace samebits {
 
-// Part of an operand, seen as rows that run along the contracted axis. It owns nothing.
+// Part of an operand, seen as rows that run along the contracted axis. The operand must outlive it.
 struct Factor {
   static Factor of(const QTensor& operand);
   // The operand's columns as rows. The operand's scales, one a row, must have been folded into the
@@ -35,7 +35,7 @@ void multiply(const Context& context, const Factor& a, const Factor& b, float* o
               int64_t output_stride);
 
 // Calls body(group) for products that are independent: side by side if there are enough of them to
-// keep the threads busy, else one after another, each on all threads.
+// keep the threads busy, and otherwise one after another, each on all threads.
 void for_each_group(const Context& context, int64_t groups, FunctionRef<void(int64_t)> body);
 
 }  // namespace samebits

@@ -1,5 +1,6 @@
 // Outputs and gradients against committed digests, which every build must match. If one must
 // change, so must kArithmeticVersion.
+#include "samebits/runtime/session.h"
 #include "samebits/train/convolution.h"
 #include "samebits/train/dot.h"
 #include "samebits/train/noise.h"
@@ -78,6 +79,19 @@ TEST(TrainingDigest, OfAConvolutionIsTheCommittedOne) {
           [&](const BackwardPass& pass) { return conv_backward(context, pass, geometry); }, digest);
     }
     EXPECT_EQ(digest.hex(), "ba0b2e5ca9853d91");
+  });
+}
+
+// The file has a layer for each body of RoundCalibratedTiles, and one with compact scales.
+TEST(TrainingDigest, OfAnExportedFileIsTheCommittedOne) {
+  const Feeds feeds{{"x", seeded_uniform({5, 640}, 1, 2)}};
+  on_every_backend([&](const Context& context) {
+    Session session(SAMEBITS_TEST_DATA "/trained-v1.onnx", context.pool.threads(), context.kernels);
+    Digest digest;
+    for (const Tensor& output : session.run({}, feeds)) {
+      digest.add(output);
+    }
+    EXPECT_EQ(digest.hex(), "4d194499e06b3790");
   });
 }
 
