@@ -4,7 +4,6 @@
 #include "bindings.h"
 #include "samebits/ops/media/image.h"
 #include "samebits/ops/pooling.h"
-#include "samebits/ops/scores.h"
 #include "samebits/ops/search_vectors.h"
 #include "samebits/runtime/session.h"
 

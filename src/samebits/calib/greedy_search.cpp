@@ -178,8 +178,7 @@ void GreedySearch::search_together(const Kernels& kernels, const float* rows, in
       }
     }
   }
-  std::transform(walks.begin(), walks.end(), ranges.begin(),
-                 [](const Walk& walk) { return walk.best(); });
+  std::ranges::transform(walks, ranges.begin(), &Walk::best);
 }
 
 void GreedySearch::run(const Kernels& kernels, const float* rows, int64_t columns,

@@ -20,11 +20,11 @@ struct Point {
 };
 
 std::vector<Point> points_of(const Histogram& histogram) {
-  std::vector<Point> points(histogram.bins.size());
-  std::transform(histogram.bins.begin(), histogram.bins.end(), points.begin(),
-                 [](const Histogram::Bin& bin) {
-                   return Point{bin.value(), static_cast<double>(bin.count)};
-                 });
+  std::vector<Point> points;
+  points.reserve(histogram.bins.size());
+  for (const Histogram::Bin& bin : histogram.bins) {
+    points.push_back({bin.value(), static_cast<double>(bin.count)});
+  }
   return points;
 }
 

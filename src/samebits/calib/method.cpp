@@ -93,13 +93,10 @@ CalibrationMethod::CalibrationMethod(std::string_view text, const std::string& a
     : text_(text) {
   const StandardFloatMode mode;
   const std::vector<std::string> fields = fields_of(text);
-  const auto* found = std::find_if(kMethods.begin(), kMethods.end(), [&](const Definition& method) {
-    return method.name == fields[0];
-  });
+  const auto* found = std::ranges::find(kMethods, std::string_view(fields[0]), &Definition::name);
   if (found == kMethods.end()) {
     std::vector<std::string_view> names(kMethods.size());
-    std::transform(kMethods.begin(), kMethods.end(), names.begin(),
-                   [](const Definition& method) { return method.name; });
+    std::ranges::transform(kMethods, names.begin(), &Definition::name);
     throw ValueError(argument, " is '", text, "'; the methods are ", join(names));
   }
   definition_ = found;

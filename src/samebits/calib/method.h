@@ -56,7 +56,8 @@ class CalibrationMethod {
   std::vector<double> numbers_;
 };
 
-// The two that read a histogram. They are symmetric for a signed type and affine for an unsigned.
+// The two methods that read a histogram. They give a symmetric range for a signed format, and an
+// affine one for an unsigned format.
 ClipRange percentile_range(const Observed& observed, double percent);
 ClipRange least_error_range(const Observed& observed);
 

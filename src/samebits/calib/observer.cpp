@@ -38,10 +38,9 @@ bool is_valid(const Summary& summary, Needs needs) {
            std::all_of(words.begin() + 1, words.end(),
                        [](int64_t digit) { return std::in_range<uint32_t>(digit); });
   }
-  return std::all_of(bins.begin(), bins.end(), [](const auto& bin) { return bin.is_valid(); }) &&
-         std::adjacent_find(bins.begin(), bins.end(), [](const auto& a, const auto& b) {
-           return a.key >= b.key;
-         }) == bins.end();
+  return std::ranges::all_of(bins, &Histogram::Bin::is_valid) &&
+         std::ranges::adjacent_find(bins, std::greater_equal<>(), &Histogram::Bin::key) ==
+             bins.end();
 }
 
 void check_state(const ObserverState& state, Needs needs) {

@@ -19,7 +19,7 @@ struct ObserverSettings {
 };
 
 struct ObserverState {
-  // Those that were not empty.
+  // How many batches it has seen, not counting empty ones.
   int64_t batches = 0;
   Shape parameter_shape = {};
   Ranges ranges{0};

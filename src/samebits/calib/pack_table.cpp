@@ -25,10 +25,7 @@ Method method_named(std::string_view name) {
   if (name != "minmax" && name != "greedy" && name != "best") {
     throw ValueError("method is '", name, "'; it must be minmax, greedy or best");
   }
-  if (name == "minmax") {
-    return Method::kMinMax;
-  }
-  return name == "greedy" ? Method::kGreedy : Method::kBest;
+  return name == "minmax" ? Method::kMinMax : name == "greedy" ? Method::kGreedy : Method::kBest;
 }
 
 class RowPacker {
@@ -78,6 +75,7 @@ class RowPacker {
     }
     return whole;
   }
+
   static bool is_finite(const RowGrid& grid) {
     return std::isfinite(grid.scale) && std::isfinite(grid.bias) && std::isfinite(grid.inverse);
   }

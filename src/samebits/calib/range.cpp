@@ -60,8 +60,7 @@ Ranges measure_ranges(const Context& context, const Tensor& x, const Grouping& g
       ranges.widen(part);
     });
   }
-  if (std::any_of(ranges.low.begin(), ranges.low.end(),
-                  [](float low) { return std::isnan(low); })) {
+  if (std::ranges::any_of(ranges.low, [](float low) { return std::isnan(low); })) {
     refuse_non_finite(x, "x");
   }
   return ranges;

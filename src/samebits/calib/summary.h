@@ -45,7 +45,7 @@ class Histogram {
   void add(std::span<const float> values);
   void merge(const Histogram& other);
 
-  // Those that are not empty, in order.
+  // The bins that are not empty, in the order of their keys.
   std::vector<Bin> bins;
 };
 

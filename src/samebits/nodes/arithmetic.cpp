@@ -126,10 +126,8 @@ void run_where(const Call& call) {
   });
 }
 
-DType comparison_dtype(const Inference& node) {
-  node.expect(1, {computable_dtype(node)});
-  return DType::kBool;
-}
+constexpr auto comparison_dtype = gives<DType::kBool, computable, as_first>;
+constexpr auto logic_dtype = like_first<one_of<DType::kBool>, as_first>;
 
 DType number_dtype(const Inference& node) {
   comparison_dtype(node);
@@ -144,11 +142,6 @@ DType mod_dtype(const Inference& node) {
     throw ValueError("fmod is ", fmod, "; it must be 0 or 1");
   }
   return number_dtype(node);
-}
-
-DType logic_dtype(const Inference& node) {
-  node.expect(0, {DType::kBool});
-  return comparison_dtype(node);
 }
 
 DType where_dtype(const Inference& node) {

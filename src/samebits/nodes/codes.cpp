@@ -31,7 +31,7 @@ void run_lookup(const Call& call) {
   });
 }
 
-// From sums, or from floats, in units of `unit`.
+// Makes codes of sums or floats, whose values are the attribute `unit` times what is stored.
 void run_requantize(const Call& call) {
   const CodeGrid grid = grid_of(call.node, "output_grid");
   const float multiplier = grid.multiplier(call.node.attributes.real("unit", 1));
@@ -158,7 +158,7 @@ void add_code_operators(OperatorTable& table) {
             {.is_quantized = true});
   // Between int8 and uint8, moving every code by 128.
   table.add("FlipSigns", 1, 1, flipped_dtype, shape_of_first, run_flip, {.fused = true});
-  // The second input has an entry for each code.
+  // Replaces each code by its entry in the table that is the second input.
   table.add("Lookup", 2, 2, uint8_dtype, shape_of_first, run_lookup, {.fused = true});
   table.add("Requantize", 1, 1, uint8_dtype, shape_of_first, run_requantize, {.fused = true});
   table.add("QuantizedAdd", 2, 2, uint8_dtype, broadcast_shapes, run_pairs, {.fused = true});

@@ -253,10 +253,10 @@ void settle_captures(Graph& graph) {
 }
 
 bool has_node(const Graph& graph, const std::function<bool(const Node&)>& predicate) {
-  return std::any_of(graph.nodes.begin(), graph.nodes.end(), [&](const Node& node) {
-    return predicate(node) ||
-           std::any_of(node.bodies.begin(), node.bodies.end(),
-                       [&](const auto& body) { return has_node(*body, predicate); });
+  return std::ranges::any_of(graph.nodes, [&](const Node& node) {
+    return predicate(node) || std::ranges::any_of(node.bodies, [&](const auto& body) {
+             return has_node(*body, predicate);
+           });
   });
 }
 

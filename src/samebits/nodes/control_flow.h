@@ -24,7 +24,8 @@ size_t own_input_count(const Node& node);
 // The node's input that stands for the body's first.
 size_t input_offset(const Node& node, size_t body);
 
-// Gives sizes new names, since a graph's symbols mean nothing in another.
+// Renames symbolic sizes on their way into a body and out again, since one graph's symbols mean
+// nothing in another.
 class SizeNames {
  public:
   ValueInfo inward(const ValueInfo& outer);
@@ -44,7 +45,7 @@ void change_bodies(Graph& graph, FunctionRef<void(Graph&)> change);
 // Hands captured values that have become constants to the bodies, and drops those not used.
 void settle_captures(Graph& graph);
 
-// Whether a node of the graph, or of a body at any depth, is such.
+// Whether the predicate holds for a node of the graph, or of a body at any depth.
 bool has_node(const Graph& graph, const std::function<bool(const Node&)>& predicate);
 
 }  // namespace samebits

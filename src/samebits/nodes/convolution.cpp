@@ -179,9 +179,6 @@ ProductOutput output_of(const Call& call, const PackedLayer& layer) {
 }
 
 void run_fused(const Call& call) {
-  if (call.output().count() == 0) {
-    return;
-  }
   const auto& layer = *static_cast<const PackedLayer*>(call.prepared);
   const Tensor& images = call.input(Input::kImages);
   const int first = images.rank() - 1 - layer.window_axes;
@@ -204,7 +201,8 @@ void run_fused(const Call& call) {
                         output_of(call, layer));
 }
 
-// For weights that are known only now: does on the spot what the passes do at load.
+// For weights that are known only at run time. It moves the channels and packs the filters in
+// every run, which passes do once at load for constant weights.
 void run_unfused(const Call& call) {
   const bool is_integer = call.node.op == "ConvInteger";
   const int rank = call.input(0).rank();

@@ -11,8 +11,6 @@ namespace samebits {
 
 namespace {
 
-DType int64_dtype(const Inference& /*node*/) { return DType::kInt64; }
-
 void shape_shapes(Inference& node) {
   const auto [first, last] = shape_node_axes(node.node, node.rank(0));
   node.output().shape = Dims{last - first};
@@ -50,12 +48,9 @@ void run_fill(const Call& call) {
                Shape::filled(call.output().rank(), 0), call.output());
 }
 
-DType range_dtype(const Inference& node) {
-  node.expect(0, {DType::kFloat32, DType::kFloat64, DType::kInt16, DType::kInt32, DType::kInt64});
-  node.expect(1, {node.input(0).dtype});
-  node.expect(2, {node.input(0).dtype});
-  return node.input(0).dtype;
-}
+constexpr auto range_dtype = like_first<
+    one_of<DType::kFloat32, DType::kFloat64, DType::kInt16, DType::kInt32, DType::kInt64>, as_first,
+    as_first>;
 
 template <typename T>
 int64_t range_length(T start, T limit, T delta) {
@@ -114,8 +109,9 @@ std::pair<int, int> shape_node_axes(const Node& node, int rank) {
 }
 
 void add_generator_operators(OperatorTable& table) {
-  table.add("Shape", 1, 1, int64_dtype, shape_shapes, run_shape, {.attributes = "start end"});
-  table.add("Size", 1, 1, int64_dtype, size_shapes, run_size);
+  table.add("Shape", 1, 1, gives<DType::kInt64>, shape_shapes, run_shape,
+            {.attributes = "start end"});
+  table.add("Size", 1, 1, gives<DType::kInt64>, size_shapes, run_size);
   table.add("ConstantOfShape", 1, 1, fill_dtype, fill_shapes, run_fill, {.attributes = "value"});
   table.add("Range", 3, 3, range_dtype, range_shapes, run_range);
 }

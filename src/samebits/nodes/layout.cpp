@@ -175,7 +175,7 @@ void slice_shapes(Inference& node) {
     return;
   }
   if (ends->size() != count || axes->size() != count || steps->size() != count ||
-      std::count(steps->begin(), steps->end(), 0) > 0) {
+      std::ranges::count(*steps, 0) > 0) {
     throw ValueError("starts, ends, axes and steps must be equally long, and no step may be 0");
   }
   mark_axes(*axes, node.rank(0));

@@ -82,7 +82,7 @@ void lp_norm_line(const Call& call, const float* from, int64_t length, float* to
   std::transform(from, from + length, to, [=](float x) { return static_cast<float>(x * inverse); });
 }
 
-// The gain and the bias have one element for each normalised one; the reader sees to that.
+// The gain and the bias have one element for each normalised one, which the lift makes sure of.
 void layer_norm_shapes(Inference& node) {
   const Dim size =
       product(slice(node.shape(0), axis_of(node.node, node.rank(0), -1), node.rank(0)));

@@ -55,9 +55,7 @@ DType dtype_from_onnx(int64_t code) {
 }
 
 int64_t onnx_code(DType dtype) {
-  return std::find_if(kTypes.begin(), kTypes.end(),
-                      [&](const OnnxType& type) { return type.dtype == dtype; }) -
-         kTypes.begin();
+  return std::ranges::find(kTypes, std::optional(dtype), &OnnxType::dtype) - kTypes.begin();
 }
 
 }  // namespace samebits

@@ -79,21 +79,16 @@ std::optional<Dims> Inference::elements(size_t index) const {
 
 std::optional<Ints> Inference::integers(size_t index) const {
   const std::optional<Dims> dims = elements(index);
-  if (!dims) {
+  if (!dims || !std::ranges::all_of(*dims, &Dim::is_constant)) {
     return std::nullopt;
   }
-  Ints values;
-  for (const Dim& dim : *dims) {
-    if (!dim.is_constant()) {
-      return std::nullopt;
-    }
-    values.push_back(dim.value());
-  }
+  Ints values(dims->size());
+  std::ranges::transform(*dims, values.begin(), &Dim::value);
   return values;
 }
 
 void Inference::expect(size_t index, std::initializer_list<DType> allowed) const {
-  if (has(index) && std::count(allowed.begin(), allowed.end(), input(index).dtype) == 0) {
+  if (has(index) && std::ranges::count(allowed, input(index).dtype) == 0) {
     throw TypeError("its input ", index, " is ", input(index).dtype, ", and must be ",
                     join(allowed, " or "));
   }
@@ -119,9 +114,9 @@ std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo
       inference.outputs[index].dtype = differs ? op.further_dtypes[index - 1] : dtype;
     }
     // The rule of a node with bodies also gives each output's dtype.
-    if (!node.bodies.empty() ||
-        std::all_of(inputs.begin(), inputs.end(),
-                    [](const ValueInfo* input) { return input == nullptr || input->shape; })) {
+    if (!node.bodies.empty() || std::ranges::all_of(inputs, [](const ValueInfo* input) {
+          return input == nullptr || input->shape;
+        })) {
       op.shapes(inference);
     }
     for (size_t index = 0; index < node.outputs.size(); ++index) {
@@ -135,8 +130,8 @@ std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo
 
 void run_operator(const Operator& op, const Call& call) {
   // An empty tensor's other axes can be long enough for a loop over them to look like a hang.
-  if (std::all_of(call.outputs.begin(), call.outputs.end(),
-                  [](const Tensor* output) { return output->count() == 0; })) {
+  if (std::ranges::all_of(call.outputs,
+                          [](const Tensor* output) { return output->count() == 0; })) {
     return;
   }
   try {
@@ -191,8 +186,7 @@ std::vector<Tensor> evaluate(const Context& context, const Node& node,
 
 Tensor tensor_from_elements(const ValueInfo& info) {
   const std::optional<Shape> shape = info.elements ? concrete(*info.shape) : std::nullopt;
-  if (!shape || !std::all_of(info.elements->begin(), info.elements->end(),
-                             [](const Dim& dim) { return dim.is_constant(); })) {
+  if (!shape || !std::ranges::all_of(*info.elements, &Dim::is_constant)) {
     return {};
   }
   Tensor tensor(info.dtype, *shape);

@@ -15,11 +15,9 @@ PadMode mode_of(const Node& node) {
 }
 
 DType pad_dtype(const Inference& node) {
-  mode_of(node.node);
-  node.expect(kPads, {DType::kInt64});
-  node.expect(kValue, {node.input(kPadded).dtype});
-  node.expect(kAxes, {DType::kInt32, DType::kInt64});
-  return node.input(kPadded).dtype;
+  mode_of(node.node);  // throws if there is no such mode
+  return like_first<as_first, one_of<DType::kInt64>, as_first,
+                    one_of<DType::kInt32, DType::kInt64>>(node);
 }
 
 void pad_shapes(Inference& node) {
@@ -99,8 +97,7 @@ bool pads_with_zero(const GraphBuilder& graph, const Node& node) {
 void tile_shapes(Inference& node) {
   const Dims repeats = node.elements(1).value_or(unknown_dims(node.rank(0)));
   const auto is_negative = [](const Dim& dim) { return dim.is_constant() && dim.value() < 0; };
-  if (repeats.size() != node.shape(0).size() ||
-      std::any_of(repeats.begin(), repeats.end(), is_negative)) {
+  if (repeats.size() != node.shape(0).size() || std::ranges::any_of(repeats, is_negative)) {
     throw ValueError("repeats is ", repeats, "; it must have a count for each axis of ",
                      node.shape(0));
   }

@@ -1,7 +1,7 @@
 // Max and average pooling. Passes may add two things that no file can ask for: the attribute
 // `channels_last`, and on an average `input_grid` and `output_grid`, with which it runs on codes.
 #include "samebits/nodes/codes.h"
-#include "samebits/nodes/operator.h"
+#include "samebits/nodes/rules.h"
 #include "samebits/nodes/window_settings.h"
 #include "samebits/ops/conv/window_pools.h"
 
@@ -24,10 +24,7 @@ WindowSettings settings_of(const Node& node, int axes) {
   return {node.attributes, Shape(*kernel), false};
 }
 
-DType max_dtype(const Inference& node) {
-  node.expect(0, {DType::kFloat32, DType::kUInt8, DType::kInt8});
-  return node.input(0).dtype;
-}
+constexpr auto max_dtype = like_first<one_of<DType::kFloat32, DType::kUInt8, DType::kInt8>>;
 
 DType average_dtype(const Inference& node) {
   return node.node.attributes.contains("output_grid") ? DType::kUInt8 : float32_only(node);
@@ -51,7 +48,7 @@ void pool_shapes(Inference& node) {
   }
 }
 
-// With the channels first, each is pooled as a sample of its own.
+// When the channels come first, each channel is pooled as a sample of its own.
 Pooling pooling_of(const Call& call) {
   const Shape& shape = call.input(0).shape();
   const int first = first_window_axis(call.node);
@@ -64,8 +61,7 @@ Pooling pooling_of(const Call& call) {
   }
   // With ceil_mode a window may pass the padding. ONNX counts those taps, and PyTorch, whose models
   // must keep their meaning, does not; but it has no dilated average.
-  if (std::any_of(window.axes.begin(), window.axes.end(),
-                  [](const WindowAxis& axis) { return axis.dilation > 1; })) {
+  if (std::ranges::any_of(window.axes, [](const WindowAxis& axis) { return axis.dilation > 1; })) {
     for (WindowAxis& axis : window.axes) {
       axis.pad_after += axis.stride;
     }
@@ -74,7 +70,7 @@ Pooling pooling_of(const Call& call) {
           call.node.attributes.integer("count_include_pad", 0) != 0};
 }
 
-// From a pixel's number to that with its sample's axes in the opposite order.
+// Renumbers a pixel for `storage_order`, in which a sample's first axis varies fastest.
 int64_t column_major(const Window& window, int64_t pixel) {
   int64_t rest = pixel % window.input_pixels();
   int64_t index = 0;

@@ -16,18 +16,13 @@ constexpr int64_t kChunk = 2048;
 int64_t block_size_of(const Node& node) { return node.attributes.integer("block_size", 0); }
 
 CodeType code_type(DType dtype) {
-  switch (dtype) {
-    case DType::kInt8:
-      return CodeType::kInt8;
-    case DType::kUInt8:
-      return CodeType::kUInt8;
-    case DType::kInt16:
-      return CodeType::kInt16;
-    case DType::kUInt16:
-      return CodeType::kUInt16;
-    default:
-      return CodeType::kInt32;
+  if (dtype == DType::kInt8 || dtype == DType::kUInt8) {
+    return dtype == DType::kInt8 ? CodeType::kInt8 : CodeType::kUInt8;
   }
+  if (dtype == DType::kInt16 || dtype == DType::kUInt16) {
+    return dtype == DType::kInt16 ? CodeType::kInt16 : CodeType::kUInt16;
+  }
+  return CodeType::kInt32;
 }
 
 DType quantize_dtype(const Inference& node) {
@@ -151,10 +146,7 @@ void run_dequantize(const Call& call) {
   });
 }
 
-DType dynamic_dtype(const Inference& node) {
-  float32_only(node);
-  return DType::kUInt8;
-}
+constexpr auto dynamic_dtype = gives<DType::kUInt8, one_of<DType::kFloat32>>;
 
 void dynamic_shapes(Inference& node) {
   const bool by_sample = node.node.op == "QuantizeSamples";
@@ -215,7 +207,7 @@ void add_quantization_operators(OperatorTable& table) {
   table.add("DequantizeLinear", 2, 3, dequantize_dtype, affine_shapes, run_dequantize, affine);
   table.add("DynamicQuantizeLinear", 1, 1, dynamic_dtype, dynamic_shapes, run_dynamic,
             {.max_outputs = 3, .further_dtypes = parameters, .is_quantized = true});
-  // What the dynamic linear layer does to a row, for each index of the first axis.
+  // Quantizes each index of the first axis by its own range, as a dynamic linear layer does a row.
   table.add("QuantizeSamples", 1, 1, dynamic_dtype, dynamic_shapes, run_samples,
             {.attributes = "scaling",
              .max_outputs = 3,

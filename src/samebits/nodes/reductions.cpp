@@ -19,18 +19,14 @@ std::array<bool, kMaxRank> reduced_axes(const Node& node, std::span<const int64_
   return marked;
 }
 
-DType reduce_dtype(const Inference& node) {
-  node.expect(0, {DType::kFloat32, DType::kFloat64, DType::kInt32, DType::kInt64, DType::kUInt32,
-                  DType::kUInt64});
-  node.expect(1, {DType::kInt64});
-  return node.input(0).dtype;
-}
-
-DType ordered_dtype(const Inference& node) {
-  const DType dtype = computable_dtype(node);
-  node.expect(1, {DType::kInt64});
-  return dtype;
-}
+constexpr auto reduce_dtype = like_first<one_of<DType::kFloat32, DType::kFloat64, DType::kInt32,
+                                                DType::kInt64, DType::kUInt32, DType::kUInt64>,
+                                         one_of<DType::kInt64>>;
+constexpr auto ordered_dtype = like_first<computable, one_of<DType::kInt64>>;
+constexpr auto position_dtype = gives<DType::kInt64, computable>;
+constexpr auto cumsum_dtype =
+    like_first<one_of<DType::kFloat32, DType::kFloat64, DType::kInt32, DType::kInt64>,
+               one_of<DType::kInt32, DType::kInt64>>;
 
 void set_reduced_shape(Inference& node, const std::array<bool, kMaxRank>& reduced) {
   Dims& shape = node.output().shape.emplace();
@@ -96,7 +92,7 @@ Tensor reduced_axes_last(const Call& call) {
       }
     }
   }
-  if (std::is_sorted(order.begin(), order.end())) {
+  if (std::ranges::is_sorted(order)) {
     return input;
   }
   Tensor moved(input.dtype(), permuted(input.shape(), order), thread_scratch(input.bytes()));
@@ -118,11 +114,6 @@ void run_reduce(const Call& call) {
           reduce_row(call.context.kernels, Kind, rows.data<T>() + row * length, length);
     });
   });
-}
-
-DType position_dtype(const Inference& node) {
-  computable_dtype(node);
-  return DType::kInt64;
 }
 
 void position_shapes(Inference& node) {
@@ -159,12 +150,6 @@ void run_position(const Call& call) {
           input.data<T>() + lines.start_of(line), lines.length, lines.step, prefers_last);
     });
   });
-}
-
-DType cumsum_dtype(const Inference& node) {
-  node.expect(0, {DType::kFloat32, DType::kFloat64, DType::kInt32, DType::kInt64});
-  node.expect(1, {DType::kInt32, DType::kInt64});
-  return node.input(0).dtype;
 }
 
 void cumsum_shapes(Inference& node) {

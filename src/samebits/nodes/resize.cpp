@@ -251,7 +251,8 @@ AxisMap nearest_positions(const Settings& settings, const Axis& axis) {
   return map;
 }
 
-// The last axis comes first: it is the slow one, and when enlarging has fewest rows then.
+// The last axis is resized first. It is the slowest to interpolate, and an image that is being
+// enlarged still has its fewest rows at that point.
 std::vector<AxisSampling> sample_axes(const Call& call, Alignment alignment,
                                       const std::vector<Axis>& axes) {
   const bool antialias = call.node.attributes.integer("antialias", 0) != 0;

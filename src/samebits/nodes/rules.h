@@ -23,10 +23,34 @@ inline int axis_of(const Node& node, int rank, int64_t fallback) {
   return normalize_axis(node.attributes.integer("axis", fallback), rank);
 }
 
-// The first input's dtype. Throws TypeError for one that is only stored, such as float16.
-inline DType computable_dtype(const Inference& node) {
-  with_type(node.input(0).dtype, [](auto) {});
+// Most dtype rules are declared by a check for each input in turn, as in
+// `like_first<computable, one_of<DType::kInt64>>`. A check throws TypeError.
+using InputCheck = void (*)(const Inference& node, size_t index);
+
+template <DType... Allowed>
+void one_of(const Inference& node, size_t index) {
+  node.expect(index, {Allowed...});
+}
+inline void as_first(const Inference& node, size_t index) {
+  node.expect(index, {node.input(0).dtype});
+}
+// Not a dtype that is only stored, such as float16.
+inline void computable(const Inference& node, size_t index) {
+  with_type(node.input(index).dtype, [](auto) {});
+}
+
+// The output has the first input's dtype.
+template <InputCheck... Checks>
+DType like_first(const Inference& node) {
+  [[maybe_unused]] size_t index = 0;
+  (Checks(node, index++), ...);
   return node.input(0).dtype;
+}
+
+template <DType Output, InputCheck... Checks>
+DType gives(const Inference& node) {
+  like_first<Checks...>(node);
+  return Output;
 }
 
 inline void broadcast_shapes(Inference& node) {

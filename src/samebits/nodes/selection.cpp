@@ -17,10 +17,8 @@ Scattering reduction_of(const Node& node) {
 }
 
 DType scatter_dtype(const Inference& node) {
-  const DType dtype = computable_dtype(node);
-  node.expect(1, {DType::kInt64, DType::kInt32});
-  node.expect(2, {dtype});
-  reduction_of(node.node);
+  const DType dtype = like_first<computable, one_of<DType::kInt64, DType::kInt32>, as_first>(node);
+  reduction_of(node.node);  // throws if there is no such reduction
   return dtype;
 }
 
@@ -56,7 +54,7 @@ T reduced(Scattering reduction, T old, T update) {
   }
 }
 
-// On one thread and in order, so that repeated indices give one result.
+// Applies the updates on one thread and in order, so that repeated indices give one result.
 void scatter(const Call& call, int64_t pieces, FunctionRef<int64_t(int64_t)> place_of) {
   const Tensor& updates = call.input(2);
   Scattering reduction = reduction_of(call.node);
@@ -100,11 +98,6 @@ std::vector<int64_t> nonzero_places(const Tensor& x) {
   return places;
 }
 
-DType nonzero_dtype(const Inference& node) {
-  computable_dtype(node);
-  return DType::kInt64;
-}
-
 void nonzero_shapes(Inference& node) {
   const Tensor& known = node.input(0).constant;
   node.output().shape =
@@ -121,12 +114,6 @@ void run_nonzero(const Call& call) {
       *to++ = place / strides[axis] % shape[axis];
     }
   }
-}
-
-DType top_k_dtype(const Inference& node) {
-  computable_dtype(node);
-  node.expect(1, {DType::kInt64});
-  return node.input(0).dtype;
 }
 
 void top_k_shapes(Inference& node) {
@@ -184,8 +171,8 @@ void add_selection_operators(OperatorTable& table) {
             run_scatter_elements, {.attributes = "axis reduction"});
   table.add("ScatterND", 3, 3, scatter_dtype, scatter_shapes<gather_nd_shapes>, run_scatter_nd,
             {.attributes = "reduction"});
-  table.add("NonZero", 1, 1, nonzero_dtype, nonzero_shapes, run_nonzero);
-  table.add("TopK", 2, 2, top_k_dtype, top_k_shapes, run_top_k,
+  table.add("NonZero", 1, 1, gives<DType::kInt64, computable>, nonzero_shapes, run_nonzero);
+  table.add("TopK", 2, 2, like_first<computable, one_of<DType::kInt64>>, top_k_shapes, run_top_k,
             {.attributes = "axis largest", .max_outputs = 2, .further_dtypes = {DType::kInt64}});
 }
 

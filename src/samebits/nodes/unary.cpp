@@ -13,7 +13,7 @@ namespace samebits {
 
 namespace {
 
-// Small enough to stay in the first cache between the three steps.
+// Small enough to stay in the L1 cache between the three steps of map_around.
 constexpr int64_t kBlock = 1024;
 constexpr float kDefaultLeak = 0.01F;
 constexpr float kSeluAlpha = 1.67326319F;
@@ -21,7 +21,7 @@ constexpr float kSeluGamma = 1.05070102F;
 // From here on, tanh(softplus(x)) rounds to 1.
 constexpr float kMishIsLinearFrom = 20;
 
-// Without a branch, which the signs of activations would defeat.
+// Chooses without a branch, since the signs of activations cannot be predicted.
 float choose(bool condition, float yes, float no) {
   const std::array<float, 2> both{no, yes};
   return both[condition ? 1 : 0];
@@ -188,21 +188,10 @@ void run_not(const Call& call) { map_elements<uint8_t>(call, std::logical_not<>(
 
 void run_cast(const Call& call) { cast(call.context.pool, call.input(0), call.output()); }
 
-DType signed_dtype(const Inference& node) {
-  node.expect(0, {DType::kFloat32, DType::kFloat64, DType::kInt8, DType::kInt16, DType::kInt32,
-                  DType::kInt64});
-  return node.input(0).dtype;
-}
-
-DType test_dtype(const Inference& node) {
-  float32_only(node);
-  return DType::kBool;
-}
-
-DType not_dtype(const Inference& node) {
-  node.expect(0, {DType::kBool});
-  return DType::kBool;
-}
+constexpr auto signed_dtype = like_first<one_of<DType::kFloat32, DType::kFloat64, DType::kInt8,
+                                                DType::kInt16, DType::kInt32, DType::kInt64>>;
+constexpr auto test_dtype = gives<DType::kBool, one_of<DType::kFloat32>>;
+constexpr auto not_dtype = like_first<one_of<DType::kBool>>;
 
 DType gelu_dtype(const Inference& node) {
   choice_of<int>(node.node, "approximate", {"none", "tanh"});

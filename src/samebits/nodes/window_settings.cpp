@@ -15,7 +15,7 @@ Shape list_of(const Attributes& attributes, const char* name, int count, int64_t
     return Shape::filled(count, smallest);
   }
   const auto is_bad = [=](int64_t value) { return value < smallest || value > kLargestSetting; };
-  if (std::ssize(*list) != count || std::any_of(list->begin(), list->end(), is_bad)) {
+  if (std::ssize(*list) != count || std::ranges::any_of(*list, is_bad)) {
     throw ValueError(name, " is [", join(*list), "]; it must be ", count, " numbers from ",
                      smallest, " to ", kLargestSetting);
   }
@@ -30,7 +30,7 @@ WindowSettings::WindowSettings(const Attributes& attributes, const Shape& kernel
     : rank_(kernel.rank()),
       transposed_(transposed),
       ceil_mode_(attributes.integer("ceil_mode", 0) != 0) {
-  if (rank_ > kMaxWindowRank || std::any_of(kernel.begin(), kernel.end(), [](int64_t size) {
+  if (rank_ > kMaxWindowRank || std::ranges::any_of(kernel, [](int64_t size) {
         return size < 1 || size > kLargestSetting;
       })) {
     throw ValueError("the kernel has shape ", kernel, "; it may have up to ", kMaxWindowRank,

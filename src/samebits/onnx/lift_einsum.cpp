@@ -67,8 +67,8 @@ Term parse_term(Expr value, const std::string& text) {
 }
 
 std::vector<Term> parse_inputs(const Source& node, std::string_view text) {
-  if (std::count(text.begin(), text.end(), ',') + 1 != std::ssize(node.inputs) ||
-      std::count(node.inputs.begin(), node.inputs.end(), kNoValue) > 0) {
+  if (std::ranges::count(text, ',') + 1 != std::ssize(node.inputs) ||
+      std::ranges::count(node.inputs, kNoValue) > 0) {
     throw ValueError("there must be a term for each of the ", node.inputs.size(), " inputs");
   }
   std::vector<Term> terms;

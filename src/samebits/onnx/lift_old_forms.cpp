@@ -10,7 +10,7 @@ constexpr int64_t kOldestUsualOpset = 7;
 constexpr int64_t kOpsetWithResizeCoordinates = 11;
 constexpr int64_t kOpsetWithReduceInputs = 18;
 
-// An attribute that became an input.
+// An attribute that became the input `input` in the opset `opset`.
 struct Move {
   std::string_view op;
   int64_t opset;
@@ -34,7 +34,7 @@ constexpr std::array<Move, 13> kMoves{{{"Clip", 11, "min", 1},
 
 ValueId constant_of(GraphBuilder& graph, const SourceNode& node, const std::string& name) {
   const Attribute& value = node.attributes.at(name);
-  if (const auto* real = std::get_if<float>(&value); real != nullptr) {
+  if (const auto* real = std::get_if<float>(&value)) {
     return cast_to(graph, graph.scalar(*real), graph[node.input(0)].dtype);
   }
   if (const auto* reals = std::get_if<std::vector<float>>(&value)) {

@@ -82,7 +82,7 @@ Exprs lift_packed_attention(const Source& node) {
   const Ints* given = node.attributes.find_as<Ints>("qkv_hidden_sizes");
   const Ints sizes = given != nullptr ? *given : Ints(3, width / 3);
   const auto fits = [&](int64_t size) { return size >= 0 && size <= width; };
-  node.require(sizes.size() == 3 && std::all_of(sizes.begin(), sizes.end(), fits) &&
+  node.require(sizes.size() == 3 && std::ranges::all_of(sizes, fits) &&
                    sizes[0] + sizes[1] + sizes[2] == width,
                "the weights' columns must be those of the query, the key and the value");
   Exprs parts;

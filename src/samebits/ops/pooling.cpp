@@ -1,7 +1,7 @@
 #include "samebits/ops/pooling.h"
 
-#include <array>
 #include <cmath>
+#include <map>
 
 #include "samebits/ops/quantize.h"
 #include "samebits/ops/strided.h"
@@ -12,10 +12,7 @@ namespace {
 
 constexpr float kShortestLength = 1e-12F;
 
-struct TokenPooling {
-  std::string_view name;
-  float (*reduce)(const Kernels& kernels, const std::vector<float>& values);
-};
+using TokenPooling = float (*)(const Kernels& kernels, const std::vector<float>& values);
 
 float mean_of(const Kernels& kernels, const std::vector<float>& values) {
   return kernels.sum(values.data(), std::ssize(values)) / static_cast<float>(values.size());
@@ -29,27 +26,36 @@ float max_of(const Kernels& /*kernels*/, const std::vector<float>& values) {
   return largest;
 }
 
-constexpr std::array<TokenPooling, 4> kPoolings{{
-    {"mean", mean_of},
-    {"max", max_of},
-    {"cls", [](const Kernels&, const std::vector<float>& values) { return values.front(); }},
-    {"last", [](const Kernels&, const std::vector<float>& values) { return values.back(); }},
-}};
+float first_of(const Kernels& /*kernels*/, const std::vector<float>& values) { return values[0]; }
+float last_of(const Kernels& /*kernels*/, const std::vector<float>& values) {
+  return values.back();
+}
 
-const TokenPooling& pooling_named(std::string_view name) {
-  for (const TokenPooling& pooling : kPoolings) {
-    if (pooling.name == name) {
-      return pooling;
-    }
+TokenPooling pooling_named(std::string_view name) {
+  const std::map<std::string_view, TokenPooling> poolings{
+      {"mean", mean_of}, {"max", max_of}, {"cls", first_of}, {"last", last_of}};
+  if (!poolings.contains(name)) {
+    throw ValueError("pooling is '", name, "'; it must be mean, max, cls or last");
   }
-  throw ValueError("pooling is '", name, "'; it must be mean, max, cls or last");
+  return poolings.at(name);
+}
+
+// Calls map(from, size, to) for each row of a float32 tensor along its last axis.
+template <typename Map>
+Tensor map_rows(ThreadPool& pool, const Tensor& input, Map map) {
+  const int64_t size = input.shape()[normalize_axis(-1, input.rank())];
+  Tensor output(DType::kFloat32, input.shape());
+  for_each_index(pool, size == 0 ? 0 : input.count() / size, size, [&](int64_t row) {
+    map(input.data<float>() + row * size, size, output.data<float>() + row * size);
+  });
+  return output;
 }
 
 }  // namespace
 
 Tensor pool_tokens(const Context& context, const Tensor& hidden, const Tensor& mask,
                    std::string_view mode) {
-  const TokenPooling& pooling = pooling_named(mode);
+  const TokenPooling pooling = pooling_named(mode);
   if (hidden.rank() != 3 || mask.shape() != hidden.shape().slice(0, 2)) {
     throw ValueError("pooling needs [batch, tokens, size] and a mask of [batch, tokens]; got ",
                      hidden.shape(), " and ", mask.shape());
@@ -69,7 +75,7 @@ Tensor pool_tokens(const Context& context, const Tensor& hidden, const Tensor& m
     for (int64_t i = 0; i < size && !real.empty(); ++i) {
       std::transform(real.begin(), real.end(), values.begin(),
                      [i](const float* token) { return token[i]; });
-      output.data<float>()[sample * size + i] = pooling.reduce(context.kernels, values);
+      output.data<float>()[sample * size + i] = pooling(context.kernels, values);
     }
   });
   return output;
@@ -77,17 +83,27 @@ Tensor pool_tokens(const Context& context, const Tensor& hidden, const Tensor& m
 
 Tensor normalize_rows(const Context& context, const Tensor& x) {
   const Tensor input = as_float32(context, x, "x");
-  const int last = normalize_axis(-1, input.rank());
-  const int64_t size = input.shape()[last];
-  Tensor output(DType::kFloat32, input.shape());
-  for_each_index(context.pool, input.shape().count(0, last), size, [&](int64_t row) {
-    const float* from = input.data<float>() + row * size;
-    float* to = output.data<float>() + row * size;
+  return map_rows(context.pool, input, [&](const float* from, int64_t size, float* to) {
     context.kernels.binary(Binary::kMul, from, 1, from, 1, size, to);
     const float length = std::max(std::sqrt(context.kernels.sum(to, size)), kShortestLength);
     context.kernels.binary(Binary::kDiv, from, 1, &length, 0, size, to);
   });
-  return output;
+}
+
+Tensor class_scores(const Context& context, const Tensor& logits, std::string_view activation) {
+  if (activation != "softmax" && activation != "sigmoid" && activation != "none") {
+    throw ValueError("activation is '", activation, "'; it must be softmax, sigmoid or none");
+  }
+  const Tensor input = as_float32(context, logits, "logits");
+  return map_rows(context.pool, input, [&](const float* from, int64_t classes, float* to) {
+    if (activation == "softmax") {
+      context.kernels.softmax(from, classes, to);
+    } else if (activation == "sigmoid") {
+      context.kernels.unary(Unary::kSigmoid, from, classes, to);
+    } else {
+      std::copy_n(from, classes, to);
+    }
+  });
 }
 
 }  // namespace samebits

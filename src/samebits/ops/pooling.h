@@ -1,4 +1,4 @@
-// From a vector for each token to a vector for each text.
+// From a model's outputs to a task's results: a vector for each text, or a score for each class.
 #pragma once
 #include <string_view>
 
@@ -15,5 +15,8 @@ Tensor pool_tokens(const Context& context, const Tensor& hidden, const Tensor& m
 
 // Divides each vector along the last axis by its length, or by 1e-12 if that is more.
 Tensor normalize_rows(const Context& context, const Tensor& x);
+
+// `activation` is softmax (along the last axis), sigmoid or none. The result is float32.
+Tensor class_scores(const Context& context, const Tensor& logits, std::string_view activation);
 
 }  // namespace samebits

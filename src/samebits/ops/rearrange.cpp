@@ -141,10 +141,8 @@ QTensor transpose(const Context& context, const QTensor& q, const Shape& order) 
   for (const int64_t axis : order) {
     axes.push_back(normalize_axis(axis, rank));
   }
-  const auto is_repeated = [&](int64_t axis) {
-    return std::count(axes.begin(), axes.end(), axis) > 1;
-  };
-  if (axes.rank() != rank || std::any_of(axes.begin(), axes.end(), is_repeated)) {
+  const auto is_repeated = [&](int64_t axis) { return std::ranges::count(axes, axis) > 1; };
+  if (axes.rank() != rank || std::ranges::any_of(axes, is_repeated)) {
     throw ValueError("the order ", order, " must name each of the ", rank, " axes once");
   }
   Granularity granularity = q.grouping().granularity();

@@ -88,7 +88,8 @@ EagerOperand run_eagerly(const Context& context, const std::string& op,
                          const std::vector<EagerOperand>& operands, const Attributes& attributes,
                          const std::optional<Quantization>& output) {
   const StandardFloatMode mode;
-  const bool is_convolution = find_operator(op) != nullptr && find_operator(op)->is_convolution;
+  const Operator properties = find_operator(op) != nullptr ? *find_operator(op) : Operator{};
+  const bool is_convolution = properties.is_convolution;
   EagerGraph graph(context);
   GraphBuilder& builder = graph.builder();
   SourceNode node{{op, "", {}, {}, attributes}, onnx::kNewestOpset, 1};
@@ -98,8 +99,7 @@ EagerOperand run_eagerly(const Context& context, const std::string& op,
       node.inputs.push_back(
           is_convolution && index == 1
               ? graph.weight(*quantized, op == "Conv" ? 0 : 1)
-              : graph.codes(*quantized,
-                            op == "Add" || op == "Mul" || op == "Concat" ? "an operand" : "x"));
+              : graph.codes(*quantized, properties.combines_codes ? "an operand" : "x"));
     } else if (const auto& tensor = std::get<Tensor>(operand)) {
       const Tensor plain = is_floating(tensor.dtype()) ? as_float32(context, tensor, "x") : tensor;
       node.inputs.push_back(index == 0 ? graph.input(plain) : builder.constant(plain));
@@ -109,11 +109,8 @@ EagerOperand run_eagerly(const Context& context, const std::string& op,
   }
   const bool has_float_input = std::holds_alternative<Tensor>(operands.at(0));
   if (is_convolution && has_float_input && std::holds_alternative<QTensor>(operands.at(1))) {
-    const Node quantize{"QuantizeSamples",
-                        "",
-                        {node.inputs[0]},
-                        {},
-                        {{"scaling", static_cast<int64_t>(RowScaling::kSymmetric)}}};
+    const Attributes scaling{{"scaling", static_cast<int64_t>(RowScaling::kSymmetric)}};
+    const Node quantize{"QuantizeSamples", "", {node.inputs[0]}, {}, scaling};
     node.inputs[0] =
         builder.emit("DequantizeLinear", builder.emit(quantize, 3), {{"axis", int64_t{0}}});
   }

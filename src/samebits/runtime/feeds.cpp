@@ -66,8 +66,7 @@ std::string port_names(const std::vector<Port>& ports) {
 
 std::vector<Tensor> check_feeds(const Graph& graph, const Feeds& feeds) {
   for (const Feeds::value_type& feed : feeds) {
-    if (std::none_of(graph.inputs.begin(), graph.inputs.end(),
-                     [&](const Port& port) { return port.name == feed.first; })) {
+    if (std::ranges::count(graph.inputs, feed.first, &Port::name) == 0) {
       throw ValueError("the model has no input '", feed.first, "'; its inputs are ",
                        port_names(graph.inputs));
     }

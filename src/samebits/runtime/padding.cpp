@@ -19,7 +19,7 @@ bool is_zero_index(const Tensor& index) {
   return index && index.count() == 1 && index.integer_at(0) == 0;
 }
 
-// Each sample's tokens up to its last real one. A sample with none keeps them all.
+// Each sample's length up to its last real token. A sample with no real token keeps its padding.
 std::vector<int64_t> real_lengths(const Tensor& mask) {
   const int64_t width = mask.shape()[1];
   std::vector<int64_t> lengths;
@@ -92,7 +92,7 @@ std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
   if (op.per_token == PerToken::kAttention) {
     tokens = {node.inputs[0], node.inputs[1], node.inputs[2]};
     const auto is_of_batch = [&](ValueId value) { return shapes_.at(value).slice(0, 2) == batch_; };
-    return std::all_of(tokens.begin(), tokens.end(), is_of_batch) && is_of_batch(node.outputs[0])
+    return std::ranges::all_of(tokens, is_of_batch) && is_of_batch(node.outputs[0])
                ? tokens
                : std::vector<ValueId>();
   }
@@ -114,8 +114,8 @@ std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
     tokens = elementwise_token_inputs(node);
   }
   const auto has_tokens = [&](ValueId value) { return token_axes(value) > 0; };
-  const bool fits = !tokens.empty() && std::all_of(tokens.begin(), tokens.end(), has_tokens) &&
-                    std::all_of(node.outputs.begin(), node.outputs.end(), has_tokens);
+  const bool fits = !tokens.empty() && std::ranges::all_of(tokens, has_tokens) &&
+                    std::ranges::all_of(node.outputs, has_tokens);
   return fits ? tokens : std::vector<ValueId>();
 }
 
@@ -161,8 +161,8 @@ PaddingPlan::State PaddingPlan::state_after(const Node& node,
       continue;
     }
     takes_packed = true;
-    const bool as_tokens = std::count(tokens.begin(), tokens.end(), input) > 0 &&
-                           (kind != PerToken::kAttention || index < 3);
+    const bool as_tokens =
+        std::ranges::count(tokens, input) > 0 && (kind != PerToken::kAttention || index < 3);
     if (states_[input] == State::kSeesPadding || !(as_tokens || ignores_padding(node))) {
       return State::kSeesPadding;
     }
@@ -179,13 +179,14 @@ PaddingPlan::State PaddingPlan::state_after(const Node& node,
 }
 
 bool PaddingPlan::allows(std::span<const ValueId> outputs, bool may_zero) const {
-  return std::none_of(outputs.begin(), outputs.end(), [&](ValueId output) {
+  return std::ranges::none_of(outputs, [&](ValueId output) {
     return states_[output] == State::kSeesPadding ||
            (is_packed(output) && !(may_zero && has_token_axis(output)));
   });
 }
 
-// A size alone could be a coincidence, as with 384 tokens and vectors of 384.
+// Whether axis 1 runs over the tokens. Equal sizes do not prove that: a batch may have 384 tokens
+// and vectors of 384.
 bool PaddingPlan::has_token_axis(ValueId output) const {
   const std::optional<Dims>& dims = graph_.values[output].shape;
   const Dims& mask = *graph_.values[mask_].shape;
@@ -304,7 +305,7 @@ PackedRun::Outcome PackedRun::run(const Context& context, size_t index, const St
   std::vector<const Tensor*> inputs;
   for (const ValueId input : node.inputs) {
     const bool is_mask = is_attention && inputs.size() == 3;
-    const bool as_tokens = !is_mask && std::count(tokens.begin(), tokens.end(), input) > 0;
+    const bool as_tokens = !is_mask && std::ranges::count(tokens, input) > 0;
     inputs.push_back(input == kNoValue ? nullptr : as_tokens ? &packed(input) : &values_[input]);
   }
   std::vector<Tensor*> outputs;

@@ -11,16 +11,16 @@
 
 namespace samebits {
 
-// The position among the graph's inputs of the mask that says what is padding.
+// Which of the graph's inputs is the attention mask, which is 0 at padded positions.
 std::optional<size_t> find_padding_mask(const Graph& graph);
 
-// What can be packed in one plan.
+// Which values of one plan can be kept packed, that is, without their padded rows.
 class PaddingPlan {
  public:
   PaddingPlan(const Graph& graph, const Plan& plan, std::span<const Shape> inputs, size_t mask);
 
-  // Whether these outputs come out the same from a packed run, apart from their own padded
-  // positions if those may be zeroed.
+  // Whether a packed run gives the same bytes for these outputs. With `may_zero`, their padded
+  // positions may come out as zeros instead.
   bool allows(std::span<const ValueId> outputs, bool may_zero) const;
   // Sets an output's masked positions to zero, if it has a token axis.
   void zero_padding(ValueId output, std::span<const Tensor> values, Tensor& result) const;
@@ -52,7 +52,7 @@ class PaddingPlan {
   Shape batch_;  // [samples, tokens]
   std::unordered_map<ValueId, Shape> shapes_;
   std::vector<State> states_;
-  // For each step, what it takes packed. Empty if it runs as usual.
+  // For each step, the inputs that it takes packed; none if the step runs as usual.
   std::vector<std::vector<ValueId>> packed_inputs_;
 };
 

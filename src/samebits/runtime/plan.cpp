@@ -41,7 +41,7 @@ class Planner {
     return found != infos_.end() ? &found->second : &graph_.values[id];
   }
 
-  // The outputs, if they need none of the inputs' values; else nothing.
+  // The node's outputs, if they follow from constants and the model's input shapes; else nothing.
   std::vector<Tensor> precompute(const Node& node, std::span<const ValueInfo* const> inputs,
                                  const std::vector<ValueInfo>& outputs) const {
     if (const Tensor known = outputs.size() == 1 ? tensor_from_elements(outputs[0]) : Tensor()) {
@@ -55,8 +55,7 @@ class Planner {
       return shape && bytes_of(output.dtype, *shape) <= kLargestKnownBytes;
     };
     if (operator_of(node).prepare == nullptr && node.bodies.empty() &&
-        std::all_of(inputs.begin(), inputs.end(), is_known) &&
-        std::all_of(outputs.begin(), outputs.end(), is_small)) {
+        std::ranges::all_of(inputs, is_known) && std::ranges::all_of(outputs, is_small)) {
       return evaluate(context_, node, inputs);
     }
     return {};
@@ -80,10 +79,9 @@ class Planner {
     if (!known.empty()) {
       return;
     }
-    is_static =
-        is_static && std::all_of(outputs.begin(), outputs.end(), [](const ValueInfo& output) {
-          return concrete_shape(output).has_value();
-        });
+    is_static = is_static && std::ranges::all_of(outputs, [](const ValueInfo& output) {
+                  return concrete_shape(output).has_value();
+                });
     Step& step = plan_.steps.emplace_back(Step{index, &operator_of(node), {}});
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (is_static) {
