@@ -1,9 +1,8 @@
 // Operators that make a tensor from sizes or bounds.
-#include "samebits/nodes/generators.h"
-
 #include <cmath>
 
 #include "samebits/base/checked.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/nodes/rules.h"
 #include "samebits/ops/cast.h"
 

@@ -1,10 +1,9 @@
 // Operators that copy elements to other places by a fixed pattern.
-#include "samebits/nodes/layout.h"
-
 #include <cstring>
 #include <numeric>
 
 #include "samebits/base/checked.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/nodes/rules.h"
 
 namespace samebits {

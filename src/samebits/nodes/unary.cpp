@@ -1,10 +1,10 @@
 // Element-wise operators of one input. Those that have no kernel of their own are mostly a
 // kernel's function with a little arithmetic before and after it.
-#include "samebits/nodes/unary.h"
 
 #include <cmath>
 
 #include "samebits/base/scalar_math.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/nodes/onnx_dtype.h"
 #include "samebits/nodes/rules.h"
 #include "samebits/ops/cast.h"

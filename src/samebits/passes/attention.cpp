@@ -4,7 +4,7 @@
 // against the ones that split and join the heads, however the exporter wrote them.
 #include <cmath>
 
-#include "samebits/nodes/layout.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/passes/rules.h"
 
 namespace samebits {

@@ -2,7 +2,7 @@
 // element-wise steps that follow it into its epilogue.
 #include "samebits/nodes/convolution.h"
 
-#include "samebits/nodes/unary.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/passes/rules.h"
 
 namespace samebits {

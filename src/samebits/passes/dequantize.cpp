@@ -1,7 +1,7 @@
 // Brings quantize and dequantize nodes to where the integer rules look for them: activations
 // become uint8, and what merely moves elements moves the codes.
 #include "samebits/nodes/codes.h"
-#include "samebits/nodes/layout.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/passes/operands.h"
 
 namespace samebits {

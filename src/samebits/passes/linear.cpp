@@ -2,7 +2,7 @@
 // epilogue rounds as the separate nodes would, so joining them changes no bit.
 #include "samebits/nodes/linear.h"
 
-#include "samebits/nodes/unary.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/passes/rules.h"
 
 namespace samebits {

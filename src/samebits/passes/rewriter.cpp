@@ -1,7 +1,7 @@
 #include "samebits/passes/rewriter.h"
 
 #include "samebits/base/float_mode.h"
-#include "samebits/nodes/layout.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/nodes/weights.h"
 
 namespace samebits {

@@ -1,5 +1,5 @@
 // Untangles shape arithmetic from the tensors that it happens to read, so that those can be fused.
-#include "samebits/nodes/generators.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/passes/rules.h"
 
 namespace samebits {

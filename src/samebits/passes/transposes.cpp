@@ -1,5 +1,5 @@
 // Reduces chains of transposes and reshapes to one transpose, or to none.
-#include "samebits/nodes/layout.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/ops/strided.h"
 #include "samebits/passes/rules.h"
 

@@ -6,8 +6,8 @@
 
 #include "samebits/calib/greedy_search.h"
 #include "samebits/nodes/control_flow.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/nodes/operator.h"
-#include "samebits/nodes/unary.h"
 
 namespace samebits {
 

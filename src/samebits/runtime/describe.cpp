@@ -2,9 +2,9 @@
 
 #include "samebits/formats/format.h"
 #include "samebits/nodes/convolution.h"
+#include "samebits/nodes/kinds.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/operator.h"
-#include "samebits/nodes/unary.h"
 
 namespace samebits {
 
