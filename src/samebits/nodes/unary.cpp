@@ -170,8 +170,8 @@ void run_float(const Call& call) {
 float reciprocal(float x) { return 1 / x; }
 float softsign(float x) { return x / (1 + std::abs(x)); }
 float round_even(float x) { return std::nearbyint(x); }
-float round_down(float x) { return std::floor(x); }
-float round_up(float x) { return std::ceil(x); }
+float floor_of(float x) { return std::floor(x); }
+float ceiling_of(float x) { return std::ceil(x); }
 
 void run_is_nan(const Call& call) {
   map_elements<float, uint8_t>(call, [](float x) { return std::isnan(x); });
@@ -249,8 +249,8 @@ void add_unary_operators(OperatorTable& table) {
   add_float("Cos", run_float<portable_cos>);
   add_float("Reciprocal", run_float<reciprocal>);
   add_float("Round", run_float<round_even>);
-  add_float("Floor", run_float<round_down>);
-  add_float("Ceil", run_float<round_up>);
+  add_float("Floor", run_float<floor_of>);
+  add_float("Ceil", run_float<ceiling_of>);
   add_float("Softsign", run_float<softsign>);
   add_float("Softplus", run_softplus);
   add_float("Mish", run_mish);
