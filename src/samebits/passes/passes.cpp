@@ -80,6 +80,12 @@ std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
   for (NearMiss& miss : rewrite<Stage::kFuse>(context, graph)) {
     near_misses.push_back(std::move(miss));
   }
+  // Filters in packed codes have only now become weights, which a fused convolution can take.
+  if (has_node(graph,
+               [](const Node& node) { return node.op == "Conv" || node.op == "ConvTranspose"; })) {
+    rewrite<Stage::kChannelsLast>(context, graph);
+    rewrite<Stage::kFuse>(context, graph);
+  }
   widen_unpacked_weights(context, graph);
   merge_sibling_linears(graph);
   return near_misses;
