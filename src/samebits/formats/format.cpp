@@ -16,6 +16,7 @@ constexpr std::array kFormats{
     signed_format("int3", 3),
     in_groups(signed_format("int4", 4)),
     signed_format("int5", 5),
+    in_groups(signed_format("int6", 6)),
     signed_format("int7", 7),
     signed_format("int8", 8),
     signed_format("int16", 16),
