@@ -1,7 +1,4 @@
 // The training operators' passes, and the export of trained layers.
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
-
 #include "bindings.h"
 #include "samebits/onnx/trained_layer.h"
 #include "samebits/train/convolution.h"
@@ -67,6 +64,16 @@ Forward results_of(const ForwardPass& pass) {
   return {pass.output, saved_of(pass.lhs), saved_of(pass.rhs)};
 }
 
+Forward forward_dot(const Context& context, const Tensor& lhs, const Tensor& rhs,
+                    const Sizes& group_sizes, const Rule& rule, const MaybeTensor& range) {
+  return results_of(dot_forward(context, lhs, rhs, group_sizes, rule, range.value_or(Tensor())));
+}
+
+Forward forward_conv(const Context& context, const Tensor& lhs, const Tensor& rhs,
+                     const ConvGeometry& geometry, const Rule& rule, const MaybeTensor& range) {
+  return results_of(conv_forward(context, lhs, rhs, geometry, rule, range.value_or(Tensor())));
+}
+
 void bind_arguments(nb::module_& module) {
   nb::class_<OperandRule>(module, "OperandRule")
       .def_ro("format", &OperandRule::format)
@@ -106,34 +113,16 @@ void make_layer(TrainedLayer* self, const std::string& name, const Rule& rule, c
 
 void bind_training(nb::module_& module) {
   bind_arguments(module);
-  module.def(
-      "dot_forward",
-      [](const Tensor& lhs, const Tensor& rhs, const Sizes& group_sizes, const Rule& rule,
-         const MaybeTensor& act_range) {
-        return results_of(compute([&](const Context& context) {
-          return dot_forward(context, lhs, rhs, group_sizes, rule, act_range.value_or(Tensor()));
-        }));
-      },
-      "lhs"_a, "rhs"_a, "group_sizes"_a, "rule"_a, "act_range"_a.none());
-  module.def("dot_backward", [](const BackwardPass& pass, const Sizes& group_sizes) {
-    return compute(
-        [&](const Context& context) { return dot_backward(context, pass, group_sizes); });
-  });
-  module.def(
-      "conv_forward",
-      [](const Tensor& lhs, const Tensor& rhs, const ConvGeometry& geometry, const Rule& rule,
-         const MaybeTensor& act_range) {
-        return results_of(compute([&](const Context& context) {
-          return conv_forward(context, lhs, rhs, geometry, rule, act_range.value_or(Tensor()));
-        }));
-      },
-      "lhs"_a, "rhs"_a, "geometry"_a, "rule"_a, "act_range"_a.none());
-  module.def("conv_backward", [](const BackwardPass& pass, const ConvGeometry& geometry) {
-    return compute([&](const Context& context) { return conv_backward(context, pass, geometry); });
-  });
-  module.def("batch_range", [](const Tensor& x, const Rule& rule) {
-    return compute([&](const Context& context) { return batch_range(context, x, rule); });
-  });
+  module.def("dot_forward", with_context(forward_dot), "lhs"_a, "rhs"_a, "group_sizes"_a, "rule"_a,
+             "act_range"_a.none());
+  module.def("dot_backward", with_context([](const Context& context, const BackwardPass& pass,
+                                             const Sizes& group_sizes) {
+               return dot_backward(context, pass, group_sizes);
+             }));
+  module.def("conv_forward", with_context(forward_conv), "lhs"_a, "rhs"_a, "geometry"_a, "rule"_a,
+             "act_range"_a.none());
+  module.def("conv_backward", with_context(conv_backward));
+  module.def("batch_range", with_context(batch_range));
   module.def("moved_range", moved_range);
   nb::class_<TrainedLayer>(module, "TrainedLayer")
       .def("__init__", make_layer, "name"_a, "rule"_a, "weight"_a, "bias"_a.none(),

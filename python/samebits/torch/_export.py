@@ -34,7 +34,7 @@ def _trained(name: str, layer: Any) -> _core.TrainedLayer:
         return None if x is None else x.float().contiguous().numpy(force=True)
 
     has_range = layer.rule.act_static_scale and layer.act_batches > 0
-    attributes = None
+    attributes: dict[str, Any] | None = None
     if isinstance(layer, QtConv):
         attributes = {
             "strides": layer.stride,
