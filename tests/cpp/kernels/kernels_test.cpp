@@ -61,7 +61,7 @@ class Trial {
     return array;
   }
   float* floats(int64_t count) {
-    float* array = scratch<float>(count);
+    auto* array = scratch<float>(count);
     std::copy_n(seeded_uniform({count}, ++draws_, 5).data<float>(), count, array);
     return array;
   }
@@ -199,6 +199,7 @@ void multiply_floats(decltype(Kernels::float_product) product, Trial& t, const P
 }
 
 // Defines the check of a kernel, which gets that kernel by its name.
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define CHECK_KERNEL(kernel) void check_##kernel(decltype(Kernels::kernel) kernel, Trial& t)
 
 // A backend's layout is its own, so a size can only be bounded. That it is enough shows in every

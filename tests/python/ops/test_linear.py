@@ -1,10 +1,12 @@
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnx.numpy_helper import to_array
 
 import samebits as sb
 from exact import tiled_product
-from support import assert_same_bytes, normal
+from support import assert_same_bytes, build, normal
 
 
 def by_definition(x, weight, bias):
@@ -98,3 +100,17 @@ def test_bad_arguments_are_named(arguments, kind, message):
     with pytest.raises(kind, match=message) as caught:
         sb.linear(*arguments)
     assert isinstance(caught.value, sb.Error)
+
+
+def test_a_grouped_weight_gives_the_bytes_of_a_session(save, tmp_path):
+    weight, x = normal(40, 128), normal(5, 128)
+    model = build("(float[n, 128] x) => (float[n, 40] y) { y = MatMul(x, w) }", w=weight.T.copy())
+    for dtype in ("int4", "int8"):
+        rule = sb.Rule(".*", (), dtype, "int8", 64, False, "absmax", "absmax")
+        sb.quantize_model(save(model), tmp_path / "q.onnx", rules=[rule])
+        stored = {t.name: to_array(t) for t in onnx.load(tmp_path / "q.onnx").graph.initializer}
+        (codes,) = (array for array in stored.values() if array.shape == weight.shape)
+        scale = stored["w.scale"].astype(np.float32)
+        grouped = sb.as_quantized_tensor(codes.astype(np.int8), scale, 0, 0, dtype, 64)
+        (expected,) = sb.Session(tmp_path / "q.onnx").run(None, {"x": x})
+        assert_same_bytes(sb.linear(x, grouped), expected)

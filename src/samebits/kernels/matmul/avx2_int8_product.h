@@ -224,7 +224,7 @@ inline uint16_t largest_word(__m256i a, __m256i b) {
 
 // Flips the panel's weights to unsigned, and notes the largest of its chains' halved norms.
 [[gnu::flatten]] inline void note_int8_panel(const PackedMatrix& matrix, int64_t panel) {
-  int8_t* quads = panel_of<int8_t>(matrix, panel);
+  auto* quads = panel_of<int8_t>(matrix, panel);
   ChunkNorms* notes = norms_of(matrix, panel);
   __m256i before[2] = {};
   for (int64_t step = 0, steps = quads_of(matrix) / kQuadsPerStep; step < steps; ++step) {

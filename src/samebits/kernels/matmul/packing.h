@@ -105,7 +105,7 @@ inline void pack_int8(const PackedMatrix& matrix, int64_t first_panel, WeightVie
   const int64_t together = source.column_stride == 1 ? 4 : 1;
   const int64_t count = vectors_for(source.columns);
   const int64_t stride = panel_bytes(matrix);
-  int8_t* panels = panel_of<int8_t>(matrix, first_panel);
+  auto* panels = panel_of<int8_t>(matrix, first_panel);
   for (int64_t first = 0; first < count; first += together) {
     const int64_t end = smaller(count, first + together);
     for (int64_t k = 0; k < source.depth; k += kInt8Step) {
@@ -189,7 +189,7 @@ inline void pack(const PackedMatrix& matrix, int64_t column, WeightView<void> so
   const auto skipped_bits = static_cast<int32_t>(k % kQuad * 8);
   for (int64_t panel = 0; panel < vectors_for(to.columns); ++panel) {
     QuadReader quads(from, column / kLanes + panel);
-    int32_t* own = panel_of<int32_t>(to, panel);
+    auto* own = panel_of<int32_t>(to, panel);
     for (int64_t quad = k / kQuad, end = quad + quads_of(to); quad < end; ++quad, own += kLanes) {
       I32 codes = quads(quad);
       if (skipped_bits != 0) {
