@@ -63,6 +63,12 @@ Tensor transposed_matrix(const Context& context, const Tensor& matrix) {
   return result;
 }
 
+Tensor as_two_rows(const Tensor& row) {
+  Tensor rows(row.dtype(), {2, row.count()});
+  std::copy_n(row.data(), row.bytes(), std::copy_n(row.data(), row.bytes(), rows.data()));
+  return rows;
+}
+
 }  // namespace
 
 TrainedLayer::TrainedLayer(const Context& context, const std::string& name, Rule rule,
@@ -131,10 +137,15 @@ void TrainedLayer::quantize_weight(const Context& context, const OperandRule& ru
     codes = transposed_matrix(context, codes);
     granularity.axis = 1;
   }
-  weight_ = std::make_shared<QTensor>(
-      QTensor::of_codes(Quantization::as_stored(format, {codes.shape(), granularity}, scale,
-                                                in_own_range(trained.zero_point(), format)),
-                        codes));
+  Tensor zero_point = in_own_range(trained.zero_point(), format);
+  // Session takes a weight with just one scale as not being in tiles, and would multiply by it in
+  // float. So a layer of one output and one tile gets that output twice, and drops the second.
+  has_spare_output_ = is_transposed_ && input_.format != nullptr && scale.count() == 1;
+  for (Tensor* part : {&codes, &scale, &zero_point}) {
+    *part = has_spare_output_ ? as_two_rows(*part) : *part;
+  }
+  weight_ = std::make_shared<QTensor>(QTensor::of_codes(
+      Quantization::as_stored(format, {codes.shape(), granularity}, scale, zero_point), codes));
 }
 
 // QuantizeLinear would divide by the scale, so it is given x * (1 / scale) and a scale of 1.
@@ -176,8 +187,11 @@ ValueId TrainedLayer::emit(GraphBuilder& graph, ValueId x) const {
   if (bias_ && conv_) {
     node.inputs.push_back(bias);
   }
-  const ValueId y = graph.emit(std::move(node), 1).front();
+  ValueId y = graph.emit(std::move(node), 1).front();
   graph.set_node_name(name_ + "/bias");
+  if (has_spare_output_) {
+    y = graph.emit("Gather", {y, graph.integers({0})}, {{"axis", int64_t{-1}}});
+  }
   return bias_ && !conv_ ? graph.emit("Add", {y, bias}) : y;
 }
 

@@ -32,6 +32,7 @@ class TrainedLayer {
   // [out, in] in tiles, and is transposed.
   std::shared_ptr<const QTensor> weight_;
   bool is_transposed_ = false;
+  bool has_spare_output_ = false;
 };
 
 // `traced` is a framework's ONNX file, in which each node samebits_export.Layer stands for the

@@ -122,12 +122,12 @@ class SideBySide(nn.ModuleList):
         return [layer(x) for layer in self]
 
 
-def side_by_side(rules, outputs=19):
+def side_by_side(rules, outputs):
     torch.manual_seed(0)
     layers = SideBySide(nn.Linear(DEPTH, outputs, bias=i % 2 == 0) for i in range(len(rules)))
     for layer in layers:
-        layer.weight.data[3] = 0
-        layer.weight.data[5, :32] = 0
+        layer.weight.data[3:4] = 0
+        layer.weight.data[5:6, :32] = 0
     named = [replace(rule, module_path=str(i)) for i, rule in enumerate(rules)]
     model = sbt.quantize_module(layers, named, quiet=True)
     model(torch.randn(4, 5, DEPTH) + 0.5)
@@ -137,7 +137,7 @@ def side_by_side(rules, outputs=19):
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     rules = seeded_rules(120)
-    model, path = side_by_side(rules), tmp_path_factory.mktemp("sweep") / "model.onnx"
+    model, path = side_by_side(rules, 19), tmp_path_factory.mktemp("sweep") / "model.onnx"
     sbt.export(model, torch.randn(2, 5, DEPTH), path)
     return rules, model, path
 
@@ -156,6 +156,13 @@ def test_every_integer_rule_of_a_linear_layer_gives_the_bytes_of_eval_mode(sweep
     x = sweep_input(batch) * size
     pairs = zip(rules, sb.Session(path).run(None, {"x": x}), model(x), strict=True)
     assert [rule for rule, a, b in pairs if a.tobytes() != b.detach().numpy().tobytes()] == []
+
+
+def test_a_layer_of_one_output_gives_the_bytes_of_eval_mode(tmp_path):
+    rules = [replace(DYNAMIC, weight_qtype="int4"), *seeded_rules(20)]
+    model, x = side_by_side(rules, 1), sweep_input(2)
+    sbt.export(model, x, path := tmp_path / "model.onnx")
+    assert_same_bytes(sb.Session(path).run(None, {"x": x}), [y.detach().numpy() for y in model(x)])
 
 
 def test_a_row_that_is_not_finite_spoils_no_other(sweep):
