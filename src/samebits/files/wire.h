@@ -35,6 +35,29 @@ void for_each_field(std::string_view message, Visit visit) {
   }
 }
 
+// Calls visit(field) for each field of `message` that has this number.
+template <typename Visit>
+void for_fields(std::string_view message, uint64_t number, Visit visit) {
+  for_each_field(message, [&](const WireField& field) {
+    if (field.number == number) {
+      visit(field);
+    }
+  });
+}
+
+// The value of the last field that has this number; empty or 0 if there is none.
+inline std::string text_of(std::string_view message, uint64_t number) {
+  std::string text;
+  for_fields(message, number, [&](const WireField& field) { text = field.text(); });
+  return text;
+}
+
+inline int64_t integer_of(std::string_view message, uint64_t number) {
+  int64_t value = 0;
+  for_fields(message, number, [&](const WireField& field) { value = field.integer(); });
+  return value;
+}
+
 // A message under construction. Weights are referred to, not copied, so they must outlive it.
 class WireWriter {
  public:

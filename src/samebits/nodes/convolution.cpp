@@ -207,8 +207,7 @@ void run_unfused(const Call& call) {
   const bool is_integer = call.node.op == "ConvInteger";
   const int rank = call.input(0).rank();
   const Shape order = channels_last_order(rank);
-  Tensor images(call.input(0).dtype(), permuted(call.input(0).shape(), order));
-  transpose(call.context.pool, call.input(0), order, images);
+  Tensor images = transpose(call.context.pool, call.input(0), order);
   std::array<const Tensor*, Input::kCount> inputs{&images, &call.input(1)};
   Tensor zero_point;
   if (is_integer) {

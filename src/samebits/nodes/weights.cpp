@@ -15,13 +15,8 @@ Tensor elements_of(const Context& context, const ValueInfo& value) {
   if (value.constant) {
     return value.constant;
   }
-  Tensor stored = dequantize(context, *value.weight);
-  if (!value.is_transposed) {
-    return stored;
-  }
-  Tensor transposed(DType::kFloat32, permuted(stored.shape(), {1, 0}));
-  transpose(context.pool, stored, {1, 0}, transposed);
-  return transposed;
+  const Tensor stored = dequantize(context, *value.weight);
+  return value.is_transposed ? transpose(context.pool, stored, {1, 0}) : stored;
 }
 
 bool has_scales_by(const ValueInfo& weight, int axis) {

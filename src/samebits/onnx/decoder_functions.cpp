@@ -1,4 +1,5 @@
-#include "samebits/onnx/decoder_functions.h"
+// The fused operators of a language model, as model-local functions. functions.h has the rules.
+#include "samebits/onnx/functions.h"
 
 namespace samebits::onnx {
 

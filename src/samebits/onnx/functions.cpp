@@ -2,7 +2,6 @@
 
 #include "samebits/kernels/kernels.h"
 #include "samebits/nodes/onnx_dtype.h"
-#include "samebits/onnx/decoder_functions.h"
 
 namespace samebits::onnx {
 namespace {

@@ -26,6 +26,15 @@ const OperatorFunction* operator_function_for(const samebits::Node& node);
 // The row for RoundCalibratedTiles with this calibration method.
 OperatorFunction calibrated_tiles_function(const char* name, const std::string& method);
 
+// The fused operators of a language model, which decoder_functions.cpp writes.
+// (x [..., size], gain [size]), with the attribute epsilon
+Function make_rms_norm();
+// (x [batch, tokens, heads, size], cosines and sines that broadcast to x)
+Function make_rotary();
+// (query, key and value [batch, tokens, heads, size], a mask that is added to the scores), with the
+// attributes scale and group. Each head of the key and value serves `group` heads of the query.
+Function make_attention();
+
 // For writing bodies.
 Function make_function(const char* name, std::vector<std::string> inputs,
                        std::vector<std::string> outputs, std::vector<Node> nodes = {});

@@ -1,5 +1,4 @@
 // From a file's bytes to onnx::Model.
-#include <cstring>
 
 #include "samebits/base/limits.h"
 #include "samebits/files/wire.h"
@@ -9,28 +8,6 @@
 
 namespace samebits::onnx {
 namespace {
-
-// Calls visit(field) for each field of `message` that has this number.
-template <typename Visit>
-void for_fields(std::string_view message, uint64_t number, Visit visit) {
-  for_each_field(message, [&](const WireField& field) {
-    if (field.number == number) {
-      visit(field);
-    }
-  });
-}
-
-std::string text_of(std::string_view message, uint64_t number) {
-  std::string text;
-  for_fields(message, number, [&](const WireField& field) { text = field.text(); });
-  return text;
-}
-
-int64_t integer_of(std::string_view message, uint64_t number) {
-  int64_t value = 0;
-  for_fields(message, number, [&](const WireField& field) { value = field.integer(); });
-  return value;
-}
 
 std::string domain_of(std::string_view message, uint64_t number) {
   const std::string domain = text_of(message, number);

@@ -1,11 +1,12 @@
 #include "samebits/onnx/stored_weights.h"
 
+#include <bit>
+#include <cmath>
 #include <utility>
 
 #include "samebits/nodes/linear.h"
-#include "samebits/nodes/onnx_dtype.h"
 #include "samebits/nodes/tiled.h"
-#include "samebits/onnx/compact_scales.h"
+#include "samebits/onnx/lift_formula.h"
 #include "samebits/ops/cast.h"
 
 namespace samebits {
@@ -19,6 +20,75 @@ bool is_plain_int8(const ValueInfo& value, int output_axis) {
          &weight->format() == &format_of(DType::kInt8) &&
          weight->granularity() == Granularity{output_axis, {}} &&
          weight->scale().dtype() == DType::kFloat32 && !weight->has_nonzero_zero_point();
+}
+
+// Float32 scales in about three bytes each, with no loss.
+//
+// Beside narrow codes in small tiles, the scales are a large part of a file. The scales of one row
+// are of similar sizes, so the upper 16 bits of most lie within 128 of the row's median, and take
+// one byte. docs/formats.md describes the form.
+//
+// Emits the constants, and the standard nodes that make `scale`, a matrix, of them. Returns nothing
+// unless every scale is a positive, normal float32 and the file becomes smaller.
+std::optional<ValueId> emit_compact_scales(GraphBuilder& graph, const Tensor& scale,
+                                           const std::string& name) {
+  constexpr int64_t kDecoderBytes = 4096;  // about what the nodes take
+  const auto is_usual = [](float value) { return std::isnormal(value) && value > 0; };
+  if (scale.dtype() != DType::kFloat32 || scale.count() < kDecoderBytes ||
+      !std::all_of(scale.data<float>(), scale.data<float>() + scale.count(), is_usual)) {
+    return std::nullopt;
+  }
+  // A scale's upper 16 bits are base + offset + 256 * carry. Few carries are not 0, so they are
+  // listed, each with its distance from the last.
+  const int64_t tiles = scale.shape()[1];
+  Tensor lower(DType::kUInt16, scale.shape());
+  Tensor offsets(DType::kUInt8, scale.shape());
+  Tensor bases(DType::kInt16, {scale.shape()[0], 1});
+  std::vector<uint8_t> distances{0};
+  std::vector<int8_t> carries{0};
+  for (int64_t at = 0, listed = 0; at < scale.count(); ++at) {
+    const float* own = scale.data<float>() + at;
+    int16_t& base = bases.data<int16_t>()[at / tiles];
+    if (at % tiles == 0) {
+      std::vector<float> row(own, own + tiles);
+      std::nth_element(row.begin(), row.begin() + tiles / 2, row.end());
+      base = static_cast<int16_t>((std::bit_cast<int32_t>(row[tiles / 2]) >> 16) - 128);
+    }
+    const int32_t above_base = (std::bit_cast<int32_t>(*own) >> 16) - base;
+    lower.data<uint16_t>()[at] = static_cast<uint16_t>(std::bit_cast<int32_t>(*own));
+    offsets.data<uint8_t>()[at] = static_cast<uint8_t>(above_base);
+    if (above_base >> 8 != 0 || at - listed == UINT8_MAX) {
+      distances.push_back(static_cast<uint8_t>(at - std::exchange(listed, at)));
+      carries.push_back(static_cast<int8_t>(above_base >> 8));
+    }
+  }
+  const Shape list{std::ssize(carries)};
+  if (bases.bytes() + 2 * list[0] + kDecoderBytes >= scale.count()) {
+    return std::nullopt;
+  }
+
+  using lifts::Expr;
+  const auto stored = [&](const char* role, const Tensor& part) {
+    return cast_to(Expr{&graph, graph.constant(part, name + role)}, DType::kInt32);
+  };
+  const auto int32 = [](int32_t value) { return Tensor::filled(DType::kInt32, {}, value); };
+  const Expr gaps = stored(".distances", Tensor::copy_of(DType::kUInt8, list, distances.data()));
+  const Expr steps = stored(".carries", Tensor::copy_of(DType::kInt8, list, carries.data()));
+  const Expr flat = stored(".offsets", offsets.reshaped({scale.count()}));
+  const Expr carried =
+      lifts::emit("ScatterElements", {flat, lifts::emit("CumSum", {gaps, 0}), steps * int32(256)},
+                  {{"reduction", std::string("add")}});
+  const Expr by_row = reshaped(carried, {-1, tiles});
+  const Expr upper = by_row + stored(".bases", bases);
+
+  // ONNX cannot take bits as a float, so the significand is multiplied by a power of two.
+  std::vector<float> powers(256);
+  for (int32_t exponent = 1; exponent < 255; ++exponent) {
+    powers[exponent] = std::bit_cast<float>(exponent << 23);
+  }
+  const Expr leading = (lifts::emit("Mod", {upper, int32(128)}) + int32(128)) * int32(1 << 16);
+  const Expr significand = cast_to(leading + stored(".lower", lower), DType::kFloat32) * 0x1p-23F;
+  return (significand * lifts::emit("Gather", {Tensor::of(powers), upper / int32(128)})).id;
 }
 
 class WeightLowering : GraphBuilder {
@@ -92,11 +162,7 @@ class WeightLowering : GraphBuilder {
     }
   }
 
-  ValueId in_float32(ValueId value) {
-    return graph_.values[value].dtype == DType::kFloat32
-               ? value
-               : emit("Cast", {value}, {{"to", onnx_code(DType::kFloat32)}});
-  }
+  ValueId in_float32(ValueId value) { return cast_to(*this, value, DType::kFloat32); }
 
   // Codes of the weight's format, at their own width.
   ValueId codes_of(const Value& value, std::string_view role, const QTensor& codes) {

@@ -13,45 +13,25 @@ namespace samebits::onnx {
 namespace fs = std::filesystem;
 
 struct TensorReader::Fields {
-  explicit Fields(std::string_view message) {
+  explicit Fields(std::string_view message)
+      : name(text_of(message, TensorField::kName)),
+        element_type(integer_of(message, TensorField::kDataType)),
+        is_external(integer_of(message, TensorField::kDataLocation) != 0) {
     for_each_field(message, [&](const WireField& field) {
-      switch (field.number) {
-        case TensorField::kDims:
-          return field.append_integers(dims);
-        case TensorField::kDataType:
-          element_type = field.integer();
-          return;
-        case TensorField::kName:
-          name = field.text();
-          return;
-        case TensorField::kRawData:
-          raw = field.view();
-          return;
-        case TensorField::kFloatData:
-        case TensorField::kDoubleData:
-          return field.append_fixed(floats);
-        case TensorField::kInt32Data:
-        case TensorField::kInt64Data:
-        case TensorField::kUInt64Data:
-          return field.append_integers(integers);
-        case TensorField::kDataLocation:
-          is_external = field.integer() != 0;
-          return;
-        case TensorField::kExternalData:
-          return add_external_entry(field.view());
-        default:
-          return;
+      const uint64_t number = field.number;
+      if (number == TensorField::kDims) {
+        field.append_integers(dims);
+      } else if (number == TensorField::kRawData) {
+        raw = field.view();
+      } else if (number == TensorField::kFloatData || number == TensorField::kDoubleData) {
+        field.append_fixed(floats);
+      } else if (number == TensorField::kInt32Data || number == TensorField::kInt64Data ||
+                 number == TensorField::kUInt64Data) {
+        field.append_integers(integers);
+      } else if (number == TensorField::kExternalData) {
+        external[text_of(field.view(), PairField::kKey)] = text_of(field.view(), PairField::kValue);
       }
     });
-  }
-
-  void add_external_entry(std::string_view message) {
-    std::string key;
-    std::string value;
-    for_each_field(message, [&](const WireField& field) {
-      (field.number == PairField::kKey ? key : value) = field.text();
-    });
-    external[key] = value;
   }
 
   int64_t external_number(const char* key, int64_t fallback) const {
@@ -70,12 +50,12 @@ struct TensorReader::Fields {
   }
 
   std::string name;
-  int64_t element_type = 0;
+  int64_t element_type;
+  bool is_external;
   std::vector<int64_t> dims;
   std::string_view raw;
   std::string floats;
   std::vector<int64_t> integers;
-  bool is_external = false;
   std::map<std::string, std::string> external;
 };
 

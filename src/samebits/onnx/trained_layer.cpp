@@ -57,12 +57,6 @@ Tensor in_own_range(const Tensor& moved, const Format& format) {
   return own;
 }
 
-Tensor transposed_matrix(const Context& context, const Tensor& matrix) {
-  Tensor result(matrix.dtype(), permuted(matrix.shape(), {1, 0}));
-  transpose(context.pool, matrix, {1, 0}, result);
-  return result;
-}
-
 Tensor as_two_rows(const Tensor& row) {
   Tensor rows(row.dtype(), {2, row.count()});
   std::copy_n(row.data(), row.bytes(), std::copy_n(row.data(), row.bytes(), rows.data()));
@@ -115,7 +109,8 @@ void TrainedLayer::quantize_weight(const Context& context, const OperandRule& ru
                                    const Tensor& weight) {
   const Shape matrix{weight.shape()[0], weight.count() / weight.shape()[0]};
   if (rule.format == nullptr) {
-    weight_ = std::make_shared<QTensor>(QTensor::of_floats(transposed_matrix(context, weight)));
+    weight_ =
+        std::make_shared<QTensor>(QTensor::of_floats(transpose(context.pool, weight, {1, 0})));
     return;
   }
   const QTensor trained = quantize_operand(context, weight.reshaped(matrix), rule).values;
@@ -134,7 +129,7 @@ void TrainedLayer::quantize_weight(const Context& context, const OperandRule& ru
   Tensor codes = in_own_range(trained.codes(), format).reshaped(weight.shape());
   Granularity granularity{0, is_transposed_ ? std::optional(rule.tile_size) : std::nullopt};
   if (!conv_ && has_int8_kernel) {
-    codes = transposed_matrix(context, codes);
+    codes = transpose(context.pool, codes, {1, 0});
     granularity.axis = 1;
   }
   Tensor zero_point = in_own_range(trained.zero_point(), format);

@@ -153,8 +153,7 @@ QTensor transpose(const Context& context, const QTensor& q, const Shape& order) 
   if (granularity.axis) {
     granularity.axis = std::find(axes.begin(), axes.end(), *granularity.axis) - axes.begin();
   }
-  Tensor codes(q.format().unpacked, permuted(q.shape(), axes));
-  transpose(context.pool, q.codes(), axes, codes);
+  const Tensor codes = transpose(context.pool, q.codes(), axes);
   return from_codes(context, codes,
                     {q.format(), {codes.shape(), granularity}, q.scale(), q.zero_point()});
 }

@@ -50,7 +50,13 @@ Shape broadcast_strides(const Shape& shape, int rank);
 void copy_strided(ThreadPool& pool, const std::byte* source, const Shape& strides, Tensor& output);
 
 // Output axis i is input axis order[i].
-void transpose(ThreadPool& pool, const Tensor& input, const Shape& order, Tensor& output);
 Shape permuted(const Shape& shape, const Shape& order);
+void transpose(ThreadPool& pool, const Tensor& input, const Shape& order, Tensor& output);
+// The same, into a new tensor.
+[[nodiscard]] inline Tensor transpose(ThreadPool& pool, const Tensor& input, const Shape& order) {
+  Tensor output(input.dtype(), permuted(input.shape(), order));
+  transpose(pool, input, order, output);
+  return output;
+}
 
 }  // namespace samebits

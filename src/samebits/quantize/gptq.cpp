@@ -8,6 +8,7 @@
 #include "samebits/ops/cast.h"
 #include "samebits/ops/matmul/packed_weight.h"
 #include "samebits/ops/quantize.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -140,11 +141,8 @@ QTensor Gptq::round(const Context& context, const Tensor& rows,
                {factor_.data<float>() + end * size_ + first, size_ - end, kBlock, size_, 1},
                targets.data());
     }
-    context.pool.for_ranges(count, kBlock * kBlock, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        round_block(row, first);
-      }
-    });
+    for_each_index(context.pool, count, kBlock * kBlock,
+                   [&](int64_t row) { round_block(row, first); });
   }
   return from_codes(context, codes, quantization);
 }

@@ -34,13 +34,11 @@ Tensor gather_rows(const Context& context, bool is_image, std::span<const Tensor
   int64_t size = 1;
   int64_t seen = 0;
   for (size_t index = 0; index < batches.size(); ++index) {
-    Tensor rows = batches[index];
-    if (is_image) {
-      const Shape order = channels_last_order(rows.rank());
-      rows = Tensor(DType::kFloat32, permuted(rows.shape(), order));
-      transpose(context.pool, batches[index], order, rows);
-    }
-    rows = unpadded_rows(rows, is_image ? Feeds() : samples[index]);
+    const Tensor& batch = batches[index];
+    const Tensor rows =
+        is_image
+            ? unpadded_rows(transpose(context.pool, batch, channels_last_order(batch.rank())), {})
+            : unpadded_rows(batch, samples[index]);
     size = rows.shape()[1];
     for (int64_t first = 0; first < rows.count(); first += size) {
       const std::span row(rows.data<float>() + first, size);

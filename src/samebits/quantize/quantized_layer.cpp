@@ -1,9 +1,14 @@
 #include "samebits/quantize/quantized_layer.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "samebits/base/slabs.h"
+#include "samebits/calib/calibrate.h"
+#include "samebits/ops/cast.h"
 #include "samebits/ops/quantize.h"
+#include "samebits/ops/strided.h"
 #include "samebits/quantize/gptq.h"
-#include "samebits/quantize/scales.h"
 
 namespace samebits {
 
@@ -11,6 +16,74 @@ namespace {
 
 // With fewer rows than this, means and peaks are mostly chance.
 constexpr int64_t kFewestSamples = 32;
+// The search puts a group's extreme weight at this many places around the lowest code.
+constexpr int kPlaces = 13;
+constexpr double kFarthestPlace = 1.2;
+constexpr float kPlaceStep = 0.2F;
+constexpr float kSmallestHalf = 0x1p-24F;
+
+// Each candidate scale is refitted by least squares, and the one with the least error is kept.
+float searched_scale(const Kernels& kernels, const Format& format, std::span<const float> group) {
+  // The kernel counts codes from 0 to `top`, and `middle` stands for the value 0.
+  const auto top = static_cast<float>(format.highest - format.lowest);
+  const float middle = (top + 1) / 2;
+  const auto first_place = static_cast<float>(middle - kFarthestPlace);
+  const float extreme = *std::max_element(
+      group.begin(), group.end(), [](float a, float b) { return std::abs(a) < std::abs(b); });
+  if (std::abs(extreme) < kSmallestHalf) {
+    return kSmallestHalf;
+  }
+  const auto count = static_cast<float>(group.size());
+  float best = 0;
+  float least = INFINITY;
+  for (int place = 0; place < kPlaces; ++place) {
+    const float scale = -extreme / (first_place + kPlaceStep * static_cast<float>(place));
+    const GridFit fit =
+        kernels.fit_grid(group.data(), std::ssize(group), {scale, -middle * scale, 1 / scale, top});
+    const float squares = fit.code_squares - 2 * middle * fit.codes + middle * middle * count;
+    const float products = fit.products - middle * fit.errors;
+    const float error = fit.error_squares - products * products / squares;
+    if (place == 0 || error < least) {
+      least = error;
+      best = scale + products / squares;
+    }
+  }
+  return best;
+}
+
+// Chooses the scales and zero points of a weight's rows.
+//
+// The parameters have the shape [rows, tiles] and the dtypes in which they are stored. A searched
+// scale may be negative, which lets a weight of either sign use the lowest code. `least_scales` is
+// empty, or has a lower bound for each row. Throws ValueError if a scale does not fit its dtype.
+Quantization choose_scales(const Context& context, const Tensor& rows, const Rule& rule,
+                           std::span<const float> least_scales) {
+  const Format& format = *rule.weight_format;
+  const bool is_searched = format.group_size > 0 && rule.weight_method == CalibrationMethod("mse");
+  const int64_t tile_size = rule.tile_size > 0 ? rule.tile_size : rows.shape()[1];
+  const QTensor calibrated = quantize(context, rows, format, {0, tile_size},
+                                      is_searched ? "absmax" : rule.weight_method.text());
+  Tensor exact = calibrated.scale().clone();
+  auto* scales = exact.data<float>();
+  for_each_index(context.pool, is_searched ? exact.count() : 0, tile_size, [&](int64_t at) {
+    const GroupElements group = calibrated.grouping().elements_of(at);
+    scales[at] = searched_scale(context.kernels, format,
+                                std::span(rows.data<float>() + group.first, group.run_length));
+  });
+  std::transform(least_scales.begin(), least_scales.end(), scales, scales,
+                 [](float least, float scale) { return std::max(scale, least); });
+  const Tensor rounded =
+      cast(context.pool, cast(context.pool, exact, format.scale_dtype), DType::kFloat32);
+  for (int64_t at = 0; at < exact.count(); ++at) {
+    if (!std::isfinite(rounded.data<float>()[at])) {
+      throw ValueError("a scale of ", scales[at], " is beyond ", format.scale_dtype);
+    }
+    scales[at] = rounded.data<float>()[at] == 0 ? kSmallestHalf : scales[at];
+  }
+  return Quantization::as_stored(format, calibrated.grouping(),
+                                 cast(context.pool, exact, format.scale_dtype),
+                                 cast(context.pool, calibrated.zero_point(), format.unpacked));
+}
 
 // The system gets a slab back when it is freed, whereas malloc may keep a whole model's results.
 Tensor tensor_in_slab(DType dtype, const Shape& shape) {
@@ -29,13 +102,11 @@ void add_mean_errors(const Context& context, const std::vector<float>& means, in
   const int64_t size = rows.shape()[1];
   const int64_t taps = size / channels;
   const Tensor kept = dequantize(context, rounded);
-  context.pool.for_ranges(rows.shape()[0], size, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const float* mean = &means[(first + row) / (std::ssize(offsets) / groups) * channels];
-      for (int64_t at = row * size; at < (row + 1) * size; ++mean) {
-        for (const int64_t next_channel = at + taps; at < next_channel; ++at) {
-          offsets[first + row] += (rows.data<float>()[at] - kept.data<float>()[at]) * *mean;
-        }
+  for_each_index(context.pool, rows.shape()[0], size, [&](int64_t row) {
+    const float* mean = &means[(first + row) / (std::ssize(offsets) / groups) * channels];
+    for (int64_t at = row * size; at < (row + 1) * size; ++mean) {
+      for (const int64_t next_channel = at + taps; at < next_channel; ++at) {
+        offsets[first + row] += (rows.data<float>()[at] - kept.data<float>()[at]) * *mean;
       }
     }
   });

@@ -36,9 +36,7 @@ Tensor swap_first_axes(ThreadPool& pool, const Tensor& tensor) {
   for (int axis = 2; axis < tensor.rank(); ++axis) {
     order.push_back(axis);
   }
-  Tensor swapped(tensor.dtype(), permuted(tensor.shape(), order));
-  transpose(pool, tensor, order, swapped);
-  return swapped;
+  return transpose(pool, tensor, order);
 }
 
 }  // namespace samebits

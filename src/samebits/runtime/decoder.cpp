@@ -30,8 +30,7 @@ std::vector<int64_t> counting(int64_t first, int64_t count) {
 }
 
 bool has_port(const std::vector<Port>& ports, std::string_view name) {
-  return std::any_of(ports.begin(), ports.end(),
-                     [&](const Port& port) { return port.name == name; });
+  return std::ranges::count(ports, name, &Port::name) > 0;
 }
 
 }  // namespace

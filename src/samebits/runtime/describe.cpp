@@ -10,35 +10,32 @@ namespace samebits {
 
 namespace {
 
+// Lists a step that runs inside the node, once.
+void note(NodeSummary& summary, bool is_present, std::string_view step) {
+  if (is_present && std::ranges::count(summary.fused, step) == 0) {
+    summary.fused.emplace_back(step);
+  }
+}
+
 // The precision is that of the arithmetic. Beside float arithmetic, narrower weights get a note.
 NodeSummary summary_for(const Value& value, bool is_integer) {
-  if (!value.weight) {
-    return {std::string(name_of(value.dtype)), {}};
-  }
-  const Format& format = value.weight->format();
-  if (is_integer) {
-    return {concat("int", format.bits), {}};
-  }
   NodeSummary summary{std::string(name_of(value.dtype)), {}};
-  if (format.unpacked != value.dtype) {
-    summary.fused.push_back(concat(format.name, " weights"));
+  if (value.weight && is_integer) {
+    summary.precision = concat("int", value.weight->format().bits);
+  } else if (value.weight && value.weight->format().unpacked != value.dtype) {
+    summary.fused.push_back(concat(value.weight->format().name, " weights"));
   }
   return summary;
 }
 
 NodeSummary summarize_convolution(const Graph& graph, const Node& node) {
   NodeSummary summary = summary_for(graph.values[node.input(ConvolutionInput::kWeight)], false);
-  const auto note = [&](bool present, std::string_view step) {
-    if (present) {
-      summary.fused.emplace_back(step);
-    }
-  };
   const auto activation = static_cast<Unary>(node.attributes.integer("activation", 0));
-  note(node.input(ConvolutionInput::kBias) != kNoValue, "bias");
-  note(activation != Unary::kIdentity, name_of(activation));
-  note(node.input(ConvolutionInput::kResidual) != kNoValue, "residual");
-  note(node.attributes.contains("low"), "clamp");
-  note(node.attributes.contains("output_grid"), "requantize");
+  note(summary, node.input(ConvolutionInput::kBias) != kNoValue, "bias");
+  note(summary, activation != Unary::kIdentity, name_of(activation));
+  note(summary, node.input(ConvolutionInput::kResidual) != kNoValue, "residual");
+  note(summary, node.attributes.contains("low"), "clamp");
+  note(summary, node.attributes.contains("output_grid"), "requantize");
   return summary;
 }
 
@@ -133,16 +130,11 @@ NodeSummary summarize(const Graph& graph, const Node& node) {
   NodeSummary summary =
       summary_for(graph.values[layers[0].weight], input_of(node).tiles.has_value());
   summary.layers = layers.size();
-  const auto note = [&](bool present, std::string_view step) {
-    if (present && std::count(summary.fused.begin(), summary.fused.end(), step) == 0) {
-      summary.fused.emplace_back(step);
-    }
-  };
-  note(input_of(node).shift != kNoValue || input_of(node).gain != kNoValue, "smoothing");
+  note(summary, input_of(node).shift != kNoValue || input_of(node).gain != kNoValue, "smoothing");
   for (const LinearLayer& layer : layers) {
-    note(layer.bias != kNoValue, "bias");
-    note(layer.activation != Unary::kIdentity, name_of(layer.activation));
-    note(layer.residual != kNoValue, "residual");
+    note(summary, layer.bias != kNoValue, "bias");
+    note(summary, layer.activation != Unary::kIdentity, name_of(layer.activation));
+    note(summary, layer.residual != kNoValue, "residual");
   }
   return summary;
 }

@@ -2,6 +2,7 @@
 
 #include "samebits/base/float_mode.h"
 #include "samebits/nodes/codes.h"
+#include "samebits/nodes/tiled.h"
 #include "samebits/onnx/lift.h"
 #include "samebits/onnx/model.h"
 #include "samebits/ops/cast.h"
@@ -109,10 +110,7 @@ EagerOperand run_eagerly(const Context& context, const std::string& op,
   }
   const bool has_float_input = std::holds_alternative<Tensor>(operands.at(0));
   if (is_convolution && has_float_input && std::holds_alternative<QTensor>(operands.at(1))) {
-    const Attributes scaling{{"scaling", static_cast<int64_t>(RowScaling::kSymmetric)}};
-    const Node quantize{"QuantizeSamples", "", {node.inputs[0]}, {}, scaling};
-    node.inputs[0] =
-        builder.emit("DequantizeLinear", builder.emit(quantize, 3), {{"axis", int64_t{0}}});
+    node.inputs[0] = emit_quantized_samples(builder, node.inputs[0], RowScaling::kSymmetric);
   }
   const ValueId result = lift(builder, node).front();
   if (!output) {

@@ -1,12 +1,10 @@
 #include "samebits/runtime/layerwise.h"
 
-#include <deque>
 #include <map>
 #include <utility>
 
 #include "samebits/base/float_mode.h"
 #include "samebits/files/file.h"
-#include "samebits/nodes/operator.h"
 #include "samebits/passes/passes.h"
 #include "samebits/runtime/bodies.h"
 
@@ -43,7 +41,7 @@ class Walk {
       }
     }
     for (const Node& node : graph_.nodes) {
-      node.bodies.empty() ? run_node(node) : run_bodies(node);
+      run_node(node);
       for (const ValueId input : node.inputs) {
         release(input);
       }
@@ -60,39 +58,21 @@ class Walk {
   }
 
  private:
-  void run_bodies(Node node) {
+  void run_node(Node node) {
+    const Prepared prepared = prepare(context_, graph_, node);
     std::vector<NearMiss> ignored;
     const Bodies bodies(context_, node, ignored);
-    std::vector<Tensor> values(graph_.values.size());
     for (size_t batch = 0; batch < batches_; ++batch) {
       for (const ValueId input : node.inputs) {
         if (input != kNoValue) {
-          values[input] =
+          values_[input] =
               live_.contains(input) ? live_[input][batch] : graph_.values[input].constant;
         }
       }
-      bodies.run(node, {}, values);
+      node.bodies.empty() ? run_unplaced(context_, graph_, node, prepared.state.get(), values_)
+                          : bodies.run(node, {}, values_);
       for (const ValueId output : node.outputs) {
-        live_[output].push_back(values[output]);
-      }
-    }
-  }
-
-  void run_node(const Node& node) {
-    const Prepared prepared = prepare(context_, graph_, node);
-    for (size_t batch = 0; batch < batches_; ++batch) {
-      std::deque<ValueInfo> infos;
-      std::vector<const ValueInfo*> inputs;
-      for (const ValueId input : node.inputs) {
-        if (const auto found = live_.find(input); found != live_.end()) {
-          inputs.push_back(&infos.emplace_back(ValueInfo::of_constant(found->second[batch])));
-        } else {
-          inputs.push_back(input == kNoValue ? nullptr : &graph_.values[input]);
-        }
-      }
-      const std::vector<Tensor> results = evaluate(context_, node, inputs, prepared.state.get());
-      for (size_t index = 0; index < results.size(); ++index) {
-        live_[node.outputs[index]].push_back(results[index]);
+        live_[output].push_back(std::exchange(values_[output], {}));
       }
     }
   }
@@ -101,6 +81,7 @@ class Walk {
   void release(ValueId value) {
     if (value != kNoValue && --uses_[value] == 0) {
       live_.erase(value);
+      values_[value] = {};
       release_pages(std::exchange(graph_.values[value].constant, {}));
       if (const auto weight = std::exchange(graph_.values[value].weight, nullptr)) {
         release_pages(weight->storage());
@@ -118,6 +99,8 @@ class Walk {
   std::multimap<ValueId, size_t> ports_;
   // Each computed value that is still needed, with a tensor for each batch.
   std::map<ValueId, std::vector<Tensor>> live_;
+  // The tensors of the batch that is being run.
+  std::vector<Tensor> values_ = std::vector<Tensor>(graph_.values.size());
 };
 
 }  // namespace

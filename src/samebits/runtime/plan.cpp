@@ -174,4 +174,21 @@ std::unordered_map<ValueId, Shape> planned_shapes(const Graph& graph, const Plan
   return shapes;
 }
 
+void run_unplaced(const Context& context, const Graph& graph, const Node& node,
+                  const void* prepared, std::vector<Tensor>& values) {
+  std::deque<ValueInfo> infos;
+  std::vector<const ValueInfo*> inputs;
+  for (const ValueId input : node.inputs) {
+    if (input == kNoValue || !values[input] || graph.values[input].weight) {  // left out, or packed
+      inputs.push_back(input == kNoValue ? nullptr : &graph.values[input]);
+    } else {
+      inputs.push_back(&infos.emplace_back(ValueInfo::of_constant(values[input])));
+    }
+  }
+  std::vector<Tensor> results = evaluate(context, node, inputs, prepared);
+  for (size_t index = 0; index < results.size(); ++index) {
+    values[node.outputs[index]] = std::move(results[index]);
+  }
+}
+
 }  // namespace samebits

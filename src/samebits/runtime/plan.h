@@ -34,4 +34,9 @@ Plan make_plan(const Context& context, const Graph& graph, std::span<const Shape
 std::unordered_map<ValueId, Shape> planned_shapes(const Graph& graph, const Plan& plan,
                                                   std::span<const Shape> inputs);
 
+// Runs a node whose outputs have no places in an arena. `values` holds the node's inputs, and gets
+// its outputs as new tensors.
+void run_unplaced(const Context& context, const Graph& graph, const Node& node,
+                  const void* prepared, std::vector<Tensor>& values);
+
 }  // namespace samebits

@@ -90,8 +90,7 @@ std::vector<ValueId> Session::find_outputs(const std::vector<std::string>& names
     values.push_back(graph_.outputs[index].value);
   }
   for (const std::string& name : names) {
-    const auto port = std::find_if(graph_.outputs.begin(), graph_.outputs.end(),
-                                   [&](const Port& output) { return output.name == name; });
+    const auto port = std::ranges::find(graph_.outputs, name, &Port::name);
     if (port == graph_.outputs.end()) {
       throw ValueError("the model has no output '", name, "'; its outputs are ",
                        port_names(graph_.outputs));
@@ -169,23 +168,6 @@ void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspa
                {context_, node, workspace.inputs, workspace.outputs, prepared_[step.node].get()});
 }
 
-void Session::run_deferred(const Step& step, Workspace& workspace) const {
-  const Node& node = graph_.nodes[step.node];
-  std::deque<ValueInfo> infos;
-  std::vector<const ValueInfo*> inputs;
-  for (const ValueId input : node.inputs) {
-    if (input == kNoValue || !workspace.values[input]) {  // left out, or a packed weight
-      inputs.push_back(input == kNoValue ? nullptr : &graph_.values[input]);
-    } else {
-      inputs.push_back(&infos.emplace_back(ValueInfo::of_constant(workspace.values[input])));
-    }
-  }
-  std::vector<Tensor> results = evaluate(context_, node, inputs, prepared_[step.node].get());
-  for (size_t index = 0; index < results.size(); ++index) {
-    workspace.values[node.outputs[index]] = std::move(results[index]);
-  }
-}
-
 bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packed,
                         std::vector<double>* node_seconds) const {
   using Clock = std::chrono::steady_clock;
@@ -205,7 +187,7 @@ bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packe
       if (!node.bodies.empty()) {
         static_cast<const Bodies*>(prepared)->run(node, step, workspace.values);
       } else if (step.outputs.empty()) {
-        run_deferred(step, workspace);
+        run_unplaced(context_, graph_, node, prepared, workspace.values);
       } else {
         run_planned(step, arena, workspace);
       }

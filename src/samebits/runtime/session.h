@@ -61,7 +61,6 @@ class Session {
   bool run_steps(const Plan& plan, Workspace& workspace, PackedRun* packed,
                  std::vector<double>* node_seconds) const;
   void run_planned(const Step& step, std::byte* arena, Workspace& workspace) const;
-  void run_deferred(const Step& step, Workspace& workspace) const;
 
   ThreadPool pool_;
   Context context_;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "samebits/base/checked.h"
+#include "samebits/base/error.h"
 #include "samebits/base/limits.h"
 
 namespace samebits {

@@ -5,6 +5,7 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/memory.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -69,12 +70,9 @@ void encode(const Kernels& kernels, const Format& format, const float* x, int64_
 // Calls body(first row, rows) for each strip.
 void for_each_strip(const Context& context, const RowSource& x,
                     FunctionRef<void(int64_t, int64_t)> body) {
-  context.pool.for_ranges(
-      ceil_div(x.rows, x.strip), x.strip * x.depth, [&](int64_t begin, int64_t end) {
-        for (int64_t row = begin * x.strip; row < end * x.strip; row += x.strip) {
-          body(row, std::min(x.strip, x.rows - row));
-        }
-      });
+  for_each_index(context.pool, ceil_div(x.rows, x.strip), x.strip * x.depth, [&](int64_t strip) {
+    body(strip * x.strip, std::min(x.strip, x.rows - strip * x.strip));
+  });
 }
 
 bool shares_ranges(const OperandRule& rule) { return !rule.channelwise && !rule.static_range; }
@@ -299,14 +297,11 @@ void clip_gradient(const Context& context, const Tensor& mask, Tensor& gradient)
     throw ValueError("the saved mask is ", mask.dtype(), mask.shape(),
                      ", which does not fit a gradient of shape ", gradient.shape());
   }
-  context.pool.for_ranges(rows, depth, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      float* values = gradient.data<float>() + row * depth;
-      for (int64_t byte = 0; byte < bytes; ++byte) {
-        for (unsigned bits = mask.data<uint8_t>()[row * bytes + byte]; bits != 0;
-             bits &= bits - 1) {
-          values[std::min(byte * kMaskBits + std::countr_zero(bits), depth - 1)] = 0;
-        }
+  for_each_index(context.pool, rows, depth, [&](int64_t row) {
+    float* values = gradient.data<float>() + row * depth;
+    for (int64_t byte = 0; byte < bytes; ++byte) {
+      for (unsigned bits = mask.data<uint8_t>()[row * bytes + byte]; bits != 0; bits &= bits - 1) {
+        values[std::min(byte * kMaskBits + std::countr_zero(bits), depth - 1)] = 0;
       }
     }
   });

@@ -1,6 +1,7 @@
 #include "samebits/train/pass.h"
 
 #include "samebits/base/checked.h"
+#include "samebits/ops/strided.h"
 
 namespace samebits {
 
@@ -14,14 +15,12 @@ Tensor transposed_matrices(const Context& context, const float* input, int64_t m
                            int64_t rows, int64_t columns) {
   Tensor output(DType::kFloat32, {matrices * columns, rows});
   const int64_t strips = ceil_div(columns, kStripColumns);
-  context.pool.for_ranges(matrices * strips, rows * kStripColumns, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t corner = task / strips * rows * columns;
-      const int64_t column = task % strips * kStripColumns;
-      context.kernels.transpose_floats({input + corner + column, columns}, rows,
-                                       std::min(kStripColumns, columns - column),
-                                       output.data<float>() + corner + column * rows, rows);
-    }
+  for_each_index(context.pool, matrices * strips, rows * kStripColumns, [&](int64_t task) {
+    const int64_t corner = task / strips * rows * columns;
+    const int64_t column = task % strips * kStripColumns;
+    context.kernels.transpose_floats({input + corner + column, columns}, rows,
+                                     std::min(kStripColumns, columns - column),
+                                     output.data<float>() + corner + column * rows, rows);
   });
   return output;
 }

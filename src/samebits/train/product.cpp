@@ -71,9 +71,6 @@ PackedWeight pack(const Context& context, const Factor& factor) {
 void multiply_block(const Factor& a, const PackedWeight& matrix, const ProductPart& part,
                     const ProductOutput& output) {
   const auto [column, columns] = part.columns_of(matrix.columns());
-  if (columns == 0) {
-    return;
-  }
   const WeightView<int8_t> codes = view_of<int8_t>(a);
   CodeBlock block(part.rows, a.depth);
   for (int64_t index = 0; index < part.rows; ++index) {
@@ -150,9 +147,6 @@ void multiply_tiles(const Context& context, const Factor& a, const Factor& b, in
   }
   for_each_product_part(context.pool, a.rows, a.depth, b.rows, [&](const ProductPart& part) {
     const auto [column, columns] = part.columns_of(b.rows);
-    if (columns == 0) {
-      return;
-    }
     std::vector<int32_t> sums(part.rows * columns);
     for (const TileProduct& tile : tiles) {
       tile.add_to(part, sums.data(), output + part.row * stride + column, stride);
@@ -166,9 +160,6 @@ void multiply_floats(const Context& context, const Factor& a, const Factor& b, f
   const PackedWeight matrix(context, view_of<float>(b));
   for_each_product_part(context.pool, a.rows, a.depth, b.rows, [&](const ProductPart& part) {
     const auto [column, columns] = part.columns_of(b.rows);
-    if (columns == 0) {
-      return;
-    }
     matrix.multiply({input.data + part.row * input.column_stride, input.column_stride}, part.rows,
                     column, columns,
                     {.output = output + part.row * stride + column, .output_stride = stride});

@@ -44,13 +44,11 @@ class Mask {
     std::byte* block = buffer.reserve(layout.bytes());
     visible_ = visible.in(block);
     values_ = whole ? mask.data<float>() + width_ - keys : widened.in(block);
-    context.pool.for_ranges(rows.count(), keys, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        if (!whole) {
-          std::fill_n(widened.in(block) + row * keys, keys, mask ? mask.data<float>()[row] : 0.0F);
-        }
-        visible_[row] = find_visible_keys(values_ + row * width_, keys);
+    for_each_index(context.pool, rows.count(), keys, [&](int64_t row) {
+      if (!whole) {
+        std::fill_n(widened.in(block) + row * keys, keys, mask ? mask.data<float>()[row] : 0.0F);
       }
+      visible_[row] = find_visible_keys(values_ + row * width_, keys);
     });
   }
 

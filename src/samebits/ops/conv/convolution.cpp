@@ -47,9 +47,7 @@ Tensor filters_of(ThreadPool& pool, const Tensor& weight, int64_t groups, bool t
   const int64_t second = weight.shape()[1];
   const int64_t taps = weight.shape().count(2, weight.rank());
   if (!transposed) {
-    Tensor filters(weight.dtype(), {first, taps, second});
-    transpose(pool, weight.reshaped({first, second, taps}), {0, 2, 1}, filters);
-    return filters;
+    return transpose(pool, weight.reshaped({first, second, taps}), {0, 2, 1});
   }
   // It is a convolution with the taps reversed, over an input that is spread out by the stride.
   const int64_t group_inputs = first / groups;
@@ -115,8 +113,7 @@ void Convolution::pack_float_depthwise(const Context& context, const PackedWeigh
   for (int64_t channel = 0; channel < outputs_; ++channel) {
     filters.read_row(channel, rows.data<float>() + channel * taps_);
   }
-  depthwise_ = Tensor(DType::kFloat32, {taps_, outputs_});
-  transpose(context.pool, rows, {1, 0}, depthwise_);
+  depthwise_ = transpose(context.pool, rows, {1, 0});
 }
 
 void Convolution::pack_code_depthwise(const Tensor& filters, const Quantization& quantization) {

@@ -135,13 +135,11 @@ Tensor resample_across(ThreadPool& pool, const Pixels& from, int64_t rows,
                        const std::vector<PixelTaps>& columns) {
   Tensor image(DType::kUInt8, {rows, std::ssize(columns), from.channels});
   const int64_t row_bytes = std::ssize(columns) * from.channels;
-  pool.for_ranges(rows, from.row_bytes, [&](int64_t begin, int64_t end) {
-    uint8_t* to = image.data<uint8_t>() + begin * row_bytes;
-    for (int64_t row = begin; row < end; ++row) {
-      for (const PixelTaps& taps : columns) {
-        for (int64_t channel = 0; channel < from.channels; ++channel) {
-          *to++ = weigh(taps, from.data + row * from.row_bytes + channel, from.channels);
-        }
+  for_each_index(pool, rows, from.row_bytes, [&](int64_t row) {
+    uint8_t* to = image.data<uint8_t>() + row * row_bytes;
+    for (const PixelTaps& taps : columns) {
+      for (int64_t channel = 0; channel < from.channels; ++channel) {
+        *to++ = weigh(taps, from.data + row * from.row_bytes + channel, from.channels);
       }
     }
   });
