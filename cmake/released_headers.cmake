@@ -7,6 +7,7 @@ set(released_headers
   ops/convolution.h ops/conv   ops/patches.h ops/conv   ops/window.h ops/conv
   ops/window_pools.h ops/conv   ops/product_output.h ops/matmul
   ops/image.h ops/media   ops/interpolate.h ops/media   ops/remap.h ops/media
+  ops/scores.h ops/pooling.h
   tensor/grouping.h formats   tensor/qtensor.h formats   tensor/qtype.h formats/format.h)
 
 while(released_headers)

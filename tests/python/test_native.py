@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from support import DATA, ROOT, assert_same_bytes
+from support import DATA, ROOT, assert_same_bytes, build, normal
 
 TOOLS = Path(sys.executable).parent
 IDS = np.array([[101, 7592, 2088, 102]])
@@ -42,6 +42,16 @@ def test_the_examples_build_against_the_package_and_give_pythons_bytes(prefix, m
     assert_same_bytes(np.array(from_c.split(), np.float32), expected)
     assert (tmp_path / "q.onnx").stat().st_size < minilm.stat().st_size / 3
     assert "python" not in run("ldd", tmp_path / "quantize_and_run", tmp_path / "run_encoder")
+
+
+def test_a_program_for_the_released_cpp_headers_still_gives_the_same_file(prefix, save, tmp_path):
+    (library,) = prefix.glob("lib*/libsamebits.a")
+    program, source = tmp_path / "released", ROOT / "tests/data/program-v1.cpp"
+    run("g++", "-std=c++20", f"-I{prefix}/include", source, library, "-pthread", "-o", program)
+    model = save(build("(float[n, 64] x) => (float[n, 9] y) { y = MatMul(x, w) }", w=normal(64, 9)))
+    assert run(program, model, tmp_path / "cpp.onnx").split() == ["int4", "7", "-8", "9"]
+    sb.quantize_model(model, tmp_path / "python.onnx", "int4")
+    assert (tmp_path / "cpp.onnx").read_bytes() == (tmp_path / "python.onnx").read_bytes()
 
 
 def c_surface(prefix):

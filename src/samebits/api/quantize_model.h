@@ -20,6 +20,13 @@ class ModelQuantizer : public Quantizer {
   ModelQuantizer(const Context& context, LoadedModel model, std::string_view name)
       : Quantizer(context, std::move(model.graph), name), input_bytes_(model.stored_bytes) {}
 
+  using Quantizer::choose;
+  // For anything that converts to a Rule, as release 0.1's LayerChoice does.
+  template <typename Choice>
+  void choose(const Context& context, const std::vector<Choice>& choices) {
+    Quantizer::choose(context, {choices.begin(), choices.end()});
+  }
+
   QuantizeReport write(const Context& context, const std::filesystem::path& output,
                        std::span<const Feeds> samples = {}, const Cures& cures = {});
 

@@ -56,6 +56,10 @@ const Format& integer_format(int64_t bits, bool is_signed);
 const Format& format_of(DType dtype);
 std::span<const Format> all_formats();
 
+// Release 0.1's names.
+using QType = Format;
+inline const Format& qtype_named(std::string_view name) { return integer_format(name); }
+
 // Between one code a byte and `bits` bits a code, with no gaps. The first code takes the lowest
 // bits, and unused bits of the last byte are zero. Signed codes are sign-extended on the way back.
 void pack_codes(const uint8_t* codes, int64_t count, int bits, uint8_t* packed);

@@ -22,6 +22,7 @@ class Quantization {
                                 const Tensor& zero_point = {});
 
   const Format& format() const { return *format_; }
+  const Format& type() const { return *format_; }  // release 0.1's name
   const Grouping& grouping() const { return grouping_; }
   const Granularity& granularity() const { return grouping_.granularity(); }
   const Shape& shape() const { return grouping_.shape(); }

@@ -11,6 +11,9 @@ QTensor quantize(const Context& context, const Tensor& x, const Quantization& qu
 // For a float32 QTensor the result shares its elements.
 Tensor dequantize(const Context& context, const QTensor& q);
 
+// Release 0.1's name for q.codes().
+inline Tensor int_repr(const QTensor& q) { return q.codes(); }
+
 // Copies integer codes of any dtype. Throws ValueError if one is outside the type's range.
 QTensor from_codes(const Context& context, const Tensor& codes, const Quantization& quantization);
 

@@ -128,7 +128,8 @@ void quantize_each_layer(const Context& context, const Graph& graph, std::span<c
     }
   };
   if (!samples.empty() && !siblings.empty() &&
-      (cures.smooth || cures.bias || cures.gptq || cures.gptq_for_int8)) {
+      (cures.smoothing || cures.bias_correction || cures.feedback_for_int4 ||
+       cures.feedback_for_int8)) {
     run_layerwise(context, with_outputs(graph, siblings), samples, cure);
   }
   for (LayerJob* job : jobs) {

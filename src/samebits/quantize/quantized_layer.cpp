@@ -178,13 +178,13 @@ void quantize_layers(const Context& context, const Graph& graph, std::span<Layer
     }
   }
   Smoothing smoothing;
-  if (has_samples && cures.smooth && smoothable.size() == jobs.size()) {
+  if (has_samples && cures.smoothing && smoothable.size() == jobs.size()) {
     smoothing = choose_smoothing(context, inputs, smoothable, jobs.front()->rule);
     smooth_inputs(smoothing, inputs);
   }
   // Bias correction makes up for the inputs' means, so GPTQ gets inputs without them.
   std::vector<float> means;
-  if (has_samples && cures.bias && smoothing.shift.empty()) {
+  if (has_samples && cures.bias_correction && smoothing.shift.empty()) {
     means = column_means(inputs);
     smooth_inputs({means, {}}, inputs);
   }
@@ -192,7 +192,7 @@ void quantize_layers(const Context& context, const Graph& graph, std::span<Layer
   for (LayerJob* job : jobs) {
     const bool takes_gptq =
         has_samples && job->layer.op == "linear" &&
-        (job->rule.weight_format->is_packed() ? cures.gptq : cures.gptq_for_int8);
+        (job->rule.weight_format->is_packed() ? cures.feedback_for_int4 : cures.feedback_for_int8);
     if (takes_gptq && !gptq) {
       gptq = std::make_unique<Gptq>(context, inputs);
     }

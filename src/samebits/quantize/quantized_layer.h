@@ -7,11 +7,11 @@ namespace samebits {
 
 // A cure lowers a layer's error, by what it learns from samples of the layer's input.
 struct Cures {
-  bool smooth = true;
-  bool bias = true;
-  // GPTQ, for codes narrower than a byte, and for int8, which gains little from it.
-  bool gptq = true;
-  bool gptq_for_int8 = false;
+  bool smoothing = true;
+  bool bias_correction = true;
+  // GPTQ, for int4 and all other codes narrower than a byte, and for int8, which gains little.
+  bool feedback_for_int4 = true;
+  bool feedback_for_int8 = false;
 };
 
 struct QuantizedLayer {

@@ -28,7 +28,7 @@ UNTILED = [
     both("int4") | {"bwd_qtype": "int4"},
     {"weight_qtype": "int2", "act_qtype": "int3"},
     {"weight_qtype": "int5", "act_qtype": "int7"},
-    INT8 | {"bwd_qtype": "int7"},
+    INT8 | {"bwd_qtype": "int6"},
     {"weight_qtype": "int4"},
     {"weight_qtype": "int4", "act_qtype": "int8", "bwd_qtype": "int8"},
     {"act_qtype": "int8", "bwd_qtype": "int8"},

@@ -86,7 +86,6 @@ def test_the_file_is_standard_onnx_with_no_float_weights_and_no_paths(branches):
 
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in range(2, 9)]
-INTEGERS.remove("int6")
 METHODS = ["absmax", "absmax,0.8", "minmax", "minmax,0.7", "rms,2.5", "fixed,1.5", "fixed,-0.25,2"]
 SEARCHES = ["percentile,90", "percentile,99.9", "mse"]
 DEPTH = 80
