@@ -21,6 +21,7 @@ namespace nb = nanobind;
 namespace samebits {
 
 using InputArray = nb::ndarray<nb::ro, nb::device::cpu>;
+using Released = nb::call_guard<nb::gil_scoped_release>;
 
 // Borrows a contiguous array and copies any other.
 Tensor tensor_from_array(const InputArray& array);
@@ -72,7 +73,6 @@ void bind_graphs(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_operators(nb::module_& module);
-void bind_decoders(nb::module_& module);
 void bind_quantizer(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_training(nb::module_& module);

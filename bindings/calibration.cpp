@@ -9,8 +9,6 @@ namespace samebits {
 
 namespace {
 
-using namespace nb::literals;
-
 void make_observer(Observer* self, std::string_view dtype, std::optional<int64_t> axis,
                    std::optional<int64_t> tile_size, std::string_view calibration,
                    std::optional<double> averaging_constant, double min_scale) {
@@ -33,24 +31,6 @@ nb::typed<nb::dict, nb::str, nb::object> describe(const Observer& observer) {
   return described;
 }
 
-void bind_observer(nb::module_& module) {
-  nb::class_<Observer>(module, "Observer")
-      .def("__init__", make_observer, "dtype"_a, "axis"_a.none(), "tile_size"_a.none(),
-           "calibration"_a, "averaging_constant"_a.none(), "min_scale"_a)
-      .def("update", with_context([](const Context& context, Observer& observer, const Tensor& x) {
-             observer.update(context, x);
-           }))
-      .def("merge", &Observer::merge)
-      .def("copy", [](const Observer& observer) { return observer; })
-      .def("calibrate", with_context([](const Context& context, const Observer& observer) {
-             const auto [low, high, scale, zero_point] = observer.calibrate(context);
-             return std::tuple(low, high, scale, zero_point);
-           }))
-      .def("quantize", with_context([](const Context& context, const Observer& observer,
-                                       const Tensor& x) { return observer.quantize(context, x); }))
-      .def("describe", describe);
-}
-
 std::pair<Tensor, Tensor> search_values(const Context& context, const Tensor& x, int64_t numel,
                                         int64_t n_bins, double ratio, int64_t bit_width) {
   const RowRanges ranges = choose_qparams_optimized(context, x, numel, {n_bins, ratio, bit_width});
@@ -70,16 +50,30 @@ Tensor look_up_bags(const Context& context, const Tensor& packed, int64_t bits,
                        {mode, weights.value_or(Tensor()), include_last_offset});
 }
 
-void bind_tables(nb::module_& module) {
+}  // namespace
+
+void bind_calibration(nb::module_& module) {
+  nb::class_<Observer>(module, "Observer")
+      .def("__init__", make_observer)
+      .def("update", with_context([](const Context& context, Observer& observer, const Tensor& x) {
+             observer.update(context, x);
+           }))
+      .def("merge", &Observer::merge)
+      .def("copy", [](const Observer& observer) { return observer; })
+      .def("calibrate", with_context([](const Context& context, const Observer& observer) {
+             const auto [low, high, scale, zero_point] = observer.calibrate(context);
+             return std::tuple(low, high, scale, zero_point);
+           }))
+      .def("quantize", with_context([](const Context& context, const Observer& observer,
+                                       const Tensor& x) { return observer.quantize(context, x); }))
+      .def("describe", describe);
+
   module.def("choose_qparams_optimized", with_context(search_values));
   module.def("choose_qparams_rowwise", with_context(search_rows));
   module.def("pack_rowwise", with_context(pack_rowwise));
   module.def("unpack_rowwise", with_context(unpack_rowwise));
-  module.def("embedding_bag", with_context(look_up_bags), "packed"_a, "bits"_a, "indices"_a,
-             "offsets"_a, "mode"_a, "weights"_a.none(), "include_last_offset"_a);
-}
+  module.def("embedding_bag", with_context(look_up_bags));
 
-void bind_files(nb::module_& module) {
   module.def("save_items", save_items);
   module.def("load_items", [](const std::filesystem::path& path) {
     nb::typed<nb::dict, nb::str, Stored> objects;
@@ -96,14 +90,6 @@ void bind_files(nb::module_& module) {
     return nb::borrow<nb::any>(
         nb::cast(items_from_bytes({bytes.c_str(), bytes.size()}).at("item")));
   });
-}
-
-}  // namespace
-
-void bind_calibration(nb::module_& module) {
-  bind_observer(module);
-  bind_tables(module);
-  bind_files(module);
 }
 
 }  // namespace samebits

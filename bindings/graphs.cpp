@@ -2,7 +2,7 @@
 //
 // In Python a Graph is a LoadedModel, and a value of one is its number. A function that takes a
 // Graph leaves it empty, so that each weight can be freed as soon as it has been packed or
-// quantized. copy() is cheap, because the copy shares the weights.
+// quantized.
 #include <nanobind/stl/shared_ptr.h>
 
 #include "bindings.h"
@@ -123,7 +123,6 @@ DescribedPorts describe_ports(const Graph& graph, const std::vector<Port>& ports
 }
 
 void bind_graphs(nb::module_& module) {
-  using Released = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<LoadedModel>(module, "Graph")
       .def(nb::init<>())
       .def_static(
@@ -134,15 +133,11 @@ void bind_graphs(nb::module_& module) {
             return write_onnx(model.graph, path);
           },
           Released())
-      .def("copy", [](const LoadedModel& model) { return model; })
       .def_rw("stored_bytes", &LoadedModel::stored_bytes)
-      .def("inputs",
-           [](const LoadedModel& model) { return describe_ports(model.graph, model.graph.inputs); })
-      .def(
-          "outputs",
-          [](const LoadedModel& model) { return describe_ports(model.graph, model.graph.outputs); })
+      .def("inputs", [](LoadedModel& own) { return describe_ports(own.graph, own.graph.inputs); })
+      .def("outputs", [](LoadedModel& own) { return describe_ports(own.graph, own.graph.outputs); })
       .def("add_input", add_input, "name"_a, "dtype"_a, "shape"_a)
-      .def("add_output", add_output, "name"_a, "value"_a, "shape"_a.none())
+      .def("add_output", add_output, "name"_a, "value"_a, "shape"_a)
       .def("add_constant", add_constant, "array"_a, "name"_a = "")
       .def("add_weight", add_weight, "stored"_a, "name"_a, "is_transposed"_a = false)
       .def("add_transposed", add_transposed)

@@ -1,7 +1,9 @@
-// Session.
+// Session, which runs any graph, and Decoder, which runs a language model.
 #include "bindings.h"
 #include "samebits/onnx/lift.h"
 #include "samebits/onnx/onnx.h"
+#include "samebits/ops/sampling.h"
+#include "samebits/runtime/decoder.h"
 #include "samebits/runtime/describe.h"
 #include "samebits/runtime/session.h"
 
@@ -9,7 +11,7 @@ namespace samebits {
 
 namespace {
 
-using namespace nb::literals;
+using Tokens = const std::vector<int64_t>&;
 
 nb::typed<nb::list, std::tuple<nb::str, nb::str, nb::str, std::vector<nb::str>, int>>
 describe_nodes(const Session& session) {
@@ -50,13 +52,11 @@ void open_session(Session* self, LoadedModel& model, std::optional<int64_t> thre
 
 std::vector<Tensor> run_session(Session& session, const std::vector<std::string>& names,
                                 const Feeds& feeds, bool skip_padding) {
-  const nb::gil_scoped_release released;
   return session.run(names, feeds, {.skip_padding = skip_padding});
 }
 
 std::vector<double> time_nodes(Session& session, const Feeds& feeds) {
   std::vector<double> seconds(session.graph().nodes.size());
-  const nb::gil_scoped_release released;
   session.run({}, feeds, {.node_seconds = &seconds});
   return seconds;
 }
@@ -74,29 +74,53 @@ nb::typed<nb::list, std::pair<double, double>> describe_work(const Session& sess
   return described;
 }
 
+void open_decoder(Decoder* self, LoadedModel& model, const std::string& name, int64_t context,
+                  std::optional<int64_t> threads, const std::optional<std::string>& backend) {
+  const Kernels& kernels = backend_or_default(backend);
+  const int64_t count = threads ? *threads : default_thread_count();
+  const nb::gil_scoped_release released;
+  new (self) Decoder(std::exchange(model.graph, {}), name, context, count, kernels);
+}
+
+Tensor feed_tokens(Decoder& decoder, Decoder::State& state, Tokens tokens, int64_t wanted) {
+  return decoder.feed(state, tokens, wanted);
+}
+
+int64_t next_token(Decoder& decoder, Decoder::State& state, Tokens tokens, float temperature,
+                   int64_t top_k, float top_p, uint64_t seed) {
+  const Tensor logits = decoder.feed(state, tokens, 1);
+  return sample_token(decoder.session().context().kernels,
+                      std::span(logits.data<float>(), logits.count()),
+                      {temperature, top_k, top_p, seed}, std::ssize(state.tokens));
+}
+
+double score_tokens(Decoder& decoder, Decoder::State& state, Tokens tokens, Tokens following) {
+  const Tensor logits = decoder.feed(state, tokens, std::ssize(following));
+  return log_likelihood(decoder.session().context(), logits, following);
+}
+
 }  // namespace
 
 void bind_models(nb::module_& module) {
   nb::class_<Session>(module, "Session")
-      .def("__init__", open_session, "graph"_a, "threads"_a.none(), "backend"_a.none())
-      .def("run", run_session)
+      .def("__init__", open_session)
+      .def("run", run_session, Released())
       .def("work", describe_work)
       .def_prop_ro("has_padding_mask", &Session::has_padding_mask)
-      .def("time_nodes", time_nodes)
-      .def("inputs",
-           [](const Session& session) {
-             return describe_ports(session.graph(), session.graph().inputs);
-           })
-      .def("outputs",
-           [](const Session& session) {
-             return describe_ports(session.graph(), session.graph().outputs);
-           })
+      .def("time_nodes", time_nodes, Released())
+      .def("inputs", [](Session& own) { return describe_ports(own.graph(), own.graph().inputs); })
+      .def("outputs", [](Session& own) { return describe_ports(own.graph(), own.graph().outputs); })
       .def("nodes", describe_nodes)
       .def("near_misses", describe_near_misses)
-      .def_prop_ro("backend", [](const Session& session) { return session.context().kernels.name; })
-      .def_prop_ro("threads",
-                   [](const Session& session) { return session.context().pool.threads(); });
-
+      .def_prop_ro("backend", [](const Session& own) { return own.context().kernels.name; })
+      .def_prop_ro("threads", [](const Session& own) { return own.context().pool.threads(); });
+  nb::class_<Decoder::State>(module, "DecoderState").def(nb::init<>());
+  nb::class_<Decoder>(module, "Decoder")
+      .def("__init__", open_decoder)
+      .def_prop_ro("grows_in_place", &Decoder::grows_in_place)
+      .def("feed", feed_tokens, Released())
+      .def("next_token", next_token, Released())
+      .def("log_likelihood", score_tokens, Released());
   module.def("supported_operators", describe_operators);
 }
 

@@ -45,6 +45,5 @@ NB_MODULE(_core, module) {
   samebits::bind_graphs(module);
   samebits::bind_models(module);
   samebits::bind_quantizer(module);
-  samebits::bind_decoders(module);
   samebits::bind_tasks(module);
 }

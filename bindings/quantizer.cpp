@@ -46,7 +46,10 @@ Tensor compare_along(const Tensor& expected, const Tensor& actual, int axis) {
   return table;
 }
 
-void bind_quantizer_records(nb::module_& module) {
+}  // namespace
+
+void bind_quantizer(nb::module_& module) {
+  using Batches = const std::vector<Feeds>&;
   using namespace nb::literals;
   nb::class_<Layer>(module, "Layer")
       .def_prop_ro("name", [](const Layer& layer) { return text(layer.name); })
@@ -74,13 +77,6 @@ void bind_quantizer_records(nb::module_& module) {
       .def_ro("outlier_channel", &LayerError::outlier_channel)
       .def_ro("weight_outlier", &LayerError::weight_outlier)
       .def_ro("uses", &LayerError::uses);
-}
-
-}  // namespace
-
-void bind_quantizer(nb::module_& module) {
-  using Batches = const std::vector<Feeds>&;
-  bind_quantizer_records(module);
   nb::class_<ModelQuantizer>(module, "ModelQuantizer")
       .def("__init__", with_context([](const Context& context, ModelQuantizer* self,
                                        LoadedModel& source, const std::string& name) {
@@ -91,7 +87,7 @@ void bind_quantizer(nb::module_& module) {
            with_context([](const Context& context, ModelQuantizer& self,
                            const std::vector<Rule>& rules) { self.choose(context, rules); }))
       .def("needs_ranges", &ModelQuantizer::needs_ranges)
-      .def("observe", &ModelQuantizer::observe, nb::call_guard<nb::gil_scoped_release>())
+      .def("observe", &ModelQuantizer::observe, Released())
       .def("write", with_context([](const Context& context, ModelQuantizer& self,
                                     const std::filesystem::path& output, Batches samples,
                                     const Cures& cures) {

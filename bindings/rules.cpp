@@ -9,8 +9,6 @@ void bind_rules(nb::module_& module) {
   nb::class_<Format>(module, "Format")
       .def_ro("name", &Format::name)
       .def_ro("bits", &Format::bits)
-      .def_ro("lowest", &Format::lowest)
-      .def_ro("highest", &Format::highest)
       .def_ro("group_size", &Format::group_size)
       .def_prop_ro("is_integer", &Format::is_integer)
       .def_prop_ro("largest", [](const Format& format) {
@@ -22,7 +20,7 @@ void bind_rules(nb::module_& module) {
       [](std::string_view name, std::string_view argument) {
         return &format_named(name, argument, [](const Format& format) { return format.bits <= 8; });
       },
-      "name"_a, "argument"_a, nb::rv_policy::reference);
+      nb::rv_policy::reference);
   nb::class_<CalibrationMethod>(module, "CalibrationMethod")
       .def(nb::init<std::string_view, const std::string&>(), "text"_a, "argument"_a = "calibration")
       .def_prop_ro("text", &CalibrationMethod::text)

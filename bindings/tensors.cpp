@@ -10,30 +10,31 @@ namespace samebits {
 
 namespace {
 
-using namespace nb::literals;
 using Optional = std::optional<int64_t>;
 
-void bind_qtensor(nb::module_& module) {
+void make_quantization(Quantization* self, std::string_view dtype, const Ints& shape, Optional axis,
+                       Optional tile_size, const Tensor& scale, const Tensor& zero_point,
+                       const std::string& prefix) {
+  ThreadPool alone(1);
+  const Tensor zeros =
+      is_floating(zero_point.dtype()) ? cast(alone, zero_point, DType::kFloat32) : zero_point;
+  new (self) Quantization(integer_format(dtype), Grouping(Shape(shape), {axis, tile_size}),
+                          cast(alone, scale, DType::kFloat32), zeros, prefix);
+}
+
+QTensor calibrate_and_quantize(const Context& context, const Tensor& x, std::string_view dtype,
+                               Optional axis, Optional tile_size, std::string_view calibration) {
+  return quantize(context, x, integer_format(dtype), {axis, tile_size}, calibration);
+}
+
+}  // namespace
+
+void bind_tensors(nb::module_& module) {
   nb::class_<Quantization>(module, "Quantization")
-      .def(
-          "__init__",
-          [](Quantization* self, std::string_view dtype, const std::vector<int64_t>& shape,
-             Optional axis, Optional tile_size, const Tensor& scale, const Tensor& zero_point,
-             const std::string& prefix) {
-            ThreadPool alone(1);
-            const Tensor zeros = is_floating(zero_point.dtype())
-                                     ? cast(alone, zero_point, DType::kFloat32)
-                                     : zero_point;
-            new (self)
-                Quantization(integer_format(dtype), Grouping(Shape(shape), {axis, tile_size}),
-                             cast(alone, scale, DType::kFloat32), zeros, prefix);
-          },
-          "dtype"_a, "shape"_a, "axis"_a.none(), "tile_size"_a.none(), "scale"_a, "zero_point"_a,
-          "prefix"_a = "")
+      .def("__init__", make_quantization)
       .def_prop_ro("dtype", [](const Quantization& q) { return q.format().name; })
-      .def_prop_ro(
-          "shape",
-          [](const Quantization& q) { return std::vector(q.shape().begin(), q.shape().end()); })
+      .def_prop_ro("shape",
+                   [](Quantization& q) { return Ints(q.shape().begin(), q.shape().end()); })
       .def_prop_ro("axis", [](const Quantization& q) { return q.grouping().granularity().axis; })
       .def_prop_ro("tile_size",
                    [](const Quantization& q) { return q.grouping().granularity().tile_size; })
@@ -46,10 +47,9 @@ void bind_qtensor(nb::module_& module) {
              return take(q, axis,
                          std::span(indices.data<int64_t>(), indices.bytes() / sizeof(int64_t)));
            })
-      .def("reshape", [](const QTensor& q,
-                         const std::vector<int64_t>& shape) { return reshape(q, Shape(shape)); })
-      .def("transpose", with_context([](const Context& context, const QTensor& q,
-                                        const std::vector<int64_t>& order) {
+      .def("reshape", [](const QTensor& q, const Ints& shape) { return reshape(q, Shape(shape)); })
+      .def("transpose",
+           with_context([](const Context& context, const QTensor& q, const Ints& order) {
              return transpose(context, q, Shape(order));
            }))
       .def_prop_ro("code_bytes", [](const QTensor& q) { return q.storage().count(); })
@@ -65,31 +65,9 @@ void bind_qtensor(nb::module_& module) {
     return QTensor(quantization, storage.clone());
   });
   module.def("from_codes", with_context(from_codes));
-  module.def("calibrate_and_quantize",
-             with_context([](const Context& context, const Tensor& x, std::string_view dtype,
-                             Optional axis, Optional tile_size, std::string_view calibration) {
-               return quantize(context, x, integer_format(dtype), {axis, tile_size}, calibration);
-             }),
-             "x"_a, "dtype"_a, "axis"_a.none(), "tile_size"_a.none(), "calibration"_a);
-}
-
-Tensor tanh_of(const Context& context, const Tensor& x) {
-  const Tensor input = as_float32(context, x, "x");
-  Tensor output(DType::kFloat32, x.shape());
-  context.pool.for_ranges(input.count(), 1, [&](int64_t begin, int64_t end) {
-    context.kernels.unary(Unary::kTanh, input.data<float>() + begin, end - begin,
-                          output.data<float>() + begin);
-  });
-  return output;
-}
-
-}  // namespace
-
-void bind_tensors(nb::module_& module) {
-  bind_qtensor(module);
+  module.def("calibrate_and_quantize", with_context(calibrate_and_quantize));
   module.def("to_numpy", [](const Tensor& x) { return x.clone(); });
   module.def("normalize_rows", with_context(normalize_rows));
-  module.def("tanh", with_context(tanh_of));
 }
 
 }  // namespace samebits

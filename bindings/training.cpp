@@ -65,16 +65,40 @@ Forward results_of(const ForwardPass& pass) {
 }
 
 Forward forward_dot(const Context& context, const Tensor& lhs, const Tensor& rhs,
-                    const Sizes& group_sizes, const Rule& rule, const MaybeTensor& range) {
-  return results_of(dot_forward(context, lhs, rhs, group_sizes, rule, range.value_or(Tensor())));
+                    const Sizes& groups, const Rule& rule, const MaybeTensor& act_range) {
+  return results_of(dot_forward(context, lhs, rhs, groups, rule, act_range.value_or(Tensor())));
 }
 
 Forward forward_conv(const Context& context, const Tensor& lhs, const Tensor& rhs,
-                     const ConvGeometry& geometry, const Rule& rule, const MaybeTensor& range) {
-  return results_of(conv_forward(context, lhs, rhs, geometry, rule, range.value_or(Tensor())));
+                     const ConvGeometry& geometry, const Rule& rule, const MaybeTensor& act_range) {
+  return results_of(conv_forward(context, lhs, rhs, geometry, rule, act_range.value_or(Tensor())));
 }
 
-void bind_arguments(nb::module_& module) {
+Tensor backward_dot(const Context& context, const BackwardPass& pass, const Sizes& groups) {
+  return dot_backward(context, pass, groups);
+}
+
+OperandRule forward_rule(const Rule& rule, int side, const MaybeTensor& act_range) {
+  return OperandRule::of_forward(rule, side_of(side), act_range.value_or(Tensor()));
+}
+
+void make_layer(const Context& context, TrainedLayer* self, const std::string& name,
+                const Rule& rule, const Tensor& weight, const MaybeTensor& bias,
+                const MaybeTensor& act_range,
+                const std::optional<std::map<std::string, Attribute>>& conv) {
+  new (self) TrainedLayer(
+      context, name, rule, weight, bias.value_or(Tensor()), act_range.value_or(Tensor()),
+      conv ? std::optional(Attributes(conv->begin(), conv->end())) : std::nullopt);
+}
+
+void export_layers(const std::filesystem::path& traced, const std::vector<TrainedLayer>& layers,
+                   const std::filesystem::path& path) {
+  export_trained(traced, layers, path);
+}
+
+}  // namespace
+
+void bind_training(nb::module_& module) {
   nb::class_<OperandRule>(module, "OperandRule")
       .def_ro("format", &OperandRule::format)
       .def_ro("method", &OperandRule::method)
@@ -83,55 +107,21 @@ void bind_arguments(nb::module_& module) {
       .def_ro("keeps_mask", &OperandRule::keeps_mask)
       .def_prop_ro("is_symmetric", &OperandRule::is_symmetric)
       .def_prop_ro("is_constant", &OperandRule::is_constant);
-  module.def(
-      "forward_rule",
-      [](const Rule& rule, int side, const MaybeTensor& act_range) {
-        return OperandRule::of_forward(rule, side_of(side), act_range.value_or(Tensor()));
-      },
-      "rule"_a, "side"_a, "act_range"_a = nb::none());
+  module.def("forward_rule", forward_rule, "rule"_a, "side"_a, "act_range"_a = nb::none());
   module.def("backward_rules", [](const Rule& rule, int side) {
     return std::pair(OperandRule::of_gradient(rule, side_of(side)),
                      OperandRule::of_requantized(rule, side_of(side)));
   });
   nb::class_<ConvGeometry>(module, "ConvGeometry").def("__init__", make_geometry);
-  nb::class_<BackwardPass>(module, "BackwardPass")
-      .def("__init__", make_backward, "rule"_a, "side"_a, "shape"_a, "output_gradient"_a, "saved"_a,
-           "key"_a.none());
-}
-
-void make_layer(TrainedLayer* self, const std::string& name, const Rule& rule, const Tensor& weight,
-                const MaybeTensor& bias, const MaybeTensor& act_range,
-                const std::optional<std::map<std::string, Attribute>>& conv) {
-  new (self) TrainedLayer(compute([&](const Context& context) {
-    return TrainedLayer(
-        context, name, rule, weight, bias.value_or(Tensor()), act_range.value_or(Tensor()),
-        conv ? std::optional(Attributes(conv->begin(), conv->end())) : std::nullopt);
-  }));
-}
-
-}  // namespace
-
-void bind_training(nb::module_& module) {
-  bind_arguments(module);
-  module.def("dot_forward", with_context(forward_dot), "lhs"_a, "rhs"_a, "group_sizes"_a, "rule"_a,
-             "act_range"_a.none());
-  module.def("dot_backward", with_context([](const Context& context, const BackwardPass& pass,
-                                             const Sizes& group_sizes) {
-               return dot_backward(context, pass, group_sizes);
-             }));
-  module.def("conv_forward", with_context(forward_conv), "lhs"_a, "rhs"_a, "geometry"_a, "rule"_a,
-             "act_range"_a.none());
+  nb::class_<BackwardPass>(module, "BackwardPass").def("__init__", make_backward);
+  module.def("dot_forward", with_context(forward_dot));
+  module.def("dot_backward", with_context(backward_dot));
+  module.def("conv_forward", with_context(forward_conv));
   module.def("conv_backward", with_context(conv_backward));
   module.def("batch_range", with_context(batch_range));
   module.def("moved_range", moved_range);
-  nb::class_<TrainedLayer>(module, "TrainedLayer")
-      .def("__init__", make_layer, "name"_a, "rule"_a, "weight"_a, "bias"_a.none(),
-           "act_range"_a.none(), "conv"_a.none());
-  module.def(
-      "export_trained",
-      [](const std::filesystem::path& traced, const std::vector<TrainedLayer>& layers,
-         const std::filesystem::path& path) { export_trained(traced, layers, path); },
-      nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<TrainedLayer>(module, "TrainedLayer").def("__init__", with_context(make_layer));
+  module.def("export_trained", export_layers, Released());
 }
 
 }  // namespace samebits

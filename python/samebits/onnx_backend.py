@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from samebits._base.arrays import Array
-from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits._base.errors import InvalidValueError, ModelError, check_type, check_value
 from samebits.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -72,9 +72,8 @@ def _take_bfloat16_as_float32(graph: onnx.GraphProto) -> None:
         narrowed = f"{port.name} as bfloat16"
         for node in graph.node:
             node.input[:] = [narrowed if name == port.name else name for name in node.input]
-        graph.node.append(
-            helper.make_node("Cast", [port.name], [narrowed], to=TensorProto.BFLOAT16)
-        )
+        cast = helper.make_node("Cast", [port.name], [narrowed], to=TensorProto.BFLOAT16)
+        graph.node.append(cast)
 
 
 def supports_device(device: str) -> bool:
@@ -88,12 +87,8 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> _Pre
     """
     import onnx
 
-    if not isinstance(model, onnx.ModelProto):
-        raise InvalidTypeError(
-            f"model is {type(model).__name__}; it must be an onnx.ModelProto (Session takes files)"
-        )
-    if not supports_device(device):
-        raise InvalidValueError(f"device is {device!r}; it must be 'CPU'")
+    check_type("model", model, onnx.ModelProto, "an onnx.ModelProto (Session takes files)")
+    check_value("device", device, supports_device(device), "'CPU'")
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     _take_bfloat16_as_float32(copy.graph)
@@ -136,8 +131,7 @@ def run_node(
     """
     from onnx import NodeProto, defs, helper
 
-    if not isinstance(node, NodeProto):
-        raise InvalidTypeError(f"node is {type(node).__name__}; it must be an onnx.NodeProto")
+    check_type("node", node, NodeProto, "an onnx.NodeProto")
     given = _by_name(inputs, [name for name in node.input if name])
     feeds = {name: np.asarray(value) for name, value in given.items()}
     ports = [

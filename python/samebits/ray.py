@@ -3,13 +3,12 @@
 A row's bytes do not depend on its worker or its batch, so Ray may retry and spread work freely.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 from samebits._base.arrays import PathArgument, as_int, as_optional_int, as_path, as_text
-from samebits._base.errors import InvalidValueError, ModelError
+from samebits._base.errors import InvalidValueError, ModelError, check_value
 from samebits.data.texts.columns import choose_column
 from samebits.models.model import Model, open_model
 from samebits.tasks.classifier import Classifier
@@ -25,21 +24,11 @@ except ModuleNotFoundError as error:
 
 __all__ = ["classify", "embed"]
 
+_Load = Callable[[Model], Any]
+_Apply = Callable[[Any, list[Any]], pa.Array]
+
 _BATCH_ROWS = 256
 _PREDICTIONS = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float32())]))
-
-
-@dataclass(frozen=True)
-class _Task:
-    """What the driver sends to each worker."""
-
-    model: str
-    revision: str | None
-    digest: str
-    load: Callable[[Model], Any]
-    apply: Callable[[Any, list[Any]], pa.Array]
-    columns: Sequence[str]
-    output_column: str
 
 
 def _vectors(embedder: Embedder, texts: list[str], **options: Any) -> pa.Array:
@@ -58,63 +47,54 @@ def _values(batch: pa.Table, column: str) -> list[Any]:
     return list(values.to_pylist())
 
 
-class _Worker:
-    def __init__(self, task: _Task) -> None:
-        self._task = task
+class _Task:
+    """Is made and checked on the driver. Each worker gets a copy, and calls it for each batch."""
+
+    def __init__(
+        self, model: PathArgument, revision: str | None, load: _Load, apply: _Apply
+    ) -> None:
+        opened = open_model(model, revision)
+        apply(load(opened), [])  # a bad model or option fails here, before any worker starts
+        self._name = opened.hub_name or str(as_path(model, "the model").absolute())
+        self._revision, self._digest = revision, opened.digest()
+        self._load, self._apply = load, apply
 
     @cached_property
     def _model(self) -> Any:
         """Loaded at the first batch, so that a failure is reported as that batch's error."""
-        model = open_model(self._task.model, self._task.revision)
-        if model.digest() != self._task.digest:
-            raise ModelError(f"'{self._task.model}' on this worker differs from the driver's")
-        return self._task.load(model)
+        model = open_model(self._name, self._revision)
+        if model.digest() != self._digest:
+            raise ModelError(f"'{self._name}' on this worker differs from the driver's")
+        return self._load(model)
+
+    def __call__(self, inputs: list[Any]) -> pa.Array:
+        return self._apply(self._model, inputs)
+
+
+class _Worker:
+    def __init__(self, task: _Task, columns: list[str], output_column: str) -> None:
+        self._task, self._columns, self._output = task, columns, output_column
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        task = self._task
-        if task.output_column in batch.column_names:
+        if self._output in batch.column_names:
             raise InvalidValueError(
-                f"the dataset has a column '{task.output_column}'; choose another output_column"
+                f"the dataset has a column '{self._output}'; choose another output_column"
             )
-        columns = [_values(batch, column) for column in task.columns]
+        columns = [_values(batch, column) for column in self._columns]
         inputs = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
-        return batch.append_column(task.output_column, task.apply(self._model, inputs))
+        return batch.append_column(self._output, self._task(inputs))
 
 
-def _make_task(
-    model: PathArgument,
-    revision: str | None,
-    load: Callable[[Model], Any],
-    apply: Callable[[Any, list[Any]], pa.Array],
-    columns: Sequence[str],
-    output_column: str,
-) -> _Task:
-    opened = open_model(model, revision)
-    apply(load(opened), [])  # a bad model or option fails here, before any worker starts
-    return _Task(
-        opened.hub_name or str(as_path(model, "the model").absolute()),
-        revision,
-        opened.digest(),
-        load,
-        apply,
-        [as_text(column, "column") for column in columns],
-        as_text(output_column, "output_column"),
-    )
+def _map(dataset: Dataset, task: _Task, columns: list[str], output: str, **options: Any) -> Dataset:
+    given = task, [as_text(name, "column") for name in columns], as_text(output, "output_column")
+    return dataset.map_batches(_Worker, fn_constructor_args=given, **options)
 
 
-def _map(
-    dataset: Dataset, task: _Task, workers: int | None, threads: int, ray_options: dict[str, Any]
-) -> Dataset:
-    if (size := as_optional_int(workers, "workers")) is not None and size < 1:
-        raise InvalidValueError(f"workers is {size}; it must be at least 1, or None")
-    usual = {
-        "batch_size": _BATCH_ROWS,
-        "compute": ActorPoolStrategy(size=size),
-        "num_cpus": as_int(threads, "threads"),
-    }
-    return dataset.map_batches(
-        _Worker, fn_constructor_args=[task], batch_format="pyarrow", **usual | ray_options
-    )
+def _options(workers: int | None, threads: int, given: dict[str, Any]) -> dict[str, Any]:
+    size = as_optional_int(workers, "workers")
+    check_value("workers", size, size is None or size >= 1, "at least 1, or None")
+    usual = {"batch_size": _BATCH_ROWS, "compute": ActorPoolStrategy(size=size)}
+    return dict(batch_format="pyarrow", **usual | {"num_cpus": as_int(threads, "threads")} | given)
 
 
 def embed(
@@ -143,8 +123,8 @@ def embed(
     apply = partial(
         _vectors, prompt=prompt, prompt_name=prompt_name, precision=precision, ranges=ranges
     )
-    task = _make_task(model, revision, load, apply, [column], output_column)
-    return _map(dataset, task, workers, threads, ray_options)
+    task = _Task(model, revision, load, apply)
+    return _map(dataset, task, [column], output_column, **_options(workers, threads, ray_options))
 
 
 def classify(
@@ -169,6 +149,5 @@ def classify(
     """
     columns = [column] if pair_column is None else [column, pair_column]
     load = partial(Classifier, activation=activation, max_length=max_length, threads=threads)
-    apply = partial(_predictions, top_k=top_k)
-    task = _make_task(model, revision, load, apply, columns, output_column)
-    return _map(dataset, task, workers, threads, ray_options)
+    task = _Task(model, revision, load, partial(_predictions, top_k=top_k))
+    return _map(dataset, task, columns, output_column, **_options(workers, threads, ray_options))

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from samebits import _core
-from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits._base.errors import InvalidTypeError, InvalidValueError, check_type
 
 Array = npt.NDArray[Any]
 PathArgument = str | os.PathLike[str]
@@ -115,8 +115,7 @@ def as_list(value: Any, name: str, of: str) -> list[Any]:
 
 
 def as_path(value: Any, name: str) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise InvalidTypeError(f"{name} is {type(value).__name__}; it must be a string or a path")
+    check_type(name, value, str | os.PathLike, "a string or a path")
     text = os.fsdecode(value)
     if "\0" in text:
         raise InvalidValueError(f"{name} is {text!r}; a path cannot hold NUL")

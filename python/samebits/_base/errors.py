@@ -1,4 +1,14 @@
-"""The exceptions. Each derives from Error and, where one fits, from the matching built-in."""
+"""The exceptions, and the checks that raise the commonest ones.
+
+Each exception derives from Error and, where one fits, from the matching built-in.
+"""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+# For what the user should know, but is no error.
+log = logging.getLogger("samebits")
 
 
 class Error(Exception):
@@ -43,3 +53,19 @@ class FileError(Error, OSError):
 
 class InvalidIndexError(InvalidValueError, IndexError):
     """An index does not fit the tensor."""
+
+
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InvalidTypeError(f"{name} is {type(value).__name__}; it must be {wanted}")
+
+
+def check_value(name: str, value: object, is_allowed: object, wanted: str) -> None:
+    if not is_allowed:
+        shown = repr(value) if isinstance(value, str) else value
+        raise InvalidValueError(f"{name} is {shown}; it must be {wanted}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    is_known = isinstance(value, str) and value in choices
+    check_value(name, value, is_known, f"one of {', '.join(choices)}")

@@ -6,24 +6,13 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from typing import Annotated
 
 import typer
 
 from samebits import __version__
-from samebits._base.errors import Error
-from samebits.cli import (
-    _bench,
-    _classify,
-    _common,
-    _compare,
-    _embed,
-    _generate,
-    _info,
-    _inspect,
-    _quantize,
-    _run,
-)
+from samebits._base.errors import Error, log
+from samebits.cli import _bench, _classify, _embed, _generate, _info, _inspect, _quantize, _run
+from samebits.cli._output import printable
 
 _app = typer.Typer(
     help="Quantize neural networks and run them on CPUs, with the same bits everywhere.",
@@ -33,18 +22,15 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (
-    _quantize.quantize,
-    _compare.compare,
-    _embed.embed,
-    _classify.classify,
-    _generate.generate,
-    _run.run,
-    _bench.bench,
-    _inspect.inspect,
-    _info.info,
-):
-    _app.command()(_command)
+_app.command()(_quantize.quantize)
+_app.command()(_quantize.compare)
+_app.command()(_embed.embed)
+_app.command()(_classify.classify)
+_app.command()(_generate.generate)
+_app.command()(_run.run)
+_app.command()(_bench.bench)
+_app.command()(_inspect.inspect)
+_app.command()(_info.info)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -54,10 +40,10 @@ def _show_version(is_asked: bool) -> None:
 
 
 @_app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Prints the version.")
-    ] = False,
+def _common_options(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, help="Prints the version."
+    ),
 ) -> None:
     pass
 
@@ -66,7 +52,7 @@ class _Notes(logging.Handler):
     """Prints log records. sys.stderr is looked up each time, because progress bars replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"note: {_common.printable(record.getMessage())}", file=sys.stderr)
+        print(f"note: {printable(record.getMessage())}", file=sys.stderr)
 
 
 def main() -> None:
@@ -77,7 +63,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escapes what the locale cannot encode. Line buffering makes a full disk fail in print().
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    logging.getLogger("samebits").addHandler(_Notes())
+    log.addHandler(_Notes())
     # SIGTERM becomes an exception, like Ctrl-C, so that temporary files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -87,4 +73,4 @@ def main() -> None:
     except (Error, OSError) as error:
         with suppress(OSError):
             sys.stdout.close()  # if stdout failed, Python would flush it and fail again at exit
-        sys.exit(f"error: {_common.printable(str(error))}")
+        sys.exit(f"error: {printable(str(error))}")

@@ -2,17 +2,18 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-import typer
+from typer import Option
 
 from samebits import _core
 from samebits._base.array_files import read_arrays
 from samebits._base.arrays import Array
 from samebits._base.errors import InvalidValueError
-from samebits.cli._common import Json, Model, Revision, Threads, print_json, print_table, say
 from samebits.cli._inspect import operator_label
+from samebits.cli._options import Json, Model, Revision, Threads
+from samebits.cli._output import print_json, print_table, say
 from samebits.runtime.session import Port, Session
 
 _WARM_UP_RUNS = 2
@@ -76,9 +77,8 @@ def _limits() -> tuple[float, float, float]:
 def _profile(session: Session, feeds: dict[str, Array], runs: int) -> list[dict[str, Any]]:
     checked = session._feeds(feeds)
     # The limits are measured between the runs, so that a busy machine slows both alike.
-    rounds = [
-        (session._core.time_nodes(checked), _limits()) for _ in range(min(runs, _MOST_PROFILES))
-    ]
+    count = min(runs, _MOST_PROFILES)
+    rounds = [(session._core.time_nodes(checked), _limits()) for _ in range(count)]
     medians, limits = (np.median(column, axis=0) for column in zip(*rounds, strict=True))
     integer_rate, float_rate, byte_rate = limits * session.threads
     totals: dict[str, Array] = defaultdict(lambda: np.zeros(2))
@@ -89,28 +89,27 @@ def _profile(session: Session, feeds: dict[str, Array], runs: int) -> list[dict[
         at_limit = max(operations / rate, moved / byte_rate)
         totals[f"{operator_label(op, fused, layers)}, {precision}"] += (seconds, at_limit)
     return [
-        {
-            "operator": name,
-            "ms": 1e3 * seconds,
-            "of_limit": at_limit / seconds if at_limit else None,
-        }
-        for name, (seconds, at_limit) in sorted(totals.items(), key=lambda item: -item[1][0])
+        {"operator": name, "ms": 1e3 * seconds, "of_limit": least / seconds if least else None}
+        for name, (seconds, least) in sorted(totals.items(), key=lambda item: -item[1][0])
         if seconds
     ]
 
 
+def _profile_row(total: float, operator: str, ms: float, of_limit: float | None) -> list[str]:
+    return [operator, f"{ms:.3f}", f"{ms / total:.1%}", f"{of_limit:.0%}" if of_limit else ""]
+
+
 def bench(
     model: Model,
-    batch: Annotated[int, typer.Option(min=1, help="The size of a free first axis.")] = 1,
-    tokens: Annotated[int, typer.Option(min=1, help="The size of any other free axis.")] = 128,
-    inputs: Annotated[
-        Path | None, typer.Option(help="An .npz file of real inputs, in place of made-up ones.")
-    ] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2.0,
-    profile: Annotated[
-        bool,
-        typer.Option("--profile", help="Also time each kind of operator, against the CPU's limit."),
-    ] = False,
+    batch: int = Option(1, min=1, help="The size of a free first axis."),
+    tokens: int = Option(128, min=1, help="The size of any other free axis."),
+    inputs: Path | None = Option(
+        None, help="An .npz file of real inputs, in place of made-up ones."
+    ),
+    seconds: float = Option(2.0, min=0, help="How long to measure."),
+    profile: bool = Option(
+        False, "--profile", help="Also time each kind of operator, against the CPU's limit."
+    ),
     threads: Threads = None,
     revision: Revision = None,
     as_json: Json = False,
@@ -136,15 +135,5 @@ def bench(
     if operators:
         total = sum(row["ms"] for row in operators)
         say()
-        print_table(
-            ["operator", "ms", "of the time", "of the limit"],
-            (
-                [
-                    row["operator"],
-                    f"{row['ms']:.3f}",
-                    f"{row['ms'] / total:.1%}",
-                    f"{row['of_limit']:.0%}" if row["of_limit"] else "",
-                ]
-                for row in operators
-            ),
-        )
+        header = ["operator", "ms", "of the time", "of the limit"]
+        print_table(header, (_profile_row(total, **row) for row in operators))

@@ -1,28 +1,16 @@
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-import typer
+from typer import Argument, BadParameter, Option
 
-from samebits._base.errors import FileError, InvalidValueError
-from samebits.cli._common import (
-    Column,
-    Json,
-    MaxLength,
-    Model,
-    Revision,
-    Threads,
-    print_json,
-    printable,
-    progress_bar,
-)
+from samebits._base.errors import FileError, InvalidValueError, log
+from samebits.cli._options import Column, Json, MaxLength, Model, Revision, Threads
+from samebits.cli._output import print_json, printable, progress_bar
 from samebits.data.images import has_image_suffix, images_in
 from samebits.data.texts import SUFFIXES, read_texts
 from samebits.tasks.classifier import Classifier
-
-_log = logging.getLogger("samebits")
 
 
 def _texts_in(argument: str, column: str | None) -> list[str]:
@@ -37,7 +25,7 @@ def _texts_in(argument: str, column: str | None) -> list[str]:
     if has_suffix and len(argument.split()) == 1:
         raise FileError(f"there is no file '{argument}'; --text takes it as a text")
     if exists:
-        _log.warning("taking '%s' as a text; write ./%s for the file", argument, argument)
+        log.warning("taking '%s' as a text; write ./%s for the file", argument, argument)
     return [argument]
 
 
@@ -52,31 +40,22 @@ def _read_pairs(inputs: list[str], column: str | None, second: str) -> Iterator[
 
 def classify(
     model: Model,
-    inputs: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="INPUT",
-            help="Images or folders of them; or texts, or files of texts (- reads stdin).",
-        ),
-    ],
-    query: Annotated[
-        str | None, typer.Option(help="Pairs this with each text, and lists the best match first.")
-    ] = None,
+    inputs: list[str] = Argument(
+        metavar="INPUT",
+        help="Images or folders of them; or texts, or files of texts (- reads stdin).",
+    ),
+    query: str | None = Option(
+        None, help="Pairs this with each text, and lists the best match first."
+    ),
     column: Column = None,
-    pair_column: Annotated[
-        str | None, typer.Option(help="The column that holds each pair's second text.")
-    ] = None,
-    are_texts: Annotated[
-        bool, typer.Option("--text", help="Takes each INPUT as a text, never as a file.")
-    ] = False,
-    top_k: Annotated[
-        int | None,
-        typer.Option(min=1, help="Labels for each input; by default 1, or all with --json."),
-    ] = None,
-    activation: Annotated[
-        Literal["softmax", "sigmoid", "none"] | None,
-        typer.Option(help="Overrides what turns the model's logits into scores."),
-    ] = None,
+    pair_column: str | None = Option(None, help="The column that holds each pair's second text."),
+    are_texts: bool = Option(False, "--text", help="Takes each INPUT as a text, never as a file."),
+    top_k: int | None = Option(
+        None, min=1, help="Labels for each input; by default 1, or all with --json."
+    ),
+    activation: Literal["softmax", "sigmoid", "none"] | None = Option(
+        None, help="Overrides what turns the model's logits into scores."
+    ),
     max_length: MaxLength = None,
     threads: Threads = None,
     revision: Revision = None,
@@ -87,14 +66,14 @@ def classify(
     Each line of the result has a score, a label and the input, separated by tabs.
     """
     if pair_column is not None and (query is not None or are_texts):
-        raise typer.BadParameter("--pair-column goes with neither --query nor --text")
+        raise BadParameter("--pair-column goes with neither --query nor --text")
     classifier = Classifier(
         model, activation=activation, max_length=max_length, threads=threads, revision=revision
     )
     items: list[Any]
     if classifier.takes_images:
         if are_texts or (query, column, pair_column) != (None, None, None):
-            raise typer.BadParameter("the model takes images, so options for texts do not apply")
+            raise BadParameter("the model takes images, so options for texts do not apply")
         items = [str(image) for name in inputs for image in images_in(Path(name))]
     elif pair_column is not None:
         items = list(_read_pairs(inputs, column, pair_column))

@@ -1,24 +1,12 @@
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-import typer
+from typer import Argument, Option
 
 from samebits._base.array_files import read_one_array
 from samebits._base.files import check_not_an_input
-from samebits.cli._common import (
-    Column,
-    Json,
-    MaxLength,
-    Model,
-    Revision,
-    Threads,
-    check_output_name,
-    print_json,
-    progress_bar,
-    say,
-    working,
-)
+from samebits.cli._options import Column, Json, MaxLength, Model, Revision, Threads
+from samebits.cli._output import check_output_name, print_json, progress_bar, say, working
 from samebits.data.texts import open_texts
 from samebits.models.model import open_model
 from samebits.tasks.embedding_job import EmbeddingJob
@@ -26,38 +14,28 @@ from samebits.tasks.embedding_job import EmbeddingJob
 
 def embed(
     model: Model,
-    texts: Annotated[
-        Path,
-        typer.Argument(
-            metavar="TEXTS",
-            help="One text a line, or .csv, .tsv, .jsonl or .parquet; - reads stdin.",
-        ),
-    ],
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", help="The .npy file to write, with a row for each text."),
-    ],
+    texts: Path = Argument(
+        metavar="TEXTS", help="One text a line, or .csv, .tsv, .jsonl or .parquet; - reads stdin."
+    ),
+    output: Path = Option(
+        ..., "--output", "-o", help="The .npy file to write, with a row for each text."
+    ),
     column: Column = None,
-    pooling: Annotated[
-        Literal["mean", "cls", "max", "last"] | None,
-        typer.Option(help="Overrides the model's pooling."),
-    ] = None,
-    prompt: Annotated[str | None, typer.Option(help="Text to put before each text.")] = None,
-    prompt_name: Annotated[
-        str | None, typer.Option(help="One of the prompts in the model's config.")
-    ] = None,
-    precision: Annotated[
-        Literal["float32", "int8", "uint8", "binary", "ubinary"],
-        typer.Option(help="A float, a byte or a bit for each value."),
-    ] = "float32",
-    ranges: Annotated[
-        Path | None,
-        typer.Option(help="An .npy file of float vectors that sets the range of int8 codes."),
-    ] = None,
+    pooling: Literal["mean", "cls", "max", "last"] | None = Option(
+        None, help="Overrides the model's pooling."
+    ),
+    prompt: str | None = Option(None, help="Text to put before each text."),
+    prompt_name: str | None = Option(None, help="One of the prompts in the model's config."),
+    precision: Literal["float32", "int8", "uint8", "binary", "ubinary"] = Option(
+        "float32", help="A float, a byte or a bit for each value."
+    ),
+    ranges: Path | None = Option(
+        None, help="An .npy file of float vectors that sets the range of int8 codes."
+    ),
     max_length: MaxLength = None,
-    restart: Annotated[
-        bool, typer.Option("--restart", help="Discards what a stopped run left, and starts again.")
-    ] = False,
+    restart: bool = Option(
+        False, "--restart", help="Discards what a stopped run left, and starts again."
+    ),
     threads: Threads = None,
     revision: Revision = None,
     as_json: Json = False,
@@ -71,25 +49,14 @@ def embed(
         check_not_an_input(output, texts, files.path, ranges or texts)
         check_output_name(output, ".npy")
         with working("reading"):
-            job = EmbeddingJob(
-                files,
-                records,
-                pooling=pooling,
-                max_length=max_length,
-                prompt=prompt,
-                prompt_name=prompt_name,
-                precision=precision,
-                ranges=None if ranges is None else read_one_array(ranges),
-                threads=threads,
-            )
+            spans = None if ranges is None else read_one_array(ranges)
+            options = {"pooling": pooling, "max_length": max_length, "threads": threads}
+            job = EmbeddingJob(files, records, prompt, prompt_name, precision, spans, **options)
         with progress_bar("embedding", job.count) as start:
             summary = job.run(output, restart, start)
-    digest = summary.digest[:16]
     if as_json:
-        print_json(
-            {"output": str(output), "precision": precision, **asdict(summary), "digest": digest}
-        )
+        print_json({"output": str(output), "precision": precision, **summary._asdict()})
     else:
         unit = "" if precision == "float32" else f" bytes ({precision})"
-        count, size = summary.texts, summary.dimensions
+        count, size, digest = summary.texts, summary.dimensions, summary.digest
         say(f"wrote {output}: {count} vectors of {size}{unit}, digest {digest}")

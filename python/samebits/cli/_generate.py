@@ -1,10 +1,10 @@
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+from typer import Argument, BadParameter, Option
 
-from samebits.cli._common import Json, Model, Revision, Threads, print_json, printable, say
+from samebits.cli._options import Json, Model, Revision, Threads
+from samebits.cli._output import print_json, printable, say
 from samebits.data.texts import read_texts
 from samebits.tasks.generator import Generator
 
@@ -18,36 +18,30 @@ def _shown(piece: str) -> str:
 
 def generate(
     model: Model,
-    prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="The text to continue.")
-    ] = None,
-    chat: Annotated[
-        bool | None,
-        typer.Option(
-            "--chat/--raw",
-            help="Whether the prompt is a user's message. By default, if the model has a chat "
-            "template.",
-        ),
-    ] = None,
-    system: Annotated[str | None, typer.Option(help="A system message, for a chat.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to write.")] = 64,
-    stop: Annotated[
-        list[str] | None, typer.Option(help="Stops before this text; may be repeated.")
-    ] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
-    top_k: Annotated[int | None, typer.Option(min=1, help="Samples from this many tokens.")] = None,
-    top_p: Annotated[float, typer.Option(help="Samples from this share of the probability.")] = 1,
-    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same text.")] = 0,
-    perplexity: Annotated[
-        Path | None, typer.Option(help="Prints the perplexity of this file, in place of a text.")
-    ] = None,
+    prompt: str | None = Argument(None, metavar="PROMPT", help="The text to continue."),
+    chat: bool | None = Option(
+        None,
+        "--chat/--raw",
+        help="Whether the prompt is a user's message. By default, if the model has a chat "
+        "template.",
+    ),
+    system: str | None = Option(None, help="A system message, for a chat."),
+    max_tokens: int = Option(64, min=0, help="The most tokens to write."),
+    stop: list[str] | None = Option(None, help="Stops before this text; may be repeated."),
+    temperature: float = Option(0, min=0, help="0 takes the likeliest token."),
+    top_k: int | None = Option(None, min=1, help="Samples from this many tokens."),
+    top_p: float = Option(1, help="Samples from this share of the probability."),
+    seed: int = Option(0, min=0, help="The same seed gives the same text."),
+    perplexity: Path | None = Option(
+        None, help="Prints the perplexity of this file, in place of a text."
+    ),
     threads: Threads = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """Write text with a language model, or measure its perplexity."""
     if (prompt is None) == (perplexity is None):
-        raise typer.BadParameter("give either a PROMPT or --perplexity")
+        raise BadParameter("give either a PROMPT or --perplexity")
     generator = Generator(model, threads=threads, revision=revision)
     if perplexity is not None:
         value = generator.perplexity("\n".join(read_texts(perplexity, None)))
@@ -55,7 +49,7 @@ def generate(
         return
     is_chat = chat if chat is not None else generator.has_chat_template or system is not None
     if system is not None and not is_chat:
-        raise typer.BadParameter("--system is for a chat, and --raw is given")
+        raise BadParameter("--system is for a chat, and --raw is given")
     roles = (("system", system), ("user", prompt))
     messages = [{"role": role, "content": text} for role, text in roles if text is not None]
     pieces = generator.stream(

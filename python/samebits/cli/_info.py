@@ -1,7 +1,8 @@
 import samebits
 from samebits import _core
 from samebits._base.errors import Error
-from samebits.cli._common import Json, print_json, say
+from samebits.cli._options import Json
+from samebits.cli._output import print_json, say
 
 
 def info(as_json: Json = False) -> None:
@@ -9,18 +10,14 @@ def info(as_json: Json = False) -> None:
     backend = _core.default_backend()
     fingerprints = {name: _core.fingerprint(name) for name in _core.backends()}
     if as_json:
-        print_json(
-            {
-                "version": samebits.__version__,
-                "cpu": _core.cpu_name(),
-                "threads": _core.num_threads(),
-                "backend": backend,
-                "backends": list(fingerprints),
-                "arithmetic_version": _core.ARITHMETIC_VERSION,
-                "fingerprint": fingerprints[backend],
-                "fingerprints": fingerprints,
-            }
-        )
+        machine = {"cpu": _core.cpu_name(), "threads": _core.num_threads(), "backend": backend}
+        arithmetic = {
+            "backends": list(fingerprints),
+            "arithmetic_version": _core.ARITHMETIC_VERSION,
+            "fingerprint": fingerprints[backend],
+            "fingerprints": fingerprints,
+        }
+        print_json({"version": samebits.__version__, **machine, **arithmetic})
     else:
         say(f"samebits    {samebits.__version__}")
         say(f"cpu         {_core.cpu_name()}")

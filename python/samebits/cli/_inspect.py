@@ -1,8 +1,13 @@
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from samebits.cli._common import Json, Model, Revision, print_json, print_table, say
+from samebits.cli._options import Json, Model, Revision
+from samebits.cli._output import print_json, print_table, say
 from samebits.runtime.session import Session
+
+
+def _records(keys: str, rows: Iterable[Sequence[object]]) -> list[dict[str, object]]:
+    return [dict(zip(keys.split(), row, strict=True)) for row in rows]
 
 
 def operator_label(op: str, fused: Sequence[str], layers: int) -> str:
@@ -23,31 +28,21 @@ def inspect(model: Model, revision: Revision = None, as_json: Json = False) -> N
                 "inputs": [port._asdict() for port in session.get_inputs()],
                 "outputs": [port._asdict() for port in session.get_outputs()],
                 "operators": Counter(op for op, *_ in nodes),
-                "nodes": [
-                    dict(zip(("op", "name", "precision", "fused", "layers"), node, strict=True))
-                    for node in nodes
-                ],
-                "not_fused": [
-                    dict(zip(("pattern", "node", "reason"), miss, strict=True)) for miss in misses
-                ],
+                "nodes": _records("op name precision fused layers", nodes),
+                "not_fused": _records("pattern node reason", misses),
             }
         )
         return
     for kind, ports in (("input ", session.get_inputs()), ("output", session.get_outputs())):
         for name, dtype, shape in ports:
-            axes = (
-                "of any shape"
-                if shape is None
-                else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
-            )
-            say(f"{kind}  {name}: {dtype} {axes}")
+            sizes = ", ".join("?" if size is None else str(size) for size in shape or ())
+            say(f"{kind}  {name}: {dtype} {'of any shape' if shape is None else f'[{sizes}]'}")
     say()
     counts = Counter(
         (operator_label(op, fused, layers), precision) for op, _, precision, fused, layers in nodes
     )
-    print_table(
-        ["count", "operator", "precision"], ([count, *key] for key, count in counts.most_common())
-    )
+    rows = ([count, *key] for key, count in counts.most_common())
+    print_table(["count", "operator", "precision"], rows)
     say()
     for pattern, node, reason in misses:
         say(f"not fused: {pattern} at '{node}': {reason}")

@@ -1,11 +1,15 @@
+"""The two commands that end in a report: quantize and compare."""
+
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-import typer
+from typer import Argument, Option
 
-from samebits.cli._common import Column, Json, Model, Revision, say, working
+from samebits.cli._options import Column, Json, Model, Revision
+from samebits.cli._output import say, working
 from samebits.cli._report import Data, Page, check_page, show
 from samebits.quantizer.quantize import quantize_model
+from samebits.quantizer.reports.compare import compare as compare_models
 from samebits.rules.rules_file import WEIGHT_FORMATS
 
 WeightFormat = Literal[WEIGHT_FORMATS]  # type: ignore[valid-type]
@@ -13,38 +17,29 @@ WeightFormat = Literal[WEIGHT_FORMATS]  # type: ignore[valid-type]
 
 def quantize(
     model: Model,
-    output: Annotated[
-        Path,
-        typer.Option(
-            "--output",
-            "-o",
-            help="A file that ends in .onnx, or a folder, which also gets the tokenizer.",
-        ),
-    ],
-    weights: Annotated[WeightFormat, typer.Option(help="The weights' format.")] = "int8",
-    activations: Annotated[
-        Literal["dynamic", "static", "float"],
-        typer.Option(
-            help="dynamic: int8, scaled at run time; static: scaled once, on --data, which is "
-            "fastest for convolutions; float: only the weights shrink."
-        ),
-    ] = "dynamic",
+    output: Path = Option(
+        ...,
+        "--output",
+        "-o",
+        help="A file that ends in .onnx, or a folder, which also gets the tokenizer.",
+    ),
+    weights: WeightFormat = Option("int8", help="The weights' format."),
+    activations: Literal["dynamic", "static", "float"] = Option(
+        "dynamic",
+        help="dynamic: int8, scaled at run time; static: scaled once, on --data, which is "
+        "fastest for convolutions; float: only the weights shrink.",
+    ),
     data: Data = None,
     column: Column = None,
-    rules: Annotated[
-        Path | None, typer.Option(help="A TOML file of [[rule]] tables, for single layers.")
-    ] = None,
-    min_cosine: Annotated[
-        float | None,
-        typer.Option(help="Raises layers' precision until the mean cosine on --data reaches this."),
-    ] = None,
-    cures: Annotated[
-        str | None,
-        typer.Option(
-            help="Some of smooth,bias,gptq, or none. By default the first two, and with --data "
-            "also gptq for weights under 8 bits."
-        ),
-    ] = None,
+    rules: Path | None = Option(None, help="A TOML file of [[rule]] tables, for single layers."),
+    min_cosine: float | None = Option(
+        None, help="Raises layers' precision until the mean cosine on --data reaches this."
+    ),
+    cures: str | None = Option(
+        None,
+        help="Some of smooth,bias,gptq, or none. By default the first two, and with --data "
+        "also gptq for weights under 8 bits.",
+    ),
     page: Page = None,
     revision: Revision = None,
     as_json: Json = False,
@@ -68,3 +63,23 @@ def quantize(
     if not as_json:
         say(f"wrote    {report.output}")
     show(report, page, as_json, every_layer=False)
+
+
+def compare(
+    source: str = Argument(
+        metavar="FLOAT", help="The float model: an ONNX file, a folder, or a Hugging Face name."
+    ),
+    quantized: str = Argument(
+        metavar="QUANTIZED", help="The quantized model that was made from it."
+    ),
+    data: Data = None,
+    column: Column = None,
+    page: Page = None,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a quantized model loses, and in which layers."""
+    check_page(page)
+    with working("comparing"):
+        report = compare_models(source, quantized, data, column=column, revision=revision)
+    show(report, page, as_json, every_layer=True)

@@ -1,25 +1,22 @@
 """Shows a report in the terminal, as JSON, or as a page."""
 
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from samebits._base.errors import InvalidValueError
 from samebits._base.files import check_replaceable, replacing
-from samebits.cli._common import print_json, print_table, say, size_text
+from samebits.cli._output import print_json, print_table, say, size_text
 from samebits.quantizer.reports.page import ADVICE
 from samebits.quantizer.reports.report import Layer, Report
 
 Page = Annotated[
-    Path | None,
-    typer.Option("--report", help="An .html page to write, with plots and every layer."),
+    Path | None, Option("--report", help="An .html page to write, with plots and every layer.")
 ]
 Data = Annotated[
-    Path | None,
-    typer.Option(help="A folder of images, a file of texts, or an .npz file of inputs."),
+    Path | None, Option(help="A folder of images, a file of texts, or an .npz file of inputs.")
 ]
 _CHANNELS_SHOWN = 8
 
@@ -36,23 +33,14 @@ def _cell(value: float | None, form: str) -> str:
     return "" if value is None else format(value, form)
 
 
-def _print_layers(layers: Sequence[Layer]) -> None:
-    say()
-    print_table(
-        ["layer", "weights", "SNR dB", "effect", "outlier", "size", "ms"],
-        (
-            [
-                layer.name,
-                layer.weights,
-                _cell(layer.snr_db, ".1f"),
-                _cell(layer.effect, ".1e"),
-                _cell(layer.input_outlier, ".0f"),
-                "" if layer.bytes is None else size_text(layer.bytes),
-                _cell(layer.ms, ".2f"),
-            ]
-            for layer in layers
-        ),
+def _layer_row(layer: Layer) -> list[str]:
+    losses = (
+        _cell(layer.snr_db, ".1f"),
+        _cell(layer.effect, ".1e"),
+        _cell(layer.input_outlier, ".0f"),
     )
+    size = "" if layer.bytes is None else size_text(layer.bytes)
+    return [layer.name, layer.weights, *losses, size, _cell(layer.ms, ".2f")]
 
 
 def _print_outputs(report: Report) -> None:
@@ -98,7 +86,8 @@ def show(report: Report, page: Path | None, as_json: bool, every_layer: bool) ->
     say(f"verdict  {report.verdict}" + f", on {samples} of {source}" * bool(source))
     for line in report.problems + [ADVICE[report.verdict]] * (report.verdict != "good"):
         say(f"         {line}")
-    if every_layer:
-        _print_layers(sorted(report.layers, key=lambda layer: -(layer.effect or 0)))
-    elif report.blamed:
-        _print_layers(report.blamed)
+    if every_layer or report.blamed:
+        ranked = sorted(report.layers, key=lambda layer: -(layer.effect or 0))
+        say()
+        header = ["layer", "weights", "SNR dB", "effect", "outlier", "size", "ms"]
+        print_table(header, map(_layer_row, ranked if every_layer else report.blamed))

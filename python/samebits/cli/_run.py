@@ -1,21 +1,19 @@
 from pathlib import Path
-from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from samebits._base.array_files import read_arrays, write_arrays
 from samebits._base.files import check_not_an_input, replacing
-from samebits.cli._common import Json, Model, Revision, Threads, check_output_name, print_json, say
+from samebits.cli._options import Json, Model, Revision, Threads
+from samebits.cli._output import check_output_name, print_json, say
 from samebits.models.model import open_model
 from samebits.runtime.session import Session
 
 
 def run(
     model: Model,
-    inputs: Annotated[
-        Path, typer.Argument(metavar="INPUTS", help="An .npz file with an array for each input.")
-    ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
+    inputs: Path = Argument(metavar="INPUTS", help="An .npz file with an array for each input."),
+    output: Path = Option(..., "--output", "-o", help="The .npz file to write."),
     threads: Threads = None,
     revision: Revision = None,
     as_json: Json = False,

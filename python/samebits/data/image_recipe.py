@@ -110,15 +110,10 @@ def _from_timm(config: dict[str, Any]) -> ImageRecipe:
     if mode not in ("center", "squash"):
         raise ValueError(f"crop_mode is {mode!r}; samebits has center and squash")
     keeping_shape = "shortest" if size[0] == size[1] else "cover"
-    return ImageRecipe(
-        resize="stretch" if mode == "squash" else keeping_shape,
-        size=size,
-        filter=_filter(config.get("interpolation") or "bicubic"),
-        crop=crop,
-        rounds_crop=True,
-        scale=1 / 255,
-        steps=[_step(config["mean"], config["std"])],
-    )
+    resize = "stretch" if mode == "squash" else keeping_shape
+    filter = _filter(config.get("interpolation") or "bicubic")
+    steps = [_step(config["mean"], config["std"])]
+    return ImageRecipe(resize, size, filter, crop, rounds_crop=True, scale=1 / 255, steps=steps)
 
 
 def _processor_name(config: dict[str, Any], model_type: str) -> str:

@@ -1,6 +1,5 @@
 """From image files, Pillow images and arrays to a model's input."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,13 +11,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from samebits import _core
 from samebits._base.arrays import Array, as_array
-from samebits._base.errors import FileError, InvalidValueError, ModelError
+from samebits._base.errors import FileError, InvalidValueError, ModelError, log
 from samebits._base.files import reading
 from samebits.data.image_recipe import read_image_recipe
 from samebits.models.model import Model
 from samebits.runtime.session import Port
-
-_log = logging.getLogger("samebits")
 
 # Pillow's other formats are left out: some are documents or data, and EPS starts an interpreter.
 _FORMATS = {
@@ -79,7 +76,7 @@ def images_in(path: Path) -> list[Path]:
         raise InvalidValueError(f"'{path}' holds {held}; images must be {_FORMAT_NAMES}")
     if others:
         noun = "file" if others.total() == 1 else "files"
-        _log.warning("skipped %d other %s in '%s' (%s)", others.total(), noun, path, kinds)
+        log.warning("skipped %d other %s in '%s' (%s)", others.total(), noun, path, kinds)
     return images
 
 

@@ -1,8 +1,7 @@
 """Streams the user's data as small batches of a model's inputs, to calibrate or compare on."""
 
-import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from samebits._base.array_files import StoredArray, open_arrays
-from samebits._base.arrays import Array, PathArgument, as_array, as_path, as_text
-from samebits._base.errors import FileError, InvalidTypeError, InvalidValueError
+from samebits._base.arrays import Array, PathArgument, as_array, as_floats, as_path, as_text
+from samebits._base.errors import FileError, InvalidTypeError, InvalidValueError, check_type, log
 from samebits.data.decoder_inputs import takes_cache, windows_of
 from samebits.data.images import ImageEncoder, has_image_suffix, images_in, takes_images
 from samebits.data.texts import stream_texts
@@ -19,9 +18,8 @@ from samebits.data.tokenizer import TextEncoder
 from samebits.models.model import Model
 from samebits.runtime.session import Port
 
-_log = logging.getLogger("samebits")
-
 Feeds = Mapping[str, Any]
+Data = PathArgument | Iterable[Feeds] | Iterable[str]
 _Item = TypeVar("_Item")
 _Source = Array | StoredArray
 
@@ -29,9 +27,21 @@ _Source = Array | StoredArray
 _BATCH = 1
 
 
-def batched(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+def batched(
+    items: Iterable[_Item], size: int, *limits: tuple[Callable[[_Item], int], int]
+) -> Iterator[list[_Item]]:
+    """Lists of `size` items, or fewer once their costs reach a limit, which is (cost, most).
+
+    No item is read before its list is asked for.
+    """
     iterator = iter(items)
-    while batch := list(islice(iterator, size)):
+    for first in iterator:
+        batch, left = [], [most for _, most in limits]
+        for item in chain([first], islice(iterator, size - 1)):
+            batch.append(item)
+            left = [room - cost(item) for room, (cost, _) in zip(left, limits, strict=True)]
+            if any(room <= 0 for room in left):
+                break
         yield batch
 
 
@@ -136,24 +146,20 @@ def _from_array_file(path: Path, inputs: Sequence[Port]) -> Iterator[Feeds]:
         arrays = _match_names(stored, inputs, f"'{path}'")
         if len(stored) > len(arrays):
             unused = ", ".join(repr(name) for name in stored if name not in arrays)
-            _log.warning("the model does not take %s of '%s'", unused, path)
+            log.warning("the model does not take %s of '%s'", unused, path)
         yield from _split(arrays, inputs, f"'{path}'")
 
 
 def _from_feeds(items: Iterable[Any], inputs: Sequence[Port]) -> Iterator[Feeds]:
+    wanted = f"{{input name: array}}, and {_needs(inputs)}"
     for index, item in enumerate(items):
         where = f"data[{index}]"
-        if not isinstance(item, Mapping):
-            raise InvalidTypeError(
-                f"{where} is {type(item).__name__}; it must be {{input name: array}}, and "
-                f"{_needs(inputs)}"
-            )
+        check_type(where, item, Mapping, wanted)
         values = _match_names(item, inputs, where)
         arrays = {}
         for port in inputs:
-            array = as_array(values[port.name], f"{where}['{port.name}']")
-            is_plain_list = "float" in port.dtype and not hasattr(values[port.name], "dtype")
-            arrays[port.name] = array.astype(np.float64) if is_plain_list else array
+            convert = as_floats if "float" in port.dtype else as_array
+            arrays[port.name] = convert(values[port.name], f"{where}['{port.name}']")
         yield from _split(arrays, inputs, where)
 
 
@@ -209,10 +215,7 @@ def _from_iterable(data: Any, model: Model, inputs: Sequence[Port]) -> Iterator[
 
 
 def read_samples(
-    data: PathArgument | Iterable[Feeds] | Iterable[str],
-    model: Model,
-    inputs: list[Port],
-    column: str | None,
+    data: Data, model: Model, inputs: list[Port], column: str | None
 ) -> Iterator[Feeds]:
     """Yields at least one batch, in a fixed order, and holds one at a time.
 

@@ -1,6 +1,5 @@
 """From texts to a model's inputs."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -8,11 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits._base.arrays import Array
-from samebits._base.errors import InvalidValueError, ModelError
+from samebits._base.errors import InvalidValueError, ModelError, log
 from samebits.models.model import Model
 from samebits.runtime.session import Port
-
-_log = logging.getLogger("samebits")
 
 # Texts are sorted by length within chunks of this many, which bounds the tokens held at once.
 _CHUNK_TEXTS = 4096
@@ -40,15 +37,6 @@ def _fixed_size(inputs: Sequence[Port], axis: int) -> int | None:
     return next((size for size in sizes if size), None)
 
 
-def _check_inputs(model: Model, inputs: Sequence[Port]) -> None:
-    names = [port.name for port in inputs]
-    if "input_ids" not in names or not set(names) <= set(_TEXT_INPUTS):
-        raise ModelError(
-            f"'{model.path}' takes {', '.join(names)}; a text encoder takes input_ids, and may "
-            f"take {', '.join(_TEXT_INPUTS[1:])}"
-        )
-
-
 def load_tokenizer(model: Model) -> Any:
     from tokenizers import Tokenizer
 
@@ -73,9 +61,13 @@ class TextEncoder:
     """Tokenizes, batches and pads texts. It starts no threads, so any limit on threads holds."""
 
     def __init__(self, model: Model, inputs: Sequence[Port], max_length: int | None) -> None:
-        _check_inputs(model, inputs)
+        self._names = names = [port.name for port in inputs]
+        if "input_ids" not in names or not set(names) <= set(_TEXT_INPUTS):
+            raise ModelError(
+                f"'{model.path}' takes {', '.join(names)}; a text encoder takes input_ids, and may "
+                f"take {', '.join(_TEXT_INPUTS[1:])}"
+            )
         self._tokenizer = load_tokenizer(model)
-        self._names = [port.name for port in inputs]
         self.takes_mask = "attention_mask" in self._names
         self.fixed_batch = _fixed_size(inputs, 0)
         self._fixed_length = _fixed_size(inputs, 1)
@@ -86,14 +78,11 @@ class TextEncoder:
         self.max_length = self._choose_length(model, max_length)
         self._shortest_pair = self._tokenizer.num_special_tokens_to_add(True) + 2
         if self.max_length is not None:
-            side = model.config("tokenizer_config.json").get("truncation_side")
-            self._tokenizer.enable_truncation(
-                self.max_length, direction="left" if side == "left" else "right"
-            )
+            is_left = model.config("tokenizer_config.json").get("truncation_side") == "left"
+            side = "left" if is_left else "right"
+            self._tokenizer.enable_truncation(self.max_length, direction=side)
         else:
-            _log.warning(
-                "the model states no length, so texts are not cut (--max-length cuts them)"
-            )
+            log.warning("the model states no length, so texts are not cut (--max-length cuts them)")
 
     def _choose_length(self, model: Model, asked: int | None) -> int | None:
         positions = _size(model.config().get("max_position_embeddings"))
@@ -150,7 +139,7 @@ class TextEncoder:
 
     def note_truncated(self, count: int, total: int) -> None:
         if count:
-            _log.warning("%d of %d texts were cut to %d tokens", count, total, self.max_length)
+            log.warning("%d of %d texts were cut to %d tokens", count, total, self.max_length)
 
     def pad(self, batch: Sequence[Tokens]) -> tuple[dict[str, Array], Array]:
         """The model's inputs, padded on the right, and the mask of real tokens."""

@@ -1,6 +1,5 @@
 """Which files of a folder make up a model, in the layout that Hugging Face's repositories use."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,13 +41,10 @@ def file_stamp(path: Path) -> FileStamp:
     return FileStamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
-    """The files that match, relative to the folder."""
+def companions_in(folder: Path, *others: str) -> set[Path]:
+    """Also the files that match the `others` patterns. The paths are relative to the folder."""
+    patterns = (*COMPANIONS, *others)
     return {path.relative_to(folder) for name in patterns for path in folder.glob(name)}
-
-
-def companions_in(folder: Path) -> set[Path]:
-    return matching(folder, COMPANIONS)
 
 
 def weights_in(folder: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""The Engine for JAX's default backend: the core on the CPU, else JAX's own operations.
+"""The engine for JAX's default backend: the core on the CPU, else JAX's own operations.
 
 The core is reached by a callback. XLA's foreign function interface would tie the build to the
 headers of one jaxlib, since its version is still 0.
@@ -17,7 +17,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from samebits.rules.rule import LHS, RHS, QtRule
 from samebits.training.core import CoreEngine
 from samebits.training.device import DeviceEngine
-from samebits.training.product import SAVED_DTYPES, Engine, Product, Saved
+from samebits.training.product import SAVED_DTYPES, Product, Saved
 
 _BATCHED_ROWS = (((2,), (2,)), ((0,), (0,)))
 
@@ -97,10 +97,10 @@ def uses_core() -> bool:
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(on_core: bool, method: str, settings: tuple[Any, ...], *arrays: Any) -> Any:
-    engine: Engine = _CallbackEngine() if on_core else DeviceEngine(JaxArrays())
+    engine = _CallbackEngine() if on_core else DeviceEngine(JaxArrays())
     return getattr(engine, method)(*settings, *arrays)
 
 
 def run(method: str, settings: tuple[Any, ...], *arrays: Any) -> Any:
-    """Calls an Engine's method, compiled once for each of its leading, hashable `settings`."""
+    """Calls an engine's method, compiled once for each of its leading, hashable `settings`."""
     return _run(uses_core(), method, settings, *arrays)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from samebits._base.errors import InvalidTypeError
+from samebits._base.errors import check_type
 from samebits.jax._engines import run
 from samebits.jax._functions import conv_general_qt, dot_general_qt
 from samebits.rules.rule import QtRule
@@ -105,8 +105,7 @@ def quantize_module(model: Model, rules: Any, *, seed: int = 0, quiet: bool = Fa
     The model is changed in place and returned; its parameters stay the same objects. Unless
     `quiet`, what each rule matched goes to standard error. `seed` is that of stochastic rounding.
     """
-    if not isinstance(model, nnx.Module):
-        raise InvalidTypeError(f"model is {type(model).__name__}; it must be a flax.nnx.Module")
+    check_type("model", model, nnx.Module, "a flax.nnx.Module")
     layers = [
         (".".join(map(str, path)), op_name, module)
         for path, module in nnx.iter_modules(model)

@@ -2,25 +2,15 @@
 
 import hashlib
 import importlib.util
-import logging
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from samebits._base.errors import ModelError
+from samebits._base.errors import ModelError, log
 from samebits._base.files import reading, staging_folder, sync
-from samebits.hub.layout import (
-    COMPANIONS,
-    VOCABULARIES,
-    WEIGHTS,
-    companions_in,
-    file_stamp,
-    matching,
-)
-
-_log = logging.getLogger("samebits")
+from samebits.hub.layout import VOCABULARIES, WEIGHTS, companions_in, file_stamp
 
 # Part of the cache's keys: raise it when exports must be made again.
 _VERSION = 1
@@ -38,7 +28,7 @@ def cached_export(key: str) -> Path:
 def local_key(folder: Path) -> str:
     """Changes whenever a file of the checkpoint does, and is found without reading any of them."""
     with reading(folder):
-        names = sorted(matching(folder, (*COMPANIONS, *WEIGHTS, *VOCABULARIES)))
+        names = sorted(companions_in(folder, *WEIGHTS, *VOCABULARIES))
         stamps = [(str(folder.resolve() / name), *file_stamp(folder / name)) for name in names]
     return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
 
@@ -67,19 +57,17 @@ def _run_exporter(source: Path, staged: Path, shown: str) -> None:
     messages = path.read_text("utf-8", "replace").splitlines() if path.is_file() else []
     path.unlink(missing_ok=True)
     if done.returncode != 0:
-        ending = f"the exporter ended with status {done.returncode}"
         crash = done.stderr.strip().rpartition("\n")[2] if done.returncode > 0 else ""
-        raise ModelError(
-            f"cannot export '{shown}' to ONNX: {' '.join(messages) or crash or ending}"
-        )
+        reason = " ".join(messages) or crash or f"the exporter ended with status {done.returncode}"
+        raise ModelError(f"cannot export '{shown}' to ONNX: {reason}")
     for note in messages:
-        _log.warning("%s", note)
+        log.warning("%s", note)
 
 
 def export(source: Path, target: Path, shown: str) -> None:
     """`target` appears whole or not at all, however many processes export at once."""
     key = local_key(source)
-    _log.warning("exporting '%s' to ONNX; later runs use '%s'", shown, target)
+    log.warning("exporting '%s' to ONNX; later runs use '%s'", shown, target)
     with staging_folder(target.parent) as scratch:
         staged = scratch / "export"
         staged.mkdir()

@@ -2,36 +2,29 @@
 
 from typing import Any
 
-from samebits import _core
-from samebits._base.arrays import Array, as_int
-from samebits._base.errors import InvalidTypeError, InvalidValueError
-from samebits.ops.eager import as_operand, output_parameters, per_axis, run_operator
+from samebits._base.arrays import as_int
+from samebits._base.errors import InvalidTypeError, InvalidValueError, check_value
+from samebits.ops.eager import Operand, as_operand, output_parameters, per_axis, run_operator
 from samebits.tensor.qtensor import QTensor
 
-_Attributes = dict[str, int | str | list[int]]
+_Window = dict[str, Any]
 
 
-def _window(axes: int, stride: Any, padding: Any, dilation: Any, groups: Any) -> _Attributes:
-    attributes: _Attributes = {
+def _window(axes: int, stride: Any, padding: Any, dilation: Any, groups: Any) -> _Window:
+    attributes = {
         "strides": per_axis(stride, "stride", axes, 1),
         "dilations": per_axis(dilation, "dilation", axes, 1),
         "group": as_int(groups, "groups"),
     }
     if not isinstance(padding, str):
         return attributes | {"pads": 2 * per_axis(padding, "padding", axes, 0)}
-    if padding not in ("same", "valid"):
-        raise InvalidValueError(f"padding is {padding!r}; it must be sizes, 'same' or 'valid'")
+    check_value("padding", padding, padding in ("same", "valid"), "sizes, 'same' or 'valid'")
     return attributes | {"auto_pad": "SAME_UPPER" if padding == "same" else "VALID"}
 
 
-def _convolve(
-    op: str,
-    x: Array | QTensor,
-    weight: Any,
-    bias: Any,
-    window: _Attributes,
-    output: _core.Quantization | None,
-) -> Any:
+def _convolve(op: str, x: Operand, weight: Any, bias: Any, window: _Window, *output: Any) -> Any:
+    """`output` is the result's scale, zero point and dtype."""
+    parameters = output_parameters(x, *output)
     weight = as_operand(weight, "weight")
     if isinstance(x, QTensor) and not isinstance(weight, QTensor):
         raise InvalidTypeError(
@@ -45,10 +38,10 @@ def _convolve(
             f"have {x.ndim} axes"
         )
     offsets = None if bias is None else as_operand(bias, "bias")
-    return run_operator(op, [x, weight, offsets], window, output)
+    return run_operator(op, [x, weight, offsets], window, parameters)
 
 
-def _images(value: Any, ranks: tuple[int, ...], layout: str) -> Array | QTensor:
+def _images(value: Any, ranks: tuple[int, ...], layout: str) -> Operand:
     x = as_operand(value, "x")
     if x.ndim not in ranks:
         raise InvalidValueError(f"x has shape {list(x.shape)}; it must be {layout}")
@@ -70,8 +63,8 @@ def conv1d(
 ) -> Any:
     """conv2d along one axis."""
     x = _images(x, (3,), "[batch, channels, length]")
-    output = output_parameters(x, output_scale, output_zero_point, output_dtype)
-    return _convolve("Conv", x, weight, bias, _window(1, stride, padding, dilation, groups), output)
+    window = _window(1, stride, padding, dilation, groups)
+    return _convolve("Conv", x, weight, bias, window, output_scale, output_zero_point, output_dtype)
 
 
 def conv2d(
@@ -93,8 +86,8 @@ def conv2d(
     `output_scale` the result is a QTensor, of x's dtype or uint8; otherwise it is float32.
     """
     x = _images(x, (4,), "[batch, channels, height, width]")
-    output = output_parameters(x, output_scale, output_zero_point, output_dtype)
-    return _convolve("Conv", x, weight, bias, _window(2, stride, padding, dilation, groups), output)
+    window = _window(2, stride, padding, dilation, groups)
+    return _convolve("Conv", x, weight, bias, window, output_scale, output_zero_point, output_dtype)
 
 
 def conv_transpose(
@@ -119,5 +112,5 @@ def conv_transpose(
     axes = x.ndim - 2
     window = _window(axes, stride, padding, dilation, groups)
     window["output_padding"] = per_axis(output_padding, "output_padding", axes, 0)
-    output = output_parameters(x, output_scale, output_zero_point, output_dtype)
-    return _convolve("ConvTranspose", x, weight, bias, window, output)
+    output = output_scale, output_zero_point, output_dtype
+    return _convolve("ConvTranspose", x, weight, bias, window, *output)

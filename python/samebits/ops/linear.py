@@ -50,9 +50,8 @@ class Linear:
         return QTensor(_core.quantize(y, shaped))
 
     def __repr__(self) -> str:
-        return (
-            f"Linear(in_features={self._core.in_features}, out_features={self._core.out_features})"
-        )
+        core = self._core
+        return f"Linear(in_features={core.in_features}, out_features={core.out_features})"
 
 
 def linear(

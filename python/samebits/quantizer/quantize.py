@@ -1,7 +1,6 @@
 """Quantizes a model's file, and keeps its tokenizer and configuration with it."""
 
 import dataclasses
-import logging
 import os
 import shutil
 from collections.abc import Iterable
@@ -9,19 +8,19 @@ from pathlib import Path
 
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_float, as_path
-from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits._base.errors import InvalidTypeError, InvalidValueError, check_choice, log
 from samebits._base.files import check_not_an_input, check_replaceable, publish, staging_folder
+from samebits.data.samples import Data
 from samebits.hub.layout import companions_in
 from samebits.models.model import Model, open_model
 from samebits.quantizer.layer_rules import default_rules, matched_rules, named_rules
 from samebits.quantizer.reports.compare import with_layers, with_outputs
-from samebits.quantizer.reports.data import Data, Ports, Samples
+from samebits.quantizer.reports.data import Ports, Samples
 from samebits.quantizer.reports.report import Layer, Report
 from samebits.quantizer.search import Search
 from samebits.rules.rule import Rule, as_rules, resolve
 from samebits.rules.rules_file import WEIGHT_FORMATS, read_rules, rules_text
 
-_log = logging.getLogger("samebits")
 _CURES = ("smooth", "bias", "gptq")
 _NEEDS_DATA = "a folder of images, a file of texts, an .npz file, or an iterable of inputs"
 
@@ -29,12 +28,8 @@ _NEEDS_DATA = "a folder of images, a file of texts, an .npz file, or an iterable
 def _check_options(
     weights: str, activations: str, min_cosine: float | None, data: Data | None
 ) -> None:
-    for name, value, allowed in (
-        ("weights", weights, WEIGHT_FORMATS),
-        ("activations", activations, ("dynamic", "static", "float")),
-    ):
-        if value not in allowed:
-            raise InvalidValueError(f"{name} is {value!r}; it must be one of {', '.join(allowed)}")
+    check_choice("weights", weights, WEIGHT_FORMATS)
+    check_choice("activations", activations, ("dynamic", "static", "float"))
     if weights != "int8" and activations == "static":
         raise InvalidValueError(
             f"{weights} weights take dynamic or float activations, not static ones"
@@ -112,9 +107,8 @@ class _Writer:
             for batch in self._samples.stream():
                 self._core.observe(batch)
         result = self._core.write(self._model.path, self._samples.first, self._cures)
-        layers = [
-            _described(*parts) for parts in zip(self.layers, rules, result.cures, strict=True)
-        ]
+        each = zip(self.layers, rules, result.cures, strict=True)
+        layers = [_described(*parts) for parts in each]
         self.report = Report("", result.input_bytes, result.output_bytes, layers)
         self._written = rules
         return self._model
@@ -189,5 +183,5 @@ def quantize_model(
         files.check_unchanged()
         _publish_all(staged, model)
     if report.verdict == "collapsed":
-        _log.warning("the quantized model has collapsed: %s", "; ".join(report.problems))
+        log.warning("the quantized model has collapsed: %s", "; ".join(report.problems))
     return report

@@ -88,15 +88,11 @@ class Search:
         upgrades = []
         for index, ladder in enumerate(ladders):
             lost = [*effects[index][: len(ladder) - 1], 0]
+            costs = [_unit_cost(rule) for rule in ladder]
             at, ceiling = 0, math.inf
             while at < len(ladder) - 1:
                 value, at = max(
-                    (
-                        (lost[at] - lost[to])
-                        / (_unit_cost(ladder[to]) - _unit_cost(ladder[at]))
-                        / work[index],
-                        to,
-                    )
+                    ((lost[at] - lost[to]) / (costs[to] - costs[at]) / work[index], to)
                     for to in range(at + 1, len(ladder))
                 )
                 ceiling = min(value, ceiling)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from samebits import _core
-from samebits._base.arrays import as_int, as_text
-from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits._base.arrays import as_optional_int, as_text
+from samebits._base.errors import InvalidTypeError, InvalidValueError, check_type, check_value
 
 OP_NAMES = ("linear", "conv", "ragged_dot", "embedding")
 _ALIASES = {
@@ -47,9 +47,9 @@ def _check_method(operand: _core.OperandRule, name: str) -> None:
 def _tile_size(value: Any, name: str) -> int | None:
     if isinstance(value, bool):
         raise InvalidTypeError(f"{name} is {value}; it must be an integer")
-    if value is not None and as_int(value, name) < 1:
-        raise InvalidValueError(f"{name} is {value}; it must be at least 1, or None for no tiles")
-    return None if value is None else as_int(value, name)
+    size = as_optional_int(value, name)
+    check_value(name, size, size is None or size >= 1, "at least 1, or None for no tiles")
+    return size
 
 
 def _op_names(value: Any) -> tuple[str, ...]:
@@ -174,21 +174,15 @@ def resolve(rule: Rule) -> _core.Rule:
 
 
 def as_qt_rule(rule: Any, name: str = "rule") -> QtRule:
-    if isinstance(rule, QtRule):
-        return rule
-    if not isinstance(rule, Rule):
-        raise InvalidTypeError(f"{name} is {type(rule).__name__}; it must be a samebits.QtRule")
-    return QtRule(**rule._changed_options())
+    check_type(name, rule, Rule, "a samebits.QtRule")
+    return rule if isinstance(rule, QtRule) else QtRule(**rule._changed_options())
 
 
 def as_rules(rules: Any) -> list[Rule]:
     """One rule stands for a list of one."""
     listed = list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
     for index, rule in enumerate(listed):
-        if not isinstance(rule, Rule):
-            raise InvalidTypeError(
-                f"rules[{index}] is {type(rule).__name__}; it must be a samebits.Rule or QtRule"
-            )
+        check_type(f"rules[{index}]", rule, Rule, "a samebits.Rule or QtRule")
     return listed
 
 

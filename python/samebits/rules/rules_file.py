@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits import _core
-from samebits._base.errors import Error, InvalidValueError
+from samebits._base.errors import Error, InvalidValueError, check_value
 from samebits._base.files import reading
 from samebits._base.lines import decode
 from samebits.rules.rule import Rule
@@ -31,13 +31,12 @@ def _refuse_unknown(keys: Iterable[str], known: list[str], where: str) -> None:
 
 def _value(key: str, value: Any) -> Any:
     """A file spells None as 'float', and has only the types that a model's layers take."""
-    if key == "act_static_scale" and not isinstance(value, bool):
-        raise InvalidValueError(f"{key} is {value!r}; it must be true or false, without quotes")
+    if key == "act_static_scale":
+        check_value(key, value, isinstance(value, bool), "true or false, without quotes")
     if key not in _QTYPES:
         return value
-    if value not in (*_QTYPES[key], "float"):
-        allowed = ", ".join(map(repr, _QTYPES[key]))
-        raise InvalidValueError(f"{key} is {value!r}; it must be {allowed} or 'float'")
+    allowed = ", ".join(map(repr, _QTYPES[key]))
+    check_value(key, value, value in (*_QTYPES[key], "float"), f"{allowed} or 'float'")
     return None if value == "float" else value
 
 

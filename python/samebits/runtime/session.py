@@ -73,11 +73,8 @@ class Session(Reloading):
         self._skip_padding = skip_padding
         model = open_model(path, revision)
         self._remember(model, threads=threads, backend=backend, skip_padding=skip_padding)
-        self._core = _core.Session(
-            model.graph(),
-            as_optional_int(threads, "threads"),
-            None if backend is None else as_text(backend, "backend"),
-        )
+        backend = None if backend is None else as_text(backend, "backend")
+        self._core = _core.Session(model.graph(), as_optional_int(threads, "threads"), backend)
         model.check_unchanged()
         self._input_dtypes = {port.name: port.dtype for port in self.get_inputs()}
         if skip_padding and not self._core.has_padding_mask:

@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits import _core
 from samebits._base.arrays import Array, PathArgument, as_list, as_optional_int, as_path, as_text
-from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError, check_value
 from samebits.data.images import ImageEncoder, takes_images
 from samebits.data.samples import batched
 from samebits.data.tokenizer import TextEncoder
@@ -105,8 +105,7 @@ class Classifier(Reloading):
         `progress` is called with the number of inputs in each finished batch.
         """
         kept = as_optional_int(top_k, "top_k")
-        if kept is not None and kept < 1:
-            raise InvalidValueError(f"top_k is {kept}; it must be at least 1, or None for all")
+        check_value("top_k", kept, kept is None or kept >= 1, "at least 1, or None for all")
         encoder = self._encoder
         if isinstance(encoder, ImageEncoder):
             batches = self._image_batches(encoder, inputs)

@@ -1,14 +1,13 @@
 """From texts to vectors."""
 
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from samebits import _core
 from samebits._base.arrays import Array, PathArgument, as_list, as_optional_int, as_text
-from samebits._base.errors import InvalidValueError, ModelError
+from samebits._base.errors import InvalidValueError, ModelError, log
 from samebits.data.tokenizer import TextEncoder, Tokens
 from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
@@ -16,15 +15,10 @@ from samebits.runtime.session import Session
 from samebits.tasks.pooling import Head, read_head
 from samebits.tasks.precision import Precision
 
-_log = logging.getLogger("samebits")
+Progress = Callable[[int], object]
 
 _POOLED_OUTPUT = "sentence_embedding"
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
-
-
-def _check_texts(texts: Iterable[str]) -> list[str]:
-    listed = as_list(texts, "texts", "strings, such as [text]")
-    return [as_text(text, f"texts[{index}]") for index, text in enumerate(listed)]
 
 
 class Embedder(Reloading):
@@ -50,9 +44,8 @@ class Embedder(Reloading):
         )
         head = read_head(model, pooling)
         self._session = Session(model, threads, backend=backend)
-        self._encoder = TextEncoder(
-            model, self._session.get_inputs(), as_optional_int(max_length, "max_length")
-        )
+        length = as_optional_int(max_length, "max_length")
+        self._encoder = TextEncoder(model, self._session.get_inputs(), length)
         self._prompt_config = model.config("config_sentence_transformers.json")
         outputs = [port.name for port in self._session.get_outputs()]
         self._output = next((name for name in _TOKEN_OUTPUTS if name in outputs), outputs[0])
@@ -63,7 +56,7 @@ class Embedder(Reloading):
         if _POOLED_OUTPUT in outputs and (head is None or self._output == _POOLED_OUTPUT):
             self._output = _POOLED_OUTPUT
         elif head is None:
-            _log.warning(
+            log.warning(
                 "the model has no pooling config: "
                 "taking the mean and normalising (--pooling or pooling= overrides it)"
             )
@@ -89,7 +82,7 @@ class Embedder(Reloading):
         prompt_name: str | None = None,
         precision: str = "float32",
         ranges: Any = None,
-        progress: Callable[[int], object] | None = None,
+        progress: Progress | None = None,
     ) -> Array:
         """Returns a row for each text, in order: float32 [n, dim] by default.
 
@@ -99,7 +92,8 @@ class Embedder(Reloading):
         range: one taken from the texts would make their bytes depend on each other.
         `progress` is called with the number of texts in each finished batch.
         """
-        listed = _check_texts(texts)
+        given = as_list(texts, "texts", "strings, such as [text]")
+        listed = [as_text(text, f"texts[{index}]") for index, text in enumerate(given)]
         stored = Precision(precision, ranges)
         vectors = self._encode(listed, self._choose_prompt(prompt, prompt_name), stored, progress)
         self._encoder.note_truncated(self.truncated, len(listed))
@@ -107,36 +101,24 @@ class Embedder(Reloading):
         return vectors
 
     def _encode(
-        self,
-        listed: Sequence[str],
-        prefix: str,
-        stored: Precision,
-        progress: Callable[[int], object] | None = None,
+        self, texts: Sequence[str], prefix: str, stored: Precision, progress: Progress | None = None
     ) -> Array:
-        vectors = None
-        # With no texts, one empty text finds the dimension.
-        for rows, floats in self._encode_batches(listed or [""], prefix):
-            batch = stored.convert(floats)
-            if vectors is None:
-                vectors = np.empty((max(len(listed), 1), batch.shape[1]), batch.dtype)
-            vectors[rows] = batch
-            if progress is not None and listed:
-                progress(len(rows))
-        assert vectors is not None
-        return vectors[: len(listed)]
-
-    def _encode_batches(
-        self, texts: Sequence[str], prefix: str
-    ) -> Iterator[tuple[list[int], Array]]:
-        """Yields each batch's positions among the texts, and its vectors."""
         hides_prompt = prefix and self._head is not None and not self._head.includes_prompt
         unpooled = self._encoder.prefix_length(prefix) if hides_prompt else 0
-        truncated = 0
-        tokenized = (self._encoder.tokenize(prefix + text) for text in texts)
+        vectors, truncated = None, 0
+        # With no texts, one empty text finds the dimension.
+        tokenized = (self._encoder.tokenize(prefix + text) for text in texts or [""])
         for rows, batch in self._encoder.batches(tokenized, self._session.threads):
             truncated += sum(tokens.was_truncated for tokens in batch)
-            yield rows, self._embed(batch, unpooled)
+            found = stored.convert(self._embed(batch, unpooled))
+            if vectors is None:
+                vectors = np.empty((max(len(texts), 1), found.shape[1]), found.dtype)
+            vectors[rows] = found
+            if progress is not None and texts:
+                progress(len(rows))
         self.truncated = truncated
+        assert vectors is not None
+        return vectors[: len(texts)]
 
     def _choose_prompt(self, prompt: str | None, name: str | None) -> str:
         if prompt is not None:
@@ -145,15 +127,14 @@ class Embedder(Reloading):
             return as_text(prompt, "prompt")
         prompts = self._prompt_config.get("prompts") or {}
         name = name or self._prompt_config.get("default_prompt_name")
-        if name is not None and as_text(name, "prompt_name") not in prompts:
-            raise InvalidValueError(
-                f"the model has no prompt named {name!r}; it has {', '.join(prompts) or 'none'}"
-            )
         if name is not None:
-            return str(prompts[name])
+            if as_text(name, "prompt_name") in prompts:
+                return str(prompts[name])
+            known = ", ".join(prompts) or "none"
+            raise InvalidValueError(f"the model has no prompt named {name!r}; it has {known}")
         if (unused := [key for key in prompts if prompts[key]]) and not self._noted_prompts:
             self._noted_prompts = True
-            _log.warning(
+            log.warning(
                 "using none of the model's prompts: %s (--prompt-name or prompt_name= takes one)",
                 ", ".join(unused),
             )

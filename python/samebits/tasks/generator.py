@@ -1,13 +1,13 @@
 """Writes text with a language model."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_float, as_int, as_optional_int, as_text
-from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits._base.errors import InvalidValueError, ModelError, check_type, check_value, log
 from samebits.data.chat import find_template, render_chat, special_tokens
 from samebits.data.tokenizer import load_tokenizer
 from samebits.models.config import context_length
@@ -17,25 +17,16 @@ from samebits.tasks.generated_text import decoded, until
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
-_log = logging.getLogger("samebits")
 # A long text is fed this many tokens at a time, which bounds the memory and changes no bit.
 _CHUNK = 256
 
 
 def _sampling(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> tuple[float, int, float, int]:
-    for name, value, is_allowed, allowed in (
-        (
-            "temperature",
-            temperature,
-            0 <= as_float(temperature, "temperature") < 1e30,
-            "0 or more, and finite",
-        ),
-        ("top_k", top_k, top_k is None or as_int(top_k, "top_k") > 0, "1 or more, or None"),
-        ("top_p", top_p, 0 < as_float(top_p, "top_p") <= 1, "above 0 and at most 1"),
-        ("seed", seed, as_int(seed, "seed") >= 0, "0 or more"),
-    ):
-        if not is_allowed:
-            raise InvalidValueError(f"{name} is {value}; it must be {allowed}")
+    is_finite = 0 <= as_float(temperature, "temperature") < 1e30
+    check_value("temperature", temperature, is_finite, "0 or more, and finite")
+    check_value("top_k", top_k, top_k is None or as_int(top_k, "top_k") > 0, "1 or more, or None")
+    check_value("top_p", top_p, 0 < as_float(top_p, "top_p") <= 1, "above 0 and at most 1")
+    check_value("seed", seed, as_int(seed, "seed") >= 0, "0 or more")
     return float(temperature), int(top_k or 0), float(top_p), int(seed)
 
 
@@ -71,16 +62,12 @@ class Generator(Reloading):
                 "the model's context is unknown"
             )
         self.context_length = context
-        self._core = _core.Decoder(
-            model.graph(),
-            str(model.path),
-            context,
-            as_optional_int(threads, "threads"),
-            None if backend is None else as_text(backend, "backend"),
-        )
+        threads = as_optional_int(threads, "threads")
+        backend = None if backend is None else as_text(backend, "backend")
+        self._core = _core.Decoder(model.graph(), str(model.path), context, threads, backend)
         model.check_unchanged()
         if not self._core.grows_in_place:
-            _log.warning("this export's cache cannot grow in place, so long texts will be slow")
+            log.warning("this export's cache cannot grow in place, so long texts will be slow")
         self._template = find_template(model)
         self._special = special_tokens(model)
         self._ends = set(self._ids_of(model, "eos"))
@@ -100,15 +87,10 @@ class Generator(Reloading):
         return self._template is not None
 
     def _encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            ids = self._tokenizer.encode(as_text(prompt, "prompt")).ids
-        elif isinstance(prompt, list | tuple):
-            text = as_text(render_chat(self._template, prompt, self._special), "prompt")
-            ids = self._tokenizer.encode(text, add_special_tokens=False).ids
-        else:
-            raise InvalidTypeError(
-                f"prompt is {type(prompt).__name__}; it must be a string, or a list of messages"
-            )
+        check_type("prompt", prompt, str | list | tuple, "a string, or a list of messages")
+        is_plain = isinstance(prompt, str)
+        text = prompt if is_plain else render_chat(self._template, prompt, self._special)
+        ids = self._tokenizer.encode(as_text(text, "prompt"), add_special_tokens=is_plain).ids
         if len(ids) > self.context_length:
             raise InvalidValueError(
                 f"the prompt has {len(ids)} tokens, and the model's context holds "
@@ -132,7 +114,7 @@ class Generator(Reloading):
                 return
             yield pending[0]
         if room < count:
-            _log.warning(
+            log.warning(
                 "the text ends because the context of %d tokens is full", self.context_length
             )
 
@@ -152,8 +134,7 @@ class Generator(Reloading):
         A list of {"role", "content"} goes through the chat template, and a string does not. With a
         temperature of 0 each token is the likeliest; otherwise the seed decides.
         """
-        if as_int(max_tokens, "max_tokens") < 0:
-            raise InvalidValueError(f"max_tokens is {max_tokens}; it must be 0 or more")
+        check_value("max_tokens", max_tokens, as_int(max_tokens, "max_tokens") >= 0, "0 or more")
         ids = self._encode(prompt)
         tokens = self._tokens(ids, max_tokens, _sampling(temperature, top_k, top_p, seed))
         return until(_stops(stop), decoded(self._tokenizer, ids, tokens))
@@ -170,28 +151,17 @@ class Generator(Reloading):
         stop: str | Iterable[str] = (),
     ) -> str:
         """The whole of what `stream` yields."""
-        return "".join(
-            self.stream(
-                prompt,
-                max_tokens,
-                temperature=temperature,
-                top_k=top_k,
-                top_p=top_p,
-                seed=seed,
-                stop=stop,
-            )
-        )
+        stream = partial(self.stream, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+        return "".join(stream(prompt, max_tokens, stop=stop))
 
     def perplexity(self, text: str, window: int | None = None) -> float:
         """The text's perplexity over disjoint windows; all but a window's first token count.
 
         `window` is 512 by default, or the context if that is shorter.
         """
-        size = min(512, self.context_length) if window is None else as_int(window, "window")
-        if not 2 <= size <= self.context_length:
-            raise InvalidValueError(
-                f"window is {window}; it must be from 2 to {self.context_length}"
-            )
+        most = self.context_length
+        size = min(512, most) if window is None else as_int(window, "window")
+        check_value("window", window, 2 <= size <= most, f"from 2 to {most}")
         ids = self._tokenizer.encode(as_text(text, "text"), add_special_tokens=False).ids
         if len(ids) < 2:
             raise InvalidValueError(f"the text has {len(ids)} tokens; perplexity needs at least 2")

@@ -1,12 +1,9 @@
 """What a classifier's configuration says about its outputs: their names and their activation."""
 
-import logging
 from typing import Any
 
-from samebits._base.errors import InvalidValueError, ModelError
+from samebits._base.errors import ModelError, check_choice, log
 from samebits.models.model import Model
-
-_log = logging.getLogger("samebits")
 
 ACTIVATIONS = ("softmax", "sigmoid", "none")
 _TORCH_ACTIVATIONS = {"Softmax": "softmax", "Sigmoid": "sigmoid", "Identity": "none"}
@@ -29,7 +26,7 @@ def read_labels(model: Model, count: int) -> list[str]:
     stated = _stated_labels(model.config())
     if not stated:
         if count > 1:
-            _log.warning("the model names no labels, so they are numbered")
+            log.warning("the model names no labels, so they are numbered")
         return [f"LABEL_{index}" for index in range(count)]
     numbered = enumerate(stated) if isinstance(stated, list) else ()
     names = stated if isinstance(stated, dict) else {str(index): name for index, name in numbered}
@@ -45,10 +42,7 @@ def read_labels(model: Model, count: int) -> list[str]:
 def read_activation(model: Model, asked: str | None) -> str | None:
     """None if neither the caller nor the model chooses; the number of labels then decides."""
     if asked is not None:
-        if asked not in ACTIVATIONS:
-            raise InvalidValueError(
-                f"activation is {asked!r}; it must be one of {', '.join(ACTIVATIONS)}"
-            )
+        check_choice("activation", asked, ACTIVATIONS)
         return asked
     config = model.config()
     section = config.get("sentence_transformers")

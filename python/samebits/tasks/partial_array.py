@@ -8,7 +8,6 @@ import fcntl
 import hashlib
 import io
 import json
-import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -20,10 +19,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from samebits._base.arrays import Array
-from samebits._base.errors import FileError, InvalidValueError
+from samebits._base.errors import FileError, InvalidValueError, log
 from samebits._base.files import check_replaceable, publish, sync, uninterrupted, writing
 
-_log = logging.getLogger("samebits")
+# All that decides the rows' bytes, by the names that a refusal to resume gives.
+Identity = Mapping[str, Any]
 
 _FORMAT_VERSION = 1
 _ROWS, _STATE, _NEXT_STATE = "rows", "state.json", "state.next"
@@ -42,7 +42,7 @@ def _checksum(state: Mapping[str, Any]) -> str:
 
 
 class PartialArray:
-    def __init__(self, folder: Path, file: BinaryIO, identity: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, file: BinaryIO, identity: Identity) -> None:
         self._folder, self._file, self._identity = folder, file, identity
         self._hash = hashlib.sha256()
         self.rows = 0
@@ -128,11 +128,7 @@ def _locked(folder: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def open_partial_array(
-    path: Path,
-    shape: tuple[int, int],
-    dtype: np.dtype[Any],
-    identity: Mapping[str, Any],
-    restart: bool,
+    path: Path, shape: tuple[int, int], dtype: np.dtype[Any], identity: Identity, restart: bool
 ) -> Iterator[PartialArray]:
     """Goes on from a run with the same `identity`, and replaces `path` when the block succeeds."""
     check_replaceable(path)
@@ -150,7 +146,7 @@ def open_partial_array(
             sync(file)
         except BaseException:
             if array.rows:
-                _log.warning("%d rows are kept in '%s', to resume from", array.rows, folder)
+                log.warning("%d rows are kept in '%s', to resume from", array.rows, folder)
             else:
                 shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -9,8 +9,9 @@ import numpy as np
 
 from samebits import _core
 from samebits._base.arrays import Array
-from samebits._base.errors import InvalidValueError, ModelError
+from samebits._base.errors import ModelError, check_choice
 from samebits.models.model import Model
+from samebits.ops.eager import run_operator
 from samebits.ops.linear import Linear
 
 POOLINGS = ("mean", "cls", "max", "last")
@@ -45,9 +46,8 @@ class Head:
     steps: list[Step] = field(default_factory=list)
 
     def pool(self, hidden: Array, mask: Array, session: _core.Session) -> Array:
-        vectors = np.concatenate(
-            [_core.pool_tokens(hidden, mask, mode, session) for mode in self.poolings], axis=1
-        )
+        pooled = [_core.pool_tokens(hidden, mask, mode, session) for mode in self.poolings]
+        vectors = np.concatenate(pooled, axis=1)
         for step in self.steps:
             vectors = step(vectors)
         return vectors
@@ -63,18 +63,18 @@ def _module_config(model: Model, folder: str) -> dict[str, Any]:
 
 
 def _poolings_of(config: dict[str, Any]) -> list[str]:
-    named = config.get("pooling_mode") or [
-        mode for flag, mode in _FLAGS.items() if config.get(flag)
-    ]
-    modes = [
-        "last" if mode == "lasttoken" else mode
-        for mode in (named if isinstance(named, list) else [named])
-    ]
+    named = config.get("pooling_mode") or [_FLAGS[flag] for flag in _FLAGS if config.get(flag)]
+    listed = named if isinstance(named, list) else [named]
+    modes = ["last" if mode == "lasttoken" else mode for mode in listed]
     if not modes or any(mode not in POOLINGS for mode in modes):
         raise ModelError(
             f"the model pools by {named or 'nothing'}; samebits pools by {', '.join(POOLINGS)}"
         )
     return modes
+
+
+def _tanh(vectors: Array) -> Any:
+    return run_operator("Tanh", [vectors], {}, None)
 
 
 def _dense_steps(model: Model, folder: str) -> list[Step]:
@@ -93,7 +93,7 @@ def _dense_steps(model: Model, folder: str) -> list[Step]:
         layer = Linear(weights["linear.weight"], weights.get("linear.bias"))
     except (OSError, KeyError, TypeError, SafetensorError) as error:
         raise ModelError(f"cannot read a Dense module's weights from '{path}': {error}") from None
-    return [layer, _core.tanh] if activation == "Tanh" else [layer]
+    return [layer, _tanh] if activation == "Tanh" else [layer]
 
 
 def _check_settings(config: dict[str, Any], kind: str) -> None:
@@ -138,8 +138,8 @@ def check_no_head(model: Model) -> None:
 
 def read_head(model: Model, pooling: str | None) -> Head | None:
     """None if neither the model nor the caller says how to pool."""
-    if pooling is not None and pooling not in POOLINGS:
-        raise InvalidValueError(f"pooling is {pooling!r}; it must be one of {', '.join(POOLINGS)}")
+    if pooling is not None:
+        check_choice("pooling", pooling, POOLINGS)
     modules = model.config("modules.json", list)
     if not modules:
         return None if pooling is None else Head([pooling], steps=[_core.normalize_rows])

@@ -1,6 +1,5 @@
 """Stores vectors in fewer bits, so that a vector's bytes never depend on the others."""
 
-import logging
 import math
 from typing import Any
 
@@ -8,9 +7,7 @@ import numpy as np
 
 from samebits import _core
 from samebits._base.arrays import Array, as_floats
-from samebits._base.errors import InvalidValueError
-
-_log = logging.getLogger("samebits")
+from samebits._base.errors import InvalidValueError, check_choice, log
 
 PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
 # Without `ranges`, the codes span ±_REACH / √size. A unit vector's values are about 1 / √size.
@@ -19,10 +16,7 @@ _REACH = 8
 
 class Precision:
     def __init__(self, name: str, ranges: Any) -> None:
-        if name not in PRECISIONS:
-            raise InvalidValueError(
-                f"precision is {name!r}; it must be one of {', '.join(PRECISIONS)}"
-            )
+        check_choice("precision", name, PRECISIONS)
         if ranges is not None and not name.endswith("int8"):
             raise InvalidValueError(f"ranges are for int8 and uint8, and precision is {name!r}")
         self._name = name
@@ -49,7 +43,7 @@ class Precision:
 
     def note_clipped(self, total: int) -> None:
         if self.clipped:
-            _log.warning(
+            log.warning(
                 "%d of %d values lay outside the %s range (--ranges or ranges= sets it)",
                 *(self.clipped, total, self._name),
             )

@@ -4,8 +4,9 @@ import threading
 from typing import Any
 
 from samebits import _core
-from samebits._base.arrays import Array, as_float, as_floats, as_optional_int, as_text
-from samebits._base.errors import InvalidTypeError
+from samebits._base.arrays import Array, as_float, as_floats, as_text
+from samebits._base.errors import check_type
+from samebits.tensor.parameters import as_layout
 from samebits.tensor.qtensor import QTensor
 
 
@@ -28,18 +29,10 @@ class Observer:
         averaging_constant: float | None = None,
         min_scale: float = 0.0,
     ) -> None:
-        self._adopt(
-            _core.Observer(
-                as_text(dtype, "dtype"),
-                as_optional_int(axis, "axis"),
-                as_optional_int(tile_size, "tile_size"),
-                as_text(calibration, "calibration"),
-                None
-                if averaging_constant is None
-                else as_float(averaging_constant, "averaging_constant"),
-                as_float(min_scale, "min_scale"),
-            )
-        )
+        settings = *as_layout(dtype, axis, tile_size), as_text(calibration, "calibration")
+        if averaging_constant is not None:
+            averaging_constant = as_float(averaging_constant, "averaging_constant")
+        self._adopt(_core.Observer(*settings, averaging_constant, as_float(min_scale, "min_scale")))
 
     def _adopt(self, core: _core.Observer) -> "Observer":
         self._core = core
@@ -59,8 +52,7 @@ class Observer:
 
     def merge(self, other: "Observer") -> "Observer":
         """Adds what another observer with the same settings has seen."""
-        if not isinstance(other, Observer):
-            raise InvalidTypeError(f"other is {type(other).__name__}; it must be an Observer")
+        check_type("other", other, Observer, "an Observer")
         theirs = other._snapshot()
         with self._lock:
             self._core.merge(theirs)

@@ -21,6 +21,12 @@ def _as_parameter(value: Any, name: str) -> Array:
     return array
 
 
+def as_layout(dtype: Any, axis: Any, tile_size: Any) -> tuple[str, int | None, int | None]:
+    """The arguments that say what the codes are, and which of them share a scale."""
+    name = as_text(dtype, "dtype")
+    return name, as_optional_int(axis, "axis"), as_optional_int(tile_size, "tile_size")
+
+
 def make_quantization(
     dtype: str,
     shape: Sequence[int],
@@ -31,12 +37,7 @@ def make_quantization(
     prefix: str = "",
 ) -> _core.Quantization:
     """Errors put `prefix` before the names "scale" and "zero_point"."""
-    return _core.Quantization(
-        as_text(dtype, "dtype"),
-        shape,
-        as_optional_int(axis, "axis"),
-        as_optional_int(tile_size, "tile_size"),
-        _as_parameter(scale, f"{prefix}scale"),
-        _as_parameter(zero_point, f"{prefix}zero_point"),
-        prefix,
-    )
+    dtype, axis, tile_size = as_layout(dtype, axis, tile_size)
+    scale = _as_parameter(scale, f"{prefix}scale")
+    zero_point = _as_parameter(zero_point, f"{prefix}zero_point")
+    return _core.Quantization(dtype, shape, axis, tile_size, scale, zero_point, prefix)

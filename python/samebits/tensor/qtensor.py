@@ -125,14 +125,7 @@ class QTensor:
         values = np.array2string(
             self.dequantize(), precision=4, separator=", ", prefix="QTensor(", threshold=100
         )
-        layout = {
-            "shape": self.shape,
-            "dtype": self.dtype,
-            "axis": self.axis,
-            "tile_size": self.tile_size,
-        }
-        shown = ", ".join(
-            f"{name}={value!r}" for name, value in layout.items() if value is not None
-        )
+        layout = {name: getattr(self, name) for name in ("shape", "dtype", "axis", "tile_size")}
+        shown = ", ".join(f"{key}={value!r}" for key, value in layout.items() if value is not None)
         parameters = f"scale={_shown(self.scale)}, zero_point={_shown(self.zero_point)}"
         return f"QTensor({values},\n        {shown}, {parameters})"

@@ -3,17 +3,19 @@
 from typing import Any
 
 from samebits import _core
-from samebits._base.arrays import Array, as_floats, as_int, as_integers, as_optional_int, as_text
-from samebits.tensor.parameters import make_quantization
+from samebits._base.arrays import Array, as_floats, as_int, as_integers, as_text
+from samebits.tensor.parameters import as_layout, make_quantization
 from samebits.tensor.qtensor import QTensor
+
+
+def _quantize_with(x: Any, dtype: str, *parameters: Any) -> QTensor:
+    values = as_floats(x, "x")
+    return QTensor(_core.quantize(values, make_quantization(dtype, values.shape, *parameters)))
 
 
 def quantize_per_tensor(x: Any, scale: Any, zero_point: Any, dtype: str) -> QTensor:
     """code = clamp(round(x * (1 / scale)) + zero_point). NaN becomes the zero point."""
-    values = as_floats(x, "x")
-    return QTensor(
-        _core.quantize(values, make_quantization(dtype, values.shape, scale, zero_point))
-    )
+    return _quantize_with(x, dtype, scale, zero_point)
 
 
 def quantize_per_channel(x: Any, scales: Any, zero_points: Any, axis: int, dtype: str) -> QTensor:
@@ -21,9 +23,7 @@ def quantize_per_channel(x: Any, scales: Any, zero_points: Any, axis: int, dtype
 
     Float zero points are added before rounding, as in PyTorch.
     """
-    values = as_floats(x, "x")
-    quantization = make_quantization(dtype, values.shape, scales, zero_points, as_int(axis, "axis"))
-    return QTensor(_core.quantize(values, quantization))
+    return _quantize_with(x, dtype, scales, zero_points, as_int(axis, "axis"))
 
 
 def quantize(
@@ -39,15 +39,9 @@ def quantize(
     into tiles with a scale each; the last tile may be short. `calibration` is "absmax[,f]",
     "minmax[,f]", "rms,f", "fixed,b", "fixed,lo,hi", "percentile,p" or "mse".
     """
-    return QTensor(
-        _core.calibrate_and_quantize(
-            as_floats(x, "x"),
-            as_text(dtype, "dtype"),
-            as_optional_int(axis, "axis"),
-            as_optional_int(tile_size, "tile_size"),
-            as_text(calibration, "calibration"),
-        )
-    )
+    values, layout = as_floats(x, "x"), as_layout(dtype, axis, tile_size)
+    method = as_text(calibration, "calibration")
+    return QTensor(_core.calibrate_and_quantize(values, *layout, method))
 
 
 def fake_quantize(
@@ -59,10 +53,7 @@ def fake_quantize(
     tile_size: int | None = None,
 ) -> Array:
     """Quantizes and dequantizes: the float32 values that the codes would stand for."""
-    values = as_floats(x, "x")
-    return _core.quantize(
-        values, make_quantization(dtype, values.shape, scale, zero_point, axis, tile_size)
-    ).dequantize()
+    return _quantize_with(x, dtype, scale, zero_point, axis, tile_size).dequantize()
 
 
 def as_quantized_tensor(
@@ -76,16 +67,10 @@ def as_quantized_tensor(
     """Gives integer codes their parameters. `dtype` defaults to the codes' own, or else int32."""
     integers = as_integers(codes, "codes")
     if dtype is None:
-        dtype = (
-            integers.dtype.name
-            if integers.dtype.kind in "iu" and integers.itemsize <= 2
-            else "int32"
-        )
-    return QTensor(
-        _core.from_codes(
-            integers, make_quantization(dtype, integers.shape, scale, zero_point, axis, tile_size)
-        )
-    )
+        is_narrow = integers.dtype.kind in "iu" and integers.itemsize <= 2
+        dtype = integers.dtype.name if is_narrow else "int32"
+    quantization = make_quantization(dtype, integers.shape, scale, zero_point, axis, tile_size)
+    return QTensor(_core.from_codes(integers, quantization))
 
 
 def dequantize_linear(

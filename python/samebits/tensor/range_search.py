@@ -25,10 +25,8 @@ def choose_qparams_optimized(
 
     The range shrinks in steps of 1 / n_bins of its width, by at most `ratio` of it.
     """
-    values = as_floats(x, "x")
-    ranges = _core.choose_qparams_optimized(
-        values, as_int(numel, "numel"), *_settings(n_bins, ratio, bit_width)
-    )
+    values, count = as_floats(x, "x"), as_int(numel, "numel")
+    ranges = _core.choose_qparams_optimized(values, count, *_settings(n_bins, ratio, bit_width))
     return _in_dtype_of(x, values, ranges)
 
 
@@ -37,6 +35,5 @@ def choose_qparams_rowwise(
 ) -> tuple[Any, Any]:
     """choose_qparams_optimized for each row of a matrix: (max, min), each of shape [rows]."""
     values = as_floats(table, "table")
-    return _in_dtype_of(
-        table, values, _core.choose_qparams_rowwise(values, *_settings(n_bins, ratio, bit_width))
-    )
+    ranges = _core.choose_qparams_rowwise(values, *_settings(n_bins, ratio, bit_width))
+    return _in_dtype_of(table, values, ranges)

@@ -29,9 +29,8 @@ def pack_rowwise(table: Any, bits: int, method: str = "minmax") -> Array:
     """
     bits, method = as_int(bits, "bits"), as_text(method, "method")
     # An array is converted a piece at a time, since converting may copy.
-    rows = (
-        table if hasattr(table, "dtype") and hasattr(table, "shape") else as_floats(table, "table")
-    )
+    is_array = hasattr(table, "dtype") and hasattr(table, "shape")
+    rows = table if is_array else as_floats(table, "table")
     if len(rows.shape) != 2:
         raise InvalidValueError(f"table has shape {list(rows.shape)}; it must be [rows, columns]")
     row_bytes = _core.pack_rowwise(as_floats(rows[:0], "table"), bits, method, 0).shape[1]
@@ -66,9 +65,8 @@ def embedding_bag(
     end too. Without offsets, `indices` is [bags, rows in a bag].
     """
     rows = as_integers(indices, "indices")
-    weights = (
-        None if per_sample_weights is None else as_floats(per_sample_weights, "per_sample_weights")
-    )
+    weights = per_sample_weights
+    weights = None if weights is None else as_floats(weights, "per_sample_weights")
     if offsets is None:
         if rows.ndim != 2:
             raise InvalidValueError(
@@ -78,12 +76,6 @@ def embedding_bag(
         if weights is not None and weights.shape == rows.shape:
             weights = weights.reshape(-1)
         rows = rows.reshape(-1)
-    return _core.embedding_bag(
-        as_array(packed, "packed"),
-        as_int(bits, "bits"),
-        rows,
-        as_integers(offsets, "offsets"),
-        as_text(mode, "mode"),
-        weights,
-        bool(include_last_offset),
-    )
+    table, bits = as_array(packed, "packed"), as_int(bits, "bits")
+    starts, mode = as_integers(offsets, "offsets"), as_text(mode, "mode")
+    return _core.embedding_bag(table, bits, rows, starts, mode, weights, bool(include_last_offset))

@@ -25,11 +25,8 @@ def from_torch(tensor: Any) -> _core.QTensor:
     dtype = {f"torch.{theirs}": ours for ours, theirs in _TORCH_NAMES.items()}[str(tensor.dtype)]
     tensor = tensor.cpu()
     if "per_channel" in str(tensor.qscheme()):
-        parameters = (
-            tensor.q_per_channel_scales(),
-            tensor.q_per_channel_zero_points(),
-            tensor.q_per_channel_axis(),
-        )
+        scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+        parameters = (scales, zero_points, tensor.q_per_channel_axis())
     else:
         parameters = (tensor.q_scale(), tensor.q_zero_point(), None)
     if dtype in ("uint4", "uint2") and (tensor.storage_offset() or not tensor.is_contiguous()):

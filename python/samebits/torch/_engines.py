@@ -1,10 +1,11 @@
-"""Runs an Engine's method on tensors: by the core on the CPU, else by PyTorch's own operations."""
+"""Runs an engine's method on tensors: by the core on the CPU, else by PyTorch's own operations."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from samebits.training.core import CoreEngine
 from samebits.training.device import DeviceEngine
@@ -47,10 +48,8 @@ class TorchArrays:
         if self._device.type not in ("cpu", "cuda") or a.shape[1] <= _FEWEST_ROWS:
             chunks = zip(a.split(_EXACT_DEPTH, 2), b.split(_EXACT_DEPTH, 2), strict=True)
             return sum(self.float_product(x.float(), y.float()).int() for x, y in chunks)
-        a = torch.nn.functional.pad(a, (0, -depth % _MULTIPLE)).contiguous()
-        b = torch.nn.functional.pad(
-            b, (0, -depth % _MULTIPLE, 0, -columns % _MULTIPLE)
-        ).contiguous()
+        a = pad(a, (0, -depth % _MULTIPLE)).contiguous()
+        b = pad(b, (0, -depth % _MULTIPLE, 0, -columns % _MULTIPLE)).contiguous()
         return torch.stack([torch._int_mm(x, y.T)[:, :columns] for x, y in zip(a, b, strict=True)])
 
     def float_product(self, a: Any, b: Any) -> Any:

@@ -8,7 +8,7 @@ layers in those nodes' places, and writes the result.
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_path
-from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError, check_type
 from samebits._base.files import check_replaceable, staging_folder
 from samebits.rules.rule import resolve
 from samebits.runtime.session import Session
@@ -66,25 +66,18 @@ def _stand_in(layer: Any, number: int, input: Tensor) -> Tensor:
 @contextmanager
 def _prepared(model: nn.Module, layers: list[Any]) -> Iterator[None]:
     """Puts the model in eval mode, gives its layers stand-ins, and quietens PyTorch's exporter."""
-    modes = [(module, module.training) for module in model.modules()]
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
-    levels = [logger.level for logger in loggers]
-    try:
+    with ExitStack() as undo, warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
         model.eval()
         for number, layer in enumerate(layers):
             layer.forward = partial(_stand_in, layer, number)
-        for logger in loggers:
+            undo.callback(delattr, layer, "forward")
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
-        for module, mode in modes:
-            module.training = mode
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+        yield
 
 
 def _free_axes(x: Any) -> Any:
@@ -95,22 +88,15 @@ def _free_axes(x: Any) -> Any:
     return dict.fromkeys(range(free), torch.export.Dim.AUTO)
 
 
-def _trace(model: nn.Module, example_inputs: Any, options: dict[str, Any]) -> Any:
+def _trace(model: nn.Module, example_inputs: Any, shapes: Any, **options: Any) -> Any:
     by_name = dict(example_inputs) if isinstance(example_inputs, Mapping) else {}
     in_order = (example_inputs,) if isinstance(example_inputs, Tensor) else tuple(example_inputs)
-    if options["dynamic_shapes"] is None:
+    if shapes is None:
         named = {name: _free_axes(x) for name, x in by_name.items()}
-        options["dynamic_shapes"] = named or tuple(map(_free_axes, in_order))
+        shapes = named or tuple(map(_free_axes, in_order))
+    options |= {"dynamic_shapes": shapes, "opset_version": _OPSET, "dynamo": True, "verbose": False}
     try:
-        return torch.onnx.export(
-            model,
-            () if by_name else in_order,
-            kwargs=by_name,
-            opset_version=_OPSET,
-            dynamo=True,
-            verbose=False,
-            **options,
-        )
+        return torch.onnx.export(model, () if by_name else in_order, kwargs=by_name, **options)
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ModelError(f"PyTorch cannot export the model: {reason}") from error
@@ -130,13 +116,9 @@ def export(
     The keywords are those of `torch.onnx.export`. By default the first axis of each input is free,
     and so is the second of an integer input. A layer that a file cannot hold is refused.
     """
-    if not isinstance(model, nn.Module):
-        raise InvalidTypeError(f"model is {type(model).__name__}; it must be a torch.nn.Module")
-    if not isinstance(example_inputs, Tensor | tuple | list | Mapping):
-        raise InvalidTypeError(
-            f"example_inputs is {type(example_inputs).__name__}; it must be a tensor, or a tuple "
-            "or dictionary of arguments"
-        )
+    check_type("model", model, nn.Module, "a torch.nn.Module")
+    wanted = "a tensor, or a tuple or dictionary of arguments"
+    check_type("example_inputs", example_inputs, Tensor | tuple | list | Mapping, wanted)
     target = as_path(path, "path")
     check_replaceable(target)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QtLayer)}
@@ -146,13 +128,9 @@ def export(
         if layer.weight.dtype != torch.float32:
             raise InvalidTypeError(f"'{name}' is {layer.weight.dtype}; export model.float()")
     trained = [_trained(name, layer) for name, layer in layers.items()]
-    options = {
-        "input_names": input_names,
-        "output_names": output_names,
-        "dynamic_shapes": dynamic_shapes,
-    }
+    names = {"input_names": input_names, "output_names": output_names}
     with _prepared(model, list(layers.values())):
-        program = _trace(model, example_inputs, options)
+        program = _trace(model, example_inputs, dynamic_shapes, **names)
     with staging_folder(target) as staged:
         program.save(staged / "traced.onnx", external_data=True)
         _core.export_trained(staged / "traced.onnx", trained, target)

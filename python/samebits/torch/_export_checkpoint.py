@@ -4,7 +4,6 @@ import inspect
 import json
 import re
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,22 +33,21 @@ _TRACED, _CHECKED = (7, 4), (5, 9, 3)
 _TOLERANCE = 1e-2
 
 
-@dataclass
-class _Network:
-    module: Any
-    inputs: list[str]
-    outputs: list[str]
-    image_shape: tuple[int, ...] = ()
-    notes: list[str] = field(default_factory=list)
+class _Network(torch.nn.Module):
+    """Takes and returns plain tensors, in the order of `inputs` and `outputs`."""
 
-
-class _Positional(torch.nn.Module):
-    """Takes and returns plain tensors, in the order of the network's inputs and outputs."""
-
-    def __init__(self, network: _Network) -> None:
+    def __init__(
+        self, model: Any, inputs: list[str], outputs: list[str], *image_shape: int
+    ) -> None:
         super().__init__()
-        self.model = network.module
-        self.inputs, self.outputs = network.inputs, network.outputs
+        self.model, self.inputs, self.outputs, self.image_shape = (
+            model,
+            inputs,
+            outputs,
+            image_shape,
+        )
+        self.notes: list[str] = []
+        self.eval()
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         named = zip(self.inputs[1:], tensors[1:], strict=True)
@@ -92,14 +90,10 @@ def _load_timm(source: Path, exported: Model) -> _Network:
 
     model = timm.create_model(f"local-dir:{source}", pretrained=False, exportable=True)
     _check_complete(model.load_state_dict(_read_weights(source), strict=False).missing_keys)
-    classes = model.num_classes
-    return _Network(
-        model,
-        ["pixel_values"],
-        ["logits" if classes else "features"],
-        tuple(model.pretrained_cfg["input_size"]),
-        _name_imagenet_classes(exported, classes),
-    )
+    outputs = ["logits" if model.num_classes else "features"]
+    network = _Network(model, ["pixel_values"], outputs, *model.pretrained_cfg["input_size"])
+    network.notes = _name_imagenet_classes(exported, model.num_classes)
+    return network
 
 
 def _choose_class(config: Any, exported: Model) -> tuple[Any, list[str]]:
@@ -173,7 +167,7 @@ def _load_transformers(source: Path, exported: Model) -> _Network:
     unused = ("pooler.",) if outputs == ["last_hidden_state"] else ()
     _check_complete([key for key in report["missing_keys"] if not key.startswith(unused)])
     if model.main_input_name == "pixel_values":
-        return _Network(model, ["pixel_values"], outputs, _image_shape(config, exported))
+        return _Network(model, ["pixel_values"], outputs, *_image_shape(config, exported))
     if model.main_input_name != "input_ids":
         raise ModelError(f"it takes {model.main_input_name}; only texts and images are exported")
     return _Network(model, _text_inputs(model, source, exported), outputs)
@@ -183,7 +177,7 @@ def _example(network: _Network, lengths: tuple[int, ...]) -> tuple[Any, ...]:
     generator = torch.Generator().manual_seed(0)
     if network.image_shape:
         return (torch.randn((len(lengths), *network.image_shape), generator=generator),)
-    config = network.module.config
+    config = network.model.config
     positions, ends = torch.arange(max(lengths)), torch.tensor(lengths)[:, None]
     mask = (positions < ends).long()
     ids = torch.randint(config.vocab_size // 2, config.vocab_size, mask.shape, generator=generator)
@@ -201,13 +195,13 @@ def _write(network: _Network, path: Path, dynamo: bool) -> None:
     if not dynamo:
         named = dict.fromkeys(network.outputs, axes) | dict.fromkeys(network.inputs, axes)
         with torch.no_grad():
-            results = _Positional(network).eval()(*_example(network, _TRACED))
+            results = network(*_example(network, _TRACED))
         for name, result in zip(network.outputs, results, strict=True):
             if result.shape[1] != max(_TRACED):
                 named[name] = {0: "batch"}
         free = {"dynamic_axes": named}
     torch.onnx.export(
-        _Positional(network).eval(),
+        network,
         _example(network, _TRACED),
         str(path),
         input_names=network.inputs,
@@ -223,7 +217,7 @@ def _check(network: _Network, path: Path) -> None:
     """Tracing can silently freeze a size or a mask, so this runs the export on another batch."""
     example = _example(network, _CHECKED)
     with torch.no_grad():
-        expected = _Positional(network).eval()(*example)
+        expected = network(*example)
     actual = Session(path).run(None, dict(zip(network.inputs, example, strict=True)))
     for name, ours, tensor in zip(network.outputs, actual, expected, strict=True):
         theirs = tensor.numpy()

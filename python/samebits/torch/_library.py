@@ -11,13 +11,7 @@ from torch import Tensor
 
 from samebits.rules.rule import LHS, RHS
 from samebits.torch._engines import run
-from samebits.training.product import (
-    SAVED_DTYPES,
-    Product,
-    Saved,
-    for_backward,
-    rule_from_text,
-)
+from samebits.training.product import SAVED_DTYPES, Product, Saved, for_backward, rule_from_text
 
 _PARTS = len(Saved._fields)
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits._base.errors import InvalidValueError, check_type
 from samebits.rules.rule import QtRule
-from samebits.torch._functions import Call, in_layout_of
+from samebits.torch._functions import Call
 from samebits.torch._library import advance_key, advance_range
 from samebits.training import operators
 from samebits.training.layers import choose_rules, layer_words
@@ -91,12 +91,11 @@ class QtLinear(QtLayer):
             raise InvalidValueError(
                 f"the input has shape {tuple(input.shape)}; its last axis must be {weight.shape[1]}"
             )
-        call = self._begin(input, weight)
-        rows = input.reshape(input.shape[:-1].numel(), weight.shape[1])
-        output = operators.dot_general(call, rows, weight, _PLAIN_DOT, self.rule)
+        call = self._begin(input.reshape(input.shape[:-1].numel(), weight.shape[1]), weight)
+        output = operators.dot_general(call, _PLAIN_DOT)
         if self.bias is not None:
             output = output + self.bias
-        return output.to(call.dtype).reshape(*input.shape[:-1], weight.shape[0])
+        return call.result(output).reshape(*input.shape[:-1], weight.shape[0])
 
 
 class QtTransposedLinear(QtLinear):
@@ -130,20 +129,16 @@ class QtConv(QtLayer):
         return nn.functional.pad(batch, self._reversed_padding_repeated_twice, self.padding_mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        batch, padding = self.as_batch(input), self.zero_padding()
-        weight = self.weight
-        call = self._begin(batch, weight)
-        options = (None, self.dilation, None, self.groups)
-        output = operators.conv_general(
-            call, batch, weight, self.stride, padding, self.rule, *options
-        )
+        batch, steps = self.as_batch(input), (self.stride, None, self.dilation)
+        call = self._begin(batch, self.weight)
+        output = operators.conv_general(call, steps, self.zero_padding(), None, self.groups)
         if 0 in output.shape[2:]:
             raise InvalidValueError(
                 f"the input has shape {tuple(input.shape)}, which is smaller than the kernel"
             )
         if self.bias is not None:
             output = output + self.bias.view(-1, *(1,) * len(self.stride))
-        output = in_layout_of(output.to(call.dtype), batch)
+        output = call.result(output, is_conv=True)
         return output if batch.ndim == input.ndim else output.squeeze(0)
 
 
@@ -205,8 +200,7 @@ def quantize_module(
     With `sync_ranges`, the ranks of a process group agree on static ranges at each training step,
     so all of them must then call the same layers in the same order.
     """
-    if not isinstance(model, nn.Module):
-        raise InvalidTypeError(f"model is {type(model).__name__}; it must be a torch.nn.Module")
+    check_type("model", model, nn.Module, "a torch.nn.Module")
     layers = _find_layers(model)
     words = [layer_words(seed, name) for name, _, _ in layers]
     chosen = choose_rules(rules, [(name, mixin.op_name) for name, _, mixin in layers], quiet)

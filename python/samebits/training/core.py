@@ -1,4 +1,4 @@
-"""The Engine that runs on the C++ core, on NumPy arrays."""
+"""The engine that runs on the C++ core, on NumPy arrays. DeviceEngine has the same methods."""
 
 from typing import Any
 
@@ -9,10 +9,8 @@ from samebits.training.product import Product, Saved
 
 
 def _geometry(product: Product) -> _core.ConvGeometry:
-    samples, *_, channels = product.lhs_shape
-    return _core.ConvGeometry(
-        samples, product.axes(), channels, product.rhs_shape[0], product.groups
-    )
+    (samples, *_, channels), outputs = product.lhs_shape, product.rhs_shape[0]
+    return _core.ConvGeometry(samples, product.axes(), channels, outputs, product.groups)
 
 
 def _group_sizes(product: Product, sizes: Array | None) -> list[int]:
@@ -22,6 +20,12 @@ def _group_sizes(product: Product, sizes: Array | None) -> list[int]:
 
 
 class CoreEngine:
+    """Runs a product's passes.
+
+    `sizes` holds the groups' numbers of rows, or is None if they are equal. `key` is the int32
+    words that seed stochastic rounding.
+    """
+
     def forward(
         self, product: Product, lhs: Array, rhs: Array, sizes: Any, act_range: Any
     ) -> tuple[Array, Saved, Saved]:
@@ -37,6 +41,7 @@ class CoreEngine:
     def backward(
         self, product: Product, side: int, gradient: Array, saved: Saved, sizes: Any, key: Any
     ) -> Array:
+        """One side's gradient. `saved` is the other side's operand, with this side's mask."""
         words = None if key is None else key.tolist()
         shape = product.shape(side)
         job = _core.BackwardPass(product.resolved(), side, shape, gradient, saved, words)

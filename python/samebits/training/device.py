@@ -1,4 +1,4 @@
-"""The Engine for GPUs and TPUs, which runs in a framework's own operations.
+"""The engine for GPUs and TPUs, which runs in a framework's own operations.
 
 It follows dot.cpp, convolution.cpp and operand_rule.cpp in train/, and is tested against them.
 """

@@ -4,11 +4,12 @@ torch.compile and jax.jit trace this module, so it looks at shapes and never at 
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Generic, TypeVar
 
 from samebits._base.arrays import as_int
-from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits._base.errors import InvalidTypeError, InvalidValueError, check_value
 from samebits.rules.rule import QtRule, as_qt_rule
 from samebits.training.product import dilated
 
@@ -17,26 +18,102 @@ _MOST_SPATIAL_AXES = 3
 _LARGEST_STEP = 2**20
 _WORD = 2**32
 
+Tensor = TypeVar("Tensor")
 
-class Call(Protocol):
-    """A framework's differentiable canonical product, with one call's key and range."""
 
-    def __call__(
-        self, lhs: Any, rhs: Any, sizes: Any, rule: QtRule, geometry: tuple[int, ...]
-    ) -> Any: ...
+class Call(Generic[Tensor]):
+    """One call of an operator. Each framework has a subclass, which checks the arrays, and whose
+    class methods are that framework's public functions.
+    """
 
+    lhs: Any
+    rhs: Any
+
+    def __init__(self, lhs: Any, rhs: Any, rule: Any, key: Any, act_range: Any) -> None:
+        self.lhs, self.rhs, self.rule = lhs, rhs, as_qt_rule(rule)
+        if self.rule.bwd_stochastic_rounding and key is None:
+            raise InvalidValueError("the rule has bwd_stochastic_rounding, so key= must be given")
+        if self.rule.act_static_scale != (act_range is not None):
+            raise InvalidValueError(
+                "act_range=(low, high) must be given if the rule has act_static_scale, and only "
+                "then"
+            )
+
+    @abstractmethod
+    def product(self, lhs: Any, rhs: Any, sizes: Any, geometry: tuple[int, ...]) -> Any:
+        """The differentiable product of operands in the canonical form."""
+
+    @abstractmethod
     def permute(self, x: Any, order: Sequence[int]) -> Any: ...
 
+    @abstractmethod
+    def integers(self, value: Any, name: str) -> Any: ...
 
-def checked_rule(rule: Any, key: Any, act_range: Any) -> QtRule:
-    checked = as_qt_rule(rule)
-    if checked.bwd_stochastic_rounding and key is None:
-        raise InvalidValueError("the rule has bwd_stochastic_rounding, so key= must be given")
-    if checked.act_static_scale != (act_range is not None):
-        raise InvalidValueError(
-            "act_range=(low, high) must be given if the rule has act_static_scale, and only then"
-        )
-    return checked
+    @abstractmethod
+    def result(self, output: Any, is_conv: bool = False) -> Tensor:
+        """The float32 output in the dtype and the layout that the caller gets."""
+
+    @classmethod
+    def dot_general_qt(
+        cls,
+        lhs: Tensor,
+        rhs: Tensor,
+        dimension_numbers: Any,
+        rule: QtRule,
+        *,
+        key: Any = None,
+        act_range: Any = None,
+    ) -> Tensor:
+        """`jax.lax.dot_general` of an activation and a weight, quantized as `rule` says.
+
+        `key`, an integer, a tensor or JAX's PRNG key, seeds stochastic rounding, and should be new
+        at each step. `act_range` is (low, high), for a rule with `act_static_scale`.
+        """
+        call = cls(lhs, rhs, rule, key, act_range)
+        return call.result(dot_general(call, dimension_numbers))
+
+    @classmethod
+    def conv_general_qt(
+        cls,
+        lhs: Tensor,
+        rhs: Tensor,
+        window_strides: Sequence[int],
+        padding: str | Sequence[tuple[int, int]],
+        rule: QtRule,
+        lhs_dilation: Sequence[int] | None = None,
+        rhs_dilation: Sequence[int] | None = None,
+        dimension_numbers: Any = None,
+        feature_group_count: int = 1,
+        *,
+        key: Any = None,
+        act_range: Any = None,
+    ) -> Tensor:
+        """`jax.lax.conv_general_dilated`, quantized as `rule` says; by default NCHW with OIHW.
+
+        `key` and `act_range` are as in `dot_general_qt`.
+        """
+        call = cls(lhs, rhs, rule, key, act_range)
+        steps = window_strides, lhs_dilation, rhs_dilation
+        output = conv_general(call, steps, padding, dimension_numbers, feature_group_count)
+        return call.result(output, is_conv=True)
+
+    @classmethod
+    def ragged_dot_qt(
+        cls,
+        lhs: Tensor,
+        rhs: Tensor,
+        group_sizes: Any,
+        rule: QtRule,
+        *,
+        key: Any = None,
+        act_range: Any = None,
+    ) -> Tensor:
+        """Multiplies consecutive groups of lhs [M, K]'s rows by their matrices of rhs [G, K, N].
+
+        Rows past the last group give zeros. `key` and `act_range` are as in `dot_general_qt`.
+        """
+        call = cls(lhs, rhs, rule, key, act_range)
+        return call.result(ragged_dot(call, call.integers(group_sizes, "group_sizes")))
 
 
 def check_range_shape(act_range: Any) -> None:
@@ -59,12 +136,9 @@ def _integers(value: Any, name: str) -> tuple[int, ...]:
 
 
 def _pairs(value: Any, count: int, name: str, form: str) -> list[Any]:
-    if not (
-        isinstance(value, (tuple, list))
-        and len(value) == count
-        and all([isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in value])
-    ):
-        raise InvalidValueError(f"{name} is {value!r}; it must be {form}")
+    fits = isinstance(value, (tuple, list)) and len(value) == count
+    fits = fits and all([isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in value])
+    check_value(name, value, fits, form)
     return list(value)
 
 
@@ -90,7 +164,8 @@ def _last_first(axes: tuple[int, ...], tile_size: int | None) -> tuple[int, ...]
     return axes if tile_size is None else axes[-1:] + axes[:-1]
 
 
-def dot_general(call: Call, lhs: Any, rhs: Any, dimension_numbers: Any, rule: QtRule) -> Any:
+def dot_general(call: Call[Any], dimension_numbers: Any) -> Any:
+    lhs, rhs, rule = call.lhs, call.rhs, call.rule
     form = "((lhs contracted, rhs contracted), (lhs batch, rhs batch))"
     pairs = _pairs(dimension_numbers, 2, "dimension_numbers", form)
     lhs_depth, rhs_depth, lhs_batch, rhs_batch = [
@@ -112,26 +187,23 @@ def dot_general(call: Call, lhs: Any, rhs: Any, dimension_numbers: Any, rule: Qt
     lhs_rows = _last_first(lhs_free, rule.bwd_weight_grad_tile_size)
     batch, rows, columns = _sizes(lhs, lhs_batch), _sizes(lhs, lhs_rows), _sizes(rhs, rhs_free)
     depth = _sizes(lhs, lhs_depth)
-    output = call(
-        call.permute(lhs, lhs_batch + lhs_rows + lhs_depth).reshape(
-            math.prod(batch + rows), math.prod(depth)
-        ),
-        call.permute(rhs, rhs_batch + rhs_free + rhs_depth).reshape(
-            math.prod(batch), math.prod(columns), math.prod(depth)
-        ),
-        None,
-        rule,
-        (
-            math.prod(depth[1:]) if rule.tile_size else 1,
-            math.prod(rows[1:]) if rule.bwd_weight_grad_tile_size else 1,
-        ),
-    ).reshape(batch + rows + columns)
+    groups, length = math.prod(batch), math.prod(depth)
+    lhs = call.permute(lhs, lhs_batch + lhs_rows + lhs_depth).reshape(
+        math.prod(batch + rows), length
+    )
+    rhs = call.permute(rhs, rhs_batch + rhs_free + rhs_depth).reshape(
+        groups, math.prod(columns), length
+    )
+    depth_unit = math.prod(depth[1:]) if rule.tile_size else 1
+    row_unit = math.prod(rows[1:]) if rule.bwd_weight_grad_tile_size else 1
+    output = call.product(lhs, rhs, None, (depth_unit, row_unit)).reshape(batch + rows + columns)
     order = list(range(output.ndim))
     order[len(batch) : len(batch + rows)] = [len(batch) + lhs_rows.index(axis) for axis in lhs_free]
     return call.permute(output, order)
 
 
-def ragged_dot(call: Call, lhs: Any, rhs: Any, group_sizes: Any, rule: QtRule) -> Any:
+def ragged_dot(call: Call[Any], group_sizes: Any) -> Any:
+    lhs, rhs = call.lhs, call.rhs
     if (
         (lhs.ndim, rhs.ndim, group_sizes.ndim) != (2, 3, 1)
         or lhs.shape[1] != rhs.shape[1]
@@ -141,7 +213,7 @@ def ragged_dot(call: Call, lhs: Any, rhs: Any, group_sizes: Any, rule: QtRule) -
             f"lhs, rhs and group_sizes have the shapes {tuple(lhs.shape)}, {tuple(rhs.shape)} and "
             f"{tuple(group_sizes.shape)}; they must be [M, K], [G, K, N] and [G]"
         )
-    return call(lhs, call.permute(rhs, (0, 2, 1)), group_sizes, rule, (1, 1))
+    return call.product(lhs, call.permute(rhs, (0, 2, 1)), group_sizes, (1, 1))
 
 
 def check_group_sizes(sizes: Sequence[int], rows: int) -> None:
@@ -218,29 +290,22 @@ def _check_conv_shapes(lhs: Any, rhs: Any, specs: list[tuple[int, ...]], groups:
 
 
 def conv_general(
-    call: Call,
-    lhs: Any,
-    rhs: Any,
-    window_strides: Any,
-    padding: Any,
-    rule: QtRule,
-    lhs_dilation: Any,
-    rhs_dilation: Any,
-    dimension_numbers: Any,
-    feature_group_count: Any,
+    call: Call[Any], steps: Sequence[Any], padding: Any, numbers: Any, groups: Any
 ) -> Any:
+    """`steps` is window_strides, lhs_dilation and rhs_dilation."""
+    lhs, rhs = call.lhs, call.rhs
     spatial = lhs.ndim - 2
     if lhs.ndim != rhs.ndim or not 1 <= spatial <= _MOST_SPATIAL_AXES:
         raise InvalidValueError(
             f"lhs has shape {tuple(lhs.shape)} and rhs {tuple(rhs.shape)}; they must have the same "
             f"number of axes, with 1 to {_MOST_SPATIAL_AXES} spatial ones"
         )
-    specs = _conv_specs(dimension_numbers, lhs.ndim)
-    groups = as_int(feature_group_count, "feature_group_count")
+    specs = _conv_specs(numbers, lhs.ndim)
+    groups = as_int(groups, "feature_group_count")
     _check_conv_shapes(lhs, rhs, specs, groups)
-    strides = _steps(window_strides, "window_strides", spatial)
-    spreads = _steps(lhs_dilation, "lhs_dilation", spatial)
-    dilations = _steps(rhs_dilation, "rhs_dilation", spatial)
+    strides = _steps(steps[0], "window_strides", spatial)
+    spreads = _steps(steps[1], "lhs_dilation", spatial)
+    dilations = _steps(steps[2], "rhs_dilation", spatial)
     if isinstance(padding, str) and spreads != (1,) * spatial:
         raise InvalidValueError(f"padding is {padding!r}; with lhs_dilation it must be numbers")
     reaches = [dilated(rhs.shape[specs[1][2 + axis]], dilations[axis]) for axis in range(spatial)]
@@ -249,7 +314,5 @@ def conv_general(
     for axis in range(spatial):
         geometry += [strides[axis], dilations[axis], spreads[axis], *pads[axis]]
     lhs_order, rhs_order, output_order = [(spec[0], *spec[2:], spec[1]) for spec in specs]
-    output = call(
-        call.permute(lhs, lhs_order), call.permute(rhs, rhs_order), None, rule, tuple(geometry)
-    )
-    return call.permute(output, _inverse(output_order))
+    lhs, rhs = call.permute(lhs, lhs_order), call.permute(rhs, rhs_order)
+    return call.permute(call.product(lhs, rhs, None, tuple(geometry)), _inverse(output_order))

@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from samebits import _core
 from samebits.rules.rule import LARGEST_TILE, QtRule, resolve
@@ -139,27 +139,6 @@ def rule_text(rule: QtRule) -> str:
 @functools.lru_cache(maxsize=1024)
 def rule_from_text(text: str) -> QtRule:
     return QtRule(**json.loads(text))
-
-
-class Engine(Protocol):
-    """Runs a product's passes, on the core or on a device.
-
-    `sizes` holds the groups' numbers of rows, or is None if they are equal. `key` is the int32
-    words that seed stochastic rounding.
-    """
-
-    def forward(
-        self, product: Product, lhs: Any, rhs: Any, sizes: Any, act_range: Any
-    ) -> tuple[Any, Saved, Saved]: ...
-
-    def backward(
-        self, product: Product, side: int, gradient: Any, saved: Saved, sizes: Any, key: Any
-    ) -> Any:
-        """One side's gradient. `saved` is the other side's operand, with this side's mask."""
-
-    def batch_range(self, rule: QtRule, x: Any) -> Any: ...
-
-    def moved_range(self, ends: Any, batches: Any, seen: Any) -> Any: ...
 
 
 def for_backward(side: int, inputs: Sequence[Any], saved: Sequence[Saved]) -> Saved:

@@ -1,6 +1,5 @@
 """Reads texts from a file: one for each line, row or record, empty ones included."""
 
-import logging
 import shutil
 import sys
 import tempfile
@@ -9,14 +8,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from samebits._base.errors import InvalidValueError
+from samebits._base.errors import InvalidValueError, log
 from samebits._base.files import reading
 from samebits._base.lines import Lines
 from samebits.data.texts.json_lines import JsonLines, is_json_object
 from samebits.data.texts.parquet import ParquetColumn, is_parquet
 from samebits.data.texts.table import Table
-
-_log = logging.getLogger("samebits")
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 _PACKED = {
@@ -65,7 +62,7 @@ def _choose_reader(file: BinaryIO, column: str | None, path: Path) -> Iterable[s
     if suffix in (".jsonl", ".ndjson", ".json") or (has_records and column is not None):
         return JsonLines(lines, column, path)
     if has_records:
-        _log.warning("taking each line of '%s' as a text; --column reads it as JSON Lines", path)
+        log.warning("taking each line of '%s' as a text; --column reads it as JSON Lines", path)
     return lines if column is None else Table(lines, ",", column, path)
 
 

@@ -1,7 +1,6 @@
 """A text from each row of a CSV or TSV file."""
 
 import csv
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,11 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from samebits._base.errors import InvalidValueError
+from samebits._base.errors import InvalidValueError, log
 from samebits._base.lines import Lines
 from samebits.data.texts.columns import choose_column, matches
-
-_log = logging.getLogger("samebits")
 
 _SEPARATORS = ",;\t|"
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?', re.IGNORECASE)  # a first line that Excel reads
@@ -120,12 +117,12 @@ class Table:
             )
         if column is None or above:
             shown = separator.join(names)
-            _log.warning("taking line %d of '%s', %r, as its header", above + 1, path, shown)
+            log.warning("taking line %d of '%s', %r, as its header", above + 1, path, shown)
 
     def _note_once(self, oddity: str, line: int) -> None:
         if oddity not in self._noted:
             self._noted.add(oddity)
-            _log.warning(
+            log.warning(
                 "line %d of '%s' has %s; it and any like it are records", line, self._path, oddity
             )
 

@@ -1,45 +1,32 @@
 """Compares a quantized model with the float one."""
 
 import dataclasses
-import logging
-from collections.abc import Callable
 
-from samebits._base.arrays import Array, PathArgument
-from samebits._base.errors import ModelError
+from samebits._base.arrays import PathArgument
+from samebits._base.errors import ModelError, log
+from samebits.data.samples import Data
 from samebits.data.tokenizer import load_tokenizer
 from samebits.models.model import Model, open_model
-from samebits.quantizer.reports.data import Data, Ports, Samples
+from samebits.quantizer.reports.data import Ports, Samples
 from samebits.quantizer.reports.layers import MEASUREMENTS, examine_layers, with_times
 from samebits.quantizer.reports.outputs import tally_outputs
 from samebits.quantizer.reports.report import Layer, Report
 
-_log = logging.getLogger("samebits")
-
-_SHOWN_TOKENS = 48
 # If the quantized model is this many times the float one's size, the two were probably swapped.
 _SWAPPED_RATIO = 1.5
-
-
-def _decoder_of(files: Model) -> Callable[[Array], str | None]:
-    if not (files.folder / "tokenizer.json").is_file():
-        return lambda _: None
-    tokenizer = load_tokenizer(files)
-    return lambda ids: (
-        str(tokenizer.decode(ids.ravel()[:_SHOWN_TOKENS].tolist()))
-        + " ..." * (ids.size > _SHOWN_TOKENS)
-    )
 
 
 def with_outputs(report: Report, quantized: Model, samples: Samples) -> Report:
     if samples.source is None:
         return report
     tallies = tally_outputs(samples.ports, quantized, samples.stream())
-    text_of = _decoder_of(samples.ports.model)
+    model = samples.ports.model
+    tokenizer = load_tokenizer(model) if (model.folder / "tokenizer.json").is_file() else None
     return dataclasses.replace(
         report,
         checked_on=samples.source,
         samples=max((tally.samples for tally in tallies), default=0),
-        outputs=[tally.result(text_of) for tally in tallies],
+        outputs=[tally.result(tokenizer) for tally in tallies],
     )
 
 
@@ -83,7 +70,7 @@ def compare(
     ports, other_ports = Ports(files), Ports(other)
     _check_correspondence(ports, other_ports)
     if other_ports.stored_bytes > _SWAPPED_RATIO * ports.stored_bytes:
-        _log.warning("'%s' is much the larger; the float model must come first", quantized)
+        log.warning("'%s' is much the larger; the float model must come first", quantized)
     if not any(files.folder.glob("*.json")):  # the quantized model may have the tokenizer
         ports.model = dataclasses.replace(files, folder=other.folder)
     samples = Samples(data, ports, column)

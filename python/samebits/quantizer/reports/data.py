@@ -1,24 +1,20 @@
 """The samples that a model is fitted and judged on."""
 
-import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from samebits._base.arrays import Array, PathArgument
-from samebits._base.errors import InvalidValueError, ModelError
+from samebits._base.arrays import Array
+from samebits._base.errors import InvalidValueError, ModelError, log
 from samebits.data.decoder_inputs import is_cache, takes_cache
-from samebits.data.samples import read_samples
+from samebits.data.samples import Data, batched, read_samples
 from samebits.models.model import Model
 from samebits.quantizer.reports.sentences import CHECKING, FITTING
 from samebits.runtime.session import Port, as_feeds
 
 Batch = dict[str, Array]
-Data = PathArgument | Iterable[Mapping[str, Any]] | Iterable[str]
 
-_log = logging.getLogger("samebits")
 # A model is run layer by layer on one chunk of batches at a time. These limit a chunk's size.
 _MOST_TOKENS = 8192
 _MOST_BYTES = 16 << 20
@@ -35,19 +31,14 @@ def samples_in(batch: Batch) -> int:
     return next((len(array) for array in batch.values() if array.ndim), 1)
 
 
+def bytes_in(batch: Batch) -> int:
+    return sum(array.nbytes for array in batch.values())
+
+
 def chunks(batches: Iterable[Batch], most_tokens: int = _MOST_TOKENS) -> Iterator[list[Batch]]:
-    """Groups the batches into chunks of bounded size. No batch is read before it is needed."""
-    chunk: list[Batch] = []
-    tokens = size = 0
-    for batch in batches:
-        chunk.append({name: array.copy() for name, array in batch.items()})  # callers reuse theirs
-        tokens += tokens_in(batch)
-        size += sum(array.nbytes for array in batch.values())
-        if tokens >= most_tokens or size >= _MOST_BYTES or len(chunk) >= _MOST_BATCHES:
-            yield chunk
-            chunk, tokens, size = [], 0, 0
-    if chunk:
-        yield chunk
+    """Groups copies of the batches, since callers reuse their arrays, in chunks of bounded size."""
+    copies = ({name: array.copy() for name, array in batch.items()} for batch in batches)
+    return batched(copies, _MOST_BATCHES, (tokens_in, most_tokens), (bytes_in, _MOST_BYTES))
 
 
 class Ports:
@@ -55,12 +46,11 @@ class Ports:
 
     def __init__(self, model: Model) -> None:
         self.model, graph = model, model.graph()
-        inputs, outputs, self.stored_bytes = graph.inputs(), graph.outputs(), graph.stored_bytes
-        self.inputs = [Port(*port) for port in inputs]
+        self.stored_bytes = graph.stored_bytes
+        self.inputs = [Port(*port) for port in graph.inputs()]
         self.is_decoder = takes_cache(self.inputs)
-        self.outputs = list(
-            dict.fromkeys(name for name, *_ in outputs if not (self.is_decoder and is_cache(name)))
-        )
+        names = dict.fromkeys(name for name, *_ in graph.outputs())
+        self.outputs = [name for name in names if not (self.is_decoder and is_cache(name))]
 
 
 class Samples:
@@ -110,14 +100,9 @@ class Samples:
 
     def warn_if_few(self) -> None:
         count, tokens = sum(map(samples_in, self.first)), sum(map(tokens_in, self.first))
-        is_all = sum(array.nbytes for batch in self.first for array in batch.values()) < _MOST_BYTES
-        if (
-            self._data is not None
-            and is_all
-            and count < _FEWEST_SAMPLES
-            and tokens < _FEWEST_TOKENS
-        ):
-            _log.warning(
+        is_all = self._data is not None and sum(map(bytes_in, self.first)) < _MOST_BYTES
+        if is_all and count < _FEWEST_SAMPLES and tokens < _FEWEST_TOKENS:
+            log.warning(
                 "the data has only %d samples, which is too little to calibrate or judge on; "
                 "give 100 or so",
                 count,

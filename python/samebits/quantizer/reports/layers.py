@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits import _core
 from samebits.models.model import Model
-from samebits.quantizer.reports.data import Batch, Ports, samples_in, tokens_in
+from samebits.quantizer.reports.data import Batch, Ports, bytes_in, samples_in, tokens_in
 from samebits.quantizer.reports.outputs import decibels
 from samebits.quantizer.reports.report import Layer
 from samebits.runtime.session import Session
@@ -36,7 +36,7 @@ def _within_budget(ports: Ports, batches: Sequence[Batch]) -> list[Batch]:
     for batch in batches:
         if ports.is_decoder:
             batch = {name: x[:, :left] if x.ndim == 2 else x for name, x in batch.items()}
-        size = sum(x.nbytes for x in batch.values()) // _BYTES_IN_A_TOKEN
+        size = bytes_in(batch) // _BYTES_IN_A_TOKEN
         cost = tokens_in(batch) or max(min(size, _TOKENS_IN_AN_IMAGE * samples_in(batch)), 1)
         if cost > left and _can_split(ports, batch):
             batch = {name: x[: max(len(x) * left // cost, 1)] for name, x in batch.items()}
@@ -72,9 +72,7 @@ def with_times(layers: Sequence[Layer], quantized: Model, batch: Batch) -> list[
     sizes = {layer.name: int(np.prod(layer.shape)) for layer in layers}
     times: dict[str, float] = defaultdict(float)
     for (_, joined, *_), own in zip(core.nodes(), seconds, strict=True):
-        names = [
-            name for name in ([joined] if joined in sizes else joined.split(" + ")) if name in sizes
-        ]
+        names = [joined] if joined in sizes else [n for n in joined.split(" + ") if n in sizes]
         for name in names:
             times[name] += 1e3 * float(own) * sizes[name] / sum(sizes[other] for other in names)
     return [dataclasses.replace(layer, ms=times.get(layer.name)) for layer in layers]

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ _MOST_DB = 200.0
 _LOST_DB = 6.0
 _FEWEST_VALUES = 8
 _WORST_SAMPLES = 5
+_SHOWN_TOKENS = 48
 COSINE_BINS = 12
 # A language model's logits take hundreds of kilobytes a token.
 _DECODER_TOKENS = 256
@@ -49,6 +50,13 @@ def _channel_axes(sample: Array, batch: Batch) -> list[int]:
     return [1] if sample.ndim > 1 else []
 
 
+def _text_of(ids: Array | None, tokenizer: Any) -> str | None:
+    if ids is None or tokenizer is None:
+        return None
+    start: str = tokenizer.decode(ids.ravel()[:_SHOWN_TOKENS].tolist())
+    return start + " ..." * (ids.size > _SHOWN_TOKENS)
+
+
 class Tally:
     """One output's differences so far."""
 
@@ -68,15 +76,13 @@ class Tally:
                 f"{list(expected.shape)} in the first and {list(actual.shape)} in the second"
             )
         pairs = list(zip(_by_sample(expected, batch), _by_sample(actual, batch), strict=True))
-        ids = batch.get("input_ids")
+        ids = batch.get("input_ids", ())
         for row, (exact, rounded) in enumerate(pairs):
             if exact.size:
                 self._count_agreement(exact, rounded)
                 first, second = (np.ascontiguousarray(x, np.float32) for x in (exact, rounded))
                 self._add_channels(first, second, _channel_axes(exact, batch))
-                self._add_sample(
-                    first, second, ids[row] if ids is not None and len(ids) == len(pairs) else None
-                )
+                self._add_sample(first, second, ids[row] if len(ids) == len(pairs) else None)
 
     def _count_agreement(self, exact: Array, rounded: Array) -> None:
         if exact.dtype.kind != "f":
@@ -120,19 +126,12 @@ class Tally:
         if self._values < _FEWEST_VALUES * len(table):
             return []
         # A channel that the float model never uses has nothing to lose.
-        return np.flatnonzero(
-            (np.array(decibels(*table.T)) < _LOST_DB) & (table[:, 0] != 0)
-        ).tolist()
+        is_lost = (np.array(decibels(*table.T)) < _LOST_DB) & (table[:, 0] != 0)
+        return np.flatnonzero(is_lost).tolist()
 
-    def result(self, text_of: Callable[[Array], str | None]) -> Output:
-        axis = max(
-            self._channels,
-            key=lambda axis: (
-                len(self._lost(self._channels[axis])) / len(self._channels[axis]),
-                axis,
-            ),
-            default=None,
-        )
+    def result(self, tokenizer: Any) -> Output:
+        lost = {axis: len(self._lost(table)) / len(table) for axis, table in self._channels.items()}
+        axis = max(lost, key=lambda axis: (lost[axis], axis), default=None)
         table = np.zeros((0, 2)) if axis is None else self._channels[axis]
         return Output(
             self.name,
@@ -144,7 +143,7 @@ class Tally:
             decibels(*table.T),
             self._lost(table),
             [
-                {"sample": number, "cosine": cosine, "text": None if ids is None else text_of(ids)}
+                {"sample": number, "cosine": cosine, "text": _text_of(ids, tokenizer)}
                 for cosine, number, ids in self._worst
             ],
             self._counts,

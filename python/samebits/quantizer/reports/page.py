@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from samebits.data.samples import batched
 from samebits.quantizer.reports.report import Layer, Output, Report
 
 _MOST_BARS = 256
@@ -34,26 +35,26 @@ class Plot(NamedTuple):
     across: list[str]  # and from the left to the right
 
 
-def _effect_plot(layers: Sequence[Layer], blamed: Sequence[Layer]) -> Plot:
-    top = max(layer.effect or 0 for layer in layers) or 1
-    bars = [
-        Bar((layer.effect or 0) / top, f"{layer.name}: {layer.effect:.1e}", layer in blamed)
-        for layer in layers
-    ]
-    return Plot(
-        "Cosine lost at the output when one layer alone is quantized",
-        bars,
-        ["0", f"{top / 2:.1e}", f"{top:.1e}"],
-        ["first layer", "last layer"],
-    )
-
-
 def _decibel_bar(value: float, name: str, is_marked: bool) -> Bar:
     return Bar(min(max(value / _TOP_DB, 0), 1), f"{name}: {value:.1f} dB", is_marked)
 
 
 def _decibel_plot(caption: str, bars: list[Bar], across: list[str]) -> Plot:
     return Plot(caption, bars, ["0", str(_TOP_DB // 2), f"{_TOP_DB} dB"], across)
+
+
+def _layer_plots(layers: Sequence[Layer], blamed: Sequence[Layer]) -> list[Plot]:
+    top = max(layer.effect or 0 for layer in layers) or 1
+    effects = [
+        Bar((layer.effect or 0) / top, f"{layer.name}: {layer.effect:.1e}", layer in blamed)
+        for layer in layers
+    ]
+    own = [_decibel_bar(layer.snr_db or 0, layer.name, layer in blamed) for layer in layers]
+    levels, ends = ["0", f"{top / 2:.1e}", f"{top:.1e}"], ["first layer", "last layer"]
+    return [
+        Plot("Cosine lost at the output when one layer alone is quantized", effects, levels, ends),
+        _decibel_plot("Signal to noise in each layer's own output", own, ends),
+    ]
 
 
 def _output_plots(output: Output) -> list[Plot]:
@@ -67,10 +68,7 @@ def _output_plots(output: Output) -> list[Plot]:
     plots = [Plot("Samples by their cosine to float", counts, ["0", str(top)], nines)]
     if decibels := output.channel_snr_db:
         step, lost = math.ceil(len(decibels) / _MOST_BARS), set(output.lost_channels)
-        groups = (
-            range(first, min(first + step, len(decibels)))
-            for first in range(0, len(decibels), step)
-        )
+        groups = batched(range(len(decibels)), step)
         worst = [min(group, key=decibels.__getitem__) for group in groups]
         bars = [_decibel_bar(decibels[index], f"channel {index}", index in lost) for index in worst]
         caption = "Signal to noise by channel" + f", the worst of each {step}" * (step > 1)
@@ -80,23 +78,13 @@ def _output_plots(output: Output) -> list[Plot]:
 
 def render(report: Report) -> str:
     measured = [layer for layer in report.layers if layer.effect is not None]
-    blamed = report.blamed
-    plots = []
-    if measured:
-        own = [_decibel_bar(layer.snr_db or 0, layer.name, layer in blamed) for layer in measured]
-        plots = [
-            _effect_plot(measured, blamed),
-            _decibel_plot(
-                "Signal to noise in each layer's own output", own, ["first layer", "last layer"]
-            ),
-        ]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return environment.from_string(source).render(
         report=report,
         advice=ADVICE[report.verdict],
-        blamed=blamed,
+        blamed=report.blamed,
         total_effect=sum(layer.effect or 0 for layer in measured),
-        layer_plots=plots,
+        layer_plots=_layer_plots(measured, report.blamed) if measured else [],
         outputs=[(output, _output_plots(output)) for output in report.outputs],
     )

@@ -1,4 +1,4 @@
-"""Options and output that the commands share."""
+"""What the commands put out: lines, tables, JSON, progress, and the names of files."""
 
 import json
 import sys
@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Table
@@ -21,27 +20,6 @@ from samebits.data.texts import SUFFIXES
 _SPEED_SECONDS = 600
 _ANY_WIDTH = 10_000
 _FORMATS = (*SUFFIXES, ".npy", ".npz", ".safetensors", ".pt", ".xlsx")
-
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, a folder, or a Hugging Face name.")
-]
-Revision = Annotated[
-    str | None, typer.Option(help="Pins a Hugging Face model to a commit, tag or branch.")
-]
-Threads = Annotated[
-    int | None,
-    typer.Option(
-        min=1, help="How many threads; by default SAMEBITS_THREADS, or one for each usable CPU."
-    ),
-]
-Column = Annotated[
-    str | None,
-    typer.Option(help="The column of a CSV, TSV, JSON Lines or Parquet file that holds the texts."),
-]
-MaxLength = Annotated[
-    int | None, typer.Option(help="Overrides the number of tokens at which texts are cut.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Prints the result as JSON.")]
 
 
 def check_output_name(output: Path, suffix: str) -> None:
@@ -88,13 +66,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], Callable[[int], None]]]:
     """A bar on a terminal. Yields start(done), which shows it and returns advance(count)."""
     console = Console(stderr=True)
-    columns = (
-        "{task.description}",
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        "left",
-    )
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "left"
     with Progress(
         *columns,
         console=console,

@@ -1,0 +1,26 @@
+"""The options that several commands have."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="An ONNX file, a folder, or a Hugging Face name.")
+]
+Revision = Annotated[
+    str | None, Option(help="Pins a Hugging Face model to a commit, tag or branch.")
+]
+Threads = Annotated[
+    int | None,
+    Option(
+        min=1, help="How many threads; by default SAMEBITS_THREADS, or one for each usable CPU."
+    ),
+]
+Column = Annotated[
+    str | None,
+    Option(help="The column of a CSV, TSV, JSON Lines or Parquet file that holds the texts."),
+]
+MaxLength = Annotated[
+    int | None, Option(help="Overrides the number of tokens at which texts are cut.")
+]
+Json = Annotated[bool, Option("--json", help="Prints the result as JSON.")]
