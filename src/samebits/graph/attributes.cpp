@@ -16,6 +16,9 @@ void append(std::string& key, const T& value) {
   } else if constexpr (std::is_same_v<T, Tensor>) {
     key += concat(value.dtype(), value.shape());
     append(key, value.data(), value.bytes());
+  } else if constexpr (std::is_same_v<T, Texts>) {
+    append(key, value.size());
+    std::for_each(value.begin(), value.end(), [&](const auto& text) { append(key, text); });
   } else {
     append(key, value.data(), value.size() * sizeof(typename T::value_type));
   }

@@ -11,7 +11,9 @@
 namespace samebits {
 
 using Ints = std::vector<int64_t>;
-using Attribute = std::variant<int64_t, float, std::string, Ints, std::vector<float>, Tensor>;
+using Texts = std::vector<std::string>;
+using Attribute =
+    std::variant<int64_t, float, std::string, Ints, std::vector<float>, Tensor, Texts>;
 
 class Attributes : public std::map<std::string, Attribute, std::less<>> {
  public:

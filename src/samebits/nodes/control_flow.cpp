@@ -179,7 +179,7 @@ std::vector<ValueId> settle_body(const Graph& outer, const Node& node, size_t in
 size_t carried_count(const Node& loop) { return loop.attributes.integer("carried"); }
 
 size_t own_input_count(const Node& node) {
-  return node.op == "If" ? 0 : kFirstCarried + carried_count(node);
+  return node.op == "If" ? 0 : first_carried(node) + carried_count(node);
 }
 
 size_t input_offset(const Node& node, size_t body) {

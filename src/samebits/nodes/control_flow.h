@@ -18,6 +18,9 @@ namespace samebits {
 // the condition, the carried values, and a slice of each further output.
 inline constexpr size_t kFirstCarried = 2;
 
+// A Scan is only passed on to a written file. All its own inputs count as carried.
+inline size_t first_carried(const Node& node) { return node.op == "Scan" ? 0 : kFirstCarried; }
+
 size_t carried_count(const Node& loop);
 // How many of a body's inputs come before the captured ones.
 size_t own_input_count(const Node& node);

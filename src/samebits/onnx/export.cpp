@@ -161,7 +161,7 @@ class Exporter {
               .export_body(own, std::span(written.inputs).subspan(input_offset(node, index) + own));
     }
     written.inputs.resize(input_offset(node, 0) + own);
-    written.attributes.clear();
+    written.attributes.erase("carried");
   }
 
   void call_function(const onnx::Function& function, onnx::Node& node) {

@@ -40,7 +40,9 @@ void GraphBudget::spend_on(const Attributes& attributes) {
     spend(sizeof(Attribute) + name.size());
     std::visit(
         [&]<typename T>(const T& held) {
-          if constexpr (requires { held.size(); }) {
+          if constexpr (std::is_same_v<T, Texts>) {
+            spend_on(held);
+          } else if constexpr (requires { held.size(); }) {
             spend(held.size() * sizeof(typename T::value_type));
           }
         },

@@ -193,7 +193,7 @@ class Importer {
       return {*output};
     }
     if (!written.subgraphs.empty()) {
-      throw ValueError(node.label(), " has a subgraph, which only If and Loop may have");
+      throw ValueError(node.label(), " has a subgraph, which only If, Loop and Scan may have");
     }
     if (!written.domain.empty()) {
       const auto version = reading_.opsets.find(written.domain);
@@ -244,7 +244,7 @@ class Importer {
     if (const onnx::Function* function = function_of(written)) {
       return call(*function, node, scope);
     }
-    if (node.op == "If" || node.op == "Loop") {
+    if (node.op == "If" || node.op == "Loop" || node.op == "Scan") {
       return add_control_flow(written, node, scope);
     }
     if (reading_.stand_ins) {

@@ -62,7 +62,6 @@ class BodyImporter {
     node_.bodies.push_back(import(subgraph, false));
   }
 
- private:
   std::shared_ptr<Graph> import(const onnx::Model& subgraph, bool with_shapes) {
     auto body = std::make_shared<Graph>();
     SizeNames sizes;
@@ -74,7 +73,7 @@ class BodyImporter {
     };
     for (size_t index = 0; index < subgraph.inputs.size(); ++index) {
       const onnx::Port& port = subgraph.inputs[index];
-      if (index >= kFirstCarried) {
+      if (index >= first_carried(node_)) {
         take(port.name, node_.inputs[index]);
         continue;
       }
@@ -99,6 +98,7 @@ class BodyImporter {
     return body;
   }
 
+ private:
   bool keeps_carried_shapes(const Graph& body) const {
     for (size_t port = kFirstCarried; port < own_input_count(node_); ++port) {
       const std::optional<Dims>& before = body.values[body.inputs[port].value].shape;
@@ -138,6 +138,16 @@ std::vector<std::string> names_read_by(const onnx::Node& node) {
 
 std::vector<ValueId> import_control_flow(Graph& graph, const onnx::Node& written,
                                          const SourceNode& source, const OuterReader& outer) {
+  if (source.op == "Scan") {
+    Node scan = source;
+    scan.attributes["carried"] = std::ssize(scan.inputs);
+    const onnx::Model& body = subgraph_of(written, scan, "body", scan.inputs.size());
+    scan.bodies.push_back(BodyImporter(graph, outer, scan).import(body, false));
+    while (scan.outputs.size() < body.outputs.size()) {
+      scan.outputs.push_back(graph.add_value({}));
+    }
+    return graph.nodes.emplace_back(std::move(scan)).outputs;
+  }
   const bool is_if = source.op == "If";
   Node node{source.op, source.name, source.inputs, {}, {}};
   node.inputs.resize(is_if ? 1 : std::max(node.inputs.size(), kFirstCarried), kNoValue);

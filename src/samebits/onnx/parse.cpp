@@ -119,7 +119,7 @@ class Parser {
       case AttributeType::kString:
         return text_of(message, AttributeField::kString);
       case AttributeType::kStrings:
-        return join(texts_of(message, AttributeField::kStrings), " ");
+        return texts_of(message, AttributeField::kStrings);
       case AttributeType::kFloats:
         return parse_floats(message);
       case AttributeType::kFloat:

@@ -70,10 +70,16 @@ WireWriter tensor_message(std::string_view name, const Tensor& tensor, ExternalD
   return message;
 }
 
+void add_texts(WireWriter& message, int number, const std::vector<std::string>& texts) {
+  for (const std::string& text : texts) {
+    message.text(number, text);
+  }
+}
+
 // In AttributeProto's numbers, for each alternative of Attribute.
-constexpr std::array kAttributeTypes{AttributeType::kInt,    AttributeType::kFloat,
-                                     AttributeType::kString, AttributeType::kInts,
-                                     AttributeType::kFloats, AttributeType::kTensor};
+constexpr std::array kAttributeTypes{
+    AttributeType::kInt,    AttributeType::kFloat,  AttributeType::kString, AttributeType::kInts,
+    AttributeType::kFloats, AttributeType::kTensor, AttributeType::kStrings};
 
 WireWriter attribute_message(std::string_view name, const Attribute& value) {
   WireWriter message;
@@ -86,6 +92,8 @@ WireWriter attribute_message(std::string_view name, const Attribute& value) {
     message.text(AttributeField::kString, *text);
   } else if (const auto* tensor = std::get_if<Tensor>(&value)) {
     message.message(AttributeField::kTensor, tensor_message("", *tensor, nullptr));
+  } else if (const auto* texts = std::get_if<Texts>(&value)) {
+    add_texts(message, AttributeField::kStrings, *texts);
   } else if (const auto* integers = std::get_if<Ints>(&value)) {
     for (const int64_t item : *integers) {
       message.integer(AttributeField::kInts, item);
@@ -96,12 +104,6 @@ WireWriter attribute_message(std::string_view name, const Attribute& value) {
     }
   }
   return message.integer(AttributeField::kType, kAttributeTypes.at(value.index()));
-}
-
-void add_texts(WireWriter& message, int number, const std::vector<std::string>& texts) {
-  for (const std::string& text : texts) {
-    message.text(number, text);
-  }
 }
 
 void add_opsets(WireWriter& message, int number, const Opsets& opsets) {

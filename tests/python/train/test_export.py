@@ -6,6 +6,7 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops import scan
 
 import samebits as sb
 import samebits.torch as sbt
@@ -282,10 +283,25 @@ def test_a_model_that_session_cannot_run_is_written_with_a_warning(tmp_path):
             np.testing.assert_allclose(a, b, 2e-3, 1e-5, strict=True)
 
 
+def test_a_scan_is_written_with_the_layers_inside_it(tmp_path):
+    class Scanning(nn.Sequential):
+        def forward(self, x):
+            shift = x.sum()
+            return scan(lambda h, row: (h + row, self[0](h[None])[0] + shift), x[0] * 0, x)[1]
+
+    model = sbt.quantize_module(Scanning(nn.Linear(8, 4)), DYNAMIC, quiet=True)
+    x = torch.randn(5, 8)
+    with pytest.warns(UserWarning, match="Session cannot run it.*Scan"):
+        sbt.export(model.eval().requires_grad_(False), x, path := tmp_path / "model.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    expected = model[0](x.cumsum(0) - x) + x.sum()
+    np.testing.assert_allclose(peer_run(path, {"x": x.numpy()})[0], expected, atol=0.05)
+
+
 def test_an_operator_of_another_domain_keeps_its_version_and_attributes(tmp_path):
     class Custom(nn.Sequential):
         def forward(self, x):
-            y, attributes = self[0](x), {"sizes": [1, 2], "mode": "fast"}
+            y, attributes = self[0](x), {"sizes": [1, 2], "mode": "fast", "words": ["a b", "c"]}
             return torch.onnx.ops.symbolic(
                 "my.ops::Linear", [y], attributes, dtype=torch.int32, shape=y.shape, version=3
             )
@@ -296,7 +312,8 @@ def test_an_operator_of_another_domain_keeps_its_version_and_attributes(tmp_path
     onnx.checker.check_model(written := onnx.load(path))
     node = written.graph.node[-1]
     assert (node.domain, node.op_type) == ("my.ops", "Linear")
-    assert {attribute.name for attribute in node.attribute} == {"sizes", "mode"}
+    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    assert attributes == {"sizes": [1, 2], "mode": b"fast", "words": [b"a b", b"c"]}
     assert {opset.domain: opset.version for opset in written.opset_import}["my.ops"] == 3
 
 
