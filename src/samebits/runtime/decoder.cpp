@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "samebits/base/checked.h"
-#include "samebits/onnx/onnx.h"
 #include "samebits/ops/attention/attention.h"
 #include "samebits/ops/cast.h"
 #include "samebits/passes/decoding.h"
@@ -34,10 +33,6 @@ bool has_port(const std::vector<Port>& ports, std::string_view name) {
 }
 
 }  // namespace
-
-Decoder::Decoder(const std::filesystem::path& path, int64_t context, int64_t threads,
-                 const Kernels& kernels)
-    : Decoder(read_onnx(path).graph, path.string(), context, threads, kernels) {}
 
 Decoder::Decoder(Graph graph, const std::string& name, int64_t context, int64_t threads,
                  const Kernels& kernels)

@@ -101,7 +101,7 @@ std::vector<NodeWork> count_work(const Context& context, const Graph& graph,
   std::vector<NodeWork> work(graph.nodes.size());
   for (const Step& step : plan.steps) {
     const Node& node = graph.nodes[step.node];
-    if (!step.outputs.empty() && node.bodies.empty() && step.op->run != nullptr) {
+    if (!step.outputs.empty() && node.bodies.empty() && !step.op->is_view()) {
       work[step.node] = work_of(graph, node, shapes);
     }
   }

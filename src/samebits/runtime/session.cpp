@@ -9,7 +9,6 @@
 #include "samebits/base/slabs.h"
 #include "samebits/files/file.h"
 #include "samebits/nodes/weights.h"
-#include "samebits/onnx/onnx.h"
 #include "samebits/passes/passes.h"
 #include "samebits/runtime/bodies.h"
 
@@ -30,9 +29,6 @@ void drop_data(Value& value) {
 }
 
 }  // namespace
-
-Session::Session(const std::filesystem::path& path, int64_t threads, const Kernels& kernels)
-    : Session(read_onnx(path).graph, threads, kernels) {}
 
 Session::Session(Graph graph, int64_t threads, const Kernels& kernels)
     : pool_(threads),
@@ -150,7 +146,7 @@ std::unique_ptr<Session::Workspace> Session::take_workspace() {
 void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspace) const {
   const Node& node = graph_.nodes[step.node];
   std::vector<Tensor>& values = workspace.values;
-  if (step.op->run == nullptr) {
+  if (step.op->is_view()) {
     values[node.outputs[0]] = values[node.inputs[0]].reshaped(step.outputs[0].shape);
     return;
   }
