@@ -73,13 +73,13 @@ def export(model, feeds, path, dynamo, opset, axes="shared"):
     return path
 
 
-def assert_fully_fused(session, layers):
+def assert_fully_fused(session, layers, notes=()):
     nodes = session._core.nodes()
     counts = Counter(op for op, *_ in nodes)
     linears = Counter((*fused, count) for op, _, _, fused, count in nodes if op == "Linear")
     assert (counts["Attention"], counts["LayerNormalization"]) == (layers, 2 * layers + 1)
-    assert linears["bias", 3] == linears["bias", "Gelu", 1] == layers
-    assert linears["bias", "residual", 1] == 2 * layers
+    assert linears[*notes, "bias", 3] == linears[*notes, "bias", "Gelu", 1] == layers
+    assert linears[*notes, "bias", "residual", 1] == 2 * layers
     assert not counts.keys() & {"MatMul", "Softmax", "Erf", "Gelu", "ReduceMean"}
     # Patches and position biases are transposed once, before the layers.
     first = next(index for index, (op, *_) in enumerate(nodes) if op == "Attention")

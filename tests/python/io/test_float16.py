@@ -41,7 +41,7 @@ def test_an_encoder_saved_in_float16_fuses(tmp_path, opset):
     model = random_model("bert").half()
     feeds = feeds_for(model, [7, 4])
     session = sb.Session(export(model, feeds, tmp_path / "half.onnx", False, opset))
-    assert_fully_fused(session, LAYERS)
+    assert_fully_fused(session, LAYERS, ["float16 weights"])
     (ours,) = session.run(None, feeds)
     wide = export(model.float(), feeds, tmp_path / "float.onnx", False, opset)
     assert ours.dtype == np.float16

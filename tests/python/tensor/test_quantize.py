@@ -207,7 +207,7 @@ X = normal(2, 3)
             ValueError,
             r"scale has shape \[2\].*needs shape \[3\]",
         ),
-        (lambda: sb.quantize(X, "int3"), ValueError, "dtype is 'int3'"),
+        (lambda: sb.quantize(X, "int9"), ValueError, "dtype is 'int9'"),
         (lambda: sb.quantize(X, np.int8), TypeError, "must be a string"),
         (lambda: sb.quantize(X, tile_size=0), ValueError, "tile_size is 0"),
         (lambda: sb.quantize(X, axis=1, tile_size=2), ValueError, "tile_size splits"),

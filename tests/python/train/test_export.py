@@ -283,19 +283,22 @@ def test_a_model_that_session_cannot_run_is_written_with_a_warning(tmp_path):
             np.testing.assert_allclose(a, b, 2e-3, 1e-5, strict=True)
 
 
-def test_a_scan_is_written_with_the_layers_inside_it(tmp_path):
+def test_a_scan_is_written_with_what_it_reads_from_outside(tmp_path):
     class Scanning(nn.Sequential):
         def forward(self, x):
-            shift = x.sum()
-            return scan(lambda h, row: (h + row, self[0](h[None])[0] + shift), x[0] * 0, x)[1]
+            y = self[0](x)
+            shift = y.sum()
+            return scan(lambda h, row: (h + row, h * shift), y[0] * 0, y)[1]
 
     model = sbt.quantize_module(Scanning(nn.Linear(8, 4)), DYNAMIC, quiet=True)
     x = torch.randn(5, 8)
     with pytest.warns(UserWarning, match="Session cannot run it.*Scan"):
         sbt.export(model.eval().requires_grad_(False), x, path := tmp_path / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
-    expected = model[0](x.cumsum(0) - x) + x.sum()
-    np.testing.assert_allclose(peer_run(path, {"x": x.numpy()})[0], expected, atol=0.05)
+    y = model[0](x)
+    np.testing.assert_allclose(
+        peer_run(path, {"x": x.numpy()})[0], (y.cumsum(0) - y) * y.sum(), atol=1e-4
+    )
 
 
 def test_an_operator_of_another_domain_keeps_its_version_and_attributes(tmp_path):
