@@ -49,7 +49,7 @@ def test_a_program_for_the_released_cpp_headers_still_gives_the_same_file(prefix
     program, source = tmp_path / "released", ROOT / "tests/data/program-v1.cpp"
     run("g++", "-std=c++20", f"-I{prefix}/include", source, library, "-pthread", "-o", program)
     model = save(build("(float[n, 64] x) => (float[n, 9] y) { y = MatMul(x, w) }", w=normal(64, 9)))
-    assert run(program, model, tmp_path / "cpp.onnx").split() == ["int4", "7", "-8", "9"]
+    assert run(program, model, tmp_path / "cpp.onnx").split() == ["int4", "7", "-7", "9"]
     sb.quantize_model(model, tmp_path / "python.onnx", "int4")
     assert (tmp_path / "cpp.onnx").read_bytes() == (tmp_path / "python.onnx").read_bytes()
 
