@@ -14,7 +14,8 @@ void append(std::string& key, const T& value) {
   if constexpr (std::is_arithmetic_v<T>) {
     append(key, &value, sizeof(value));
   } else if constexpr (std::is_same_v<T, Tensor>) {
-    key += concat(value.dtype(), value.shape());
+    key += name_of(value.dtype());
+    append(key, value.shape().begin(), value.rank() * sizeof(int64_t));
     append(key, value.data(), value.bytes());
   } else if constexpr (std::is_same_v<T, Texts>) {
     append(key, value.size());

@@ -112,6 +112,8 @@ struct Reading {
   const StandInReader& stand_ins;
   const onnx::Opsets& opsets;
   std::map<std::array<std::string, 3>, const onnx::Function*> functions = {};
+  // For each of those, the function of samebits that has the same body, or null.
+  std::map<const onnx::Function*, const onnx::OperatorFunction*> own_functions = {};
   Widener widener{!stand_ins};
   onnx::GraphBudget budget = {};
 };
@@ -124,6 +126,7 @@ class Importer {
   void import() {
     for (const onnx::Function& function : model_.functions) {
       reading_.functions[{function.domain, function.name, function.overload}] = &function;
+      reading_.own_functions[&function] = onnx::operator_function_like(function);
     }
     Scope scope;
     scope.opset = checked_opset(model_.opsets);
@@ -279,7 +282,7 @@ class Importer {
         if (function == nullptr && !is_supported_operator(full_name(node))) {
           ++missing[full_name(node)];
         } else if (function != nullptr && seen.insert(function).second &&
-                   onnx::operator_function_like(*function) == nullptr) {
+                   reading_.own_functions.at(function) == nullptr) {
           bodies.push_back(&function->nodes);
         }
       }
@@ -396,7 +399,7 @@ class Importer {
 
   // The one node that a call stands for, if the function is one of samebits' own.
   std::optional<Node> own_operator(const onnx::Function& function, const SourceNode& call) {
-    const onnx::OperatorFunction* own = onnx::operator_function_like(function);
+    const onnx::OperatorFunction* own = reading_.own_functions.at(&function);
     if (own == nullptr) {
       return std::nullopt;
     }

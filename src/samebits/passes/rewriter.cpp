@@ -162,8 +162,11 @@ bool Rewriter::fold(const Node& node) {
 }
 
 bool Rewriter::merge_with_twin(const Node& node) {
-  const std::string key =
-      concat(node.op, '(', join(node.inputs), ')', node.outputs.size(), ' ', node.attributes.key());
+  std::string key = node.op + '/' + std::to_string(node.outputs.size());
+  for (const ValueId input : node.inputs) {
+    key += ',' + std::to_string(input);
+  }
+  key += ' ' + node.attributes.key();
   const auto [twin, is_first] = twins_.try_emplace(key, node.outputs);
   for (size_t index = 0; !is_first && index < node.outputs.size(); ++index) {
     replace(node.outputs[index], canonical(twin->second[index]));

@@ -128,7 +128,7 @@ QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const 
   bool has_zero_points = false;
   const bool corrects_bias = !means.empty() && node.op != "ConvTranspose";
   std::vector<double> offsets(weight.count());
-  weight.for_each_strip(context.pool, [&](int64_t first, Tensor rows) {
+  weight.for_each_strip(context.pool, [&](int64_t first, Tensor& rows) {
     smooth_weight(smoothing, rows, &offsets[first]);
     const std::span least = job.least_scales;
     const Quantization scales = choose_scales(

@@ -22,11 +22,12 @@ Tensor WeightRows::read(ThreadPool& pool, int64_t first, int64_t rows) const {
   return cast(pool, part, DType::kFloat32).reshaped({shape[axis], row_size()});
 }
 
-void WeightRows::for_each_strip(ThreadPool& pool, FunctionRef<void(int64_t, Tensor)> visit) const {
+void WeightRows::for_each_strip(ThreadPool& pool, FunctionRef<void(int64_t, Tensor&)> visit) const {
   constexpr int64_t kStripElements = int64_t{1} << 22;
   const int64_t rows = round_up(ceil_div(kStripElements, row_size()), 8);
   for (int64_t first = 0; first < count(); first += rows) {
-    visit(first, read(pool, first, rows));
+    Tensor strip = read(pool, first, rows);
+    visit(first, strip);
   }
   release_pages(stored);
 }

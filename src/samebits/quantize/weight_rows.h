@@ -12,7 +12,7 @@ struct WeightRows {
   // Up to `rows` rows from `first` on, as float32. The result may share the stored elements.
   Tensor read(ThreadPool& pool, int64_t first, int64_t rows) const;
   // Visits all rows in order, in strips of a multiple of 8, then releases the mapped pages.
-  void for_each_strip(ThreadPool& pool, FunctionRef<void(int64_t first, Tensor rows)> visit) const;
+  void for_each_strip(ThreadPool& pool, FunctionRef<void(int64_t first, Tensor& rows)> visit) const;
 
   // Of any floating dtype, with two axes or more.
   Tensor stored;

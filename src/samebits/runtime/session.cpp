@@ -21,9 +21,9 @@ constexpr size_t kMostCachedPlans = 64;
 // The value keeps its shape and its format. Pages of a mapped file leave the process's memory even
 // if another graph still holds them.
 void drop_data(Value& value) {
-  release_pages(std::exchange(value.constant, {}));
+  release_pages(value.weight ? value.weight->storage() : value.constant);
+  value.constant = {};
   if (value.weight) {
-    release_pages(value.weight->storage());
     value.weight = without_data(*value.weight);
   }
 }
