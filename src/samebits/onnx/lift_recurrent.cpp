@@ -18,7 +18,7 @@ enum class Direction : uint8_t { kForward, kReverse, kBoth };
 std::vector<std::string> activations_of(const Source& node, int64_t direction) {
   std::vector<std::string> usual(node.op == "LSTM" ? 3 : node.op == "GRU" ? 2 : 1, "Tanh");
   usual[0] = node.op == "RNN" ? "Tanh" : "Sigmoid";
-  const Texts* given = node.attributes.find_as<Texts>("activations");
+  const auto* given = node.attributes.find_as<Texts>("activations");
   const Texts named = given != nullptr ? *given : Texts();
   for (const std::string& word : named) {
     node.require(word == "Sigmoid" || word == "Tanh" || word == "Relu", "an activation is ", word,
