@@ -1,8 +1,8 @@
 // An ONNX file is read, optimised and run; then it generates, or is quantized and run again.
+#include "samebits/api/quantize_model.h"
 #include "samebits/nodes/control_flow.h"
 #include "samebits/onnx/onnx.h"
 #include "samebits/ops/cast.h"
-#include "samebits/quantize/quantize_model.h"
 #include "samebits/runtime/decoder.h"
 #include "samebits/runtime/describe.h"
 #include "samebits/runtime/session.h"
@@ -44,14 +44,18 @@ void generate(const fs::path& path) {
   decoder.feed(state, std::vector<int64_t>{0}, 1);
 }
 
+// The variants are each format of weights with dynamic activations, and then int8 with static ones.
 void quantize_and_run(const fs::path& path, const Feeds& feeds, size_t variant) {
   ModelQuantizer quantizer(fuzzing_context(), path);
-  std::vector<LayerChoice> choices;
+  const std::vector<const Format*> formats = weight_formats();
+  const Rule options{.weight_format = formats[variant % formats.size()],
+                     .act_format = &format_of(DType::kInt8),
+                     .act_static_scale = variant == formats.size()};
+  std::vector<Rule> rules;
   for (const Layer& layer : quantizer.layers()) {
-    choices.push_back(default_choice(layer, variant == 0 ? 4 : 8,
-                                     variant == 1 ? Activations::kStatic : Activations::kDynamic));
+    rules.push_back(default_rule(layer, options));
   }
-  quantizer.choose(fuzzing_context(), choices);
+  quantizer.choose(fuzzing_context(), rules);
   quantizer.observe(feeds);
   const fs::path output = fs::temp_directory_path() / concat("samebits-fuzz-", getpid(), ".onnx");
   quantizer.write(fuzzing_context(), output, {&feeds, 1});
@@ -75,7 +79,7 @@ void use_model(std::string_view bytes) {
   }
   if (has_node(graph,
                [](const Node& node) { return operator_of(node).fused || node.op == "Gather"; })) {
-    quantize_and_run(path, feeds_for(graph, 2), bytes.size() % 3);
+    quantize_and_run(path, feeds_for(graph, 2), bytes.size() % (weight_formats().size() + 1));
   }
 }
 
