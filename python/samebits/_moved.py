@@ -3,16 +3,30 @@
 import importlib
 import sys
 
+# A pickle names the module of each class and function that it holds.
 _MOVED = {
     "_classifier": "tasks.classifier",
+    "_convolution": "ops.convolution",
     "_embedder": "tasks.embedder",
     "_errors": "_base.errors",
     "_generator": "tasks.generator",
+    "_integer_ops": "ops.integer_ops",
+    "_linear": "ops.linear",
+    "_machine": "_base.machine",
     "_model_files": "models.model",
     "_observer": "tensor.observer",
     "_qtensor": "tensor.qtensor",
+    "_quantize": "tensor.quantize",
+    "_quantizer": "quantizer",
+    "_quantizer.quantize": "quantizer.quantize",
+    "_range_search": "tensor.range_search",
+    "_reports": "quantizer.reports",
+    "_reports.compare": "quantizer.reports.compare",
+    "_reports.report": "quantizer.reports.report",
     "_rules": "rules.rule",
     "_session": "runtime.session",
+    "_storage": "tensor.storage",
+    "_tables": "tensor.tables",
 }
 
 

@@ -1,5 +1,7 @@
 import multiprocessing
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -48,3 +50,14 @@ def test_released_pickles_still_load(tmp_path, monkeypatch):
     fresh = sb.Classifier("classifier", activation="none", max_length=3)
     assert classifier.predict(SENTENCES) == fresh.predict(SENTENCES)
     assert generator.generate("A heron", 8) == sb.Generator("decoder").generate("A heron", 8)
+
+
+def test_a_released_pickle_of_a_report_or_of_any_public_name_still_loads():
+    stored = (Path(__file__).parents[2] / "data/names-v1.pickle").read_bytes()
+    report, names = pickle.loads(stored)
+    assert (report.verdict, report.layers[0].weights) == ("good", "int8")
+    assert report.to_dict()["outputs"][0]["name"] == "y"
+    assert len(names) > 30 and names == {name: getattr(sb, name) for name in names}
+    # Here the pickle is what first imports samebits.
+    program = "import pickle, sys; pickle.load(sys.stdin.buffer)"
+    subprocess.run([sys.executable, "-c", program], input=stored, check=True)
