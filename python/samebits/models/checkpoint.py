@@ -66,5 +66,5 @@ class Checkpoint:
         """A file that is overwritten in place, as cp does it, changes under its mapping."""
         for path, then in self._stamps.items():
             now = file_stamp(path) if path.exists() else then
-            if now.inode == then.inode and (now.size, now.modified) != (then.size, then.modified):
+            if now.inode == then.inode and now != then:
                 raise ModelError(f"'{path}' was overwritten while it was being read; try again")

@@ -163,11 +163,16 @@ def test_a_missing_shard_is_noticed_though_its_tensors_are_optional(tmp_path):
         sb.Generator(folder)
 
 
+def overwrite_keeping_the_time(path, source):
+    status = path.stat()
+    shutil.copyfile(source, path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def test_a_replaced_file_is_noticed_though_its_size_and_time_are_the_same(folder, other):
     path = folder / "model.safetensors"
-    key, before, status = local_key(folder), logits_of(folder), path.stat()
-    shutil.copyfile(other, path)
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    key, before = local_key(folder), logits_of(folder)
+    overwrite_keeping_the_time(path, other)
     assert_same_bytes(logits_of(folder), logits_of(other.parent))
     assert not np.array_equal(logits_of(folder), before) and local_key(folder) != key
 
@@ -187,11 +192,12 @@ def test_quantizing_keeps_to_the_file_that_it_opened(folder, other, tmp_path):
     assert quantize_during(lambda: other.replace(path), folder, tmp_path / "b.onnx") == expected
 
 
-@pytest.mark.parametrize("change", ["overwrite", "truncate", "configure"])
+@pytest.mark.parametrize("change", ["overwrite", "keep the time", "truncate", "configure"])
 def test_quantizing_stops_if_a_file_changes_under_it(folder, other, tmp_path, change):
     path, config = folder / "model.safetensors", checkpoints.CONFIGS["llama"] | {"rope_theta": 9}
     changes = {
         "overwrite": lambda: shutil.copyfile(other, path),
+        "keep the time": lambda: overwrite_keeping_the_time(path, other),
         "truncate": lambda: os.truncate(path, 100),
         "configure": lambda: (folder / "config.json").write_text(json.dumps(config)),
     }
