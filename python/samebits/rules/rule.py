@@ -31,7 +31,7 @@ def _qtype(value: Any, name: str) -> str | None:
     if value is None:
         return None
     text = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
-    return _core.rule_format(_ALIASES.get(text, text), name).name
+    return _core.rule_format(as_text(_ALIASES.get(text, text), name), name).name
 
 
 def _check_method(operand: _core.OperandRule, name: str) -> None:

@@ -17,6 +17,7 @@ import samebits as sb
             "no option 'additional_qt_config'.*clip_gradients",
         ),
         ({"weight_qtype": "int9"}, ValueError, "weight_qtype is 'int9'.*int2.*float8_e5m2"),
+        ({"weight_qtype": "\ud800"}, ValueError, "weight_qtype has a lone surrogate"),
         ({"bwd_qtype": torch.bfloat16}, ValueError, "bwd_qtype is 'bfloat16'"),
         (
             {"act_calibration_method": "absmax,x"},
