@@ -54,7 +54,7 @@ def as_feeds(input_feed: Mapping[str, Any], dtypes: Mapping[str, str]) -> dict[s
 class Session(Reloading):
     """A float or quantized model, ready to run. Threads may share it.
 
-    `path` is an ONNX file, a folder that holds one, or a Hugging Face name. `threads` defaults to
+    `path` is an ONNX file, a model's folder, or a Hugging Face name. `threads` defaults to
     SAMEBITS_THREADS, or else the CPUs that the process may use. With `skip_padding`, an output with
     a token axis holds zeros where `attention_mask` is 0, and those tokens cost nothing.
     """
