@@ -2,6 +2,7 @@
 
 #include "samebits/base/float_mode.h"
 #include "samebits/nodes/kinds.h"
+#include "samebits/nodes/linear.h"
 #include "samebits/nodes/weights.h"
 
 namespace samebits {
@@ -15,6 +16,14 @@ constexpr int64_t kFoldGrowth = 4;
 constexpr int64_t kAlwaysFoldedBytes = int64_t{1} << 20;
 // Constants up to this size are compared by content.
 constexpr int64_t kMergedConstantBytes = 128;
+
+// Whether this input is the matrix of a Linear or the table of an Embedding.
+bool is_layer_weight(const Node& node, size_t index) {
+  if (node.op == "Linear" && index > 0) {
+    return std::ranges::count(layers_of(node), node.inputs[index], &LinearLayer::weight) > 0;
+  }
+  return node.op == "Embedding" && index == 0;
+}
 
 }  // namespace
 
@@ -57,8 +66,8 @@ void Rewriter::visit(Node node) {
     return;
   }
   const Operator& op = operator_of(node);
-  for (size_t index = 0; op.prepare == nullptr && index < node.inputs.size(); ++index) {
-    if (index != op.weight_input && widen(node.inputs[index])) {
+  for (size_t index = 0; index < node.inputs.size(); ++index) {
+    if (index != op.weight_input && !is_layer_weight(node, index) && widen(node.inputs[index])) {
       node.inputs[index] = canonical(node.inputs[index]);
     }
   }

@@ -1,12 +1,16 @@
 """Weights stay in their stored format, and give the bytes of the float32 weights that they mean."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import samebits as sb
 from support import assert_same_bytes, build, normal, peer_run
 
+DATA = Path(__file__).parents[2] / "data"
 ROWS, COLUMNS = 37, 75
 CODE_TYPES = [ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8]
 # The attributes of a DequantizeLinear, and the shape of its scales.
@@ -111,3 +115,19 @@ def test_narrow_filters_give_the_bytes_of_their_values(save, dtype, op):
     feeds = {"x": normal(2, 6, 9, 9)}
     assert_same_bytes(session.run(None, feeds)[0], convolution("", w=values).run(None, feeds)[0])
     assert f"{np.dtype(dtype).name} weights" in formats_in(session)
+
+
+def test_a_weight_can_be_the_input_of_a_quantized_layer(save):
+    def run(table):
+        model = model_of(
+            "y = samebits.DynamicLinear(table, codes, scale)",
+            table=table,
+            codes=random_codes(np.int8, (COLUMNS, 5)),
+            scale=normal(5),
+        )
+        model.opset_import.append(onnx.helper.make_opsetid("samebits", 1))
+        model.functions.extend(onnx.load(DATA / "encoder-int8-v1.onnx").functions)
+        return sb.Session(save(model)).run(None, FEEDS)[0]
+
+    halves = np.float16(normal(ROWS, COLUMNS))
+    assert_same_bytes(run(halves), run(np.float32(halves)))
