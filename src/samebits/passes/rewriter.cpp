@@ -57,8 +57,11 @@ bool Rewriter::sweep() {
 }
 
 void Rewriter::visit(Node node) {
-  for (ValueId& input : node.inputs) {
-    input = canonical(input);
+  for (size_t index = 0; index < node.inputs.size(); ++index) {
+    // A layer was made for its weight's format, which another value with equal elements may lack.
+    if (!is_layer_weight(node, index)) {
+      node.inputs[index] = canonical(node.inputs[index]);
+    }
   }
   infer(node);
   if (node.bodies.empty() && (fold(node) || merge_with_twin(node))) {

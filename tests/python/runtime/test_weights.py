@@ -131,3 +131,17 @@ def test_a_weight_can_be_the_input_of_a_quantized_layer(save):
 
     halves = np.float16(normal(ROWS, COLUMNS))
     assert_same_bytes(run(halves), run(np.float32(halves)))
+
+
+@pytest.mark.parametrize(
+    "nodes", ["a = Add(w, x) b = MatMul(x, w)", "a = MatMul(x, w) b = Gather(w, ids)"]
+)
+def test_a_small_weight_is_not_confused_with_its_float_copy(save, nodes):
+    def run(first, **constants):
+        ports = "(float[4, 4] x, int64[4] ids) => (float[4, 4] y)"
+        model = build(f"{ports} {{ {first} {nodes} y = Sum(a, b, w) }}", **constants)
+        return sb.Session(save(model)).run(None, {"x": normal(4, 4), "ids": np.arange(4)})[0]
+
+    codes, scale = random_codes(np.int8, (4, 4)), normal(4)
+    stored = run("w = DequantizeLinear<axis = 0>(codes, scale)", codes=codes, scale=scale)
+    assert_same_bytes(stored, run("", w=codes * scale[:, None]))
