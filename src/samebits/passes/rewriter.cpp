@@ -193,6 +193,13 @@ ValueId Rewriter::canonical(ValueId value) {
   if (const auto replaced = replacements_.find(value); replaced != replacements_.end()) {
     value = replaced->second;
   }
+  // Small 16-bit weights are merged too: the number of a matrix's readers decides what folds into
+  // it.
+  if (const QTensor* weight = graph_.values[value].weight.get();
+      weight != nullptr && weight->format().is_plain() &&
+      bytes_of(DType::kFloat32, weight->shape()) <= kMergedConstantBytes) {
+    widen(value);
+  }
   const Tensor& constant = graph_.values[value].constant;
   if (constant && constant.bytes() <= kMergedConstantBytes) {
     return twins_.try_emplace(Attributes{{"", constant}}.key(), std::vector{value})

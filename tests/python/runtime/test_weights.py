@@ -145,3 +145,19 @@ def test_a_small_weight_is_not_confused_with_its_float_copy(save, nodes):
     codes, scale = random_codes(np.int8, (4, 4)), normal(4)
     stored = run("w = DequantizeLinear<axis = 0>(codes, scale)", codes=codes, scale=scale)
     assert_same_bytes(stored, run("", w=codes * scale[:, None]))
+
+
+def test_equal_small_16_bit_weights_are_merged_as_float32_ones_are(save):
+    def run(matrix):
+        model = build(
+            """(float[9, 4] x) => (float[9, 8] y) {
+                p = MatMul(x, v) q = Mul(p, gain) n = Abs(x) r = MatMul(n, w) y = Add(q, r)
+            }""",
+            v=matrix,
+            w=matrix,
+            gain=normal(8),
+        )
+        return sb.Session(save(model)).run(None, {"x": normal(9, 4)})[0]
+
+    halves = np.float16(normal(4, 8))
+    assert_same_bytes(run(halves), run(np.float32(halves)))
