@@ -48,6 +48,17 @@ std::optional<Granularity> granularity_of(const Node& dequantize, const Tensor& 
   return Granularity{normalize_axis(dequantize.attributes.integer("axis", 1), rank), {}};
 }
 
+// A file can cast narrow codes to bytes, and give them zero points that only bytes hold.
+bool holds_all(const Format& format, const Tensor& zero_points) {
+  for (int64_t i = 0; i < zero_points.count(); ++i) {
+    if (const int64_t zero = zero_points.integer_at(i);
+        zero < format.lowest || zero > format.highest) {
+      return false;
+    }
+  }
+  return true;
+}
+
 // Every input of the node but its codes is a constant.
 std::optional<ValueId> as_weight(Rewriter& graph, const Node& node) {
   const ValueId codes = node.input(0);
@@ -61,8 +72,10 @@ std::optional<ValueId> as_weight(Rewriter& graph, const Node& node) {
   const std::optional<Granularity> granularity =
       granularity_of(node, scale.constant, shape->rank());
   const bool has_zero_points = node.input(2) != kNoValue;
-  if (!granularity ||
-      (has_zero_points && graph[node.input(2)].constant.count() != scale.constant.count())) {
+  const Tensor zero_points = has_zero_points ? graph[node.input(2)].constant : Tensor();
+  const Format& format = stored_format(graph, codes);
+  if (!granularity || (has_zero_points && zero_points.count() != scale.constant.count()) ||
+      !holds_all(format, zero_points)) {
     return std::nullopt;
   }
   // A QTensor's tiles run along its last axis, so a matrix that has them down its columns is
@@ -80,10 +93,9 @@ std::optional<ValueId> as_weight(Rewriter& graph, const Node& node) {
   }
   const bool has_narrow_scales =
       scale.weight && scale.weight->format().is_plain() && !scale.is_transposed && !is_turned;
-  const Quantization quantization =
-      Quantization::as_stored(stored_format(graph, codes), grouping,
-                              has_narrow_scales ? scale.weight->codes() : stored(node.input(1)),
-                              has_zero_points ? stored(node.input(2)) : Tensor());
+  const Quantization quantization = Quantization::as_stored(
+      format, grouping, has_narrow_scales ? scale.weight->codes() : stored(node.input(1)),
+      has_zero_points ? stored(node.input(2)) : Tensor());
   return graph.weight(
       std::make_shared<QTensor>(is_as_stored ? QTensor(quantization, graph[source].constant)
                                              : QTensor::of_codes(quantization, stored(source))),

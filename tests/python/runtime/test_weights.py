@@ -161,3 +161,12 @@ def test_equal_small_16_bit_weights_are_merged_as_float32_ones_are(save):
 
     halves = np.float16(normal(4, 8))
     assert_same_bytes(run(halves), run(np.float32(halves)))
+
+
+def test_narrow_codes_can_have_a_zero_point_outside_their_range(save):
+    codes = random_codes(ml_dtypes.int4, (ROWS, COLUMNS))
+    nodes = "b = Cast<to = 3>(codes) w = DequantizeLinear(b, scale, zero) y = MatMul(x, w)"
+    model = model_of(nodes, codes=codes, scale=np.float32(0.5), zero=np.int8(100))
+    actual = sb.Session(save(model)).run(None, FEEDS)[0]
+    plain = model_of("y = MatMul(x, w)", w=(codes.astype(np.float32) - 100) / 2)
+    assert_same_bytes(actual, sb.Session(save(plain)).run(None, FEEDS)[0])
