@@ -1,16 +1,13 @@
 """Weights stay in their stored format, and give the bytes of the float32 weights that they mean."""
 
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import samebits as sb
-from support import assert_same_bytes, build, normal, peer_run
+from support import DATA, assert_same_bytes, build, normal, peer_run
 
-DATA = Path(__file__).parents[2] / "data"
 ROWS, COLUMNS = 37, 75
 CODE_TYPES = [ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8]
 # The attributes of a DequantizeLinear, and the shape of its scales.
@@ -151,10 +148,10 @@ def test_equal_small_16_bit_weights_are_merged_as_float32_ones_are(save):
     def run(matrix):
         model = build(
             """(float[9, 4] x) => (float[9, 8] y) {
-                p = MatMul(x, v) q = Mul(p, gain) n = Abs(x) r = MatMul(n, w) y = Add(q, r)
+                w = Cast<to = 1>(stored) p = MatMul(x, w) q = Mul(p, gain)
+                n = Abs(x) r = MatMul(n, w) y = Add(q, r)
             }""",
-            v=matrix,
-            w=matrix,
+            stored=matrix,
             gain=normal(8),
         )
         return sb.Session(save(model)).run(None, {"x": normal(9, 4)})[0]
