@@ -106,9 +106,16 @@ inline void pack_int8(const PackedMatrix& matrix, int64_t first_panel, WeightVie
   const int64_t count = vectors_for(source.columns);
   const int64_t stride = panel_bytes(matrix);
   auto* panels = panel_of<int8_t>(matrix, first_panel);
+  const auto* codes = static_cast<const int8_t*>(source.data);
   for (int64_t first = 0; first < count; first += together) {
     const int64_t end = smaller(count, first + together);
     for (int64_t k = 0; k < source.depth; k += kInt8Step) {
+      // The source's rows lie too far apart for the CPU to fetch the next step's by itself.
+      for (int64_t row = k + kInt8Step;
+           together > 1 && row < smaller(source.depth, k + 2 * kInt8Step); ++row) {
+        __builtin_prefetch(codes + row * source.depth_stride +
+                           smaller(end * kLanes, source.columns) - 1);
+      }
       for (int64_t panel = first; panel < end; ++panel) {
         fill_step(source, k, panel * kLanes, flip, panels + panel * stride + k * kLanes);
       }
