@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_path, as_text
@@ -21,6 +21,7 @@ from samebits.hub.download import download_checkpoint, download_model, is_hub_na
 from samebits.hub.layout import companions_in, configuration_folder, onnx_in, weights_in
 from samebits.models.architectures import architecture_of, build_graph
 from samebits.models.checkpoint import Checkpoint
+from samebits.models.config import Config
 from samebits.models.export import cached_export, check_exporter, export, local_key
 
 
@@ -52,18 +53,23 @@ class Model:
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read '{self.folder / name}': {error}") from None
 
+    @overload
+    def config(self, name: str = "config.json") -> Config: ...
+    @overload
+    def config(self, name: str, kind: type[list[Any]]) -> list[Any]: ...
     def config(self, name: str = "config.json", kind: type = dict) -> Any:
-        """A JSON file of the folder; an empty `kind` if there is no such file."""
+        """A JSON file of the folder; an empty one if there is no such file.
+
+        An object is given as a Config, and a list (with `kind=list`) as it is.
+        """
         path = self.folder / name
-        if not path.is_file():
-            return kind()
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(path.read_bytes()) if path.is_file() else kind()
         except (OSError, ValueError, RecursionError) as error:
             raise ModelError(f"cannot read '{path}': {error}") from None
         if not isinstance(content, kind):
             raise ModelError(f"'{path}' must hold a JSON {'object' if kind is dict else 'list'}")
-        return content
+        return Config(content, name) if isinstance(content, dict) else content
 
     def digest(self) -> str:
         """Hashes all the model's files. Unfinished embedding jobs store it, so it cannot change."""

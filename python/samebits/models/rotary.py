@@ -7,15 +7,15 @@ import numpy as np
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits._base.errors import ModelError
-from samebits.models.config import Config, read_number
+from samebits.models.config import Config
 from samebits.models.decoder import DecoderLayers
 from samebits.models.layers import ONNX_FLOAT32, Value
 
 
 def _llama3_share(settings: Config, frequencies: Array) -> Array | float:
     """How much of each frequency stays unscaled: none of the slow ones, and all of the fast."""
-    context = read_number(settings, "original_max_position_embeddings")
-    slow, fast = read_number(settings, "low_freq_factor"), read_number(settings, "high_freq_factor")
+    context = settings.number("original_max_position_embeddings")
+    slow, fast = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     turns = frequencies * context / (2 * math.pi)
     return np.clip((turns - slow) / (fast - slow), 0, 1) if fast > slow else 0.0
 
@@ -28,16 +28,16 @@ def rotary_frequencies(config: Config, head_size: int) -> Array:
         raise ModelError(
             f"config.json has rope_type {kind!r}; samebits has default, linear and llama3"
         )
-    settings = config | given
+    settings = Config(config | given, config.file)
     if settings.get("partial_rotary_factor", 1) != 1 or settings.get("rope_interleaved"):
         raise ModelError(
             "config.json asks for partial or interleaved rotary embeddings, which samebits lacks"
         )
-    base = read_number(settings, "rope_theta", 10000)
+    base = settings.number("rope_theta", 10000)
     # The platform's pow differs between machines. The rest is exactly rounded on all of them.
     powers = [_core.portable_pow(base, 2 * pair / head_size) for pair in range(head_size // 2)]
     plain = 1 / np.array(powers)
-    factor = 1.0 if kind == "default" else read_number(settings, "factor")
+    factor = 1.0 if kind == "default" else settings.number("factor")
     kept = _llama3_share(settings, plain) if kind == "llama3" else 0.0
     return np.asarray(kept * plain + (1 - kept) * plain / factor, np.float32)
 

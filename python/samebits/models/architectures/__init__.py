@@ -33,8 +33,8 @@ ARCHITECTURES: dict[str, Callable[[Config], Architecture]] = {
 
 def architecture_of(config: Config) -> Architecture | None:
     """None if the model needs PyTorch to export it."""
-    kind = ARCHITECTURES.get(str(config.get("model_type")))
-    classes = str(config.get("architectures") or "ForCausalLM")
+    kind = ARCHITECTURES.get(config.text("model_type"))
+    classes = " ".join(config.texts("architectures")) or "ForCausalLM"
     if kind is None or not re.search(r"(ForCausalLM|LMHeadModel)\b", classes):
         return None
     if config.get("quantization_config"):

@@ -4,17 +4,17 @@ from functools import partial
 
 import numpy as np
 
-from samebits.models.config import Config, read_count, read_number
+from samebits.models.config import Config
 from samebits.models.decoder import DecoderLayers, Heads
 from samebits.models.layers import Value, activation_named
 
 
 class Gpt2:
     def __init__(self, config: Config) -> None:
-        heads = read_count(config, "n_head", 12)
-        self.layers = read_count(config, "n_layer", 12)
-        self.heads = Heads(heads, heads, read_count(config, "n_embd", 768) // heads)
-        self.epsilon = read_number(config, "layer_norm_epsilon", 1e-5)
+        heads = config.count("n_head", 12)
+        self.layers = config.count("n_layer", 12)
+        self.heads = Heads(heads, heads, config.count("n_embd", 768) // heads)
+        self.epsilon = config.number("layer_norm_epsilon", 1e-5)
         self.activation = activation_named(config.get("activation_function", "gelu_new"))
         self.is_tied = bool(config.get("tie_word_embeddings", True))
         self.scale = self.heads.scale if config.get("scale_attn_weights", True) else np.float32(1)

@@ -3,7 +3,7 @@
 Mistral has the same layers. So has Qwen2, whose checkpoints add biases to some of them.
 """
 
-from samebits.models.config import Config, read_count, read_number
+from samebits.models.config import Config
 from samebits.models.decoder import DecoderLayers, Heads
 from samebits.models.layers import Value, activation_named
 from samebits.models.rotary import rotary_angles, rotary_frequencies
@@ -11,14 +11,14 @@ from samebits.models.rotary import rotary_angles, rotary_frequencies
 
 class Llama:
     def __init__(self, config: Config) -> None:
-        heads = read_count(config, "num_attention_heads")
-        self.layers = read_count(config, "num_hidden_layers")
+        heads = config.count("num_attention_heads")
+        self.layers = config.count("num_hidden_layers")
         self.heads = Heads(
             heads,
-            read_count(config, "num_key_value_heads", heads),
-            read_count(config, "head_dim", read_count(config, "hidden_size") // heads),
+            config.count("num_key_value_heads", heads),
+            config.count("head_dim", config.count("hidden_size") // heads),
         )
-        self.epsilon = read_number(config, "rms_norm_eps", 1e-6)
+        self.epsilon = config.number("rms_norm_eps", 1e-6)
         self.activation = activation_named(config.get("hidden_act", "silu"))
         self.is_tied = bool(config.get("tie_word_embeddings"))
         self.frequencies = rotary_frequencies(config, self.heads.size)
