@@ -11,6 +11,7 @@ COMPANIONS = (
     "config.json",
     "config_sentence_transformers.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     "generation_config.json",
     "modules.json",
     "preprocessor_config.json",

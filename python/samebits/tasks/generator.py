@@ -8,7 +8,8 @@ from typing import Any
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_float, as_int, as_optional_int, as_text
 from samebits._base.errors import InvalidValueError, ModelError, check_type, check_value, log
-from samebits.data.chat import find_template, render_chat, special_tokens
+from samebits.data.chat import ChatTemplate
+from samebits.data.special_tokens import special_tokens
 from samebits.data.tokenizer import load_tokenizer
 from samebits.models.config import context_length
 from samebits.models.model import Model, open_model
@@ -68,7 +69,7 @@ class Generator(Reloading):
         model.check_unchanged()
         if not self._core.grows_in_place:
             log.warning("this export's cache cannot grow in place, so long texts will be slow")
-        self._template = find_template(model)
+        self._template = ChatTemplate(model)
         self._special = special_tokens(model)
         self._ends = set(self._ids_of(model, "eos"))
         self._start = self._ids_of(model, "bos")[:1]
@@ -84,12 +85,12 @@ class Generator(Reloading):
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return self._template.exists
 
     def _encode(self, prompt: Prompt) -> list[int]:
         check_type("prompt", prompt, str | list | tuple, "a string, or a list of messages")
         is_plain = isinstance(prompt, str)
-        text = prompt if is_plain else render_chat(self._template, prompt, self._special)
+        text = prompt if is_plain else self._template.render(prompt)
         ids = self._tokenizer.encode(as_text(text, "prompt"), add_special_tokens=is_plain).ids
         if len(ids) > self.context_length:
             raise InvalidValueError(

@@ -9,7 +9,8 @@ import pytest
 import samebits as sb
 import tiny
 from samebits._base.array_files import read_arrays, read_one_array
-from samebits.data.chat import render_chat
+from samebits.data.chat import ChatTemplate
+from samebits.models.model import Model
 from support import ROOT
 
 
@@ -56,6 +57,11 @@ def test_the_source_has_no_call_that_could_unpickle():
     assert [path for path in ROOT.glob("python/**/*.py") if calls.search(path.read_text())] == []
 
 
+def render(folder, template, messages):
+    (folder / "chat_template.jinja").write_text(template)
+    return ChatTemplate(Model(folder, folder)).render(messages)
+
+
 @pytest.mark.parametrize(
     "template",
     [
@@ -64,18 +70,21 @@ def test_the_source_has_no_call_that_could_unpickle():
         "{{ (lipsum | attr('__globals__')).keys() }}",
         "{{ '{0.__globals__[json]}'.format(raise_exception) }}",
         "{{ messages.append(1) }}",
+        "{{ dict.update(messages[0], role=1) }}",
+        "{{ namespace(__html__=1) }}",
+        "{% set n = namespace() %}{% set n.__html__ = 1 %}",
         "{% include 'config.json' %}",
         "{% for i in range(10 ** 9) %}{% endfor %}",
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
     ],
 )
-def test_a_chat_template_stays_in_its_sandbox(template):
+def test_a_chat_template_stays_in_its_sandbox(tmp_path, template):
     messages = [{"role": "user", "content": "Hello"}]
     with pytest.raises(sb.ModelError, match="chat template fails"):
-        render_chat(template, messages, {})
+        render(tmp_path, template, messages)
     assert len(messages) == 1
 
 
-def test_a_message_is_never_taken_for_a_template():
+def test_a_message_is_never_taken_for_a_template(tmp_path):
     messages = [{"role": "user", "content": "{{ 6 * 7 }}"}]
-    assert render_chat("{{ messages[0].content }}", messages, {}) == "{{ 6 * 7 }}"
+    assert render(tmp_path, "{{ messages[0].content }}", messages) == "{{ 6 * 7 }}"
