@@ -8,6 +8,7 @@ import transformers
 
 TEMPLATE = (
     "{% for m in messages %}\n<{{ m.role }}>{{ m.content }}{{ eos_token }}\n{% endfor %}\n"
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% if is_brief %}<brief>{% endif %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 _COMMON = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256, "initializer_range": 0.2}

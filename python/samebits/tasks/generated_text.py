@@ -1,40 +1,113 @@
-"""From generated tokens to text, in pieces that are never taken back."""
+"""From generated tokens to text, in pieces that are never taken back.
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+The pieces add up to what the tokenizer makes of all the tokens at once. tokenizers' DecodeStream
+cannot promise that: one bad byte turns a whole run of byte tokens into U+FFFD, earlier ones too.
+"""
 
-# Enough earlier tokens for a tokenizer to tell whether the next starts a word.
-_CONTEXT_TOKENS = 4
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
 _BROKEN = "\ufffd"
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 
 
-def decoded(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-    """Yields text as tokens come. A character that spans tokens is held until it is whole."""
-    window = list(prompt[-_CONTEXT_TOKENS:])
-    settled = len(window)
-    piece = ""
-    for token in tokens:
-        window.append(token)
-        piece = tokenizer.decode(window)[len(tokenizer.decode(window[:settled])) :]
-        if piece and not piece.endswith(_BROKEN):
+class _Character(NamedTuple):
+    text: str
+    is_special: bool  # it spells a special token: it can match a stop text, but is never shown
+
+
+_Text = list[_Character]
+
+
+def _shown(text: _Text) -> str:
+    return "".join(character.text for character in text if not character.is_special)
+
+
+def _whole_stops(text: str, stops: Sequence[str]) -> Iterator[int]:
+    return (text.index(stop) for stop in stops if stop in text)
+
+
+def _begun_stops(text: str, stops: Sequence[str]) -> Iterator[int]:
+    for stop in stops:
+        near_end = range(max(len(text) - len(stop), 0), len(text))
+        yield from (at for at in near_end if stop.startswith(text[at:]))
+
+
+def _length_before(
+    find: Callable[[str, Sequence[str]], Iterator[int]], text: _Text, stops: Sequence[str]
+) -> int:
+    """Where `find` first finds something, with or without the special tokens; else the length."""
+    shown = [at for at, character in enumerate(text) if not character.is_special]
+    with_specials = find("".join(character.text for character in text), stops)
+    without = (shown[at] for at in find(_shown(text), stops))
+    return min(chain(with_specials, without), default=len(text))
+
+
+class Detokenizer:
+    """Decodes what follows a prompt, without its special tokens."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self._special = {index: token.content for index, token in added.items() if token.special}
+
+    def _ends_bytes(self, token: int) -> bool:
+        """Whether a run of byte tokens ends here. The decoder skips special and unknown ids."""
+        name = self._tokenizer.id_to_token(token)
+        return not (name is None or token in self._special or _BYTE_TOKEN.fullmatch(name))
+
+    def _context(self, prompt: Sequence[int]) -> list[int]:
+        """A token to decode before the new ones, since a decoder drops a text's first space.
+
+        It is whole characters and no byte token, so the new tokens cannot change its text.
+        """
+        if all(token in self._special for token in prompt):
+            return []
+        for token in chain(reversed(prompt), range(self._tokenizer.get_vocab_size())):
+            if self._ends_bytes(token) and _BROKEN not in self._tokenizer.decode([token]):
+                return [token]
+        return []
+
+    def _drafts(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[tuple[_Text, bool]]:
+        """After each token: the text since the last final draft, and whether this one is final."""
+        context, pending = self._context(prompt), []
+        specials: list[tuple[int, str]] = []  # each one's place in the draft, and its spelling
+        for token in tokens:
+            pending.append(token)
+            text = self._tokenizer.decode(context + pending)[len(self._tokenizer.decode(context)) :]
+            # The text gets shorter when broken bytes join into a character.
+            specials = [(min(at, len(text)), spelling) for at, spelling in specials]
+            if token in self._special:
+                specials.append((len(text), self._special[token]))
+            draft = [_Character(character, False) for character in text]
+            for at, spelling in reversed(specials):
+                draft[at:at] = [_Character(character, True) for character in spelling]
+            is_whole = self._ends_bytes(token) and not text.endswith(_BROKEN)
+            is_final = is_whole or (pending == [token] and token in self._special)
+            yield draft, is_final
+            if is_final:
+                context, pending, specials = pending if is_whole else context, [], []
+
+    def stream(
+        self, prompt: Sequence[int], tokens: Iterable[int], stops: Sequence[str]
+    ) -> Iterator[str]:
+        """Yields text as tokens come, and ends before the first stop text.
+
+        Text is held back while its bytes are incomplete, or while it may begin a stop text.
+        """
+        held: _Text = []
+        text: _Text = []
+        for draft, is_final in self._drafts(prompt, tokens):
+            text = held + draft
+            may_be_partial = bool(draft) and draft[-1].text == _BROKEN
+            if not may_be_partial and _length_before(_whole_stops, text, stops) < len(text):
+                break
+            if is_final:
+                safe = _length_before(_begun_stops, text, stops)
+                if piece := _shown(text[:safe]):
+                    yield piece
+                text = held = text[safe:]
+        if piece := _shown(text[: _length_before(_whole_stops, text, stops)]):
             yield piece
-            window, piece = window[settled:], ""
-            settled = len(window)
-    if piece:
-        yield piece
-
-
-def until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
-    """Ends before the first stop text. What may be the start of a stop text is held back."""
-    held = ""
-    for piece in pieces:
-        held += piece
-        if found := [held.index(stop) for stop in stops if stop in held]:
-            held = held[: min(found)]
-            break
-        starts = (at for at in range(len(held)) if any(s.startswith(held[at:]) for s in stops))
-        if safe := next(starts, len(held)):
-            yield held[:safe]
-            held = held[safe:]
-    if held:
-        yield held

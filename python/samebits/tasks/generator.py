@@ -1,20 +1,19 @@
 """Writes text with a language model."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_float, as_int, as_optional_int, as_text
 from samebits._base.errors import InvalidValueError, ModelError, check_type, check_value, log
 from samebits.data.chat import ChatTemplate
-from samebits.data.special_tokens import special_tokens
 from samebits.data.tokenizer import load_tokenizer
 from samebits.models.config import context_length
 from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
-from samebits.tasks.generated_text import decoded, until
+from samebits.tasks.generated_text import Detokenizer
+from samebits.tasks.generation_config import GenerationConfig
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -37,6 +36,16 @@ def _stops(stop: str | Iterable[str]) -> list[str]:
     if "" in texts:
         raise InvalidValueError("stop has an empty text, which would stop at once")
     return texts
+
+
+def _variables(template_variables: Any, tools: Any) -> dict[str, Any]:
+    check_type("template_variables", template_variables, Mapping | None, "a dictionary")
+    variables = dict(template_variables or {})
+    if tools is None:
+        return variables
+    if "tools" in variables:
+        raise InvalidValueError("tools is given twice: by itself, and in template_variables")
+    return variables | {"tools": tools}
 
 
 class Generator(Reloading):
@@ -70,39 +79,38 @@ class Generator(Reloading):
         if not self._core.grows_in_place:
             log.warning("this export's cache cannot grow in place, so long texts will be slow")
         self._template = ChatTemplate(model)
-        self._special = special_tokens(model)
-        self._ends = set(self._ids_of(model, "eos"))
-        self._start = self._ids_of(model, "bos")[:1]
-
-    def _ids_of(self, model: Model, role: str) -> list[int]:
-        found = []
-        for name in ("generation_config.json", "config.json"):
-            ids = model.config(name).get(f"{role}_token_id")
-            found += ids if isinstance(ids, list) else [ids]
-        if text := self._special.get(f"{role}_token"):
-            found.append(self._tokenizer.token_to_id(text))
-        return [token for token in found if type(token) is int]
+        self._config = GenerationConfig(model, self._tokenizer)
+        self._detokenizer = Detokenizer(self._tokenizer)
 
     @property
     def has_chat_template(self) -> bool:
         return self._template.exists
 
-    def _encode(self, prompt: Prompt) -> list[int]:
+    def _encode(self, prompt: Prompt, variables: Mapping[str, Any] | None = None) -> list[int]:
         check_type("prompt", prompt, str | list | tuple, "a string, or a list of messages")
         is_plain = isinstance(prompt, str)
-        text = prompt if is_plain else self._template.render(prompt)
+        if is_plain and variables:
+            raise InvalidValueError(
+                "tools and template_variables are for the chat template, and a string does not go "
+                "through it; give the prompt as a list of messages"
+            )
+        text = prompt if is_plain else self._template.render(prompt, variables=variables)
         ids = self._tokenizer.encode(as_text(text, "prompt"), add_special_tokens=is_plain).ids
         if len(ids) > self.context_length:
             raise InvalidValueError(
                 f"the prompt has {len(ids)} tokens, and the model's context holds "
                 f"{self.context_length}"
             )
-        if not ids and not self._start:
+        if not ids and not self._config.start:
             raise InvalidValueError("the prompt is empty, and the model has no token to start with")
-        return list(ids or self._start)
+        return list(ids or self._config.start)
 
     def _tokens(
-        self, prompt: list[int], count: int, sampling: tuple[float, int, float, int]
+        self,
+        prompt: list[int],
+        count: int,
+        sampling: tuple[float, int, float, int],
+        ends: Collection[int],
     ) -> Iterator[int]:
         state, pending = _core.DecoderState(), prompt
         room = self.context_length - len(prompt) + 1
@@ -111,7 +119,7 @@ class Generator(Reloading):
                 self._core.feed(state, pending[:_CHUNK], 0)
                 pending = pending[_CHUNK:]
             pending = [self._core.next_token(state, pending, *sampling)]
-            if pending[0] in self._ends:
+            if pending[0] in ends:
                 return
             yield pending[0]
         if room < count:
@@ -129,16 +137,22 @@ class Generator(Reloading):
         top_p: float = 1.0,
         seed: int = 0,
         stop: str | Iterable[str] = (),
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
         """Yields the new text piece by piece, until an end token, a `stop` text or `max_tokens`.
 
-        A list of {"role", "content"} goes through the chat template, and a string does not. With a
-        temperature of 0 each token is the likeliest; otherwise the seed decides.
+        A list of {"role", "content"} goes through the chat template, and a string does not. The
+        template is also given `tools`, as JSON Schemas, and `template_variables`, such as
+        {"enable_thinking": False}. With a temperature of 0 each token is the likeliest; otherwise
+        the seed decides.
         """
         check_value("max_tokens", max_tokens, as_int(max_tokens, "max_tokens") >= 0, "0 or more")
-        ids = self._encode(prompt)
-        tokens = self._tokens(ids, max_tokens, _sampling(temperature, top_k, top_p, seed))
-        return until(_stops(stop), decoded(self._tokenizer, ids, tokens))
+        ids = self._encode(prompt, _variables(template_variables, tools))
+        ends = self._config.text_ends if isinstance(prompt, str) else self._config.reply_ends
+        tokens = self._tokens(ids, max_tokens, _sampling(temperature, top_k, top_p, seed), ends)
+        self._config.note_unapplied()
+        return self._detokenizer.stream(ids, tokens, _stops(stop))
 
     def generate(
         self,
@@ -150,10 +164,22 @@ class Generator(Reloading):
         top_p: float = 1.0,
         seed: int = 0,
         stop: str | Iterable[str] = (),
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The whole of what `stream` yields."""
-        stream = partial(self.stream, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-        return "".join(stream(prompt, max_tokens, stop=stop))
+        pieces = self.stream(
+            prompt,
+            max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+            tools=tools,
+            template_variables=template_variables,
+        )
+        return "".join(pieces)
 
     def perplexity(self, text: str, window: int | None = None) -> float:
         """The text's perplexity over disjoint windows; all but a window's first token count.

@@ -17,7 +17,6 @@ import samebits as sb
 from exact import tiled_product
 from samebits import _core
 from samebits.models.model import open_model
-from samebits.tasks.generated_text import until
 from support import SENTENCES, assert_same_bytes, cosine, operators, peer_run
 
 IDS = np.random.default_rng(0).integers(256, size=300).tolist()
@@ -218,7 +217,6 @@ def test_a_seed_fixes_the_text_and_a_stop_cuts_it(saved):
     text = sb.Generator(folder, threads=1, backend="portable").generate("ok", **options)
     assert len(pieces) > 10 and "".join(pieces) == text != generator.generate("ok", temperature=1.0)
     assert generator.generate("ok", stop=text[20:23], **options) == text[: text.index(text[20:23])]
-    assert list(until(["END"], ["a E", "N", "x E", "ND b"])) == ["a ", "ENx "]
 
 
 def test_bad_prompts_and_settings_are_named(saved, caplog):
@@ -231,6 +229,9 @@ def test_bad_prompts_and_settings_are_named(saved, caplog):
         ({"temperature": float("nan")}, "temperature is nan"),
         ({"top_p": 0}, "top_p is 0"),
         ({"stop": ""}, "empty text"),
+        ({"template_variables": "a=1"}, "template_variables is str; it must be a dictionary"),
+        ({"template_variables": {"a": 1}}, "give the prompt as a list of messages"),
+        ({"tools": [{}], "template_variables": {"tools": []}}, "tools is given twice"),
     ]:
         with pytest.raises(sb.Error, match=message):
             generator.stream(**{"prompt": "ok", **arguments})
@@ -264,12 +265,28 @@ def test_a_chat_template_runs_in_a_sandbox(saved, tmp_path):
         sb.Generator(tmp_path).generate([{"role": "user", "content": "ok"}])
 
 
+def test_tools_and_variables_reach_the_template(saved):
+    (folder, peer), tokenizer = saved("llama"), decoders.tokenizer()
+    generator, messages = sb.Generator(folder), [{"role": "user", "content": "ok"}]
+    replies = set()
+    for tools, variables in [(None, {}), ([{"name": "add"}], {}), (None, {"is_brief": True})]:
+        inputs = tokenizer.apply_chat_template(
+            messages, tools, add_generation_prompt=True, return_tensors="pt", **variables
+        )
+        theirs = peer.generate(**inputs, max_new_tokens=8)[0, inputs.input_ids.shape[1] :]
+        ours = generator.generate(messages, 8, tools=tools, template_variables=variables)
+        assert ours == tokenizer.decode(theirs, skip_special_tokens=True)
+        replies.add(ours)
+    assert len(replies) == 3
+
+
 def test_the_command_builds_and_generates_without_torch(saved):
     folder = saved("llama")[0]
     code = "import sys; sys.modules['torch'] = None; from samebits.cli import main; main()"
-    command = [sys.executable, "-c", code]
+    command = [sys.executable, "-c", code, "generate", folder, "ok", "--json"]
     done = subprocess.run(
-        [*command, "generate", folder, "ok", "--json"], capture_output=True, check=True
+        [*command, "--template-variables", '{"is_brief": true}'], capture_output=True, check=True
     )
-    expected = sb.Generator(folder).generate([{"role": "user", "content": "ok"}])
+    messages = [{"role": "user", "content": "ok"}]
+    expected = sb.Generator(folder).generate(messages, template_variables={"is_brief": True})
     assert json.loads(done.stdout) == {"text": expected}

@@ -1,0 +1,62 @@
+"""What a language model's files say about writing text: where it starts and where it ends."""
+
+from typing import Any
+
+from samebits._base.errors import log
+from samebits.data.special_tokens import special_tokens
+from samebits.models.config import Config
+from samebits.models.model import Model
+
+# The keys with which transformers writes another text even when it does not sample, each with the
+# value that changes nothing.
+_UNAPPLIED = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "repetition_penalty": 1,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+}
+
+
+def _ids_in(config: Config, key: str) -> list[int]:
+    stored = config.get(key)
+    ids = stored if isinstance(stored, list) else [] if stored is None else [stored]
+    if not all(type(token) is int for token in ids):
+        raise config.wrong(key, "a token's id, or a list of ids")
+    return ids
+
+
+class GenerationConfig:
+    """Ids come from generation_config.json, or else config.json, or else the tokenizer."""
+
+    def __init__(self, model: Model, tokenizer: Any) -> None:
+        own, texts = model.config("generation_config.json"), special_tokens(model)
+
+        def of_tokenizer(role: str) -> list[int]:
+            token = tokenizer.token_to_id(texts[role]) if role in texts else None
+            return [] if token is None else [token]
+
+        def ids(role: str) -> list[int]:
+            key = f"{role}_id"
+            return _ids_in(own, key) or _ids_in(model.config(), key) or of_tokenizer(role)
+
+        self.start = ids("bos_token")[:1]
+        self.text_ends = frozenset(ids("eos_token"))
+        # Templates end a turn with the tokenizer's token, which many fine-tunes list nowhere else.
+        self.reply_ends = self.text_ends.union(of_tokenizer("eos_token"))
+        self._unapplied = [k for k, idle in _UNAPPLIED.items() if own.get(k) not in (None, idle)]
+
+    def note_unapplied(self) -> None:
+        """Names, once, the settings by which transformers' greedy text would differ."""
+        keys, self._unapplied = self._unapplied, []
+        if keys:
+            log.warning("%s in generation_config.json is not applied", " and ".join(keys))
