@@ -21,8 +21,8 @@ from llama_peer import LlamaPeer, write_q4_0
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits.data.tokenizer import load_tokenizer
-from samebits.hub.layout import weights_in
 from samebits.models.model import open_model
+from samebits.models.weight_files import weights_in
 from timing import Times, fastest, median, speedup
 
 MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}

@@ -9,6 +9,7 @@
 #include "samebits/base/scalar_math.h"
 #include "samebits/files/safetensors.h"
 #include "samebits/nodes/builder.h"
+#include "samebits/onnx/external_data.h"
 #include "samebits/onnx/onnx.h"
 #include "samebits/ops/cast.h"
 
@@ -111,6 +112,15 @@ nb::typed<nb::dict, std::string, std::optional<QTensor>> float_tensors(
   return weights;
 }
 
+// As bytes, since a file's name need not be UTF-8.
+std::vector<nb::bytes> external_locations_of(const std::filesystem::path& model) {
+  std::vector<nb::bytes> locations;
+  for (const std::string& location : onnx::external_locations(model)) {
+    locations.emplace_back(location.data(), location.size());
+  }
+  return locations;
+}
+
 }  // namespace
 
 DescribedPorts describe_ports(const Graph& graph, const std::vector<Port>& ports) {
@@ -148,6 +158,8 @@ void bind_graphs(nb::module_& module) {
       .def(nb::new_(
           [](const std::filesystem::path& path) { return std::make_shared<MappedFile>(path); }))
       .def("float_tensors", float_tensors);
+  module.def("external_locations", external_locations_of);
+  module.def("portable_log", portable_log);
   module.def("portable_pow", portable_pow);
 }
 

@@ -169,13 +169,15 @@ def read_image_recipe(model: Model) -> ImageRecipe | None:
     """None if the model has no such configuration."""
     config = model.config()
     is_timm = "architecture" in config
-    name = "config.json" if is_timm else "preprocessor_config.json"
+    # A processor of texts and images keeps its settings for images in its own file.
+    nested = model.config("processor_config.json").section("image_processor")
+    name = "config.json" if is_timm else nested.file if nested else "preprocessor_config.json"
     if not (model.folder / name).is_file():
         return None
     try:
         if is_timm:
             return _from_timm(config.get("pretrained_cfg", config))
-        return _from_transformers(model.config(name), str(config.get("model_type")))
+        return _from_transformers(nested or model.config(name), config.text("model_type"))
     except KeyError as error:
         problem = f"it has no {error}"
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:

@@ -1,41 +1,114 @@
-"""Fetches a model's files from Hugging Face, into the cache of its client."""
+"""Fetches a repository's files from Hugging Face, into the cache of its client.
 
-import re
+Other programs share that cache. So the repository's own list of files decides what is used, and
+never what happens to be on disk.
+"""
+
+import errno
+import glob
+import logging
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
-from samebits._base.errors import ModelError
-from samebits.hub.layout import COMPANIONS, ONNX_NAMES, VOCABULARIES, WEIGHTS
+from samebits._base.errors import FileError, ModelError, log
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-
-
-def is_hub_name(name: str) -> bool:
-    return not name.lower().endswith(".onnx") and _HUB_NAME.fullmatch(name) is not None
+_QUIET_SECONDS = 1
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
-def download_model(name: str, revision: str | None) -> Path:
-    """Fetches the configuration and any ONNX file. The folder is named after its commit."""
-    beside = ("onnx/*.json", *(f"{onnx}[._]data*" for onnx in ONNX_NAMES))
-    return _download(name, revision, [*COMPANIONS, *ONNX_NAMES, *beside])
+class _UnreachableError(ModelError):
+    """The files are not in the cache, and Hugging Face gave no answer about them."""
 
 
-def download_checkpoint(name: str, commit: str) -> None:
-    """Adds the weights to the folder that download_model gave."""
-    _download(name, commit, [*WEIGHTS, *VOCABULARIES])
+class Snapshot:
+    """A repository at one commit. `shown` stands for it in messages."""
+
+    def __init__(self, repository: str, revision: str | None, shown: str) -> None:
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        self.repository, self.shown = repository, shown
+        # Asking for no file finds the commit, and caches its list of files.
+        self.folder = self._download(revision, [])
+        self.commit = self.folder.name
+        self.files: list[str] | None = None
+        try:
+            listed = get_cached_repo_tree(repository, revision=self.commit)
+            self.files = sorted(file.path for file in listed)
+        except errors.CachedRepoTreeNotFoundError:
+            log.warning(
+                "the cache has no list of the files of '%s', so they are assumed to be all there; "
+                "one run with a network checks that",
+                repository,
+            )
+
+    def fetch(self, patterns: Iterable[str], is_needed: bool = True) -> None:
+        """Downloads the files that match, as Path.glob matches. A pattern may match none."""
+        wanted = list(patterns)
+        if self.files is None:
+            self._download(self.commit, wanted)
+            return
+        missing = [
+            name
+            for name in self.files
+            if any(name.count("/") == p.count("/") and fnmatchcase(name, p) for p in wanted)
+            and not (self.folder / name).is_file()
+        ]
+        try:
+            if missing:
+                self._download(self.commit, [glob.escape(name) for name in missing])
+        except _UnreachableError:
+            if is_needed:
+                raise
+            log.warning(
+                "'%s' is used without %s, which the cache lacks; one run with a network adds that",
+                self.shown,
+                ", ".join(missing),
+            )
+
+    def _download(self, revision: str | None, patterns: list[str]) -> Path:
+        from huggingface_hub import constants, errors, snapshot_download
+
+        client_log = logging.getLogger("huggingface_hub._snapshot_download")
+        client_log.addFilter(is_news := lambda record: "No files matched" not in str(record.msg))
+        kind = ModelError
+        try:
+            return Path(
+                snapshot_download(
+                    self.repository, revision=revision, allow_patterns=patterns, tqdm_class=_bar()
+                )
+            )
+        except errors.RevisionNotFoundError:
+            problem = f"Hugging Face has no revision '{revision}' of it"
+        except errors.GatedRepoError:
+            problem = "on Hugging Face it is gated: accept its terms there and set HF_TOKEN"
+        except errors.RepositoryNotFoundError:
+            problem = "Hugging Face has no such model (for a private one, set HF_TOKEN)"
+        except Exception as error:  # the hub's client lets its HTTP library's errors through
+            if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+                reason = str(error.strerror)
+                raise FileError.cannot("write", constants.HF_HUB_CACHE, reason) from None
+            if isinstance(error, errors.LocalEntryNotFoundError):
+                kind = _UnreachableError
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            problem = f"Hugging Face cannot be reached or does not serve it ({cause})"
+        finally:
+            client_log.removeFilter(is_news)
+        raise kind(f"there is no file or folder '{self.shown}', and {problem}")
 
 
-def _download(name: str, revision: str | None, wanted: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _bar() -> Any:
+    from huggingface_hub.utils.tqdm import tqdm
 
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
-    except errors.RevisionNotFoundError:
-        problem = f"Hugging Face has no revision '{revision}' of it"
-    except errors.GatedRepoError:
-        problem = "on Hugging Face it is gated: accept its terms there and set HF_TOKEN"
-    except errors.RepositoryNotFoundError:
-        problem = "Hugging Face has no such model (for a private one, set HF_TOKEN)"
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        problem = f"Hugging Face cannot be reached or does not serve it ({cause})"
-    raise ModelError(f"there is no file or folder '{name}', and {problem}")
+    class Bar(tqdm):  # type: ignore[misc, unused-ignore]
+        """Shows only on a terminal, and only while a download takes time."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": None, "leave": False})
+
+        def display(self, *arguments: Any, **options: Any) -> Any:
+            is_slow = self.format_dict["elapsed"] > _QUIET_SECONDS
+            return is_slow and super().display(*arguments, **options)
+
+    return Bar

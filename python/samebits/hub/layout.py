@@ -1,17 +1,18 @@
 """Which files of a folder make up a model, in the layout that Hugging Face's repositories use."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
+from samebits import _core
 from samebits._base.errors import ModelError
 
 ONNX_NAMES = ("model.onnx", "onnx/model.onnx")
-# The tokenizer and the configuration. They are data: no code or pickle is ever fetched or copied.
-COMPANIONS = (
+# Those that samebits 0.1.0 knew. Its unfinished jobs hold a digest of them, so this list is fixed.
+FIRST_COMPANIONS = (
     "config.json",
     "config_sentence_transformers.json",
     "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
     "generation_config.json",
     "modules.json",
     "preprocessor_config.json",
@@ -23,7 +24,14 @@ COMPANIONS = (
     "[0-9]*_*/config.json",
     "[0-9]*_Dense/model.safetensors",
 )
-WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
+# The tokenizer and the configuration. They are data: no code or pickle is ever fetched or copied.
+COMPANIONS = (
+    *FIRST_COMPANIONS,
+    "additional_chat_templates/*.jinja",
+    "processor_config.json",
+)
+# The first of these that is found shows which folder holds a model's configuration.
+CONFIGURATION_MARKS = ("tokenizer.json", "preprocessor_config.json", "config.json")
 # An export makes tokenizer.json from these if the model has none.
 VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model")
 
@@ -48,9 +56,10 @@ def companions_in(folder: Path, *others: str) -> set[Path]:
     return {path.relative_to(folder) for name in patterns for path in folder.glob(name)}
 
 
-def weights_in(folder: Path) -> list[Path]:
-    """A checkpoint's safetensors file, or else its shards."""
-    return sorted(folder.glob(WEIGHTS[0])) or sorted(folder.glob(WEIGHTS[1]))
+def external_data_of(onnx: Path) -> set[Path]:
+    """The files that it names, relative to its folder. Reading it refuses any outside that."""
+    named = (Path(os.path.normpath(os.fsdecode(x))) for x in _core.external_locations(onnx))
+    return {path for path in named if not path.is_absolute() and ".." not in path.parts}
 
 
 def onnx_in(folder: Path, shown: str) -> Path | None:
@@ -67,7 +76,7 @@ def configuration_folder(onnx: Path) -> Path:
     """An ONNX file's configuration is beside it, or above it if the file is in onnx/."""
     folder = onnx.absolute().parent
     if folder.name == "onnx":
-        for name in ("tokenizer.json", "preprocessor_config.json", "config.json"):
+        for name in CONFIGURATION_MARKS:
             for candidate in (folder.parent, folder):
                 if (candidate / name).is_file():
                     return candidate

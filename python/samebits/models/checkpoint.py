@@ -5,23 +5,14 @@ from pathlib import Path
 from samebits import _core
 from samebits._base.errors import InvalidValueError, ModelError
 from samebits._base.files import reading
-from samebits.hub.layout import FileStamp, file_stamp, weights_in
+from samebits.hub.layout import FileStamp, file_stamp
 from samebits.models.config import Config
+from samebits.models.weight_files import weights_in
 
 
 def _stamps_in(folder: Path) -> dict[Path, FileStamp]:
     with reading(folder):
         return {path: file_stamp(path) for path in weights_in(folder.absolute())}
-
-
-def _check_shards(paths: list[Path]) -> None:
-    """A missing shard may hold only optional tensors, whose absence nothing else would notice."""
-    totals = {path.stem.rpartition("-of-")[2] for path in paths}
-    if len(totals) > 1 or any(total.isdecimal() and len(paths) < int(total) for total in totals):
-        names = ", ".join(path.name for path in paths)
-        raise ModelError(
-            f"'{paths[0].parent}' holds {names}, which are not all the shards of one checkpoint"
-        )
 
 
 def _short_name(name: str) -> str:
@@ -50,7 +41,6 @@ class Checkpoint:
     def __init__(self, folder: Path, config: Config) -> None:
         self.config = config
         self._stamps = _stamps_in(folder)
-        _check_shards(list(self._stamps))
         self._files = {path: _core.MappedFile(path) for path in self._stamps}
         if _stamps_in(folder) != self._stamps:
             raise ModelError(f"'{folder}' changed while it was being opened; try again")

@@ -1,7 +1,9 @@
 """Reads the keys of a model's JSON files, and names the file and the key of a wrong value."""
 
+import json
 import reprlib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from samebits._base.errors import ModelError
@@ -75,6 +77,21 @@ class Config(dict[str, Any]):
     def section(self, key: str) -> "Config":
         """The object under a key; an empty one if there is none."""
         return Config(self.typed(key, (dict,), "an object", {}), self.file, f"{self._prefix}{key}.")
+
+
+def read_json(path: Path, kind: type) -> Any:
+    """`kind` is dict or list. Gives an empty one if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else kind()
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"cannot read '{path}': {error}") from None
+    if not isinstance(content, kind):
+        raise ModelError(f"'{path}' must hold a JSON {'object' if kind is dict else 'list'}")
+    return content
+
+
+def read_config(folder: Path, name: str) -> Config:
+    return Config(read_json(folder / name, dict), name)
 
 
 def context_length(config: Config) -> int | None:

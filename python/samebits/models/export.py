@@ -3,14 +3,14 @@
 import hashlib
 import importlib.util
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from samebits._base.errors import ModelError, log
-from samebits._base.files import reading, staging_folder, sync
-from samebits.hub.layout import VOCABULARIES, WEIGHTS, companions_in, file_stamp
+from samebits._base.files import reading, replacing, staging_folder, sync
+from samebits.hub.layout import VOCABULARIES, companions_in, file_stamp
+from samebits.models.weight_files import weights_in
 
 # Part of the cache's keys: raise it when exports must be made again.
 _VERSION = 1
@@ -28,7 +28,8 @@ def cached_export(key: str) -> Path:
 def local_key(folder: Path) -> str:
     """Changes whenever a file of the checkpoint does, and is found without reading any of them."""
     with reading(folder):
-        names = sorted(companions_in(folder, *WEIGHTS, *VOCABULARIES))
+        weights = {path.relative_to(folder) for path in weights_in(folder)}
+        names = sorted(companions_in(folder, *VOCABULARIES) | weights)
         stamps = [(str(folder.resolve() / name), *file_stamp(folder / name)) for name in names]
     return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
 
@@ -64,6 +65,13 @@ def _run_exporter(source: Path, staged: Path, shown: str) -> None:
         log.warning("%s", note)
 
 
+def add_companions(source: Path, target: Path) -> None:
+    """Copies those that `target` lacks. An earlier release's export has only those that it knew."""
+    for name in companions_in(source) - companions_in(target):
+        with replacing(target / name) as file:
+            file.write((source / name).read_bytes())
+
+
 def export(source: Path, target: Path, shown: str) -> None:
     """`target` appears whole or not at all, however many processes export at once."""
     key = local_key(source)
@@ -71,9 +79,7 @@ def export(source: Path, target: Path, shown: str) -> None:
     with staging_folder(target.parent) as scratch:
         staged = scratch / "export"
         staged.mkdir()
-        for name in companions_in(source):
-            (staged / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source / name, staged / name)
+        add_companions(source, staged)
         _run_exporter(source, staged, shown)
         if local_key(source) != key:
             raise ModelError(f"'{shown}' changed while it was being exported; try again")

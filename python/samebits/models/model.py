@@ -5,7 +5,6 @@ Each public entry point calls open_model once. All the code behind it takes the 
 
 import glob
 import hashlib
-import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -15,14 +14,24 @@ from typing import Any, overload
 
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_path, as_text
-from samebits._base.errors import InvalidValueError, ModelError
+from samebits._base.errors import FileError, InvalidValueError, ModelError, log
+from samebits._base.files import reading
 from samebits._base.lines import decode
-from samebits.hub.download import download_checkpoint, download_model, is_hub_name
-from samebits.hub.layout import companions_in, configuration_folder, onnx_in, weights_in
+from samebits.hub.download import Snapshot
+from samebits.hub.layout import (
+    FIRST_COMPANIONS,
+    VOCABULARIES,
+    companions_in,
+    configuration_folder,
+    external_data_of,
+    onnx_in,
+)
+from samebits.hub.names import choose_onnx, fetch_companions, fetch_onnx, split_hub_name
 from samebits.models.architectures import architecture_of, build_graph
 from samebits.models.checkpoint import Checkpoint
-from samebits.models.config import Config
-from samebits.models.export import cached_export, check_exporter, export, local_key
+from samebits.models.config import Config, read_config, read_json
+from samebits.models.export import add_companions, cached_export, check_exporter, export, local_key
+from samebits.models.weight_files import weights_in
 
 
 @dataclass(frozen=True)
@@ -62,21 +71,29 @@ class Model:
 
         An object is given as a Config, and a list (with `kind=list`) as it is.
         """
-        path = self.folder / name
-        try:
-            content = json.loads(path.read_bytes()) if path.is_file() else kind()
-        except (OSError, ValueError, RecursionError) as error:
-            raise ModelError(f"cannot read '{path}': {error}") from None
-        if not isinstance(content, kind):
-            raise ModelError(f"'{path}' must hold a JSON {'object' if kind is dict else 'list'}")
-        return Config(content, name) if isinstance(content, dict) else content
+        if kind is list:
+            return read_json(self.folder / name, list)
+        return read_config(self.folder, name)
+
+    def _weight_files(self) -> tuple[Path, set[Path]]:
+        """A folder, and the files relative to it."""
+        if self.is_checkpoint:
+            return self.path, {path.relative_to(self.path) for path in weights_in(self.path)}
+        return self.path.parent, {Path(self.path.name), *external_data_of(self.path)}
 
     def digest(self) -> str:
-        """Hashes all the model's files. Unfinished embedding jobs store it, so it cannot change."""
-        beside = self.path.parent.glob(f"{glob.escape(self.path.name)}[._]data*")
-        weights = weights_in(self.path) if self.is_checkpoint else [self.path, *beside]
-        of_weights = _hash(weights[0].parent, (Path(path.name) for path in weights))
-        return of_weights + _hash(self.folder, companions_in(self.folder))
+        """Hashes every file that can change the model's results."""
+        return _hash(*self._weight_files()) + _hash(self.folder, companions_in(self.folder))
+
+    def first_digest(self) -> str:
+        """What samebits 0.1.0 stored in an unfinished job. It misses some files."""
+        folder, weights = self._weight_files()
+        if not self.is_checkpoint:
+            beside = folder.glob(f"{glob.escape(self.path.name)}[._]data*")
+            weights = {Path(path.name) for path in (self.path, *beside)}
+        found = (path for name in FIRST_COMPANIONS for path in self.folder.glob(name))
+        companions = {path.relative_to(self.folder) for path in found}
+        return _hash(folder, weights) + _hash(self.folder, companions)
 
     def absolute(self) -> "Model":
         """The same model, with no file open, for a process in any working folder."""
@@ -93,45 +110,77 @@ class ModelFiles:
 def _hash(folder: Path, names: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for name in sorted(names):
-        with (folder / name).open("rb") as file:
+        with reading(folder / name), (folder / name).open("rb") as file:
             digest.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]
 
 
-def _require_weights(source: Model, shown: str) -> None:
-    if source.hub_name:
-        download_checkpoint(source.hub_name, source.folder.name)
-    if not weights_in(source.folder):
+def _require_weights(folder: Path, shown: str, snapshot: Snapshot | None) -> None:
+    if not weights_in(folder, snapshot):
         raise ModelError(
             f"'{shown}' has no model.onnx, onnx/model.onnx or model.safetensors; pickled "
             "weights, such as pytorch_model.bin, can run code and are never read"
         )
 
 
-def _from_checkpoint(source: Model, shown: str) -> Model:
-    folder, config = source.folder, source.config()
+def _refuse_adapter(folder: Path, shown: str, snapshot: Snapshot | None) -> None:
+    """transformers applies an adapter on top of any weights that lie beside it."""
+    name = "adapter_config.json"
+    if (folder / name).is_file() or (snapshot and name in (snapshot.files or ())):
+        raise ModelError(
+            f"'{shown}' has an {name}, and samebits does not apply adapters; merge it into its "
+            "base model with PEFT's merge_and_unload, and save the result in a new folder"
+        )
+
+
+def _exported(folder: Path, shown: str, snapshot: Snapshot | None, is_timm: bool) -> Path:
+    hub_key = snapshot and f"{snapshot.repository.replace('/', '--')}-{snapshot.commit[:12]}"
+    target = cached_export(hub_key or local_key(folder))
+    if (target / "model.onnx").is_file():
+        try:
+            add_companions(folder, target)
+        except FileError as error:  # a cache may be read-only
+            log.warning("%s, so '%s' is used without that file", error, shown)
+        return target
+    check_exporter(shown, is_timm)
+    _require_weights(folder, shown, snapshot)
+    if snapshot:
+        snapshot.fetch(VOCABULARIES)
+    export(folder, target, shown)
+    return target
+
+
+def _from_checkpoint(folder: Path, shown: str, snapshot: Snapshot | None = None) -> Model:
+    _refuse_adapter(folder, shown, snapshot)
+    config, hub_name = read_config(folder, "config.json"), shown if snapshot else None
     if not config:
         raise ModelError(
             f"'{shown}' has no model.onnx or onnx/model.onnx, and no config.json to export by"
         )
     if architecture_of(config):
-        _require_weights(source, shown)
-        return replace(source, is_checkpoint=True)
-    hub_key = source.hub_name and f"{source.hub_name.replace('/', '--')}-{folder.name[:12]}"
-    target = cached_export(hub_key or local_key(folder))
-    if not (target / "model.onnx").is_file():
-        check_exporter(shown, is_timm="architecture" in config)
-        _require_weights(source, shown)
-        export(folder, target, shown)
-    return Model(target / "model.onnx", target, source.hub_name)
+        _require_weights(folder, shown, snapshot)
+        return Model(folder, folder, hub_name, is_checkpoint=True)
+    target = _exported(folder, shown, snapshot, is_timm="architecture" in config)
+    return Model(target / "model.onnx", target, hub_name)
 
 
-def _from_folder(folder: Path, shown: str, hub_name: str | None = None) -> Model:
+def _from_folder(folder: Path, shown: str) -> Model:
     onnx = onnx_in(folder, shown)
     if onnx is None:
-        return _from_checkpoint(Model(folder, folder, hub_name), shown)
+        return _from_checkpoint(folder, shown)
     has_own_configuration = onnx.parent == folder and companions_in(folder)
-    return Model(onnx, folder if has_own_configuration else configuration_folder(onnx), hub_name)
+    return Model(onnx, folder if has_own_configuration else configuration_folder(onnx))
+
+
+def _from_hub(snapshot: Snapshot, file: str | None) -> Model:
+    chosen = choose_onnx(snapshot, file)
+    if chosen is None:
+        fetch_companions(snapshot, snapshot.folder)
+        return _from_checkpoint(snapshot.folder, snapshot.shown, snapshot)
+    onnx = fetch_onnx(snapshot, chosen)
+    folder = configuration_folder(onnx)
+    fetch_companions(snapshot, folder)
+    return Model(onnx, folder, snapshot.shown)
 
 
 def open_model(model: PathArgument | Model, revision: str | None = None) -> Model:
@@ -143,9 +192,11 @@ def open_model(model: PathArgument | Model, revision: str | None = None) -> Mode
     path = as_path(model, "the model")
     revision = None if revision is None else as_text(revision, "revision")
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a name that is too long)
-        if not isinstance(model, str) or not is_hub_name(model):
+        parts = split_hub_name(model) if isinstance(model, str) else None
+        if parts is None:
             raise ModelError(f"there is no file or folder '{model}'")
-        return _from_folder(download_model(model, revision), model, hub_name=model)
+        repository, file = parts
+        return _from_hub(Snapshot(repository, revision, str(model)), file)
     if revision is not None:
         raise InvalidValueError(
             f"revision is '{revision}', but '{model}' is local; "

@@ -86,7 +86,8 @@ class EmbeddingJob:
         # All that decides the bytes. The backend and the threads do not.
         self._identity: dict[str, Any] = {
             "arithmetic version": _core.ARITHMETIC_VERSION,
-            "model": model.digest(),
+            "model": model.first_digest(),
+            "set of model files": model.digest(),
             "input": whole.digest,
             "--pooling": options.get("pooling"),
             "--max-length": self._embedder.max_length,

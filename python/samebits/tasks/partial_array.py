@@ -67,7 +67,7 @@ class PartialArray:
         if checksum != _checksum(state):
             raise self._refusal(f"its {_STATE} is damaged")
         for name, value in self._identity.items():
-            if state["identity"].get(name) != value:
+            if state["identity"].get(name, value) != value:  # an earlier release stored fewer
                 raise self._refusal(f"it was begun with another {name}")
         return state
 

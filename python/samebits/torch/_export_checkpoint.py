@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 
 from samebits._base.errors import ModelError
 from samebits.data.image_recipe import read_image_recipe
-from samebits.hub.layout import VOCABULARIES, weights_in
+from samebits.hub.layout import VOCABULARIES
 from samebits.models.export import MESSAGES
 from samebits.models.model import Model
+from samebits.models.weight_files import weights_in
 from samebits.runtime.session import Session
 
 _OPSET = 20

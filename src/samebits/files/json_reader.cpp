@@ -34,6 +34,14 @@ bool JsonReader::take(char wanted) {
   return found;
 }
 
+bool JsonReader::take_null() {
+  constexpr std::string_view kNull = "null";
+  skip_space();
+  const bool found = rest_.starts_with(kNull);
+  rest_.remove_prefix(found ? kNull.size() : 0);
+  return found;
+}
+
 void JsonReader::expect(char wanted) {
   if (!take(wanted)) {
     throw ValueError("its JSON lacks a '", wanted, "'");

@@ -18,6 +18,8 @@ class JsonReader {
   void object(FunctionRef<void(const std::string&)> read_value);
   std::string text();
   std::vector<int64_t> integers();
+  // If the next value is null, reads it.
+  bool take_null();
   void expect_end();
 
  private:

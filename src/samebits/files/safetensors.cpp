@@ -73,7 +73,9 @@ Safetensors parse(std::string_view bytes, const MappedFile* mapping) {
   JsonReader json(bytes.substr(0, header_size));
   json.object([&](const std::string& name) {
     if (name == kMetadataKey) {
-      json.object([&](const std::string& key) { file.metadata[key] = json.text(); });
+      if (!json.take_null()) {  // as MLX writes it
+        json.object([&](const std::string& key) { file.metadata[key] = json.text(); });
+      }
     } else if (!file.tensors.emplace(name, read_tensor(json, name, data, unclaimed, mapping))
                     .second) {
       throw ValueError("it holds the tensor '", name, "' twice");

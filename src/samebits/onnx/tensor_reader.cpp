@@ -6,11 +6,10 @@
 #include "samebits/base/checked.h"
 #include "samebits/files/wire.h"
 #include "samebits/nodes/onnx_dtype.h"
+#include "samebits/onnx/external_data.h"
 #include "samebits/onnx/model.h"
 
 namespace samebits::onnx {
-
-namespace fs = std::filesystem;
 
 struct TensorReader::Fields {
   explicit Fields(std::string_view message)
@@ -84,11 +83,6 @@ Tensor from_integers(const std::vector<int64_t>& integers, DType dtype, const Sh
   return tensor;
 }
 
-bool is_inside(const fs::path& file, const fs::path& folder) {
-  return std::mismatch(folder.begin(), folder.end(), file.begin(), file.end()).first ==
-         folder.end();
-}
-
 }  // namespace
 
 std::pair<std::string, Tensor> TensorReader::read(std::string_view message,
@@ -143,26 +137,7 @@ const MappedFile& TensorReader::open_external(const std::string& location) {
   if (const auto open = external_files_.find(location); open != external_files_.end()) {
     return *open->second;
   }
-  const fs::path folder = fs::canonical(fs::absolute(model_path_).parent_path());
-  const fs::path named = (folder / location).lexically_normal();
-  const auto outside = [&] {
-    return ValueError("its external data '", location,
-                      "' is outside the model's folder, which is not allowed");
-  };
-  if (fs::path(location).is_absolute() || location.find('\0') != std::string::npos ||
-      !is_inside(named, folder)) {
-    throw outside();
-  }
-  std::error_code failure;
-  const fs::path real = fs::canonical(named, failure);
-  if (failure) {
-    throw ValueError("its external data file '", named.string(),
-                     "' is missing; it must be kept beside the model");
-  }
-  // In a hub cache the model and its data are both links, into one folder of blobs.
-  if (!is_inside(real, folder) && real.parent_path() != fs::canonical(model_path_).parent_path()) {
-    throw outside();
-  }
+  const std::filesystem::path real = resolve_external(model_path_, location);
   return *external_files_.emplace(location, std::make_shared<MappedFile>(real)).first->second;
 }
 
