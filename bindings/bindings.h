@@ -66,6 +66,7 @@ auto with_context(Lambda lambda) {
   return with_context(+lambda);
 }
 
+void allow_interrupts();
 void bind_calibration(nb::module_& module);
 void bind_rules(nb::module_& module);
 void bind_tasks(nb::module_& module);

@@ -28,6 +28,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise("ModelError", error);
   } catch (const samebits::FileError& error) {
     raise("FileError", error);
+  } catch (const std::bad_alloc&) {
+    raise("OutOfMemoryError", samebits::Error("the system has no more memory for the process"));
   }
 }
 
@@ -36,6 +38,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   nb::set_leak_warnings(false);
+  samebits::allow_interrupts();
   samebits::bind_machine(module);
   samebits::bind_rules(module);
   samebits::bind_tensors(module);

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from types import ModuleType
 
 # A pickle names the module of each class and function that it holds.
 _MOVED = {
@@ -30,6 +31,14 @@ _MOVED = {
 }
 
 
+class _Forwarder(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):  # tools ask every module for __file__ and the like
+            raise AttributeError(name)
+        new = _MOVED[self.__name__.removeprefix("samebits.")]
+        return getattr(importlib.import_module(f"samebits.{new}"), name)
+
+
 def register() -> None:
-    for old, new in _MOVED.items():
-        sys.modules[f"samebits.{old}"] = importlib.import_module(f"samebits.{new}")
+    for old in _MOVED:
+        sys.modules[f"samebits.{old}"] = _Forwarder(f"samebits.{old}")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import typer
 
-from samebits.cli import _app
+from samebits.cli._commands import app
 from samebits.quantizer.reports.report import Layer, Output, Report
 
 MODULES = ("samebits", "samebits.onnx_backend", "samebits.torch", "samebits.jax", "samebits.ray")
@@ -51,7 +51,7 @@ def python_surface():
 
 
 def command_surface():
-    for name, command in typer.main.get_command(_app).commands.items():
+    for name, command in typer.main.get_command(app).commands.items():
         for option in command.params:
             spelling = "/".join(option.opts + option.secondary_opts)
             hint = typing.get_type_hints(inspect.unwrap(command.callback))[option.name]
@@ -67,7 +67,7 @@ def test_the_surface_is_the_stored_one():
 
 
 def test_every_option_has_help():
-    for name, command in typer.main.get_command(_app).commands.items():
+    for name, command in typer.main.get_command(app).commands.items():
         assert command.help and all(option.help for option in command.params), name
 
 

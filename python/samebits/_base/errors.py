@@ -51,6 +51,10 @@ class FileError(Error, OSError):
         return cls(message, action=action, path=str(path), reason=reason)
 
 
+class OutOfMemoryError(Error, MemoryError):
+    """The system refused an allocation."""
+
+
 class InvalidIndexError(InvalidValueError, IndexError):
     """An index does not fit the tensor."""
 

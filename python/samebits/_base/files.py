@@ -1,5 +1,6 @@
 """Names files in errors, and writes them so that a failure leaves the old ones in place."""
 
+import errno
 import os
 import shutil
 import signal
@@ -13,8 +14,15 @@ from typing import BinaryIO
 from samebits._base.errors import FileError, InvalidValueError
 
 
-def _reason(error: OSError) -> str:
-    return error.reason if isinstance(error, FileError) else error.strerror or str(error)
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def reason_of(error: OSError) -> str:
+    if isinstance(error, FileError):
+        return error.reason
+    words = error.strerror or str(error)
+    return f"the disk is full ({words})" if is_full_disk(error) else words
 
 
 @contextmanager
@@ -23,7 +31,7 @@ def reading(source: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FileError.cannot("read", source, _reason(error)) from None
+        raise FileError.cannot("read", source, reason_of(error)) from None
 
 
 @contextmanager
@@ -34,7 +42,7 @@ def writing(target: Path) -> Iterator[None]:
     except OSError as error:
         if isinstance(error, FileError) and error.action == "read":
             raise
-        raise FileError.cannot("write", target, _reason(error)) from None
+        raise FileError.cannot("write", target, reason_of(error)) from None
 
 
 @contextmanager
@@ -42,8 +50,12 @@ def staging_folder(target: Path) -> Iterator[Path]:
     """A temporary folder from which files can be renamed to `target`, or into it."""
     with writing(target):
         parent = next(folder for folder in (target, *target.absolute().parents) if folder.is_dir())
-        with tempfile.TemporaryDirectory(prefix=".samebits-", dir=parent) as name:
-            yield Path(name)
+        folder = tempfile.TemporaryDirectory(prefix=".samebits-", dir=parent)
+        try:
+            yield Path(folder.name)
+        finally:
+            with uninterrupted():
+                folder.cleanup()
 
 
 @contextmanager

@@ -90,7 +90,7 @@ class Rule:
     def __post_init__(self) -> None:
         try:
             re.compile(as_text(self.module_path, "module_path"))
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise InvalidValueError(
                 f"module_path is {self.module_path!r}, which is not a regular expression: {error}"
                 + "; write .* for any text" * self.module_path.startswith("*")

@@ -11,6 +11,7 @@
 #include <new>
 
 #include "samebits/base/checked.h"
+#include "samebits/base/interrupt.h"
 #include "samebits/base/limits.h"
 #include "samebits/base/recycling.h"
 
@@ -100,8 +101,8 @@ std::byte* ReusedBuffer::reserve(int64_t bytes) {
 }
 
 std::byte* thread_scratch(int64_t bytes) {
-  thread_local ReusedBuffer buffer;
-  return buffer.reserve(bytes);
+  thread_local Reentrant<ReusedBuffer> buffer;
+  return buffer.get().reserve(bytes);
 }
 
 int64_t BlockLayout::append(int64_t count, int64_t item_bytes) {

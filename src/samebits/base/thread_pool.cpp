@@ -12,6 +12,7 @@
 #include "samebits/base/cpu.h"
 #include "samebits/base/float_mode.h"
 #include "samebits/base/fork.h"
+#include "samebits/base/interrupt.h"
 #include "samebits/base/limits.h"
 
 namespace samebits {
@@ -21,6 +22,8 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime{300};
 constexpr int kSpinsPerYield = 64;
 constexpr int64_t kMinTaskCost = 16384;
+// Nothing interrupts a task, so none may take long.
+constexpr int64_t kMaxTaskCost = int64_t{1} << 25;
 constexpr int64_t kTasksPerThread = 4;
 
 void relax() {
@@ -103,6 +106,7 @@ class ThreadPool::Crew {
   std::exception_ptr run(int64_t count, const FunctionRef<void(int64_t)>& task) {
     task_ = &task;
     count_ = count;
+    failed_index_ = count;
     unfinished_ = count;
     unclaimed_ = count;
     work_bell_.ring();
@@ -134,11 +138,15 @@ class ThreadPool::Crew {
   }
 
   void execute(int64_t index) {
+    if (index > failed_index_) {
+      return;
+    }
     try {
+      poll_interrupt();
       (*task_)(index);
     } catch (...) {
       const std::lock_guard lock(failure_mutex_);
-      if (!failure_ || index < failed_index_) {
+      if (index < failed_index_) {
         failure_ = std::current_exception();
         failed_index_ = index;
       }
@@ -156,7 +164,7 @@ class ThreadPool::Crew {
   Bell done_bell_;
   std::mutex failure_mutex_;
   std::exception_ptr failure_;
-  int64_t failed_index_ = 0;
+  std::atomic<int64_t> failed_index_ = 0;  // count_ while no task has failed
 };
 
 int default_thread_count() {
@@ -192,6 +200,7 @@ void ThreadPool::run(int64_t count, FunctionRef<void(int64_t)> task) {
   const int generation = fork_generation();
   if (count <= 1 || threads_ == 1 || busy_in_.exchange(generation) == generation) {
     for (int64_t index = 0; index < count; ++index) {
+      poll_interrupt();
       task(index);
     }
     return;
@@ -214,8 +223,9 @@ void ThreadPool::for_ranges(int64_t count, int64_t item_cost,
     return;
   }
   const int64_t most_tasks = threads_ == 1 ? 1 : threads_ * kTasksPerThread;
-  const int64_t fewest_items = ceil_div(kMinTaskCost, std::max<int64_t>(item_cost, 1));
-  const int64_t items = std::max(ceil_div(count, most_tasks), fewest_items);
+  const int64_t cost = std::max<int64_t>(item_cost, 1);
+  const int64_t items = std::clamp(ceil_div(count, most_tasks), ceil_div(kMinTaskCost, cost),
+                                   ceil_div(kMaxTaskCost, cost));
   run(ceil_div(count, items),
       [&](int64_t task) { body(task * items, std::min(count, (task + 1) * items)); });
 }

@@ -5,16 +5,25 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
 #include "samebits/base/checked.h"
+#include "samebits/base/interrupt.h"
 
 namespace samebits {
 
 namespace {
 
-std::string last_error() { return std::generic_category().message(errno); }
+// A signal does not cut a write to a file short, so a long one is made in pieces.
+constexpr size_t kWrittenAtOnce = size_t{1} << 24;
+
+std::string last_error() {
+  const int number = errno;
+  const std::string words = std::generic_category().message(number);
+  return number == ENOSPC || number == EDQUOT ? "the disk is full (" + words + ")" : words;
+}
 
 struct PageLease {
   void operator()(const void* /*part*/) const {
@@ -108,7 +117,9 @@ AtomicFile::~AtomicFile() {
 
 void AtomicFile::write(std::string_view bytes) {
   while (!bytes.empty()) {
-    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    poll_interrupt();
+    const ssize_t written =
+        ::write(descriptor_, bytes.data(), std::min(bytes.size(), kWrittenAtOnce));
     if (written < 0 && errno != EINTR) {
       fail();
     }

@@ -1,6 +1,7 @@
 // Convolutions: ONNX's, which take any weights, and the fused ones that passes make of them.
 #include "samebits/nodes/convolution.h"
 
+#include "samebits/base/interrupt.h"
 #include "samebits/nodes/codes.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/nodes/weights.h"
@@ -191,7 +192,8 @@ void run_fused(const Call& call) {
   }
   const Tensor& scale = call.input(Input::kScale);
   const Tensor& zero_point = call.input(Input::kZeroPoint);
-  thread_local std::vector<RowQuantization> parameters;
+  thread_local Reentrant<std::vector<RowQuantization>> reused;
+  std::vector<RowQuantization>& parameters = reused.get();
   parameters.clear();
   for (int64_t i = 0; i < zero_point.count(); ++i) {
     parameters.push_back(

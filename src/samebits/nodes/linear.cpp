@@ -1,6 +1,7 @@
 // Matrix products.
 #include "samebits/nodes/linear.h"
 
+#include "samebits/base/interrupt.h"
 #include "samebits/nodes/calibrated_tiles.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/ops/matmul/linear.h"
@@ -77,7 +78,8 @@ Prepared prepare_linear(const Call& call) {
 
 void run_linear(const Call& call) {
   const auto& [input_rule, layers] = *static_cast<const PreparedLinear*>(call.prepared);
-  thread_local std::vector<LinearTarget> targets;
+  thread_local Reentrant<std::vector<LinearTarget>> reused;
+  std::vector<LinearTarget>& targets = reused.get();
   targets.clear();
   for (size_t layer = 0; layer < layers.size(); ++layer) {
     targets.push_back({&layers[layer], activation_of(call.node, layer),

@@ -1,6 +1,7 @@
 #include "samebits/nodes/operator.h"
 
 #include "samebits/base/float_mode.h"
+#include "samebits/base/interrupt.h"
 #include "samebits/nodes/weights.h"
 #include "samebits/ops/cast.h"
 
@@ -100,6 +101,7 @@ const Tensor& Call::input(size_t index) const {
 }
 
 std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo* const> inputs) {
+  poll_interrupt();
   const Operator& op = operator_of(node);
   const StandardFloatMode mode;
   try {
@@ -129,6 +131,7 @@ std::vector<ValueInfo> infer_outputs(const Node& node, std::span<const ValueInfo
 }
 
 void run_operator(const Operator& op, const Call& call) {
+  poll_interrupt();
   // An empty tensor's other axes can be long enough for a loop over them to look like a hang.
   if (std::ranges::all_of(call.outputs,
                           [](const Tensor* output) { return output->count() == 0; })) {

@@ -6,6 +6,7 @@
 
 #include "samebits/base/float_mode.h"
 #include "samebits/base/fork.h"
+#include "samebits/base/interrupt.h"
 #include "samebits/base/slabs.h"
 #include "samebits/files/file.h"
 #include "samebits/nodes/weights.h"
@@ -199,6 +200,7 @@ bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packe
 std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, const Feeds& feeds,
                                  const RunOptions& options) {
   const StandardFloatMode mode;
+  poll_interrupt();  // a loop's body may have no node
   const std::vector<ValueId> wanted = find_outputs(output_names);
   const std::vector<Tensor> inputs = check_feeds(graph_, feeds);
   const std::shared_ptr<const CachedPlan> cached = plan_for(inputs);

@@ -43,6 +43,17 @@ TEST(ThreadPool, RethrowsTheFirstTasksError) {
   EXPECT_EQ(sum_of_indices(pool, 10), 45);
 }
 
+TEST(ThreadPool, StartsNoTaskAfterAnError) {
+  ThreadPool pool(3);
+  std::atomic<int64_t> started = 0;
+  const auto fail = [&](int64_t index) {
+    ++started;
+    throw ValueError("task ", index);
+  };
+  EXPECT_THROW(pool.run(1000, fail), ValueError);
+  EXPECT_LE(started, pool.threads());
+}
+
 TEST(ThreadPool, ServesNestedAndConcurrentCallers) {
   ThreadPool pool(3);
   std::atomic<int64_t> total = 0;

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "samebits/base/checked.h"
+#include "samebits/base/interrupt.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {
@@ -12,6 +13,8 @@ namespace {
 constexpr int kRank = 4;
 // Each run of queries packs the keys again, so runs are no shorter than this.
 constexpr int64_t kFewestQueries = 4 * kQueryTile;
+// Keeps a task short enough for Ctrl-C to wait for it.
+constexpr int64_t kMostQueries = 1024;
 
 VisibleKeys find_visible_keys(const float* mask, int64_t keys) {
   float largest = -std::numeric_limits<float>::infinity();
@@ -40,8 +43,8 @@ class Mask {
     BlockLayout layout;
     const auto visible = layout.add<VisibleKeys>(rows.count());
     const auto widened = layout.add<float>(whole ? 0 : checked_mul(rows.count(), keys));
-    thread_local ReusedBuffer buffer;
-    std::byte* block = buffer.reserve(layout.bytes());
+    thread_local Reentrant<ReusedBuffer> buffer;
+    std::byte* block = buffer.get().reserve(layout.bytes());
     visible_ = visible.in(block);
     values_ = whole ? mask.data<float>() + width_ - keys : widened.in(block);
     for_each_index(context.pool, rows.count(), keys, [&](int64_t row) {
@@ -154,7 +157,8 @@ void attend(const Context& context, const AttentionInputs& inputs, const KeyValu
   const bool has_one_row = mask.is_shared_by_heads() && mask.is_shared_by_queries();
   const int64_t together = queries == 1 && has_one_row ? inputs.group : 1;
   const int64_t jobs = std::ssize(samples) * heads / together;
-  const int64_t wanted_runs = ceil_div(context.pool.threads(), jobs);
+  const int64_t wanted_runs =
+      std::max(ceil_div(context.pool.threads(), jobs), ceil_div(queries, kMostQueries));
   const int64_t run_length =
       std::max(kFewestQueries, round_up(ceil_div(queries, wanted_runs), kQueryTile));
   const int64_t runs = ceil_div(queries, run_length);
@@ -205,7 +209,8 @@ void attend(const Context& context, const AttentionInputs& inputs, const KeyValu
     std::fill_n(output.data<float>(), output.count(), 0.0F);
     return;
   }
-  thread_local std::vector<Sample> samples;
+  thread_local Reentrant<std::vector<Sample>> reused;
+  std::vector<Sample>& samples = reused.get();
   samples.clear();
   for (int64_t index = 0; index < output.shape()[0]; ++index) {
     samples.push_back({index, 0, output.shape()[1]});
