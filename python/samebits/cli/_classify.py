@@ -6,8 +6,9 @@ from typing import Any, Literal
 from typer import Argument, BadParameter, Option
 
 from samebits._base.errors import FileError, InvalidValueError, log
+from samebits._base.progress import progress_bar
 from samebits.cli._options import Column, Json, MaxLength, Model, Revision, Threads
-from samebits.cli._output import print_json, printable, progress_bar
+from samebits.cli._output import print_json, printable
 from samebits.data.images import has_image_suffix, images_in
 from samebits.data.texts import SUFFIXES, read_texts
 from samebits.tasks.classifier import Classifier

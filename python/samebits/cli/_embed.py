@@ -5,8 +5,9 @@ from typer import Argument, Option
 
 from samebits._base.array_files import read_one_array
 from samebits._base.files import check_not_an_input
+from samebits._base.progress import progress_bar
 from samebits.cli._options import Column, Json, MaxLength, Model, Revision, Threads
-from samebits.cli._output import check_output_name, print_json, progress_bar, say, working
+from samebits.cli._output import check_output_name, print_json, say, working
 from samebits.data.texts import open_texts
 from samebits.models.model import open_model
 from samebits.tasks.embedding_job import EmbeddingJob

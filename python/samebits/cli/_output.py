@@ -1,23 +1,19 @@
-"""What the commands put out: lines, tables, JSON, progress, and the names of files."""
+"""What the commands put out: lines, tables, JSON, a spinner, and the names of files."""
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
 from samebits._base.errors import InvalidValueError
 from samebits.data.texts import SUFFIXES
 
-# The time left is estimated over a long period, because each chunk starts with its slowest texts.
-_SPEED_SECONDS = 600
 _ANY_WIDTH = 10_000
 _FORMATS = (*SUFFIXES, ".npy", ".npz", ".safetensors", ".pt", ".xlsx")
 
@@ -60,23 +56,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     # Only a terminal folds long names. In a file they stay whole, so that they can be searched for.
     Console(width=None if sys.stdout.isatty() else _ANY_WIDTH).print(table)
-
-
-@contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], Callable[[int], None]]]:
-    """A bar on a terminal. Yields start(done), which shows it and returns advance(count)."""
-    console = Console(stderr=True)
-    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "left"
-    with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-        speed_estimate_period=_SPEED_SECONDS,
-    ) as progress:
-        yield lambda done: partial(
-            progress.advance, progress.add_task(title, total=total, completed=done)
-        )
 
 
 def size_text(count: int) -> str:
