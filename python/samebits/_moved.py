@@ -1,4 +1,4 @@
-"""Keeps the module names of earlier releases importable, because old pickles refer to them."""
+"""Keeps the modules of earlier releases importable, because pickles and scripts use them."""
 
 import importlib
 import sys
@@ -10,6 +10,7 @@ _MOVED = {
     "_convolution": "ops.convolution",
     "_embedder": "tasks.embedder",
     "_errors": "_base.errors",
+    "_export_torch": "torch._export_checkpoint",
     "_generator": "tasks.generator",
     "_integer_ops": "ops.integer_ops",
     "_linear": "ops.linear",
@@ -29,6 +30,7 @@ _MOVED = {
     "_storage": "tensor.storage",
     "_tables": "tensor.tables",
 }
+_RENAMED = {"find_model": "open_model"}
 
 
 class _Forwarder(ModuleType):
@@ -36,7 +38,7 @@ class _Forwarder(ModuleType):
         if name.startswith("__"):  # tools ask every module for __file__ and the like
             raise AttributeError(name)
         new = _MOVED[self.__name__.removeprefix("samebits.")]
-        return getattr(importlib.import_module(f"samebits.{new}"), name)
+        return getattr(importlib.import_module(f"samebits.{new}"), _RENAMED.get(name, name))
 
 
 def register() -> None:
