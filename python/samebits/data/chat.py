@@ -1,8 +1,8 @@
 """A model's chat template, found and applied as transformers' apply_chat_template does."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime
 from typing import Any
 
@@ -76,10 +76,11 @@ def _before_mark(text: str, key: str) -> str:
     return before if after.startswith(" ") else before.rstrip()
 
 
-@contextmanager
-def _blaming_the_template() -> Iterator[None]:
+def _run(source: str, variables: dict[str, Any]) -> str:
+    from samebits.data.jinja_sandbox import compiled  # Jinja is slow to import
+
     try:
-        yield
+        return compiled(source).render(variables)
     except Error:
         raise
     except Exception as error:  # a template can fail in any way that Python can
@@ -100,7 +101,7 @@ class ChatTemplate:
     def exists(self) -> bool:
         return "default" in self._templates
 
-    def _source(self, chosen: Any = None, has_tools: bool = False) -> str:
+    def _source(self, chosen: Any, has_tools: bool) -> str:
         """`chosen` is a template's name, or a template."""
         if chosen is None:
             if not self._templates:
@@ -120,13 +121,6 @@ class ChatTemplate:
             )
         return source
 
-    def reads(self, variable: str) -> bool:
-        """Whether any of the model's templates reads this variable."""
-        from samebits.data.jinja_sandbox import variables_of
-
-        with _blaming_the_template():
-            return any(variable in variables_of(self._source(name)) for name in self._templates)
-
     def _check_no_controls(self, given: dict[str, Any]) -> None:
         for token in self._controls:
             if json.dumps(token)[1:-1] in json.dumps(given, skipkeys=True):
@@ -135,21 +129,13 @@ class ChatTemplate:
                     "tokenizer_config.json, which would make it ordinary text, is not supported"
                 )
 
-    def render(
-        self,
-        messages: Sequence[Any],
-        *,
-        add_generation_prompt: bool = True,
-        variables: Mapping[str, Any] | None = None,
-    ) -> str:
+    def render(self, messages: Sequence[Any], variables: Mapping[str, Any] | None = None) -> str:
         """The messages as one text, which holds its own special tokens.
 
         `variables` go to the template. As in transformers, these have a meaning of their own:
         tools, documents, chat_template, add_generation_prompt and continue_final_message.
         strftime_now may be the date that the function of that name is to print.
         """
-        from samebits.data.jinja_sandbox import compiled  # Jinja is slow to import
-
         given = dict(variables or {})
         for name in given:
             is_free = isinstance(name, str) and name not in ("messages", "sanitize_control_tokens")
@@ -173,9 +159,8 @@ class ChatTemplate:
         if continued:
             _mark_end(given["messages"][-1], key)
         defaults = {
-            "add_generation_prompt": add_generation_prompt and not continued,
+            "add_generation_prompt": not continued,
             "strftime_now": lambda format: now.strftime(format),
         }
-        with _blaming_the_template():
-            text = compiled(source).render(self._tokens | defaults | given)
+        text = _run(source, self._tokens | defaults | given)
         return _before_mark(text, key) if continued else text

@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, meta, nodes
+from jinja2 import Template, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -77,9 +77,3 @@ _SANDBOX.globals.update(
 @lru_cache(maxsize=16)
 def compiled(source: str) -> Template:
     return _SANDBOX.from_string(source)
-
-
-@lru_cache(maxsize=16)
-def variables_of(source: str) -> frozenset[str]:
-    """The names that the template reads and does not set itself."""
-    return frozenset(meta.find_undeclared_variables(_SANDBOX.parse(source)))

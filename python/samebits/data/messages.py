@@ -25,7 +25,7 @@ def plain(value: Any) -> Any:
         return value
     for kind, convert in ((str, str.__str__), (int, int), (float, float)):
         if isinstance(value, kind):
-            return convert(value)  # type: ignore[operator]
+            return convert(value)
     if isinstance(value, Mapping):
         return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

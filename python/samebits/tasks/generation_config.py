@@ -9,7 +9,7 @@ from samebits.models.model import Model
 
 # The keys with which transformers writes another text even when it does not sample, each with the
 # value that changes nothing.
-_UNAPPLIED = {
+_UNAPPLIED: dict[str, Any] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "exponential_decay_length_penalty": None,
