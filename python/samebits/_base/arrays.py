@@ -95,6 +95,13 @@ def as_optional_int(value: Any, name: str) -> int | None:
     return None if value is None else as_int(value, name)
 
 
+def as_flag(value: Any, name: str) -> bool:
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):  # as NumPy and PyTorch refuse an array
+        raise InvalidTypeError(f"{name} is an array; it must be True or False") from None
+
+
 def as_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise InvalidTypeError(f"{name} is {value!r}; it must be a string")
@@ -117,6 +124,10 @@ def as_list(value: Any, name: str, of: str) -> list[Any]:
 def as_path(value: Any, name: str) -> Path:
     check_type(name, value, str | os.PathLike, "a string or a path")
     text = os.fsdecode(value)
-    if "\0" in text:
+    try:
+        data = os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise InvalidValueError(f"{name} is {text!r}, which is not a path: {error}") from None
+    if b"\0" in data:
         raise InvalidValueError(f"{name} is {text!r}; a path cannot hold NUL")
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's method raises on ~nobody)

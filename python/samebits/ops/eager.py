@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from samebits import _core
-from samebits._base.arrays import Array, as_floats, as_int
+from samebits._base.arrays import Array, as_array, as_floats, as_int
 from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError, check_value
 from samebits.tensor.parameters import make_quantization
 from samebits.tensor.qtensor import QTensor
@@ -27,7 +27,7 @@ def as_operand(value: Any, name: str) -> Operand:
 
 def per_axis(value: Any, name: str, axes: int, smallest: int) -> list[int]:
     """One size stands for every axis."""
-    sizes = [as_int(size, name) for size in (value if np.ndim(value) else [value] * axes)]
+    sizes = [as_int(size, name) for size in (value if np.iterable(value) else [value] * axes)]
     fits = len(sizes) == axes and all(size >= smallest for size in sizes)
     check_value(name, value, fits, f"one integer or {axes}, each at least {smallest}")
     return sizes
@@ -35,13 +35,15 @@ def per_axis(value: Any, name: str, axes: int, smallest: int) -> list[int]:
 
 def output_parameters(x: Operand, scale: Any, zero_point: Any, dtype: str | None) -> Output:
     if scale is None:
-        if dtype is not None or np.any(zero_point):
+        has_zero_point = zero_point is not None and as_array(zero_point, "output_zero_point").any()
+        if dtype is not None or has_zero_point:
             raise InvalidValueError("output_dtype or output_zero_point is set, but no output_scale")
         return None
     if dtype is None:
         dtype = x.dtype if isinstance(x, QTensor) else "uint8"
     else:
-        check_value("output_dtype", dtype, dtype in ("uint8", "int8"), "'uint8' or 'int8'")
+        is_known = isinstance(dtype, str | np.dtype) and dtype in ("uint8", "int8")
+        check_value("output_dtype", dtype, is_known, "'uint8' or 'int8'")
     return make_quantization(dtype, (), scale, zero_point, prefix="output_")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits._base.arrays import as_int
+from samebits._base.arrays import as_flag, as_int, as_text
 from samebits._base.errors import InvalidValueError, check_choice, check_type, check_value
 from samebits.ops.eager import Attributes, output_parameters, per_axis, run_operator
 from samebits.tensor.qtensor import QTensor
@@ -106,7 +106,7 @@ def _pool_window(x: QTensor, size: Any, stride: Any, padding: Any, ceil: bool) -
         "kernel_shape": kernel,
         "strides": kernel if stride is None else per_axis(stride, "stride", axes, 1),
         "pads": 2 * pads,
-        "ceil_mode": int(bool(ceil)),
+        "ceil_mode": int(as_flag(ceil, "ceil_mode")),
     }
 
 
@@ -142,13 +142,14 @@ def avg_pool(
 ) -> QTensor:
     """The mean of each window. Without `output_scale` it keeps x's scale and zero point."""
     window = _pool_window(x, kernel_size, stride, padding, ceil_mode)
-    window["count_include_pad"] = int(bool(count_include_pad))
+    window["count_include_pad"] = int(as_flag(count_include_pad, "count_include_pad"))
     output = output_parameters(x, output_scale, output_zero_point, None)
     return _run_to_codes("AveragePool", [x], window, output)
 
 
 def resize(x: QTensor, size: Any, mode: str = "nearest", align_corners: bool = False) -> QTensor:
     """Resizes the axes after the channels as PyTorch's interpolate does, by nearest or linear."""
+    mode, align_corners = as_text(mode, "mode"), as_flag(align_corners, "align_corners")
     is_known = mode == "linear" or (mode == "nearest" and not align_corners)
     check_value("mode", mode, is_known, "'linear', or 'nearest' without align_corners")
     sizes = per_axis(size, "size", _spatial_axes(x), 1)

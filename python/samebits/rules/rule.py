@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+
+import numpy as np
 
 from samebits import _core
 from samebits._base.arrays import as_optional_int, as_text
@@ -53,11 +55,11 @@ def _tile_size(value: Any, name: str) -> int | None:
 
 
 def _op_names(value: Any) -> tuple[str, ...]:
-    if not isinstance(value, Iterable):
+    if not np.iterable(value):
         raise InvalidTypeError(f"op_names is {value!r}; it must be a sequence of names")
     names = (value,) if isinstance(value, str) else tuple(value)
     for name in names:
-        if name not in OP_NAMES:
+        if not isinstance(name, str) or name not in OP_NAMES:
             raise InvalidValueError(f"op_names has {name!r}; the names are {', '.join(OP_NAMES)}")
     return names
 
@@ -141,7 +143,7 @@ class QtRule(Rule):
     clip_gradients: bool = True
 
     def __post_init__(self) -> None:
-        if self.bwd_stochastic_rounding == "uniform":  # type: ignore[comparison-overlap]
+        if str(self.bwd_stochastic_rounding) == "uniform":
             self._set("bwd_stochastic_rounding", True)  # as Qwix spells it
         super().__post_init__()
         for name in ("bwd_weight_grad_tile_size", "bwd_stochastic_rounding"):
@@ -180,7 +182,7 @@ def as_qt_rule(rule: Any, name: str = "rule") -> QtRule:
 
 def as_rules(rules: Any) -> list[Rule]:
     """One rule stands for a list of one."""
-    listed = list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
+    listed = list(rules) if np.iterable(rules) and not isinstance(rules, str) else [rules]
     for index, rule in enumerate(listed):
         check_type(f"rules[{index}]", rule, Rule, "a samebits.Rule or QtRule")
     return listed

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from samebits import _core
-from samebits._base.arrays import Array, as_array, as_floats, as_int, as_integers, as_text
+from samebits._base.arrays import Array, as_array, as_flag, as_floats, as_int, as_integers, as_text
 from samebits._base.errors import InvalidValueError
 
 # A table is packed in pieces of this many elements, so it may be larger than memory.
@@ -78,4 +78,5 @@ def embedding_bag(
         rows = rows.reshape(-1)
     table, bits = as_array(packed, "packed"), as_int(bits, "bits")
     starts, mode = as_integers(offsets, "offsets"), as_text(mode, "mode")
-    return _core.embedding_bag(table, bits, rows, starts, mode, weights, bool(include_last_offset))
+    has_end = as_flag(include_last_offset, "include_last_offset")
+    return _core.embedding_bag(table, bits, rows, starts, mode, weights, has_end)
