@@ -1,7 +1,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from samebits.cli._options import Json, Model, Revision
+from samebits.cli._options import Json, Model, Revision, Threads
 from samebits.cli._output import print_json, print_table, say
 from samebits.runtime.session import Session
 
@@ -14,12 +14,14 @@ def operator_label(op: str, fused: Sequence[str], layers: int) -> str:
     return " + ".join([op if layers == 1 else f"{layers} x {op}", *fused])
 
 
-def inspect(model: Model, revision: Revision = None, as_json: Json = False) -> None:
+def inspect(
+    model: Model, revision: Revision = None, threads: Threads = None, as_json: Json = False
+) -> None:
     """Show a model's operators, precisions and fusions.
 
     A pattern that almost fused is listed with the reason.
     """
-    session = Session(model, revision=revision)
+    session = Session(model, threads, revision=revision)
     nodes = session._core.nodes()
     misses = list(dict.fromkeys(session._core.near_misses()))
     if as_json:
