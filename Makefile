@@ -135,13 +135,14 @@ test-no-avx: build-tests
 	done
 
 # $(call editable,ON) builds what changed, with the C++ tests, and installs it. OFF leaves them out.
-editable = $(INSTALL) --no-build-isolation --reinstall-package samebits --editable . \
-    -Cbuild-dir=$(BUILD) -Ccmake.define.SAMEBITS_TESTS=$(1) -Ccmake.define.SAMEBITS_WERROR=$(WERROR) \
-    -Ccmake.define.SAMEBITS_UNITY=$(UNITY)
+editable = $(BIN)/python scripts/install_editable.py -Cbuild-dir=$(BUILD) \
+    -Ccmake.define.SAMEBITS_TESTS=$(1) -Ccmake.define.SAMEBITS_WERROR=$(WERROR) \
+    -Ccmake.define.SAMEBITS_UNITY=$(UNITY) -Ccmake.args=--log-level=WARNING \
+    -Ccmake.define.CMAKE_INSTALL_MESSAGE=NEVER
 
 build: .venv/build.stamp
 	@echo "Building samebits; the first time takes a few minutes."
-	$(call editable,OFF)
+	@$(call editable,OFF)
 
 build-tests: .venv/build.stamp
 	scripts/need.sh libgtest-dev libsimde-dev
