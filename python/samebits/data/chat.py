@@ -8,8 +8,7 @@ from typing import Any
 
 from samebits._base.errors import Error, InvalidValueError, ModelError, check_type, check_value
 from samebits.data.messages import REASONING_KEYS, Message, as_messages, as_records, plain
-from samebits.data.special_tokens import special_tokens
-from samebits.data.tokenizer import load_tokenizer
+from samebits.data.tokenizer import load_tokenizer, special_tokens
 from samebits.models.model import Model
 
 # Put after the text that is to be continued, to find where the template has printed its end.

@@ -1,13 +1,14 @@
 """Turns texts into the inputs of a language model that has a cache, to calibrate or compare on."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from samebits._base.arrays import Array
 from samebits._base.errors import ModelError
-from samebits.data.tokenizer import load_tokenizer
+from samebits.data.tokenizer import PiecewiseTokenizer, load_tokenizer
 from samebits.models.config import context_length
 from samebits.models.model import Model
 from samebits.runtime.session import Port
@@ -44,14 +45,8 @@ def windows_of(
     texts: Iterable[str], model: Model, inputs: Sequence[Port]
 ) -> Iterator[dict[str, Array]]:
     """Joins the texts as lines, and cuts the tokens into windows that each have an empty cache."""
-    tokenizer = load_tokenizer(model)
+    tokenizer = PiecewiseTokenizer(load_tokenizer(model))
     window = min(_WINDOW, context_length(model.config()) or _WINDOW)
-    waiting: list[int] = []
-    for text in texts:
-        waiting += tokenizer.encode(f"{text}\n", add_special_tokens=False).ids
-        whole = len(waiting) // window * window
-        for start in range(0, whole, window):
-            yield _feeds(waiting[start : start + window], inputs)
-        del waiting[:whole]
-    if waiting:
-        yield _feeds(waiting, inputs)
+    ids = chain.from_iterable(tokenizer.ids(f"{text}\n") for text in texts)
+    while own := list(islice(ids, window)):
+        yield _feeds(own, inputs)

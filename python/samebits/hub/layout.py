@@ -27,8 +27,11 @@ FIRST_COMPANIONS = (
 # The tokenizer and the configuration. They are data: no code or pickle is ever fetched or copied.
 COMPANIONS = (
     *FIRST_COMPANIONS,
+    "added_tokens.json",
     "additional_chat_templates/*.jinja",
+    "merges.txt",
     "processor_config.json",
+    "vocab.json",
 )
 # The first of these that is found shows which folder holds a model's configuration.
 CONFIGURATION_MARKS = ("tokenizer.json", "preprocessor_config.json", "config.json")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from samebits._base.errors import log
-from samebits.data.special_tokens import special_tokens
+from samebits.data.tokenizer import special_tokens
 from samebits.models.config import Config
 from samebits.models.model import Model
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_float, as_int, as_optional_int, as_text
 from samebits._base.errors import InvalidValueError, ModelError, check_type, check_value, log
 from samebits.data.chat import ChatTemplate
-from samebits.data.tokenizer import load_tokenizer
+from samebits.data.tokenizer import PiecewiseTokenizer, load_tokenizer
 from samebits.models.config import context_length
 from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
@@ -64,7 +65,8 @@ class Generator(Reloading):
     ) -> None:
         model = open_model(model, revision)
         self._remember(model, threads=threads, backend=backend)
-        self._tokenizer = load_tokenizer(model)
+        tokenizer = load_tokenizer(model)
+        self._tokenizer = PiecewiseTokenizer(tokenizer)
         context = context_length(model.config())
         if context is None:
             raise ModelError(
@@ -79,8 +81,8 @@ class Generator(Reloading):
         if not self._core.grows_in_place:
             log.warning("this export's cache cannot grow in place, so long texts will be slow")
         self._template = ChatTemplate(model)
-        self._config = GenerationConfig(model, self._tokenizer)
-        self._detokenizer = Detokenizer(self._tokenizer)
+        self._config = GenerationConfig(model, tokenizer)
+        self._detokenizer = Detokenizer(tokenizer)
 
     @property
     def has_chat_template(self) -> bool:
@@ -95,11 +97,13 @@ class Generator(Reloading):
                 "through it; give the prompt as a list of messages"
             )
         text = prompt if is_plain else self._template.render(prompt, variables=variables)
-        ids = self._tokenizer.encode(as_text(text, "prompt"), add_special_tokens=is_plain).ids
+        counted = 2 * self.context_length  # enough to tell how much to cut from a near miss
+        own = self._tokenizer.first(as_text(text, "prompt"), counted + 1)
+        ids = self._tokenizer.with_special(own)[0] if is_plain else own
         if len(ids) > self.context_length:
+            size = f"over {counted}" if len(own) > counted else len(ids)
             raise InvalidValueError(
-                f"the prompt has {len(ids)} tokens, and the model's context holds "
-                f"{self.context_length}"
+                f"the prompt has {size} tokens, and the model's context holds {self.context_length}"
             )
         if not ids and not self._config.start:
             raise InvalidValueError("the prompt is empty, and the model has no token to start with")
@@ -189,14 +193,16 @@ class Generator(Reloading):
         most = self.context_length
         size = min(512, most) if window is None else as_int(window, "window")
         check_value("window", window, 2 <= size <= most, f"from 2 to {most}")
-        ids = self._tokenizer.encode(as_text(text, "text"), add_special_tokens=False).ids
-        if len(ids) < 2:
-            raise InvalidValueError(f"the text has {len(ids)} tokens; perplexity needs at least 2")
+        ids = self._tokenizer.ids(as_text(text, "text"))
+        own = list(islice(ids, size))
+        if len(own) < 2:
+            raise InvalidValueError(f"the text has {len(own)} tokens; perplexity needs at least 2")
         total, count = 0.0, 0
-        for first in range(0, len(ids), size):
-            state, own = _core.DecoderState(), ids[first : first + size]
+        while own:
+            state = _core.DecoderState()
             for start in range(0, len(own) - 1, _CHUNK):
                 part = own[start : start + _CHUNK + 1]
                 total += self._core.log_likelihood(state, part[:-1], part[1:])
                 count += len(part) - 1
+            own = list(islice(ids, size))
         return math.exp(-total / count) if -total / count < 700 else math.inf

@@ -136,15 +136,16 @@ def name_ends(folder, in_generation_config, in_config, in_tokenizer):
 
 
 def test_text_ends_at_the_ids_that_transformers_takes(gpt2):
-    (folder, written), tokenizer = gpt2, decoders.tokenizer()
+    folder, written = gpt2
     first, second, third, fourth = list(dict.fromkeys(written))[1:5]
     texts = set()
     for own in [{"eos_token_id": fourth}, {"eos_token_id": [fourth, third]}, None]:
         name_ends(folder, own, second, first)
         peer = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         theirs = peer.generate(torch.tensor([tokenizer.encode("ok")]), max_new_tokens=24)
         texts.add(text := sb.Generator(folder).generate("ok", 24))
-        assert text == tokenizer.decode(theirs[0, 2:-1])
+        assert text == tokenizer.decode(theirs[0, 2:-1], skip_special_tokens=True)
     assert len(texts) == 3
 
 

@@ -5,7 +5,7 @@ import dataclasses
 from samebits._base.arrays import PathArgument
 from samebits._base.errors import ModelError, log
 from samebits.data.samples import Data
-from samebits.data.tokenizer import load_tokenizer
+from samebits.data.tokenizer import has_tokenizer, load_tokenizer
 from samebits.models.model import Model, open_model
 from samebits.quantizer.reports.data import Ports, Samples
 from samebits.quantizer.reports.layers import MEASUREMENTS, examine_layers, with_times
@@ -21,7 +21,7 @@ def with_outputs(report: Report, quantized: Model, samples: Samples) -> Report:
         return report
     tallies = tally_outputs(samples.ports, quantized, samples.stream())
     model = samples.ports.model
-    tokenizer = load_tokenizer(model) if (model.folder / "tokenizer.json").is_file() else None
+    tokenizer = load_tokenizer(model) if has_tokenizer(model) else None
     return dataclasses.replace(
         report,
         checked_on=samples.source,

@@ -9,6 +9,7 @@ from samebits._base.arrays import Array
 from samebits._base.errors import InvalidValueError, ModelError, log
 from samebits.data.decoder_inputs import is_cache, takes_cache
 from samebits.data.samples import Data, batched, read_samples
+from samebits.data.tokenizer import has_tokenizer
 from samebits.models.model import Model
 from samebits.quantizer.reports.sentences import CHECKING, FITTING
 from samebits.runtime.session import Port, as_feeds
@@ -67,7 +68,7 @@ class Samples:
         if data is not None:
             self._rest = self._read(data)
             self.first = next(chunks(self._rest))
-        elif (ports.model.folder / "tokenizer.json").is_file():
+        elif has_tokenizer(ports.model):
             try:
                 self.first, self._all = list(self._read(FITTING)), list(self._read(CHECKING))
             except (ModelError, InvalidValueError):

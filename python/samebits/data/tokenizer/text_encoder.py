@@ -1,13 +1,17 @@
-"""From texts to a model's inputs."""
+"""From texts to an encoder's inputs: cut to its length, in batches, and padded."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from samebits._base.arrays import Array
 from samebits._base.errors import InvalidValueError, ModelError, log
+from samebits.data.tokenizer.loading import LoadedTokenizer
+from samebits.data.tokenizer.piecewise import PiecewiseTokenizer
+from samebits.data.tokenizer.settings import Settings, sentence_config
+from samebits.models.config import Config
 from samebits.models.model import Model
 from samebits.runtime.session import Port
 
@@ -32,29 +36,13 @@ def _size(value: Any) -> int | None:
     return int(value) if isinstance(value, int | float) and 0 < value < _NO_LIMIT else None
 
 
+def _stated_length(config: Config, key: str) -> int | None:
+    return _size(config.typed(key, (int, float), "a number of tokens"))
+
+
 def _fixed_size(inputs: Sequence[Port], axis: int) -> int | None:
     sizes = (_size(port.shape[axis]) for port in inputs if port.shape and len(port.shape) == 2)
     return next((size for size in sizes if size), None)
-
-
-def load_tokenizer(model: Model) -> Any:
-    from tokenizers import Tokenizer
-
-    path = model.folder / "tokenizer.json"
-    if not path.is_file():
-        raise ModelError(
-            f"there is no tokenizer.json beside '{model.path}'; quantize into a folder (an output "
-            "that does not end in .onnx) to keep the tokenizer with the model"
-        )
-    text = model.text(path.name)
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise ModelError(f"cannot read '{path}': {error}") from None
-    # What tokenizer.json stores is whatever its last user happened to set.
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
 
 
 class TextEncoder:
@@ -67,52 +55,83 @@ class TextEncoder:
                 f"'{model.path}' takes {', '.join(names)}; a text encoder takes input_ids, and may "
                 f"take {', '.join(_TEXT_INPUTS[1:])}"
             )
-        self._tokenizer = load_tokenizer(model)
+        loaded = LoadedTokenizer(model)
+        self._tokenizer = PiecewiseTokenizer(loaded.core)
+        self._special_ids = {loaded.core.token_to_id(t.content) for t in loaded.special_tokens}
+        self._keeps_end = loaded.truncation_side == "left"
+        given = loaded.settings.holding("model_input_names").texts("model_input_names")
+        self._gives_types = not given or "token_type_ids" in given
         self.takes_mask = "attention_mask" in self._names
         self.fixed_batch = _fixed_size(inputs, 0)
         self._fixed_length = _fixed_size(inputs, 1)
         config = model.config()
         self._pad_id = _size(config.get("pad_token_id")) or 0
-        self._first_position = 2 if config.get("model_type") in _OFFSET_POSITIONS else 0
-        self._lowercase = bool(model.config("sentence_bert_config.json").get("do_lower_case"))
-        self.max_length = self._choose_length(model, max_length)
-        self._shortest_pair = self._tokenizer.num_special_tokens_to_add(True) + 2
-        if self.max_length is not None:
-            is_left = model.config("tokenizer_config.json").get("truncation_side") == "left"
-            side = "left" if is_left else "right"
-            self._tokenizer.enable_truncation(self.max_length, direction=side)
-        else:
+        self._first_position = 2 if config.text("model_type") in _OFFSET_POSITIONS else 0
+        self.max_length = self._choose_length(model, loaded.settings, max_length)
+        if self.max_length is None:
             log.warning("the model states no length, so texts are not cut (--max-length cuts them)")
 
-    def _choose_length(self, model: Model, asked: int | None) -> int | None:
-        positions = _size(model.config().get("max_position_embeddings"))
+    def _choose_length(self, model: Model, settings: Settings, asked: int | None) -> int | None:
+        positions = _stated_length(model.config(), "max_position_embeddings")
         limits = [self._fixed_length, positions and positions - self._first_position]
         longest = min((limit for limit in limits if limit), default=_NO_LIMIT)
-        shortest = self._tokenizer.num_special_tokens_to_add(False) + 1
+        shortest = self._tokenizer.special_count(1) + 1
         if asked is not None and not shortest <= asked <= longest:
             raise InvalidValueError(
                 f"max_length is {asked}; for this model it must be from {shortest} to {longest}"
             )
+        config = settings.holding("model_max_length")
         configured = (
             asked
-            or _size(model.config("sentence_bert_config.json").get("max_seq_length"))
-            or _size(model.config("tokenizer_config.json").get("model_max_length"))
+            or _stated_length(settings.overrides, "model_max_length")
+            or _stated_length(sentence_config(model), "max_seq_length")
+            or _stated_length(
+                config, "model_max_length" if "model_max_length" in config else "max_len"
+            )
         )
-        return _size(min(configured or longest, longest))
+        length = min(configured or longest, longest)
+        if length < shortest:
+            raise ModelError(
+                f"the model's files limit a text to {length} tokens, and its tokenizer adds "
+                f"{shortest - 1} special ones to each"
+            )
+        return _size(length)
 
     def tokenize(self, *texts: str) -> Tokens:
         """One text, or a pair. If a pair is too long, its longer text is cut."""
-        if len(texts) == 2 and (self.max_length or _NO_LIMIT) < self._shortest_pair:
+        special = self._tokenizer.special_count(len(texts))
+        room = (self.max_length or _NO_LIMIT) - special
+        if room < len(texts):
             raise InvalidValueError(
-                f"max_length is {self.max_length}; a pair needs at least {self._shortest_pair}"
+                f"max_length is {self.max_length}; a pair needs at least {special + 2}"
             )
-        encoding = self._tokenizer.encode(*(t.lower() if self._lowercase else t for t in texts))
-        return Tokens(encoding.ids, encoding.type_ids, bool(encoding.overflowing))
+        read = self._tokenizer.last if self._keeps_end else self._tokenizer.first
+        parts = [read(text, room + 1) for text in texts]
+        was_truncated = sum(map(len, parts)) > room
+        if was_truncated:
+            shares = self._shares(texts, parts, room) if len(texts) == 2 else [room]
+            parts = [
+                part[len(part) - share :] if self._keeps_end else part[:share]
+                for part, share in zip(parts, shares, strict=True)
+            ]
+        ids, type_ids = self._tokenizer.with_special(*parts)
+        return Tokens(ids, type_ids if self._gives_types else [0] * len(ids), was_truncated)
+
+    def _shares(self, texts: Sequence[str], parts: Sequence[list[int]], room: int) -> list[int]:
+        """The shorter text keeps up to half of the room, rounded down, and the other the rest."""
+        first, second = map(len, parts)
+        is_first_longer = first > second
+        if room % 2 and first == second > room:  # the odd token depends on their whole lengths
+            both = zip_longest(*map(self._tokenizer.ids, texts))
+            is_first_longer = next((b is None for a, b in both if a is None or b is None), False)
+        share = min(first, second, room // 2)
+        return [room - share, share] if is_first_longer else [share, room - share]
 
     def prefix_length(self, prompt: str) -> int:
         """How many tokens a prompt takes at the start of a text, special ones included."""
-        special = self._tokenizer.encode(prompt).special_tokens_mask
-        return len(special) - (special[-1] if special else 0)
+        ids = self.tokenize(prompt).ids
+        added = self._tokenizer.with_special([-1])[0][-1]
+        return len(ids) - (bool(ids) and (ids[-1] in self._special_ids or ids[-1] == added))
 
     def batches(
         self, texts: Iterable[Tokens], threads: int

@@ -1,0 +1,232 @@
+"""The tokenizer classes of transformers, and how it chooses one.
+
+Such a class takes only the vocabulary from tokenizer.json. It builds the stages around the
+vocabulary itself, from the settings. Each function here describes one class's stages, in the
+notation of tokenizer.json.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from samebits.data.tokenizer.settings import Settings, Token
+from samebits.models.model import Model
+
+Step = dict[str, Any]
+
+
+class Stages(NamedTuple):
+    normalizer: list[Step]
+    pre_tokenizer: list[Step]
+    decoder: list[Step]
+
+
+class TokenizerClass(NamedTuple):
+    model: str  # the type of its vocabulary
+    # The second argument is sentencepiece's normalizer, if tokenizer.json has it.
+    stages: Callable[[Settings, list[Step]], Stages]
+    tokens: Mapping[str, Token]
+    # What it makes of a text A and of a pair. With none, tokenizer.json decides.
+    templates: tuple[str, str] | None = None
+    extra_tokens: tuple[str, ...] = ()
+    unknown_id: int | None = None  # of a Unigram model; with none, it is unk_token's
+    has_byte_fallback: bool = False
+    resets_special_tokens: bool = False  # to plain ones, whatever options the files give them
+
+
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def _step(kind: str, **options: Any) -> Step:
+    return {"type": kind, **options}
+
+
+def _replace(old: str, new: str, notation: str = "String") -> Step:
+    return _step("Replace", pattern={notation: old}, content=new)
+
+
+def _metaspace(prepend: str, split: bool = True) -> Step:
+    return _step("Metaspace", replacement="▁", prepend_scheme=prepend, split=split)
+
+
+def _byte_level(settings: Settings, use_regex: bool = True) -> Step:
+    prefix = settings.flag("add_prefix_space")
+    return _step("ByteLevel", add_prefix_space=prefix, trim_offsets=True, use_regex=use_regex)
+
+
+def _bert(settings: Settings, _: list[Step]) -> Stages:
+    normalizer = _step(
+        "BertNormalizer",
+        clean_text=True,
+        handle_chinese_chars=settings.flag("tokenize_chinese_chars", True),
+        strip_accents=settings.optional_flag("strip_accents"),
+        lowercase=settings.flag("do_lower_case", True),
+    )
+    decoder = _step("WordPiece", prefix="##", cleanup=True)
+    return Stages([normalizer], [_step("BertPreTokenizer")], [decoder])
+
+
+def _gpt2(settings: Settings, _: list[Step]) -> Stages:
+    return Stages([], [_byte_level(settings)], [_byte_level(settings)])
+
+
+def _gpt_neox(settings: Settings, _: list[Step]) -> Stages:
+    return _gpt2(settings, [])._replace(normalizer=[_step("NFC")])
+
+
+def _qwen2(settings: Settings, _: list[Step]) -> Stages:
+    words = _step("Split", pattern={"Regex": _QWEN2_WORDS}, behavior="Isolated", invert=False)
+    to_bytes = _byte_level(settings, use_regex=False)
+    return Stages([_step("NFC")], [words, to_bytes], [to_bytes])
+
+
+def _llama(settings: Settings, _: list[Step]) -> Stages:
+    decoder = [_replace("▁", " "), _step("ByteFallback"), _step("Fuse")]
+    prepend = "never"
+    if settings.flag("add_prefix_space", True):
+        prepend = "always" if settings.flag("legacy") else "first"
+        decoder.append(_step("Strip", content=" ", start=1, stop=0))
+    return Stages([], [_metaspace(prepend, split=False)], decoder)
+
+
+def _t5(_: Settings, charsmap: list[Step]) -> Stages:
+    spaces = _metaspace("always")
+    return Stages(charsmap, [_step("WhitespaceSplit"), spaces], [spaces])
+
+
+def _xlm_roberta(settings: Settings, charsmap: list[Step]) -> Stages:
+    spaces = _metaspace("always" if settings.flag("add_prefix_space", True) else "never")
+    return Stages(charsmap, [_step("WhitespaceSplit"), spaces], [spaces])
+
+
+def _albert(settings: Settings, charsmap: list[Step]) -> Stages:
+    normalizer = [_replace("``", '"'), _replace("''", '"')]
+    if not settings.flag("keep_accents"):
+        normalizer += [_step("NFKD"), _step("StripAccents")]
+    if settings.flag("do_lower_case", True):
+        normalizer.append(_step("Lowercase"))
+    return _xlm_roberta(settings, normalizer + charsmap)
+
+
+def _deberta_v2(settings: Settings, charsmap: list[Step]) -> Stages:
+    normalizer = [_step("Lowercase")] * settings.flag("do_lower_case")
+    strip = _step("Strip", strip_left=False, strip_right=True)
+    if charsmap:
+        normalizer += [*charsmap, strip, _replace(" {2,}", " ", "Regex")]
+    else:
+        normalizer += [_replace(r"\s{2,}|[\n\r\t]", " ", "Regex"), _step("NFC"), strip]
+    punctuation = [_step("Punctuation", behavior="Isolated")] * settings.flag("split_by_punct")
+    spaces = _metaspace("always" if settings.flag("add_prefix_space", True) else "first")
+    return Stages(normalizer, [*punctuation, spaces], [spaces])
+
+
+def _tokens(**texts: str) -> dict[str, Token]:
+    return {f"{role}_token": Token(text) for role, text in texts.items()}
+
+
+_END = "<|endoftext|>"
+_BERT_TOKENS = _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
+_DEBERTA_TOKENS = _BERT_TOKENS | _tokens(bos="[CLS]", eos="[SEP]")
+_LLAMA_TOKENS = _tokens(bos="<s>", eos="</s>", unk="<unk>")
+_ROBERTA_TOKENS = _LLAMA_TOKENS | _tokens(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
+_GPT2_TOKENS = _tokens(bos=_END, eos=_END, unk=_END)
+_SPACED_MASK = {"mask_token": Token("<mask>", lstrip=True)}
+
+_BERT_TEMPLATES = ("cls A sep", "cls A sep B:1 sep:1")
+_ROBERTA_TEMPLATES = ("cls A sep", "cls A sep sep B sep")
+_XLM_TEMPLATES = ("bos A eos", "bos A eos eos B eos")
+
+# By their names, less "Tokenizer" and "Fast".
+CLASSES = {
+    "Albert": TokenizerClass(
+        "Unigram",
+        _albert,
+        _DEBERTA_TOKENS | _tokens(unk="<unk>", pad="<pad>"),
+        unknown_id=1,
+        templates=_BERT_TEMPLATES,
+    ),
+    "Bert": TokenizerClass("WordPiece", _bert, _BERT_TOKENS, _BERT_TEMPLATES),
+    "Camembert": TokenizerClass(
+        "Unigram",
+        _xlm_roberta,
+        _ROBERTA_TOKENS | _SPACED_MASK,
+        _XLM_TEMPLATES,
+        extra_tokens=("<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"),
+    ),
+    "Deberta": TokenizerClass("BPE", _gpt2, _DEBERTA_TOKENS, _ROBERTA_TEMPLATES),
+    "DebertaV2": TokenizerClass("Unigram", _deberta_v2, _DEBERTA_TOKENS, _BERT_TEMPLATES),
+    "GPT2": TokenizerClass("BPE", _gpt2, _GPT2_TOKENS),
+    "GPTNeoX": TokenizerClass(
+        "BPE", _gpt_neox, _GPT2_TOKENS | _tokens(pad="<|padding|>"), ("A", "A B:1")
+    ),
+    "Llama": TokenizerClass("BPE", _llama, _LLAMA_TOKENS, has_byte_fallback=True),
+    "MPNet": TokenizerClass(
+        "WordPiece",
+        _bert,
+        _ROBERTA_TOKENS | _SPACED_MASK | _tokens(unk="[UNK]"),
+        _ROBERTA_TEMPLATES,
+    ),
+    "Qwen2": TokenizerClass(
+        "BPE", _qwen2, _tokens(eos=_END, unk=_END, pad=_END), resets_special_tokens=True
+    ),
+    "Roberta": TokenizerClass("BPE", _gpt2, _ROBERTA_TOKENS, _ROBERTA_TEMPLATES),
+    "T5": TokenizerClass(
+        "Unigram",
+        _t5,
+        _tokens(eos="</s>", unk="<unk>", pad="<pad>"),
+        ("A eos", "A eos B eos"),
+        extra_tokens=tuple(f"<extra_id_{number}>" for number in range(100)),
+        unknown_id=2,
+    ),
+    "XLMRoberta": TokenizerClass(
+        "Unigram", _xlm_roberta, _ROBERTA_TOKENS, _XLM_TEMPLATES, unknown_id=3
+    ),
+}
+for _name in ("ConvBert", "DistilBert", "Electra", "MobileBert", "SqueezeBert"):
+    CLASSES[_name] = CLASSES["Bert"]
+for _name in ("Bart", "Longformer"):
+    CLASSES[_name] = CLASSES["Roberta"]
+
+# The class that takes tokenizer.json as it is.
+GENERIC = "TokenizersBackend"
+# The model types whose class this is, unless the files name another.
+_USUAL_FOR = {
+    "Albert": "albert",
+    "Bert": "bert convbert distilbert electra ernie megatron-bert mobilebert nomic_bert "
+    "squeezebert",
+    "Camembert": "camembert",
+    "Deberta": "deberta",
+    "DebertaV2": "deberta-v2",
+    "GPT2": "codegen gpt2 gpt_neo gptj opt phi starcoder2",
+    "GPTNeoX": "gpt_neox mpt olmo olmoe",
+    "MPNet": "mpnet",
+    "Qwen2": "qwen2_moe qwen3 qwen3_moe",
+    "Roberta": "bart data2vec-text longformer roberta roberta-prelayernorm",
+    "T5": "mt5 t5",
+    "XLMRoberta": "gte jina_embeddings_v3 xlm-roberta xmod",
+}
+# The model types whose class this is, whatever the files name.
+_FIXED_FOR = {
+    "Qwen2": "qwen2",
+    GENERIC: "ernie4_5 glm glm4 gpt_bigcode granite granitemoe internlm2 ministral mistral mixtral "
+    "modernbert nemotron olmo2 olmo3 phi3 phimoe stablelm umt5 xlm-roberta-xl",
+}
+
+
+def class_name(model: Model, settings: Settings) -> str:
+    """The name of the class that AutoTokenizer chooses, which may be none of CLASSES."""
+    config = model.config()
+    family = config.text("model_type")
+    usual, fixed = (
+        next((name for name, families in table.items() if family in families.split()), "")
+        for table in (_USUAL_FOR, _FIXED_FOR)
+    )
+    stated = settings.holding("tokenizer_class").text("tokenizer_class")
+    stated = (stated or config.text("tokenizer_class")).removesuffix("Fast")
+    name = fixed or stated.removesuffix("Tokenizer") or usual
+    if name == "Llama" and (model.folder / "tokenizer.json").is_file():
+        # Many models with a vocabulary of bytes name this class by mistake.
+        return GENERIC if '"ByteLevel"' in model.text("tokenizer.json") else name
+    return GENERIC if name in ("", "PreTrained") else name
