@@ -118,7 +118,7 @@ def test_pooling_selects_tokens_so_nan_in_the_padding_is_lost(mode, reduce):
 
 
 MANY_LONG_TEXTS = """
-import os, sys, samebits as sb
+import os, sys, numpy, samebits as sb  # NumPy starts threads of its own
 def megabytes(key):
     return next(int(line.split()[1]) for line in open("/proc/self/status") if key in line) >> 10
 threads = len(os.listdir("/proc/self/task"))
