@@ -51,8 +51,8 @@ void open_session(Session* self, LoadedModel& model, std::optional<int64_t> thre
 }
 
 std::vector<Tensor> run_session(Session& session, const std::vector<std::string>& names,
-                                const Feeds& feeds, bool skip_padding) {
-  return session.run(names, feeds, {.skip_padding = skip_padding});
+                                const Feeds& feeds, bool skip_padding, uint64_t seed) {
+  return session.run(names, feeds, {.skip_padding = skip_padding, .seed = seed});
 }
 
 std::vector<double> time_nodes(Session& session, const Feeds& feeds) {
@@ -104,7 +104,8 @@ double score_tokens(Decoder& decoder, Decoder::State& state, Tokens tokens, Toke
 void bind_models(nb::module_& module) {
   nb::class_<Session>(module, "Session")
       .def("__init__", open_session)
-      .def("run", run_session, Released())
+      .def("run", run_session, nb::arg("names"), nb::arg("feeds"), nb::arg("skip_padding"),
+           nb::arg("seed") = 0, Released())
       .def("work", describe_work)
       .def_prop_ro("has_padding_mask", &Session::has_padding_mask)
       .def("time_nodes", time_nodes, Released())

@@ -14,6 +14,7 @@ def run(
     model: Model,
     inputs: Path = Argument(metavar="INPUTS", help="An .npz file with an array for each input."),
     output: Path = Option(..., "--output", "-o", help="The .npz file to write."),
+    seed: int = Option(0, min=0, help="What the model's random operators draw from."),
     threads: Threads = None,
     revision: Revision = None,
     as_json: Json = False,
@@ -23,7 +24,7 @@ def run(
     files = open_model(model, revision)
     check_not_an_input(output, inputs, files.path)
     check_output_name(output, ".npz")
-    session = Session(files, threads)
+    session = Session(files, threads, seed=seed)
     names = [port.name for port in session.get_outputs()]
     results = dict(zip(names, session.run(None, feeds), strict=True))
     with replacing(output) as file:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits import _core
-from samebits._base.arrays import Array, PathArgument, as_array, as_optional_int, as_text
+from samebits._base.arrays import Array, PathArgument, as_array, as_int, as_optional_int, as_text
 from samebits._base.errors import InvalidTypeError, InvalidValueError
 from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
@@ -51,12 +51,20 @@ def as_feeds(input_feed: Mapping[str, Any], dtypes: Mapping[str, str]) -> dict[s
     }
 
 
+def _as_seed(seed: Any) -> int:
+    number = as_int(seed, "seed")
+    if number < 0:
+        raise InvalidValueError(f"seed is {number}; it must be 0 or more")
+    return number
+
+
 class Session(Reloading):
     """A float or quantized model, ready to run. Threads may share it.
 
     `path` is an ONNX file, a model's folder, or a Hugging Face name. `threads` defaults to
     SAMEBITS_THREADS, or else the CPUs that the process may use. With `skip_padding`, an output with
-    a token axis holds zeros where `attention_mask` is 0, and those tokens cost nothing.
+    a token axis holds zeros where `attention_mask` is 0, and those tokens cost nothing. A model's
+    random operators draw from `seed`, and so give the same numbers in every run.
     """
 
     def __init__(
@@ -67,12 +75,16 @@ class Session(Reloading):
         backend: str | None = None,
         revision: str | None = None,
         skip_padding: bool = False,
+        seed: int = 0,
     ) -> None:
         if not isinstance(skip_padding, bool):
             raise InvalidTypeError(f"skip_padding is {skip_padding!r}; it must be True or False")
         self._skip_padding = skip_padding
+        self._seed = _as_seed(seed)
         model = open_model(path, revision)
-        self._remember(model, threads=threads, backend=backend, skip_padding=skip_padding)
+        self._remember(
+            model, threads=threads, backend=backend, skip_padding=skip_padding, seed=seed
+        )
         backend = None if backend is None else as_text(backend, "backend")
         self._core = _core.Session(model.graph(), as_optional_int(threads, "threads"), backend)
         model.check_unchanged()
@@ -97,14 +109,21 @@ class Session(Reloading):
     def get_outputs(self) -> list[Port]:
         return [Port(*port) for port in self._core.outputs()]
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
-        """Returns the named outputs, or all of them for None."""
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        seed: int | None = None,
+    ) -> list[Array]:
+        """Returns the named outputs, or all of them for None. `seed` replaces the session's."""
         if output_names is not None and not isinstance(output_names, list | tuple):
             raise InvalidTypeError(
                 f"output_names is {output_names!r}; it must be a list of names, or None"
             )
         names = [as_text(name, "an output name") for name in output_names or ()]
-        return self._core.run(names, self._feeds(input_feed), self._skip_padding)
+        own_seed = self._seed if seed is None else _as_seed(seed)
+        return self._core.run(names, self._feeds(input_feed), self._skip_padding, own_seed)
 
     def _feeds(self, input_feed: Mapping[str, Any]) -> dict[str, Array]:
         return as_feeds(input_feed, self._input_dtypes)

@@ -83,19 +83,36 @@ Angle reduce_angle(float x) {
           static_cast<double>(fraction) * (std::numbers::pi / 2 * 0x1p-64)};
 }
 
-// sin(x + quarter_turns pi / 2), for x >= 0.
-double shifted_sine(float x, int quarter_turns) {
+double sine_of(const Angle& angle) {
   static constexpr auto kCosine = alternating_series(0);
   static constexpr auto kSine = alternating_series(1);
-  if (!std::isfinite(x)) {
-    return kNaN;
-  }
-  const Angle angle = reduce_angle(x);
-  const int quadrant = (angle.quarter_turns + quarter_turns) % 4;
+  const int quadrant = angle.quarter_turns % 4;
   const double square = angle.rest * angle.rest;
   const double value =
       quadrant % 2 == 0 ? angle.rest * horner(kSine, square) : horner(kCosine, square);
   return quadrant < 2 ? value : -value;
+}
+
+// sin(x + quarter_turns pi / 2), for x >= 0.
+double shifted_sine(float x, int quarter_turns) {
+  if (!std::isfinite(x)) {
+    return kNaN;
+  }
+  const Angle angle = reduce_angle(x);
+  return sine_of({angle.quarter_turns + quarter_turns, angle.rest});
+}
+
+// For |x| <= 1. Halving the angle twice makes the series short.
+double small_atan(double x) {
+  constexpr int kTerms = 10;
+  for (int halving = 0; halving < 2; ++halving) {
+    x /= 1 + std::sqrt(1 + x * x);
+  }
+  double series = 0;
+  for (int term = kTerms; term-- > 0;) {
+    series = 1.0 / (2 * term + 1) - series * x * x;
+  }
+  return 4 * x * series;
 }
 
 double portable_exp(double x) {
@@ -146,6 +163,41 @@ double portable_log1p(double x) {
 double portable_sin(float x) { return shifted_sine(std::abs(x), std::signbit(x) ? 2 : 0); }
 
 double portable_cos(float x) { return shifted_sine(std::abs(x), 1); }
+
+double portable_sin_of_turn(int64_t part, int64_t whole) {
+  const int64_t quarters = (4 * part + whole / 2) / whole;
+  const double rest = static_cast<double>(4 * part - quarters * whole) / static_cast<double>(whole);
+  return sine_of({static_cast<int>(quarters % 4), rest * (std::numbers::pi / 2)});
+}
+
+double portable_tan(float x) { return portable_sin(x) / portable_cos(x); }
+
+double portable_atan(double x) {
+  return std::abs(x) <= 1 ? small_atan(x)
+                          : std::copysign(std::numbers::pi / 2, x) - small_atan(1 / x);
+}
+
+double portable_asin(double x) { return portable_atan(x / std::sqrt((1 - x) * (1 + x))); }
+
+double portable_acos(double x) { return 2 * portable_atan(std::sqrt((1 - x) / (1 + x))); }
+
+double portable_sinh(double x) {
+  constexpr double kLinearBelow = 0x1p-14;
+  return std::abs(x) < kLinearBelow ? x : (portable_exp(x) - portable_exp(-x)) / 2;
+}
+
+double portable_cosh(double x) { return (portable_exp(x) + portable_exp(-x)) / 2; }
+
+double portable_asinh(double x) {
+  const double size = std::abs(x);
+  const double root = std::sqrt(1 + x * x);
+  return std::copysign(
+      size > 1 ? portable_log(size + root) : portable_log1p(size + x * x / (1 + root)), x);
+}
+
+double portable_acosh(double x) { return portable_log(x + std::sqrt(x - 1) * std::sqrt(x + 1)); }
+
+double portable_atanh(double x) { return (portable_log1p(x) - portable_log1p(-x)) / 2; }
 
 double portable_pow(double base, double exponent) {
   const bool whole = std::nearbyint(exponent) == exponent;

@@ -163,7 +163,8 @@ Prepared prepare(const Context& context, const Graph& graph, const Node& node,
 }
 
 std::vector<Tensor> evaluate(const Context& context, const Node& node,
-                             std::span<const ValueInfo* const> inputs, const void* prepared) {
+                             std::span<const ValueInfo* const> inputs, const void* prepared,
+                             uint64_t seed) {
   const Operator& op = operator_of(node);
   std::vector<const Tensor*> arguments;
   for (const ValueInfo* input : inputs) {
@@ -182,7 +183,7 @@ std::vector<Tensor> evaluate(const Context& context, const Node& node,
   }
   if (!op.is_view()) {
     const StandardFloatMode mode;
-    run_operator(op, {context, node, arguments, outputs, prepared});
+    run_operator(op, {context, node, arguments, outputs, prepared, nullptr, seed});
   }
   return results;
 }

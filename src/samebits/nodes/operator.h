@@ -58,6 +58,8 @@ struct Call {
   const void* prepared;
   // While preparing: the packed weights that nodes share.
   WeightCache* weights = nullptr;
+  // While running: what random operators draw from. Each iteration of a loop has its own.
+  uint64_t seed = 0;
 };
 
 // What an operator makes of its constant inputs at load.
@@ -87,6 +89,8 @@ struct OperatorProperties {
   // packs without widening it.
   std::optional<size_t> weight_input = {};
 
+  // Its output also depends on the run's seed, so it is never computed ahead of a run.
+  bool is_random = false;
   // Each element of the output depends only on the inputs' elements that broadcast to it.
   bool is_elementwise = false;
   // The kernels' function that it applies, which can also go into a product's epilogue.
@@ -160,7 +164,7 @@ Prepared prepare(const Context& context, const Graph& graph, const Node& node,
 // Runs a node whose inputs are all constants, into tensors of its own.
 std::vector<Tensor> evaluate(const Context& context, const Node& node,
                              std::span<const ValueInfo* const> inputs,
-                             const void* prepared = nullptr);
+                             const void* prepared = nullptr, uint64_t seed = 0);
 
 // The tensor that a value must be, if its elements are all known; else an empty Tensor.
 Tensor tensor_from_elements(const ValueInfo& info);

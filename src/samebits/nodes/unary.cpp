@@ -247,6 +247,15 @@ void add_unary_operators(OperatorTable& table) {
   add_float("Log", run_float<portable_log>);
   add_float("Sin", run_float<portable_sin>);
   add_float("Cos", run_float<portable_cos>);
+  add_float("Tan", run_float<portable_tan>);
+  add_float("Asin", run_float<portable_asin>);
+  add_float("Acos", run_float<portable_acos>);
+  add_float("Atan", run_float<portable_atan>);
+  add_float("Sinh", run_float<portable_sinh>);
+  add_float("Cosh", run_float<portable_cosh>);
+  add_float("Asinh", run_float<portable_asinh>);
+  add_float("Acosh", run_float<portable_acosh>);
+  add_float("Atanh", run_float<portable_atanh>);
   add_float("Reciprocal", run_float<reciprocal>);
   add_float("Round", run_float<round_even>);
   add_float("Floor", run_float<floor_of>);

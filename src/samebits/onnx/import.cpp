@@ -5,6 +5,7 @@
 
 #include "samebits/base/limits.h"
 #include "samebits/nodes/onnx_dtype.h"
+#include "samebits/nodes/random.h"
 #include "samebits/nodes/tiled.h"
 #include "samebits/onnx/functions.h"
 #include "samebits/onnx/graph_budget.h"
@@ -461,6 +462,9 @@ LoadedModel read_onnx(const std::filesystem::path& path, const StandInReader& st
     LoadedModel loaded{{}, model.stored_bytes};
     Reading reading{stand_ins, model.opsets};
     Importer(model, loaded.graph, reading).import();
+    if (!stand_ins) {
+      assign_seeds(loaded.graph);
+    }
     return loaded;
   } catch (const FileError& error) {
     throw ModelError(error.fields());

@@ -16,8 +16,8 @@ constexpr size_t kMostLiftedInputs = 10'000;
 const std::map<std::string_view, lifts::Lift>& lifts_by_name() {
   static const auto table = [] {
     std::map<std::string_view, lifts::Lift> by_name;
-    for (const auto rows :
-         {lifts::standard_lifts, lifts::optimized_lifts, lifts::quantized_lifts}) {
+    for (const auto rows : {lifts::standard_lifts, lifts::signal_lifts, lifts::optimized_lifts,
+                            lifts::quantized_lifts}) {
       for (const lifts::Lift& row : rows()) {
         by_name.emplace(row.op, row);
       }

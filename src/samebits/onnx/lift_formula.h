@@ -90,6 +90,7 @@ struct Lift {
 };
 
 std::vector<Lift> standard_lifts();
+std::vector<Lift> signal_lifts();
 std::vector<Lift> optimized_lifts();
 std::vector<Lift> quantized_lifts();
 Exprs lift_attention(const Source& node);

@@ -9,6 +9,7 @@ namespace {
 constexpr int64_t kOldestUsualOpset = 7;
 constexpr int64_t kOpsetWithResizeCoordinates = 11;
 constexpr int64_t kOpsetWithReduceInputs = 18;
+constexpr int64_t kOpsetWithDftAxisInput = 20;
 
 // An attribute that became the input `input` in the opset `opset`.
 struct Move {
@@ -98,6 +99,10 @@ void lifts::upgrade_old_form(GraphBuilder& graph, SourceNode& node) {
   }
   if (node.op == "Split" && node.input(1) == kNoValue) {
     node.attributes["num_outputs"] = static_cast<int64_t>(node.output_count);
+  }
+  if (node.op == "DFT" && node.opset < kOpsetWithDftAxisInput) {
+    const Tensor axis = Tensor::filled(DType::kInt64, {}, node.attributes.integer("axis", 1));
+    node.inputs = {node.input(0), node.input(1), graph.constant(axis)};
   }
   if (node.op == "Resize" || node.op == "Upsample") {
     upgrade_resize(graph, node);

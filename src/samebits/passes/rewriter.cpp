@@ -64,7 +64,8 @@ void Rewriter::visit(Node node) {
     }
   }
   infer(node);
-  if (node.bodies.empty() && (fold(node) || merge_with_twin(node))) {
+  if (node.bodies.empty() && !operator_of(node).is_random &&
+      (fold(node) || merge_with_twin(node))) {
     changed_ = true;
     return;
   }

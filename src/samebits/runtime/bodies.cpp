@@ -2,6 +2,7 @@
 
 #include "samebits/base/limits.h"
 #include "samebits/nodes/control_flow.h"
+#include "samebits/nodes/random.h"
 
 namespace samebits {
 
@@ -70,16 +71,18 @@ Bodies::Bodies(const Context& context, Node& node, std::vector<NearMiss>& near_m
   }
 }
 
-std::vector<Tensor> Bodies::run_body(size_t index, std::span<const Tensor> inputs) const {
+std::vector<Tensor> Bodies::run_body(size_t index, std::span<const Tensor> inputs,
+                                     uint64_t seed) const {
   const std::vector<Port>& ports = sessions_[index]->graph().inputs;
   Feeds feeds;
   for (size_t port = 0; port < ports.size(); ++port) {
     feeds.emplace(ports[port].name, inputs[port]);
   }
-  return sessions_[index]->run({}, feeds);
+  return sessions_[index]->run({}, feeds, {.seed = seed});
 }
 
-std::vector<Tensor> Bodies::run_loop(const Node& node, std::vector<Tensor> inputs) const {
+std::vector<Tensor> Bodies::run_loop(const Node& node, std::vector<Tensor> inputs,
+                                     uint64_t seed) const {
   const Graph& body = *node.bodies[0];
   const size_t carried = carried_count(node);
   const int64_t count = inputs[0] ? single_integer(inputs[0], "count") : INT64_MAX;
@@ -94,7 +97,7 @@ std::vector<Tensor> Bodies::run_loop(const Node& node, std::vector<Tensor> input
     iterations.add();
     inputs[0] = Tensor::filled(DType::kInt64, shape_of(0), iteration);
     inputs[1] = Tensor::filled<uint8_t>(DType::kBool, shape_of(1), condition ? 1 : 0);
-    const std::vector<Tensor> results = run_body(0, inputs);
+    const std::vector<Tensor> results = run_body(0, inputs, split_seed(seed, iteration));
     condition = single_integer(results[0], "condition") != 0;
     std::copy_n(&results[1], carried, inputs.begin() + kFirstCarried);
     for (size_t index = 0; index < slices.size(); ++index) {
@@ -111,7 +114,8 @@ std::vector<Tensor> Bodies::run_loop(const Node& node, std::vector<Tensor> input
   return outputs;
 }
 
-void Bodies::run(const Node& node, const Step& step, std::vector<Tensor>& values) const {
+void Bodies::run(const Node& node, const Step& step, std::vector<Tensor>& values,
+                 uint64_t seed) const {
   std::vector<Tensor> inputs;
   for (const ValueId input : node.inputs) {
     inputs.push_back(input == kNoValue ? Tensor() : values[input]);
@@ -120,9 +124,9 @@ void Bodies::run(const Node& node, const Step& step, std::vector<Tensor>& values
     std::vector<Tensor> outputs;
     if (node.op == "If") {
       const size_t branch = single_integer(inputs[0], "condition") != 0 ? 0 : 1;
-      outputs = run_body(branch, std::span(inputs).subspan(input_offset(node, branch)));
+      outputs = run_body(branch, std::span(inputs).subspan(input_offset(node, branch)), seed);
     } else {
-      outputs = run_loop(node, std::move(inputs));
+      outputs = run_loop(node, std::move(inputs), seed);
     }
     for (size_t index = 0; index < outputs.size(); ++index) {
       // The plan knows an empty stack's other sizes better, and the steps after this one trust it.

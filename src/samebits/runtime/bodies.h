@@ -10,11 +10,12 @@ class Bodies {
   Bodies(const Context& context, Node& node, std::vector<NearMiss>& near_misses);
 
   // `values` holds the node's inputs, and gets its outputs.
-  void run(const Node& node, const Step& step, std::vector<Tensor>& values) const;
+  void run(const Node& node, const Step& step, std::vector<Tensor>& values,
+           uint64_t seed = 0) const;
 
  private:
-  std::vector<Tensor> run_body(size_t index, std::span<const Tensor> inputs) const;
-  std::vector<Tensor> run_loop(const Node& node, std::vector<Tensor> inputs) const;
+  std::vector<Tensor> run_body(size_t index, std::span<const Tensor> inputs, uint64_t seed) const;
+  std::vector<Tensor> run_loop(const Node& node, std::vector<Tensor> inputs, uint64_t seed) const;
 
   std::vector<std::shared_ptr<Session>> sessions_;
 };

@@ -54,8 +54,9 @@ class Planner {
       const std::optional<Shape> shape = concrete_shape(output);
       return shape && bytes_of(output.dtype, *shape) <= kLargestKnownBytes;
     };
-    if (operator_of(node).prepare == nullptr && node.bodies.empty() &&
-        std::ranges::all_of(inputs, is_known) && std::ranges::all_of(outputs, is_small)) {
+    if (operator_of(node).prepare == nullptr && !operator_of(node).is_random &&
+        node.bodies.empty() && std::ranges::all_of(inputs, is_known) &&
+        std::ranges::all_of(outputs, is_small)) {
       return evaluate(context_, node, inputs);
     }
     return {};
@@ -175,7 +176,7 @@ std::unordered_map<ValueId, Shape> planned_shapes(const Graph& graph, const Plan
 }
 
 void run_unplaced(const Context& context, const Graph& graph, const Node& node,
-                  const void* prepared, std::vector<Tensor>& values) {
+                  const void* prepared, std::vector<Tensor>& values, uint64_t seed) {
   std::deque<ValueInfo> infos;
   std::vector<const ValueInfo*> inputs;
   for (const ValueId input : node.inputs) {
@@ -185,7 +186,7 @@ void run_unplaced(const Context& context, const Graph& graph, const Node& node,
       inputs.push_back(&infos.emplace_back(ValueInfo::of_constant(values[input])));
     }
   }
-  std::vector<Tensor> results = evaluate(context, node, inputs, prepared);
+  std::vector<Tensor> results = evaluate(context, node, inputs, prepared, seed);
   for (size_t index = 0; index < results.size(); ++index) {
     values[node.outputs[index]] = std::move(results[index]);
   }

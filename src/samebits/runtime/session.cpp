@@ -144,7 +144,8 @@ std::unique_ptr<Session::Workspace> Session::take_workspace() {
   return workspace;
 }
 
-void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspace) const {
+void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspace,
+                          uint64_t seed) const {
   const Node& node = graph_.nodes[step.node];
   std::vector<Tensor>& values = workspace.values;
   if (step.op->is_view()) {
@@ -161,12 +162,13 @@ void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspa
     values[node.outputs[index]] = Tensor(place.dtype, place.shape, arena + place.offset);
     workspace.outputs.push_back(&values[node.outputs[index]]);
   }
-  run_operator(*step.op,
-               {context_, node, workspace.inputs, workspace.outputs, prepared_[step.node].get()});
+  run_operator(*step.op, {context_, node, workspace.inputs, workspace.outputs,
+                          prepared_[step.node].get(), nullptr, seed});
 }
 
 bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packed,
-                        std::vector<double>* node_seconds) const {
+                        const RunOptions& options) const {
+  std::vector<double>* node_seconds = options.node_seconds;
   using Clock = std::chrono::steady_clock;
   using Outcome = PackedRun::Outcome;
   std::byte* arena = workspace.arena.reserve(plan.arena_bytes);
@@ -182,11 +184,11 @@ bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packe
     }
     if (outcome == Outcome::kRunAsUsual) {
       if (!node.bodies.empty()) {
-        static_cast<const Bodies*>(prepared)->run(node, step, workspace.values);
+        static_cast<const Bodies*>(prepared)->run(node, step, workspace.values, options.seed);
       } else if (step.outputs.empty()) {
-        run_unplaced(context_, graph_, node, prepared, workspace.values);
+        run_unplaced(context_, graph_, node, prepared, workspace.values, options.seed);
       } else {
-        run_planned(step, arena, workspace);
+        run_planned(step, arena, workspace, options.seed);
       }
     }
     if (node_seconds != nullptr) {
@@ -218,10 +220,9 @@ std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, c
   if (padding && padding->allows(wanted, options.skip_padding)) {
     packed.emplace(*padding, workspace->values);
   }
-  if (!packed || !packed->has_padding() ||
-      !run_steps(plan, *workspace, &*packed, options.node_seconds)) {
+  if (!packed || !packed->has_padding() || !run_steps(plan, *workspace, &*packed, options)) {
     packed.reset();
-    run_steps(plan, *workspace, nullptr, options.node_seconds);
+    run_steps(plan, *workspace, nullptr, options);
   }
   std::vector<Tensor> results;
   for (const ValueId output : wanted) {

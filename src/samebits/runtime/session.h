@@ -18,6 +18,8 @@ struct RunOptions {
   bool skip_padding = false;
   // If it is given, each node's time is added to it.
   std::vector<double>* node_seconds = nullptr;
+  // What random operators draw from, with their own attribute `seed`.
+  uint64_t seed = 0;
 };
 
 class Session {
@@ -59,8 +61,8 @@ class Session {
   std::unique_ptr<Workspace> take_workspace();
   // Returns false if a packed run finds that padding is visible after all.
   bool run_steps(const Plan& plan, Workspace& workspace, PackedRun* packed,
-                 std::vector<double>* node_seconds) const;
-  void run_planned(const Step& step, std::byte* arena, Workspace& workspace) const;
+                 const RunOptions& options) const;
+  void run_planned(const Step& step, std::byte* arena, Workspace& workspace, uint64_t seed) const;
 
   ThreadPool pool_;
   Context context_;

@@ -178,6 +178,34 @@ TEST(Digest, OfWhatAStoredDecoderWithFusedOperatorsSamplesIsTheCommittedOne) {
   });
 }
 
+TEST(Digest, OfNoiseAndOfItsSpectraIsTheCommittedOne) {
+  Graph graph;
+  GraphBuilder builder(graph);
+  const auto number = [&](int64_t value) {
+    return builder.constant(Tensor::filled(DType::kInt64, {}, value));
+  };
+  const auto add_output = [&](const char* op, std::vector<ValueId> inputs) {
+    graph.outputs.push_back({op, builder.emit(op, std::move(inputs)), {}});
+    return graph.outputs.back().value;
+  };
+  const ValueId like = builder.constant(Tensor::zeros(DType::kFloat32, {3, 2048, 1}));
+  const ValueId normal = add_output("RandomNormalLike", {like});
+  const ValueId uniform = add_output("RandomUniformLike", {like});
+  add_output("DFT", {normal});
+  add_output("STFT", {normal, number(5), kNoValue, number(20)});
+  for (const char* op : {"Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh"}) {
+    add_output(op, {uniform});
+  }
+  add_output("Acosh", {builder.emit("Exp", {uniform})});
+  on_every_backend([&](const Context& context) {
+    Digest digest;
+    for (const Tensor& output : Session(graph, context).run({}, {}, {.seed = 7})) {
+      digest.add(output);
+    }
+    EXPECT_EQ(digest.hex(), "19809c606a34a34e");
+  });
+}
+
 TEST(Digest, OfAStoredEncodersOutputsIsTheCommittedOne) {
   const Feeds feeds{{"input_ids", token_ids()},
                     {"attention_mask", for_each_token([](int64_t id) { return id % 5 != 4; })},

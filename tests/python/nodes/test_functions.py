@@ -42,6 +42,18 @@ def test_the_error_is_within_the_stated_ulp(op, attributes, exact, bound):
     assert np.isnan(run(op, np.float32([np.nan]), **attributes)).all()
 
 
+@pytest.mark.parametrize(
+    "name", ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
+)
+def test_the_further_trigonometric_functions_are_within_one_ulp_up_to_their_ends(name):
+    x = np.append(SAMPLES, np.float32([0, 1, -1, np.inf, -np.inf, np.nan]))
+    with np.errstate(all="ignore"):
+        wanted = getattr(np, name)(x.astype(np.float64)).astype(np.float32)
+    y, is_finite = run(name.capitalize(), x), np.isfinite(wanted)
+    np.testing.assert_array_equal(y[~is_finite], wanted[~is_finite])
+    np.testing.assert_array_max_ulp(y[is_finite], wanted[is_finite], 1)
+
+
 def test_sine_and_cosine_are_accurate_next_to_their_zeros():
     x = (np.arange(1, 200_000) * (np.pi / 2)).astype(np.float32)
     for op, exact in [("Sin", np.sin), ("Cos", np.cos)]:

@@ -19,6 +19,9 @@ from support import ROOT, build, normal
 
 SCRIPT = runpy.run_path(str(ROOT / "scripts/operator_table.py"))
 DTYPES = SCRIPT["DTYPES"]
+RANDOM = {"Bernoulli", "Multinomial"} | {
+    f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
+}
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +125,19 @@ def test_every_case_passes_or_is_refused_for_what_the_table_leaves_out(cases, ta
             reached = ReferenceEvaluator(case.model).run(None, {"x": feeds[0]})
             BackendTest.assert_similar_outputs(reached, prepared.run(feeds), case.rtol, case.atol)
             continue
+        if case.name in ("test_dft_inverse", "test_dft_inverse_opset19"):
+            # The stored answer has float32's rounding noise, above the tolerance, in place of 0.
+            feeds = case.data_sets[0][0]
+            exact = np.fft.ifft(feeds[0].astype(np.float64) @ np.array([1, 1j]), axis=1)
+            parts = np.stack([exact.real, exact.imag], -1)
+            np.testing.assert_allclose(prepared.run(feeds)[0], parts, 1e-7, case.atol)
+            continue
+        if {node.op_type for node in case.model.graph.node} & RANDOM:
+            # The stored answer is one draw of another generator; test_random.py checks the numbers.
+            inputs, (expected,) = case.data_sets[0]
+            (drawn,) = prepared.run([as_numpy(value) for value in inputs])
+            assert (drawn.dtype, drawn.shape) == (expected.dtype, expected.shape)
+            continue
         try:
             check_answers(case, prepared)
         except (AssertionError, sb.Error) as error:
@@ -131,7 +147,8 @@ def test_every_case_passes_or_is_refused_for_what_the_table_leaves_out(cases, ta
         exercised |= {full_name(node) for node in case.model.graph.node}
     print(f"{passed} of {len(cases)} cases pass")
     assert not failures, "\n".join(failures)
-    assert exercised == {name for name, row in table.items() if row.opsets is not None}
+    listed = {name for name, row in table.items() if row.opsets is not None}
+    assert exercised == listed - RANDOM
     assert passed >= 700
 
 
