@@ -7,12 +7,13 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from samebits._base.arrays import PathArgument, as_int, as_optional_int, as_path, as_text
-from samebits._base.errors import InvalidValueError, ModelError, check_value
+from samebits._base.arrays import PathArgument, as_int, as_path, as_text
+from samebits._base.errors import InvalidValueError, ModelError, log
 from samebits.data.texts.columns import choose_column
 from samebits.models.model import Model, open_model
-from samebits.tasks.classifier import Classifier
-from samebits.tasks.embedder import Embedder
+from samebits.tasks import classifier, embedder
+from samebits.tasks.keywords import as_limit
+from samebits.tasks.modules import open_published
 
 try:
     import pyarrow as pa
@@ -31,13 +32,13 @@ _BATCH_ROWS = 256
 _PREDICTIONS = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float32())]))
 
 
-def _vectors(embedder: Embedder, texts: list[str], **options: Any) -> pa.Array:
-    vectors = embedder.encode(texts, **options)
+def _vectors(model: embedder.Embedder, texts: list[str], **options: Any) -> pa.Array:
+    vectors = model.encode(texts, **options)
     return pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
 
 
-def _predictions(classifier: Classifier, inputs: list[Any], top_k: int | None) -> pa.Array:
-    return pa.array(classifier.predict(inputs, top_k=top_k), _PREDICTIONS)
+def _predictions(model: classifier.Classifier, inputs: list[Any], **options: Any) -> pa.Array:
+    return pa.array(model.predict(inputs, **options), _PREDICTIONS)
 
 
 def _values(batch: pa.Table, column: str) -> list[Any]:
@@ -51,9 +52,9 @@ class _Task:
     """Is made and checked on the driver. Each worker gets a copy, and calls it for each batch."""
 
     def __init__(
-        self, model: PathArgument, revision: str | None, load: _Load, apply: _Apply
+        self, model: PathArgument, revision: str | None, publisher: str, load: _Load, apply: _Apply
     ) -> None:
-        opened = open_model(model, revision)
+        opened = open_published(model, revision, publisher)
         apply(load(opened), [])  # a bad model or option fails here, before any worker starts
         self._name = opened.hub_name or str(as_path(model, "the model").absolute())
         self._revision, self._digest = revision, opened.digest()
@@ -91,10 +92,20 @@ def _map(dataset: Dataset, task: _Task, columns: list[str], output: str, **optio
 
 
 def _options(workers: int | None, threads: int, given: dict[str, Any]) -> dict[str, Any]:
-    size = as_optional_int(workers, "workers")
-    check_value("workers", size, size is None or size >= 1, "at least 1, or None")
-    usual = {"batch_size": _BATCH_ROWS, "compute": ActorPoolStrategy(size=size)}
-    return dict(batch_format="pyarrow", **usual | {"num_cpus": as_int(threads, "threads")} | given)
+    size = as_limit(workers, "workers")
+    options = {"batch_size": _BATCH_ROWS, "num_cpus": as_int(threads, "threads")} | given
+    # Ray silently ignores `concurrency` if it is given `compute`, and Ray 2.50 needs one of them.
+    sizes = {
+        "compute": given.get("compute"),
+        "workers": size,
+        "concurrency": given.get("concurrency"),
+    }
+    chosen, *ignored = [name for name, value in sizes.items() if value is not None] or ["workers"]
+    if ignored:
+        log.warning("%s sets the number of workers, so %s is ignored", chosen, " or ".join(ignored))
+    if chosen == "workers":
+        options["compute"] = ActorPoolStrategy(size=size)
+    return dict(batch_format="pyarrow", **options)
 
 
 def embed(
@@ -107,6 +118,8 @@ def embed(
     max_length: int | None = None,
     prompt: str | None = None,
     prompt_name: str | None = None,
+    truncate_dim: int | None = None,
+    normalize_embeddings: bool = False,
     precision: str = "float32",
     ranges: Any = None,
     revision: str | None = None,
@@ -119,11 +132,17 @@ def embed(
     `model` is a Hugging Face name, or a path that every machine has. Each of `workers`, by default
     as many as Ray sees fit, reserves `threads` CPUs. Other keywords go to `Dataset.map_batches`.
     """
-    load = partial(Embedder, pooling=pooling, max_length=max_length, threads=threads)
+    load = partial(embedder.Embedder, pooling=pooling, max_length=max_length, threads=threads)
     apply = partial(
-        _vectors, prompt=prompt, prompt_name=prompt_name, precision=precision, ranges=ranges
+        _vectors,
+        prompt=prompt,
+        prompt_name=prompt_name,
+        truncate_dim=truncate_dim,
+        normalize_embeddings=normalize_embeddings,
+        precision=precision,
+        ranges=ranges,
     )
-    task = _Task(model, revision, load, apply)
+    task = _Task(model, revision, embedder.PUBLISHER, load, apply)
     return _map(dataset, task, [column], output_column, **_options(workers, threads, ray_options))
 
 
@@ -137,6 +156,8 @@ def classify(
     activation: str | None = None,
     max_length: int | None = None,
     top_k: int | None = None,
+    prompt: str | None = None,
+    prompt_name: str | None = None,
     revision: str | None = None,
     workers: int | None = None,
     threads: int = 1,
@@ -148,6 +169,9 @@ def classify(
     as for `embed`.
     """
     columns = [column] if pair_column is None else [column, pair_column]
-    load = partial(Classifier, activation=activation, max_length=max_length, threads=threads)
-    task = _Task(model, revision, load, partial(_predictions, top_k=top_k))
+    load = partial(
+        classifier.Classifier, activation=activation, max_length=max_length, threads=threads
+    )
+    apply = partial(_predictions, top_k=top_k, prompt=prompt, prompt_name=prompt_name)
+    task = _Task(model, revision, classifier.PUBLISHER, load, apply)
     return _map(dataset, task, columns, output_column, **_options(workers, threads, ray_options))

@@ -40,7 +40,7 @@ class Lines:
         self._text = io.TextIOWrapper(file, encoding, errors, newline="\n")
         self._text.seek(0)
         # A lone CR ends lines only in a file that has no other line ends.
-        has_lf = any("\n" in piece for piece in iter(partial(self._text.read, _PIECE), ""))
+        has_lf = any("\n" in piece for piece in iter(partial(self._text.readline, _PIECE), ""))
         self._end = "\n" if has_lf else "\r"
         self._text.seek(0)
         self._text.reconfigure(newline=self._end)

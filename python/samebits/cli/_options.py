@@ -23,4 +23,9 @@ Column = Annotated[
 MaxLength = Annotated[
     int | None, Option(help="Overrides the number of tokens at which texts are cut.")
 ]
+Prompt = Annotated[str | None, Option(help="Text to put before each text, or before each pair.")]
+PromptName = Annotated[str | None, Option(help="One of the prompts in the model's config.")]
+BatchSize = Annotated[
+    int | None, Option(min=1, help="The most inputs to compute at once. It changes no result.")
+]
 Json = Annotated[bool, Option("--json", help="Prints the result as JSON.")]

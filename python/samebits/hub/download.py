@@ -4,6 +4,7 @@ Other programs share that cache. So the repository's own list of files decides w
 never what happens to be on disk.
 """
 
+import copy
 import errno
 import glob
 import logging
@@ -28,7 +29,7 @@ class Snapshot:
     def __init__(self, repository: str, revision: str | None, shown: str) -> None:
         from huggingface_hub import errors, get_cached_repo_tree
 
-        self.repository, self.shown = repository, shown
+        self.repository, self.shown, self._prefix = repository, shown, ""
         # Asking for no file finds the commit, and caches its list of files.
         self.folder = self._download(revision, [])
         self.commit = self.folder.name
@@ -42,6 +43,15 @@ class Snapshot:
                 "one run with a network checks that",
                 repository,
             )
+
+    def inside(self, folder: Path) -> "Snapshot":
+        """The same commit, with names that are relative to one of its folders."""
+        inner = copy.copy(self)
+        inner.folder, inner._prefix = folder, f"{folder.relative_to(self.folder)}/"
+        if self.files is not None:
+            kept = (name for name in self.files if name.startswith(inner._prefix))
+            inner.files = [name.removeprefix(inner._prefix) for name in kept]
+        return inner
 
     def fetch(self, patterns: Iterable[str], is_needed: bool = True) -> None:
         """Downloads the files that match, as Path.glob matches. A pattern may match none."""
@@ -73,6 +83,7 @@ class Snapshot:
         client_log = logging.getLogger("huggingface_hub._snapshot_download")
         client_log.addFilter(is_news := lambda record: "No files matched" not in str(record.msg))
         kind = ModelError
+        patterns = [glob.escape(self._prefix) + pattern for pattern in patterns]
         try:
             return Path(
                 snapshot_download(

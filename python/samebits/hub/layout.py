@@ -31,7 +31,15 @@ COMPANIONS = (
     "additional_chat_templates/*.jinja",
     "merges.txt",
     "processor_config.json",
+    "sentence_*_config.json",
     "vocab.json",
+)
+# Those that describe what follows the encoder in a sentence-transformers model.
+_PIPELINE = (
+    "modules.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_*/config.json",
+    "[0-9]*_Dense/model.safetensors",
 )
 # The first of these that is found shows which folder holds a model's configuration.
 CONFIGURATION_MARKS = ("tokenizer.json", "preprocessor_config.json", "config.json")
@@ -57,6 +65,15 @@ def companions_in(folder: Path, *others: str) -> set[Path]:
     """Also the files that match the `others` patterns. The paths are relative to the folder."""
     patterns = (*COMPANIONS, *others)
     return {path.relative_to(folder) for name in patterns for path in folder.glob(name)}
+
+
+def gather_companions(folder: Path, root: Path) -> dict[Path, Path]:
+    """The encoder's in `folder` and the other modules' in `root`, by their names in one folder."""
+    found = {name: folder / name for name in companions_in(folder)}
+    if root != folder:
+        outer = (path for name in _PIPELINE for path in root.glob(name))
+        found |= {path.relative_to(root): path for path in outer if path.parent != folder}
+    return found
 
 
 def external_data_of(onnx: Path) -> set[Path]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from samebits._base.errors import ModelError, log
 from samebits._base.files import reading, replacing, staging_folder, sync
-from samebits.hub.layout import VOCABULARIES, companions_in, file_stamp
+from samebits.hub.layout import VOCABULARIES, companions_in, file_stamp, gather_companions
 from samebits.models.weight_files import weights_in
 
 # Part of the cache's keys: raise it when exports must be made again.
@@ -25,12 +25,13 @@ def cached_export(key: str) -> Path:
     return Path(constants.HF_ASSETS_CACHE) / "samebits" / f"export-{_VERSION}" / key
 
 
-def local_key(folder: Path) -> str:
+def local_key(folder: Path, root: Path) -> str:
     """Changes whenever a file of the checkpoint does, and is found without reading any of them."""
     with reading(folder):
         weights = {path.relative_to(folder) for path in weights_in(folder)}
-        names = sorted(companions_in(folder, *VOCABULARIES) | weights)
-        stamps = [(str(folder.resolve() / name), *file_stamp(folder / name)) for name in names]
+        paths = {name: folder / name for name in companions_in(folder, *VOCABULARIES) | weights}
+        paths |= gather_companions(folder, root)
+        stamps = [(str(folder.resolve() / n), *file_stamp(paths[n])) for n in sorted(paths)]
     return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
 
 
@@ -65,23 +66,24 @@ def _run_exporter(source: Path, staged: Path, shown: str) -> None:
         log.warning("%s", note)
 
 
-def add_companions(source: Path, target: Path) -> None:
+def add_companions(source: Path, root: Path, target: Path) -> None:
     """Copies those that `target` lacks. An earlier release's export has only those that it knew."""
-    for name in companions_in(source) - companions_in(target):
+    paths = gather_companions(source, root)
+    for name in paths.keys() - companions_in(target):
         with replacing(target / name) as file:
-            file.write((source / name).read_bytes())
+            file.write(paths[name].read_bytes())
 
 
-def export(source: Path, target: Path, shown: str) -> None:
+def export(source: Path, root: Path, target: Path, shown: str) -> None:
     """`target` appears whole or not at all, however many processes export at once."""
-    key = local_key(source)
+    key = local_key(source, root)
     log.warning("exporting '%s' to ONNX; later runs use '%s'", shown, target)
     with staging_folder(target.parent) as scratch:
         staged = scratch / "export"
         staged.mkdir()
-        add_companions(source, staged)
+        add_companions(source, root, staged)
         _run_exporter(source, staged, shown)
-        if local_key(source) != key:
+        if local_key(source, root) != key:
             raise ModelError(f"'{shown}' changed while it was being exported; try again")
         for path in filter(Path.is_file, staged.rglob("*")):
             with path.open("rb") as file:

@@ -24,6 +24,7 @@ from samebits.hub.layout import (
     companions_in,
     configuration_folder,
     external_data_of,
+    gather_companions,
     onnx_in,
 )
 from samebits.hub.names import choose_onnx, fetch_companions, fetch_onnx, split_hub_name
@@ -31,6 +32,7 @@ from samebits.models.architectures import architecture_of, build_graph
 from samebits.models.checkpoint import Checkpoint
 from samebits.models.config import Config, read_config, read_json
 from samebits.models.export import add_companions, cached_export, check_exporter, export, local_key
+from samebits.models.modules import encoder_folder, first_module
 from samebits.models.weight_files import weights_in
 
 
@@ -40,6 +42,16 @@ class Model:
     folder: Path  # where the tokenizer and the configuration are, if there are any
     hub_name: str | None = None
     is_checkpoint: bool = False
+    outer_folder: Path | None = None  # holds modules.json, if `folder` is one module's subfolder
+
+    @property
+    def root(self) -> Path:
+        """Where sentence-transformers' files are, other than the encoder's."""
+        return self.outer_folder or self.folder
+
+    def companions(self) -> dict[Path, Path]:
+        """The files that a copy of the model needs beside its graph, by their names there."""
+        return gather_companions(self.folder, self.root)
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
@@ -81,9 +93,12 @@ class Model:
             return self.path, {path.relative_to(self.path) for path in weights_in(self.path)}
         return self.path.parent, {Path(self.path.name), *external_data_of(self.path)}
 
+    def _companion_names(self) -> set[Path]:
+        return {path.relative_to(self.root) for path in self.companions().values()}
+
     def digest(self) -> str:
         """Hashes every file that can change the model's results."""
-        return _hash(*self._weight_files()) + _hash(self.folder, companions_in(self.folder))
+        return _hash(*self._weight_files()) + _hash(self.root, self._companion_names())
 
     def first_digest(self) -> str:
         """What samebits 0.1.0 stored in an unfinished job. It misses some files."""
@@ -97,7 +112,9 @@ class Model:
 
     def absolute(self) -> "Model":
         """The same model, with no file open, for a process in any working folder."""
-        return replace(self, path=self.path.absolute(), folder=self.folder.absolute())
+        outer = self.outer_folder and self.outer_folder.absolute()
+        path, folder = self.path.absolute(), self.folder.absolute()
+        return replace(self, path=path, folder=folder, outer_folder=outer)
 
 
 class ModelFiles:
@@ -133,12 +150,14 @@ def _refuse_adapter(folder: Path, shown: str, snapshot: Snapshot | None) -> None
         )
 
 
-def _exported(folder: Path, shown: str, snapshot: Snapshot | None, is_timm: bool) -> Path:
+def _exported(
+    folder: Path, root: Path, shown: str, snapshot: Snapshot | None, is_timm: bool
+) -> Path:
     hub_key = snapshot and f"{snapshot.repository.replace('/', '--')}-{snapshot.commit[:12]}"
-    target = cached_export(hub_key or local_key(folder))
+    target = cached_export(hub_key or local_key(folder, root))
     if (target / "model.onnx").is_file():
         try:
-            add_companions(folder, target)
+            add_companions(folder, root, target)
         except FileError as error:  # a cache may be read-only
             log.warning("%s, so '%s' is used without that file", error, shown)
         return target
@@ -146,41 +165,60 @@ def _exported(folder: Path, shown: str, snapshot: Snapshot | None, is_timm: bool
     _require_weights(folder, shown, snapshot)
     if snapshot:
         snapshot.fetch(VOCABULARIES)
-    export(folder, target, shown)
+    export(folder, root, target, shown)
     return target
 
 
-def _from_checkpoint(folder: Path, shown: str, snapshot: Snapshot | None = None) -> Model:
+def _from_checkpoint(
+    folder: Path, root: Path, shown: str, snapshot: Snapshot | None = None
+) -> Model:
     _refuse_adapter(folder, shown, snapshot)
     config, hub_name = read_config(folder, "config.json"), shown if snapshot else None
     if not config:
+        if (first := first_module(root)).type and first.kind != "Transformer":
+            raise ModelError(f"'{shown}' begins with the module {first.type}, which samebits lacks")
         raise ModelError(
             f"'{shown}' has no model.onnx or onnx/model.onnx, and no config.json to export by"
         )
     if architecture_of(config):
         _require_weights(folder, shown, snapshot)
-        return Model(folder, folder, hub_name, is_checkpoint=True)
-    target = _exported(folder, shown, snapshot, is_timm="architecture" in config)
+        return Model(folder, folder, hub_name, is_checkpoint=True, outer_folder=root)
+    target = _exported(folder, root, shown, snapshot, is_timm="architecture" in config)
     return Model(target / "model.onnx", target, hub_name)
 
 
-def _from_folder(folder: Path, shown: str) -> Model:
-    onnx = onnx_in(folder, shown)
+def _from_onnx(onnx: Path, root: Path, hub_name: str | None = None) -> Model:
+    folder = encoder_folder(root)
+    return Model(onnx, folder, hub_name, outer_folder=None if folder == root else root)
+
+
+def _from_folder(root: Path, shown: str) -> Model:
+    folder = encoder_folder(root)
+    onnx = onnx_in(root, shown) or onnx_in(folder, shown)
     if onnx is None:
-        return _from_checkpoint(folder, shown)
-    has_own_configuration = onnx.parent == folder and companions_in(folder)
-    return Model(onnx, folder if has_own_configuration else configuration_folder(onnx))
+        return _from_checkpoint(folder, root, shown)
+    has_own_configuration = folder != root or (onnx.parent == root and companions_in(root))
+    return _from_onnx(onnx, root if has_own_configuration else configuration_folder(onnx))
 
 
 def _from_hub(snapshot: Snapshot, file: str | None) -> Model:
+    root = snapshot.folder
+    snapshot.fetch(["modules.json"], is_needed=False)
+    if (inner := root / first_module(root).folder) != root:
+        fetch_companions(snapshot, root)
+        fetch_companions(snapshot, inner)
+    folder = encoder_folder(root)
+    if folder != root and file is None:
+        snapshot = snapshot.inside(folder)
     chosen = choose_onnx(snapshot, file)
     if chosen is None:
-        fetch_companions(snapshot, snapshot.folder)
-        return _from_checkpoint(snapshot.folder, snapshot.shown, snapshot)
+        fetch_companions(snapshot, folder)
+        return _from_checkpoint(folder, root, snapshot.shown, snapshot)
     onnx = fetch_onnx(snapshot, chosen)
-    folder = configuration_folder(onnx)
-    fetch_companions(snapshot, folder)
-    return Model(onnx, folder, snapshot.shown)
+    if folder == root:
+        root = configuration_folder(onnx)
+        fetch_companions(snapshot, root)
+    return _from_onnx(onnx, root, snapshot.shown)
 
 
 def open_model(model: PathArgument | Model, revision: str | None = None) -> Model:
@@ -204,4 +242,4 @@ def open_model(model: PathArgument | Model, revision: str | None = None) -> Mode
         )
     if path.is_dir():
         return _from_folder(path, str(model))
-    return Model(path, configuration_folder(path))
+    return _from_onnx(path, configuration_folder(path))

@@ -41,13 +41,13 @@ def _check_options(
         raise InvalidValueError(f"{option} data to calibrate on (--data): {_NEEDS_DATA}")
 
 
-def _companions_for(files: Model, folder: Path) -> set[Path]:
+def _companions_for(files: Model, folder: Path) -> dict[Path, Path]:
     if folder.exists() and not folder.is_dir():
         raise InvalidValueError(
             f"the output '{folder}' is a file; name a folder, or a file that ends in .onnx"
         )
-    companions = companions_in(files.folder)
-    if foreign := sorted(companions_in(folder) - companions):
+    companions = files.companions()
+    if foreign := sorted(companions_in(folder) - companions.keys()):
         raise InvalidValueError(
             f"'{folder}' holds another model's {', '.join(map(str, foreign))}, which would be "
             "applied to this one; choose another folder, or remove that"
@@ -150,7 +150,7 @@ def quantize_model(
     files = open_model(source, revision)
     is_file = target.suffix.lower() == ".onnx"
     model = target if is_file else target / "model.onnx"
-    companions = set() if is_file else _companions_for(files, target)
+    companions = {} if is_file else _companions_for(files, target)
     check_replaceable(model)
     check_not_an_input(model, files.path)
     samples = Samples(data, Ports(files), column)
@@ -177,9 +177,9 @@ def quantize_model(
         report = with_outputs(report, quantized, samples)
         if examine or report.verdict == "collapsed":
             report = with_layers(report, quantized, samples)
-        for companion in companions:
+        for companion, original in companions.items():
             (staged / companion).parent.mkdir(exist_ok=True)
-            shutil.copyfile(files.folder / companion, staged / companion)
+            shutil.copyfile(original, staged / companion)
         files.check_unchanged()
         _publish_all(staged, model)
     if report.verdict == "collapsed":

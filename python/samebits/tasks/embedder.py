@@ -1,31 +1,49 @@
 """From texts to vectors."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from samebits import _core
 from samebits._base.arrays import Array, PathArgument, as_list, as_optional_int, as_text
 from samebits._base.errors import InvalidValueError, ModelError, log
+from samebits._base.progress import Progress
 from samebits.data.tokenizer import TextEncoder, Tokens
-from samebits.models.model import Model, open_model
+from samebits.models.model import Model
 from samebits.runtime.reloading import Reloading
 from samebits.runtime.session import Session
+from samebits.tasks import keywords
+from samebits.tasks.modules import open_published, pipeline_config
 from samebits.tasks.pooling import Head, read_head
 from samebits.tasks.precision import Precision
+from samebits.tasks.prompts import Prompts
 
-Progress = Callable[[int], object]
-
+PUBLISHER = "sentence-transformers"
 _POOLED_OUTPUT = "sentence_embedding"
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
+
+
+class Request(NamedTuple):
+    """How a call wants its texts embedded. The steps are in the order in which they apply."""
+
+    prompt: str
+    truncate_dim: int | None
+    normalize: bool
+    precision: Precision
+    batch_size: int | None
+
+    def finish(self, vectors: Array) -> Array:
+        kept = vectors[:, : self.truncate_dim]
+        return self.precision.convert(_core.normalize_rows(kept) if self.normalize else kept)
 
 
 class Embedder(Reloading):
     """Embeds texts as sentence-transformers does, with the same bytes for a text in any batch.
 
     `model` is a folder, an ONNX file with its tokenizer.json beside it, or a Hugging Face name.
-    `pooling` (mean, cls, max or last) and `max_length` override the model's configuration.
+    `pooling` (mean, cls, max or last), `max_length` and `truncate_dim` override the model's
+    configuration.
     """
 
     def __init__(
@@ -34,19 +52,29 @@ class Embedder(Reloading):
         *,
         pooling: str | None = None,
         max_length: int | None = None,
+        truncate_dim: int | None = None,
         threads: int | None = None,
         backend: str | None = None,
         revision: str | None = None,
+        **others: Any,
     ) -> None:
-        model = open_model(model, revision)
+        keywords.check_foreign("Embedder", others, keywords.OF_CONSTRUCTORS)
+        dimensions = keywords.as_limit(truncate_dim, "truncate_dim")
+        model = open_published(model, revision, PUBLISHER)
         self._remember(
-            model, pooling=pooling, max_length=max_length, threads=threads, backend=backend
+            model,
+            pooling=pooling,
+            max_length=max_length,
+            truncate_dim=truncate_dim,
+            threads=threads,
+            backend=backend,
         )
+        self._truncate_dim = dimensions or pipeline_config(model).optional_count("truncate_dim")
+        self._prompts = Prompts(model)
         head = read_head(model, pooling)
         self._session = Session(model, threads, backend=backend)
         length = as_optional_int(max_length, "max_length")
         self._encoder = TextEncoder(model, self._session.get_inputs(), length)
-        self._prompt_config = model.config("config_sentence_transformers.json")
         outputs = [port.name for port in self._session.get_outputs()]
         self._output = next((name for name in _TOKEN_OUTPUTS if name in outputs), outputs[0])
         if self._output.endswith("logits"):
@@ -66,7 +94,8 @@ class Embedder(Reloading):
                 f"pooling is {pooling!r}, but the model's graph pools by itself"
             )
         self._head = None if self._output == _POOLED_OUTPUT else head
-        self._noted_prompts = False
+        self._pools_prompt = head is None or head.includes_prompt
+        self._has_noted_decoding = False
         #: How many texts of the last call were cut to max_length.
         self.truncated = 0
 
@@ -76,69 +105,92 @@ class Embedder(Reloading):
 
     def encode(
         self,
-        texts: Iterable[str],
+        texts: str | Iterable[str],
         *,
         prompt: str | None = None,
         prompt_name: str | None = None,
+        truncate_dim: int | None = None,
+        normalize_embeddings: bool = False,
         precision: str = "float32",
         ranges: Any = None,
+        batch_size: int | None = None,
+        show_progress_bar: bool | None = None,
         progress: Progress | None = None,
+        **others: Any,
     ) -> Array:
-        """Returns a row for each text, in order: float32 [n, dim] by default.
+        """Returns a row for each text, float32 [n, dim] by default; or [dim] for one string.
 
         `prompt` goes before each text; `prompt_name` takes one from the model's configuration.
-        `precision` int8 or uint8 gives a byte for each value, and binary or ubinary a bit. Bytes
-        span `ranges`, two or more float vectors. With none, vectors are normalised and span a fixed
-        range: one taken from the texts would make their bytes depend on each other.
+        `truncate_dim` keeps a vector's first values, and `normalize_embeddings` then gives it
+        length 1. `precision` int8 or uint8 gives a byte for each value, and binary or ubinary a
+        bit. Bytes span one range around 0, so the dot product of int8 rows ranks texts; a number
+        as `ranges` is that range's end. Two or more vectors as `ranges` give each dimension its
+        own range, and such rows must be decoded before they are scored.
+        `batch_size` is the most texts in a batch, and changes no result.
         `progress` is called with the number of texts in each finished batch.
         """
-        given = as_list(texts, "texts", "strings, such as [text]")
+        keywords.check_foreign("Embedder.encode", others, keywords.OF_ENCODE)
+        is_single = isinstance(texts, str)
+        given = [texts] if is_single else as_list(texts, "texts", "strings, or one string")
         listed = [as_text(text, f"texts[{index}]") for index, text in enumerate(given)]
-        stored = Precision(precision, ranges)
-        vectors = self._encode(listed, self._choose_prompt(prompt, prompt_name), stored, progress)
-        self._encoder.note_truncated(self.truncated, len(listed))
-        stored.note_clipped(vectors.size)
-        return vectors
+        request = self._request(
+            prompt, prompt_name, truncate_dim, normalize_embeddings, precision, ranges, batch_size
+        )
+        with keywords.reporting("embedding", len(listed), show_progress_bar, progress) as reports:
+            vectors = self._encode(listed, request, *reports)
+        self._note(request, self.truncated, *vectors.shape)
+        return vectors[0] if is_single else vectors
 
-    def _encode(
-        self, texts: Sequence[str], prefix: str, stored: Precision, progress: Progress | None = None
-    ) -> Array:
-        hides_prompt = prefix and self._head is not None and not self._head.includes_prompt
-        unpooled = self._encoder.prefix_length(prefix) if hides_prompt else 0
+    def _request(
+        self,
+        prompt: str | None,
+        prompt_name: str | None,
+        truncate_dim: int | None,
+        normalize_embeddings: bool,
+        precision: str,
+        ranges: Any,
+        batch_size: int | None,
+    ) -> Request:
+        chosen = self._prompts.choose(prompt, prompt_name)
+        if chosen and self._head is None and not self._pools_prompt:
+            raise ModelError(
+                "the model's include_prompt is false, but its graph pools by itself, prompt and "
+                f"all; export it with the output {_TOKEN_OUTPUTS[0]}"
+            )
+        return Request(
+            chosen,
+            keywords.as_limit(truncate_dim, "truncate_dim") or self._truncate_dim,
+            keywords.is_set(normalize_embeddings, "normalize_embeddings"),
+            Precision(precision, ranges),
+            keywords.as_limit(batch_size, "batch_size"),
+        )
+
+    def _encode(self, texts: Sequence[str], request: Request, *reports: Progress) -> Array:
+        hides_prompt = request.prompt and not self._pools_prompt
+        unpooled = self._encoder.prefix_length(request.prompt) if hides_prompt else 0
         vectors, truncated = None, 0
         # With no texts, one empty text finds the dimension.
-        tokenized = (self._encoder.tokenize(prefix + text) for text in texts or [""])
-        for rows, batch in self._encoder.batches(tokenized, self._session.threads):
+        tokenized = (self._encoder.tokenize(request.prompt + text) for text in texts or [""])
+        threads = self._session.threads
+        for rows, batch in self._encoder.batches(tokenized, threads, request.batch_size):
             truncated += sum(tokens.was_truncated for tokens in batch)
-            found = stored.convert(self._embed(batch, unpooled))
+            found = request.finish(self._embed(batch, unpooled))
             if vectors is None:
                 vectors = np.empty((max(len(texts), 1), found.shape[1]), found.dtype)
             vectors[rows] = found
-            if progress is not None and texts:
-                progress(len(rows))
+            for report in reports if texts else ():
+                report(len(rows))
         self.truncated = truncated
         assert vectors is not None
         return vectors[: len(texts)]
 
-    def _choose_prompt(self, prompt: str | None, name: str | None) -> str:
-        if prompt is not None:
-            if name is not None:
-                raise InvalidValueError("give prompt or prompt_name, not both")
-            return as_text(prompt, "prompt")
-        prompts = self._prompt_config.get("prompts") or {}
-        name = name or self._prompt_config.get("default_prompt_name")
-        if name is not None:
-            if as_text(name, "prompt_name") in prompts:
-                return str(prompts[name])
-            known = ", ".join(prompts) or "none"
-            raise InvalidValueError(f"the model has no prompt named {name!r}; it has {known}")
-        if (unused := [key for key in prompts if prompts[key]]) and not self._noted_prompts:
-            self._noted_prompts = True
-            log.warning(
-                "using none of the model's prompts: %s (--prompt-name or prompt_name= takes one)",
-                ", ".join(unused),
-            )
-        return ""
+    def _note(self, request: Request, truncated: int, count: int, size: int) -> None:
+        if count:
+            self._encoder.note_truncated(truncated, count)
+            request.precision.note_clipped(count * size)
+        if request.precision.needs_decoding and not self._has_noted_decoding:
+            self._has_noted_decoding = True
+            request.precision.note_decoding()
 
     def _embed(self, batch: Sequence[Tokens], unpooled: int) -> Array:
         feeds, mask = self._encoder.pad(batch)

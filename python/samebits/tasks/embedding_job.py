@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits._base.errors import InvalidValueError, log
+from samebits._base.progress import Progress
 from samebits.data.samples import batched
 from samebits.models.model import Model
-from samebits.tasks.embedder import Embedder, Progress
+from samebits.tasks.embedder import Embedder
 from samebits.tasks.partial_array import open_partial_array
-from samebits.tasks.precision import Precision
 
 # A chunk ends at either limit. Only one chunk is in memory, and a kill loses only that chunk.
 _CHUNK_TEXTS = 1024
@@ -63,59 +63,62 @@ class Summary(NamedTuple):
 
 
 class EmbeddingJob:
-    """Reads the texts once, so that a bad record is found early. `options` are the Embedder's."""
+    """Reads the texts once, so that a bad record is found early.
+
+    `loading` holds the Embedder's keywords, and `encoding` those of its encode.
+    """
 
     def __init__(
-        self,
-        model: Model,
-        texts: Iterable[str],
-        prompt: str | None,
-        prompt_name: str | None,
-        precision: str,
-        ranges: Array | None,
-        **options: Any,
+        self, model: Model, texts: Iterable[str], loading: dict[str, Any], encoding: dict[str, Any]
     ) -> None:
         self._texts = texts
-        self._stored = Precision(precision, ranges)
+        self._embedder = Embedder(model, **loading)
+        self._request = request = self._embedder._request(**encoding)
+        self._probe = self._embedder._encode([_PROBE], request)
         whole = _Tally(texts)
         whole.skip()
         self.count = whole.count
-        self._embedder = Embedder(model, **options)
-        self._prompt = self._embedder._choose_prompt(prompt, prompt_name)
-        self._probe = self._embedder._encode([_PROBE], self._prompt, Precision(precision, ranges))
+        ranges = encoding["ranges"]
         # All that decides the bytes. The backend and the threads do not.
         self._identity: dict[str, Any] = {
             "arithmetic version": _core.ARITHMETIC_VERSION,
             "model": model.first_digest(),
             "set of model files": model.digest(),
             "input": whole.digest,
-            "--pooling": options.get("pooling"),
+            "--pooling": loading["pooling"],
             "--max-length": self._embedder.max_length,
-            "--prompt": self._prompt,
-            "--precision": precision,
+            "--prompt": request.prompt,
+            "--truncate-dim": request.truncate_dim,
+            "--normalize-embeddings": request.normalize,
+            "--precision": encoding["precision"],
             "--ranges": None if ranges is None else _digest(ranges),
-            "vector for the same text": _digest(self._probe),
+            # samebits 0.1.0 stored no --normalize-embeddings, and one vector may not show it.
+            "vector for the same text": _digest(self._probe) + " normalised" * request.normalize,
         }
 
     def run(self, output: Path, restart: bool, start: Callable[[int], Progress]) -> Summary:
         """`start` takes the number of texts done already, and returns a callback for more."""
         shape = (self.count, self._probe.shape[1])
-        seen = _Tally(self._texts)
+        seen, stored = _Tally(self._texts), self._request.precision
         with open_partial_array(output, shape, self._probe.dtype, self._identity, restart) as array:
             resumed = array.rows
-            saved = array.progress or {"texts": seen.digest, "truncated": 0, "clipped": 0}
+            saved = array.progress or dict(texts=seen.digest, truncated=0, clipped=0, largest=0.0)
             seen.skip(resumed)
             seen.check_unchanged(saved["texts"])
             if resumed:
                 log.warning("resuming after %d of %d texts", resumed, self.count)
-            truncated, self._stored.clipped = saved["truncated"], saved["clipped"]
+            truncated, stored.clipped = saved["truncated"], saved["clipped"]
+            stored.largest = saved.get("largest", 1.0)
             advance = start(resumed)
             for chunk in batched(seen, _CHUNK_TEXTS, (len, _CHUNK_CHARACTERS)):
-                vectors = self._embedder._encode(chunk, self._prompt, self._stored, advance)
+                vectors = self._embedder._encode(chunk, self._request, advance)
                 truncated += self._embedder.truncated
-                counts = {"truncated": truncated, "clipped": self._stored.clipped}
+                counts = {
+                    "truncated": truncated,
+                    "clipped": stored.clipped,
+                    "largest": stored.largest,
+                }
                 array.append(vectors, {"texts": seen.digest, **counts})
             seen.check_unchanged(self._identity["input"])
-        self._embedder._encoder.note_truncated(truncated, self.count)
-        self._stored.note_clipped(shape[0] * shape[1])
+        self._embedder._note(self._request, truncated, *shape)
         return Summary(*shape, resumed, truncated, array.digest[:16])

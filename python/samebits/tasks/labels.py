@@ -3,18 +3,20 @@
 from typing import Any
 
 from samebits._base.errors import ModelError, check_choice, log
+from samebits.models.config import Config
 from samebits.models.model import Model
+from samebits.tasks.modules import pipeline_config
 
 ACTIVATIONS = ("softmax", "sigmoid", "none")
 _TORCH_ACTIVATIONS = {"Softmax": "softmax", "Sigmoid": "sigmoid", "Identity": "none"}
 _PROBLEM_TYPES = {"regression": "none", "multi_label_classification": "sigmoid"}
 
 
-def _stated_labels(config: dict[str, Any]) -> Any:
+def _stated_labels(config: Config) -> Any:
     """timm may list classes by their ids in a data set, with readable names in another table."""
     if "architecture" not in config:
-        return config.get("id2label")
-    settings = config.get("pretrained_cfg", {}) | config
+        return config.typed("id2label", (dict, list), "an object")
+    settings = config.section("pretrained_cfg") | config
     names = settings.get("label_names") or settings.get("labels") or settings.get("id2label")
     described = settings.get("label_descriptions")
     if isinstance(names, list) and isinstance(described, dict):
@@ -39,22 +41,32 @@ def read_labels(model: Model, count: int) -> list[str]:
     return [str(names[str(index)]) for index in range(count)]
 
 
+def _cross_encoder_activation(model: Model) -> str:
+    """Each generation of sentence-transformers has saved it in another place."""
+    config = model.config()
+    return (
+        pipeline_config(model).text("activation_fn")
+        or config.section("sentence_transformers").text("activation_fn")
+        or config.text("sbert_ce_default_activation_function")
+    )
+
+
+def scores_pairs(model: Model, has_one_score: bool) -> bool:
+    """Whether the model is made for pairs: a cross-encoder, or a scorer that is no regressor."""
+    is_reranker = has_one_score and not model.config().text("problem_type")
+    return is_reranker or bool(_cross_encoder_activation(model))
+
+
 def read_activation(model: Model, asked: str | None) -> str | None:
     """None if neither the caller nor the model chooses; the number of labels then decides."""
     if asked is not None:
         check_choice("activation", asked, ACTIVATIONS)
         return asked
-    config = model.config()
-    section = config.get("sentence_transformers")
-    named = (
-        model.config("config_sentence_transformers.json").get("activation_fn")
-        or (section.get("activation_fn") if isinstance(section, dict) else None)
-        or config.get("sbert_ce_default_activation_function")
-    )
-    if named is None:
-        return _PROBLEM_TYPES.get(str(config.get("problem_type")))
-    kind = str(named).rpartition(".")[2]
-    if kind not in _TORCH_ACTIVATIONS or not str(named).startswith("torch."):
+    named = _cross_encoder_activation(model)
+    if not named:
+        return _PROBLEM_TYPES.get(model.config().text("problem_type"))
+    kind = named.rpartition(".")[2]
+    if kind not in _TORCH_ACTIVATIONS or not named.startswith("torch."):
         raise ModelError(
             f"the model's scores go through {named}; samebits has "
             f"{', '.join(ACTIVATIONS)} (--activation or activation= chooses)"

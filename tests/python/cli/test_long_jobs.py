@@ -70,9 +70,13 @@ def run_job(path, texts, stop_after=None, restart=False, **options):
         if stop_after is not None and sum(done) > stop_after:
             raise KeyboardInterrupt
 
-    usual = dict.fromkeys(("max_length", "prompt", "prompt_name", "ranges", "threads"))
-    usual |= {"pooling": "mean", "precision": "float32"}
-    job = embedding_job.EmbeddingJob(open_model("model"), texts, **usual | options)
+    loading = {
+        "pooling": options.pop("pooling", "mean"),
+        "max_length": options.pop("max_length", None),
+    }
+    usual = dict.fromkeys(("prompt", "prompt_name", "truncate_dim", "ranges", "batch_size"))
+    usual |= {"normalize_embeddings": False, "precision": "float32"}
+    job = embedding_job.EmbeddingJob(open_model("model"), texts, loading, usual | options)
     with contextlib.nullcontext() if stop_after is None else pytest.raises(KeyboardInterrupt):
         return job.run(path, restart, lambda _: advance)
 
@@ -127,6 +131,8 @@ def test_anything_that_would_change_the_bytes_refuses_to_resume(command, tmp_pat
     assert_refused("--prompt", prompt="a ")
     assert_refused("--precision", precision="uint8")
     assert_refused("--ranges", ranges=None)
+    assert_refused("--truncate-dim", truncate_dim=32)
+    assert_refused("--normalize-embeddings", normalize_embeddings=True)
     with monkeypatch.context() as patch:
         patch.setattr(_core, "ARITHMETIC_VERSION", _core.ARITHMETIC_VERSION + 1)
         assert_refused("arithmetic version")
@@ -191,6 +197,9 @@ def test_no_texts_give_no_rows(command, tmp_path):
 
 def test_the_stored_state_of_version_1_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(DATA / "job-v1", tmp_path / "job"))
+    for options in ({"truncate_dim": 2}, {"normalize_embeddings": True}):  # which it did not store
+        with pytest.raises(ValueError, match="begun with another vector"):
+            run_job(tmp_path / "job/v.npy", tiny.texts(5), **options)
     assert run_job(tmp_path / "job/v.npy", tiny.texts(5)).resumed == 3
     assert_same_bytes(np.load("v.npy"), expected(5))
 

@@ -171,10 +171,10 @@ def overwrite_keeping_the_time(path, source):
 
 def test_a_replaced_file_is_noticed_though_its_size_and_time_are_the_same(folder, other):
     path = folder / "model.safetensors"
-    key, before = local_key(folder), logits_of(folder)
+    key, before = local_key(folder, folder), logits_of(folder)
     overwrite_keeping_the_time(path, other)
     assert_same_bytes(logits_of(folder), logits_of(other.parent))
-    assert not np.array_equal(logits_of(folder), before) and local_key(folder) != key
+    assert not np.array_equal(logits_of(folder), before) and local_key(folder, folder) != key
 
 
 def quantize_during(change, folder, output):

@@ -19,6 +19,7 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import checkpoints
 import samebits as sb
+import tiny
 from samebits.hub.layout import FIRST_COMPANIONS
 from samebits.models.export import cached_export
 from samebits.models.model import open_model
@@ -252,3 +253,21 @@ def test_the_digest_covers_every_file_that_changes_results(tmp_path):
         (tmp_path / name).write_text("{}")
         digests.add(model.digest())
     assert len(digests) == 4 and model.first_digest() == first
+
+
+def test_the_oldest_layout_of_sentence_transformers_is_fetched(repository, go_offline):
+    tiny.encoder(repository / "0_Transformer")
+    (repository / "0_Transformer/sentence_bert_config.json").write_text('{"max_seq_length": 5}')
+    (repository / "1_Pooling").mkdir()
+    (repository / "1_Pooling/config.json").write_text('{"pooling_mode_max_tokens": true}')
+    modules = [
+        {"type": f"sentence_transformers.models.{kind}", "path": f"{index}_{kind}"}
+        for index, kind in enumerate(["Transformer", "Pooling"])
+    ]
+    (repository / "modules.json").write_text(json.dumps(modules))
+    expected = sb.Embedder(repository).encode(tiny.texts(4))
+    for name in (NAME, f"{NAME}/0_Transformer/model.onnx", NAME):
+        embedder = sb.Embedder(name)
+        assert embedder.max_length == 5
+        np.testing.assert_array_equal(embedder.encode(tiny.texts(4)), expected)
+        go_offline()

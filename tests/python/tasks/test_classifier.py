@@ -83,16 +83,17 @@ def test_images_come_as_paths_pictures_or_arrays(colours, tmp_path):
     np.testing.assert_allclose([label["score"] for label in found[2]], expected, atol=1e-6)
     assert classifier.predict(blue[None], top_k=1) == [found[2][:1]]
     assert classifier.predict([]) == []
+    assert [classifier.predict(image) for image in images[:2]] == found[:2]
 
 
 def test_bad_arguments_are_named(moods, colours, minilm):
     texts, images = sb.Classifier(moods), sb.Classifier(colours)
     for call, message in (
-        (lambda: texts.predict("one text"), r"such as \[text\]"),
+        (lambda: texts.predict({"a", "set"}), "list of texts or pairs"),
         (lambda: texts.predict(["a", ("a", "b", "c")]), r"inputs\[1\] is tuple"),
         (lambda: texts.predict([("a", None)]), r"inputs\[0\]\[1\] is None"),
         (lambda: texts.predict(["a"], top_k=0), "at least 1"),
-        (lambda: images.predict("a.png"), r"such as \[image\]"),
+        (lambda: images.predict(7), r"such as \[image\]"),
         (lambda: images.predict(normal(8, 8, 3)), r"one array of \[8, 8, 3\]"),
         (lambda: images.predict(["a text"]), "cannot read 'a text'"),
         (lambda: sb.Classifier(moods, activation="tanh"), "softmax, sigmoid, none"),

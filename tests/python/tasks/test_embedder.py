@@ -166,8 +166,8 @@ def test_order_is_kept_and_a_text_is_the_same_in_any_company(minilm_int8):
 
 def test_bad_arguments_are_named(minilm_int8, tmp_path):
     embedder = sb.Embedder(minilm_int8)
-    with pytest.raises(TypeError, match="list of strings"):
-        embedder.encode("one text")
+    with pytest.raises(TypeError, match="list of strings, or one string"):
+        embedder.encode(b"bytes")
     with pytest.raises(TypeError, match=r"texts\[1\] is None"):
         embedder.encode(["a", None])
     with pytest.raises(ValueError, match="surrogate"):

@@ -1,18 +1,18 @@
 """Reads texts from a file: one for each line, row or record, empty ones included."""
 
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from samebits._base.errors import InvalidValueError, log
 from samebits._base.files import reading
 from samebits._base.lines import Lines
 from samebits.data.texts.json_lines import JsonLines, is_json_object
 from samebits.data.texts.parquet import ParquetColumn, is_parquet
+from samebits.data.texts.pipe import RereadablePipe
 from samebits.data.texts.table import Table
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
@@ -39,9 +39,7 @@ def _open(path: Path, stack: ExitStack) -> BinaryIO:
     if str(path) != "-" and file.seekable():
         return file
     copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
-    shutil.copyfileobj(file, copy)
-    copy.seek(0)
-    return copy
+    return cast(BinaryIO, RereadablePipe(file, copy))
 
 
 def _choose_reader(file: BinaryIO, column: str | None, path: Path) -> Iterable[str]:

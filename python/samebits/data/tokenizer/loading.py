@@ -6,7 +6,7 @@ from typing import Any
 from samebits._base.errors import ModelError
 from samebits.data.tokenizer import failures
 from samebits.data.tokenizer.classes import CLASSES, GENERIC, TokenizerClass, class_name
-from samebits.data.tokenizer.settings import Settings, Token, sentence_config
+from samebits.data.tokenizer.settings import Settings, Token
 from samebits.data.tokenizer.vocabulary import (
     OLDER_FILES,
     build_model,
@@ -17,6 +17,7 @@ from samebits.data.tokenizer.vocabulary import (
 )
 from samebits.models.config import Config
 from samebits.models.model import Model
+from samebits.models.modules import sentence_config
 
 _EMPTY_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 
@@ -86,7 +87,7 @@ class LoadedTokenizer:
             self._set_templates(kind)
             self._refuse_unsupported(name, stored)
             self.core.encode_special_tokens = settings.flag("split_special_tokens")
-            if sentence_config(model).flag("do_lower_case"):
+            if sentence_config(model.folder).flag("do_lower_case"):
                 self._lowercase_first()
 
     def _read(self, model: Model, stored: Config) -> Any:

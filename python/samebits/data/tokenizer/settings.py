@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from samebits._base.errors import ModelError
 from samebits.models.config import Config
 from samebits.models.model import Model
+from samebits.models.modules import sentence_config
 
 # In the order in which those that the vocabulary lacks get their ids.
 _USUAL_NAMES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -50,10 +51,6 @@ def _is_token(key: str, value: Any) -> bool:
     return key in _USUAL_NAMES or (key.endswith("_token") and has_content)
 
 
-def sentence_config(model: Model) -> Config:
-    return model.config("sentence_bert_config.json")
-
-
 class Settings:
     """tokenizer_config.json, with what sentence-transformers and the older files lay over it."""
 
@@ -63,7 +60,7 @@ class Settings:
         if (model.folder / "tokenizer.json").is_file():  # its post_processor decides these
             self._config.pop("add_bos_token", None)
             self._config.pop("add_eos_token", None)
-        sentence = sentence_config(model)
+        sentence = sentence_config(model.folder)
         key = "tokenizer_args" if "tokenizer_args" in sentence else "processor_kwargs"
         self.overrides = sentence.section(key)
         # A config that lists the added tokens replaces the two older files.

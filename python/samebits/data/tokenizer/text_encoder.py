@@ -10,9 +10,10 @@ from samebits._base.arrays import Array
 from samebits._base.errors import InvalidValueError, ModelError, log
 from samebits.data.tokenizer.loading import LoadedTokenizer
 from samebits.data.tokenizer.piecewise import PiecewiseTokenizer
-from samebits.data.tokenizer.settings import Settings, sentence_config
+from samebits.data.tokenizer.settings import Settings
 from samebits.models.config import Config
 from samebits.models.model import Model
+from samebits.models.modules import sentence_config
 from samebits.runtime.session import Port
 
 # Texts are sorted by length within chunks of this many, which bounds the tokens held at once.
@@ -84,7 +85,7 @@ class TextEncoder:
         configured = (
             asked
             or _stated_length(settings.overrides, "model_max_length")
-            or _stated_length(sentence_config(model), "max_seq_length")
+            or _stated_length(sentence_config(model.folder), "max_seq_length")
             or _stated_length(
                 config, "model_max_length" if "model_max_length" in config else "max_len"
             )
@@ -134,15 +135,17 @@ class TextEncoder:
         return len(ids) - (bool(ids) and (ids[-1] in self._special_ids or ids[-1] == added))
 
     def batches(
-        self, texts: Iterable[Tokens], threads: int
+        self, texts: Iterable[Tokens], threads: int, most: int | None = None
     ) -> Iterator[tuple[list[int], list[Tokens]]]:
-        """Yields each batch's positions among the texts, and its texts."""
+        """Yields each batch's positions among the texts, and its texts: at most `most`."""
         numbered = enumerate(texts)
         while chunk := dict(islice(numbered, _CHUNK_TEXTS)):
-            for rows in self._plan_batches(chunk, _BATCH_TOKENS_PER_THREAD * threads):
+            for rows in self._plan_batches(chunk, _BATCH_TOKENS_PER_THREAD * threads, most):
                 yield rows, [chunk[row] for row in rows]
 
-    def _plan_batches(self, chunk: dict[int, Tokens], budget: int) -> Iterator[list[int]]:
+    def _plan_batches(
+        self, chunk: dict[int, Tokens], budget: int, most: int | None
+    ) -> Iterator[list[int]]:
         """A batch has at most `budget` tokens with its padding. The longest texts go first."""
         rows: list[int] = []
         for row in sorted(chunk, key=lambda row: -len(chunk[row].ids)):
@@ -150,7 +153,7 @@ class TextEncoder:
                 length = len(chunk[rows[0]].ids)
                 room = self.fixed_batch or budget // max(length, 1)
                 must_match = not self.takes_mask and len(chunk[row].ids) != length
-                if len(rows) >= room or must_match:
+                if len(rows) >= min(room, most or room) or must_match:
                     yield rows
                     rows = []
             rows.append(row)
