@@ -17,6 +17,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from samebits.rules.rule import LHS, RHS, QtRule
 from samebits.training.core import CoreEngine
 from samebits.training.device import DeviceEngine
+from samebits.training.layers import check_calibrated
 from samebits.training.product import SAVED_DTYPES, Product, Saved
 
 _BATCHED_ROWS = (((2,), (2,)), ((0,), (0,)))
@@ -89,6 +90,13 @@ class _CallbackEngine:
 
     def moved_range(self, *arrays: Any) -> Any:
         return _call(CoreEngine().moved_range, _floats(2), *arrays)
+
+    def calibrated_range(self, name: str, *arrays: Any) -> Any:
+        def checked(ends: Any, batches: Any) -> Any:
+            check_calibrated(name, int(batches))
+            return ends
+
+        return _call(checked, _floats(2), *arrays)
 
 
 def uses_core() -> bool:

@@ -1,5 +1,6 @@
 """Gives the layers of a Flax NNX model a quantized product, through the hook that each has."""
 
+import math
 from typing import Any, TypeVar
 
 import jax
@@ -8,8 +9,8 @@ from flax import nnx
 from jax import lax
 
 from samebits._base.errors import check_type
-from samebits.jax._engines import run
 from samebits.jax._functions import conv_general_qt, dot_general_qt
+from samebits.jax._ranges import advance_range, stored_range
 from samebits.rules.rule import QtRule
 from samebits.training.layers import choose_rules, layer_words
 
@@ -17,21 +18,39 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 
 class QtState(nnx.BatchStat):
-    """A static range, the number of its batches, or the step of stochastic rounding."""
+    """A static range, the number of its batches, or a part of stochastic rounding's key."""
+
+
+def _own(state: QtState, rank: int = 0) -> Any:
+    """One layer's value. If a scan carries a whole stack's state, the layers share its first."""
+    value = state[...]
+    return value[(0,) * (value.ndim - rank)]
+
+
+def _store(state: QtState, value: Any) -> None:
+    state[...] = jnp.broadcast_to(value, state.shape).astype(state.dtype)
 
 
 class _QtProduct(nnx.Module):
-    def __init__(self, rule: QtRule, words: tuple[int, ...], former: Any) -> None:
-        self.rule, self.key_words = rule, words
+    layer_name = ""  # an earlier release's pickle has none
+
+    def __init__(
+        self, rule: QtRule, name: str, words: tuple[int, ...], stack: tuple[int, ...], former: Any
+    ) -> None:
+        """`stack` is the shape of the leading axes along which layers are stacked, if any."""
+        self.rule, self.layer_name, self.key_words = rule, name, words
         # Module.train() and eval() set the attribute of this name.
         self.use_running_average = getattr(former, "use_running_average", False)
         blanks = {}
         if rule.act_static_scale:
-            blanks = {"act_range": jnp.zeros(2, jnp.float32), "act_batches": jnp.int32(0)}
+            blanks["act_range"] = jnp.zeros((*stack, 2), jnp.float32)
+            blanks["act_batches"] = jnp.zeros(stack, jnp.int32)
         if rule.bwd_stochastic_rounding:
-            blanks["rounding_step"] = jnp.int32(0)
-        for name, blank in blanks.items():
-            setattr(self, name, getattr(former, name, QtState(blank)))
+            blanks["rounding_step"] = jnp.zeros(stack, jnp.int32)
+            if stack:  # so that each layer draws its own noise
+                blanks["stack_index"] = jnp.arange(math.prod(stack), dtype=jnp.int32).reshape(stack)
+        for attribute, blank in blanks.items():
+            setattr(self, attribute, getattr(former, attribute, QtState(blank)))
 
     def set_view(self, use_running_average: bool | None = None, **others: Any) -> dict[str, Any]:
         """What nnx.view calls.
@@ -43,21 +62,26 @@ class _QtProduct(nnx.Module):
             self.use_running_average = use_running_average
         return others
 
-    def _advance_range(self, x: Any) -> Any:
+    def _range(self, x: Any) -> Any:
         floats = lax.stop_gradient(x).astype(jnp.float32)
-        seen = run("batch_range", (self.rule,), floats)
-        ends, batches = self.act_range, self.act_batches
-        if not self.use_running_average:
-            ends[...] = run("moved_range", (), ends[...], batches[...], seen)
-            batches[...] += jnp.isfinite(seen).all()
-        return jnp.where((batches[...] > 0) | (seen[0] > seen[1]), ends[...], seen)
+        state = (
+            lax.stop_gradient(_own(self.act_range, 1)).astype(jnp.float32),
+            _own(self.act_batches),
+        )
+        if self.use_running_average:
+            return stored_range(self.rule, self.layer_name, floats, *state)
+        used, ends, batches = advance_range(self.rule, floats, *state)
+        _store(self.act_range, ends)
+        _store(self.act_batches, batches)
+        return used
 
     def _advance(self, x: Any) -> dict[str, Any]:
-        state = {"act_range": self._advance_range(x)} if self.rule.act_static_scale else {}
+        state = {"act_range": self._range(x)} if self.rule.act_static_scale else {}
         if self.rule.bwd_stochastic_rounding:
             if not self.use_running_average:
                 self.rounding_step[...] += 1
-            state["key"] = jnp.array([*self.key_words, 0, self.rounding_step[...]], jnp.int32)
+            index = _own(self.stack_index) if hasattr(self, "stack_index") else 0
+            state["key"] = jnp.array([*self.key_words, index, _own(self.rounding_step)], jnp.int32)
         return state
 
     def _finish(self, output: jax.Array, dtype: Any) -> jax.Array:
@@ -99,6 +123,15 @@ def _op_name(module: Any) -> str | None:
     return "conv" if isinstance(module, nnx.Conv) else None
 
 
+def _stack_shape(layer: Any) -> tuple[int, ...]:
+    """The leading axes that the kernel has because nnx.vmap made the layer."""
+    if isinstance(layer, nnx.LinearGeneral):
+        rank = len(layer.batch_axis) + len(layer.in_features) + len(layer.out_features)
+    else:
+        rank = len(layer.kernel_shape) if isinstance(layer, nnx.Conv) else 2
+    return tuple(layer.kernel.shape[:-rank])
+
+
 def quantize_module(model: Model, rules: Any, *, seed: int = 0, quiet: bool = False) -> Model:
     """Makes the Linear, LinearGeneral and Conv layers that `rules` match train quantized.
 
@@ -113,11 +146,12 @@ def quantize_module(model: Model, rules: Any, *, seed: int = 0, quiet: bool = Fa
     ]
     words = [layer_words(seed, name) for name, _, _ in layers]
     chosen = choose_rules(rules, [layer[:2] for layer in layers], quiet)
-    for (_, op_name, module), rule, own_words in zip(layers, chosen, words, strict=True):
+    for (name, op_name, module), rule, own_words in zip(layers, chosen, words, strict=True):
         attribute, kind = _HOOKS[op_name]
         former = getattr(module, attribute)
         if rule is not None:
-            setattr(module, attribute, nnx.data(kind(rule, own_words, former)))
+            product = kind(rule, name, own_words, _stack_shape(module), former)
+            setattr(module, attribute, nnx.data(product))
         elif isinstance(former, _QtProduct):
             setattr(module, attribute, nnx.static(getattr(lax, attribute)))
     return model

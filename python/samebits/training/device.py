@@ -272,3 +272,7 @@ class DeviceEngine:
         parts = self._xp.cast(np.clip(batches, 0, _AVERAGED_BATCHES - 1) + 1, "float32")
         moved = np.where(batches > 0, ends + self._xp.divide(seen - ends, parts), seen)
         return np.where(np.all(np.isfinite(seen)), moved, ends)
+
+    def calibrated_range(self, name: str, ends: Any, batches: Any) -> Any:
+        """A traced program on a device cannot raise an error, so a missing range gives NaN."""
+        return self._xp.np.where(batches > 0, ends, math.inf)

@@ -1,12 +1,13 @@
-"""What PyTorch's and JAX's quantize_module share: matching rules to layers, and seeding them."""
+"""What PyTorch's and JAX's quantize_module share: choosing rules, seeds, and a range's check."""
 
 import sys
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from samebits import _core
 from samebits._base.errors import InvalidValueError
-from samebits.rules.rule import QtRule, as_qt_rule, as_rules, assign_rules, some_names
+from samebits.rules.rule import LHS, QtRule, as_qt_rule, as_rules, assign_rules, resolve, some_names
 from samebits.training.operators import key_words
 
 
@@ -29,3 +30,17 @@ def choose_rules(rules: Any, layers: Sequence[tuple[str, str]], quiet: bool) -> 
 def layer_words(seed: Any, name: str) -> tuple[int, ...]:
     """The first words of a layer's key for stochastic rounding. The rank and the step follow."""
     return (*key_words(seed, "seed"), key_words(zlib.crc32(name.encode()))[1])
+
+
+def has_fixed_range(rule: QtRule) -> bool:
+    """Such a static range is the same for every batch, so eval mode needs no calibration."""
+    return _core.forward_rule(resolve(rule), LHS).method.name == "fixed"
+
+
+def check_calibrated(name: str, batches: int) -> None:
+    if batches <= 0:
+        raise InvalidValueError(
+            f"{f'the layer {name!r}' if name else 'the layer'} has act_static_scale, and its range "
+            "was never calibrated; eval mode records none. Call model.train() and run some typical "
+            "batches, which needs no gradients, or load a checkpoint that has the ranges"
+        )

@@ -12,7 +12,15 @@ from flax import nnx
 import samebits as sb
 import samebits.jax as sbj
 import samebits.torch as sbt
-from training import ALL_INT8, CASES, MATMUL, assert_close, assert_same_bytes, normal
+from training import (
+    ALL_INT8,
+    CASES,
+    MATMUL,
+    as_on_a_device,
+    assert_close,
+    assert_same_bytes,
+    normal,
+)
 
 RULE = sb.QtRule(**ALL_INT8, act_calibration_method="absmax,0.9")
 STATEFUL = replace(RULE, act_static_scale=True, bwd_stochastic_rounding=True)
@@ -92,3 +100,51 @@ def test_a_module_has_pytorchs_bytes_ranges_and_noise():
         evaluated(9 * x)
         np.testing.assert_array_equal(ours.dot_general.act_range[...], theirs.act_range)
         assert ours.dot_general.rounding_step[...] == 3
+
+
+def linear(key):
+    return nnx.Linear(8, 8, rngs=nnx.Rngs(key))
+
+
+def test_a_scan_gives_each_stacked_layer_its_own_range_and_noise():
+    keys, x = jax.random.split(jax.random.key(0)), normal(1, 6, 8)
+    stack = sbj.quantize_module(nnx.vmap(linear)(keys), STATEFUL, quiet=True)
+    first, second = (sbj.quantize_module(linear(key), STATEFUL, quiet=True) for key in keys)
+    scan = nnx.scan(nnx.remat(lambda x, layer: layer(x)), out_axes=nnx.Carry)
+    ours = nnx.jit(nnx.grad(lambda stack: (scan(x, stack) ** 2).sum()))(stack)["kernel"][...]
+    theirs = gradients(second, first(x))["kernel"][...]
+    assert_close([np.asarray(ours[1])], [np.asarray(theirs)], 0.05)
+    assert not np.array_equal(ours[1], theirs)  # a layer by itself has the noise of index 0
+    state = stack.dot_general
+    ranges = [layer.dot_general.act_range[...] for layer in (first, second)]
+    np.testing.assert_array_equal(state.act_range[...], ranges)
+    assert state.act_batches[...].tolist() == state.rounding_step[...].tolist() == [1, 1]
+    for model in (stack, first, second):
+        model.eval()
+    np.testing.assert_array_equal(scan(x, stack), second(first(x)))
+
+
+def test_under_vmap_samples_share_a_range_and_stacked_layers_do_not():
+    keys, x = jax.random.split(jax.random.key(0)), normal(1, 2, 6, 8)
+    mapped, plain = (sbj.quantize_module(linear(keys[1]), STATEFUL, quiet=True) for _ in range(2))
+    call = lambda layer, x: layer(x)  # noqa: E731
+    np.testing.assert_array_equal(nnx.vmap(call, in_axes=(None, 0))(mapped, x), plain(x))
+    np.testing.assert_array_equal(
+        mapped.dot_general.act_range[...], plain.dot_general.act_range[...]
+    )
+    stack = sbj.quantize_module(nnx.vmap(linear)(keys), STATEFUL, quiet=True)
+    alone = sbj.quantize_module(linear(keys[1]), STATEFUL, quiet=True)
+    np.testing.assert_array_equal(nnx.vmap(call)(stack, x)[1], alone(x[1]))
+
+
+def test_a_range_that_was_never_calibrated_is_an_error_in_eval_mode():
+    model, x = sbj.quantize_module(nnx.Sequential(linear(0)), STATEFUL, quiet=True), normal(1, 6, 8)
+    model.eval()
+    message = "layer 'layers.0' .* never calibrated"
+    with pytest.raises(sb.Error, match=message):
+        model(x)
+    # JAX wraps a callback's error in its own, and a device cannot raise any.
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        np.asarray(nnx.jit(lambda model: model(x))(model))
+    with as_on_a_device("jax"):
+        assert np.isnan(nnx.jit(lambda model: model(x))(model)).all()
