@@ -1,17 +1,21 @@
-"""What the tests of training share: one case, run through either framework."""
+"""What the tests of training share: one case, run through either framework, and a model."""
 
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import numpy as np
 import torch
+from torch import nn
 
+import samebits as sb
 import samebits.torch as sbt
 
 MATMUL = (((1,), (0,)), ((), ()))
 INT8 = {"weight_qtype": "int8", "act_qtype": "int8"}
 ALL_INT8 = INT8 | {"bwd_qtype": "int8"}
+RULE = sb.QtRule(**ALL_INT8)
+STATEFUL = replace(RULE, act_static_scale=True, bwd_stochastic_rounding=True)
 
 
 def normal(seed, *shape):
@@ -94,6 +98,23 @@ CASES = {
     "odd conv": conv_case(**ODD_CONV),
     "ragged": ragged_case(),
 }
+
+
+def small_model(rule=None, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(36, 5))
+    return sbt.quantize_module(model, [rule], quiet=True, **options) if rule else model
+
+
+def step(model, x, call=None):
+    model.zero_grad()
+    output = (call or model)(x)
+    output.square().sum().backward()
+    return [x.detach().numpy().copy() for x in (output, *(p.grad for p in model.parameters()))]
+
+
+def assert_same_state(actual, expected):
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -79,8 +79,13 @@ def _dense(x: Any) -> Any:
     return x.ravel().reshape(x.shape)
 
 
+def as_numpy(x: torch.Tensor) -> Any:
+    """Tensor.numpy would forbid resizing x's storage for good, which is how FSDP frees a weight."""
+    return np.from_dlpack(x.detach().cpu().resolve_neg().contiguous())
+
+
 def run(device: torch.device, method: str, *arguments: Any) -> Any:
     if not uses_core(device):
         return _mapped(getattr(DeviceEngine(TorchArrays(device)), method)(*arguments), _dense)
-    arrays = _mapped(arguments, lambda x: x.contiguous().numpy(force=True))
+    arrays = _mapped(arguments, as_numpy)
     return _mapped(getattr(CoreEngine(), method)(*arrays), lambda x: torch.from_numpy(_dense(x)))

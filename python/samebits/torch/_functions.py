@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits._base.errors import InvalidTypeError, InvalidValueError
-from samebits.torch._library import product_qt
+from samebits.torch._library import differentiable_product
 from samebits.training import operators
 from samebits.training.product import rule_text
 
@@ -35,7 +35,7 @@ class Call(operators.Call[Tensor]):
 
     def product(self, lhs: Any, rhs: Any, sizes: Any, geometry: tuple[int, ...]) -> Any:
         arrays = (lhs.float(), rhs.float(), sizes, self._range, self._key)
-        return product_qt(*arrays, rule_text(self.rule), geometry)[0]
+        return differentiable_product(*arrays, rule_text(self.rule), geometry)
 
     def permute(self, x: Any, order: Sequence[int]) -> Any:
         return x if list(order) == list(range(x.ndim)) else x.permute(order)

@@ -1,16 +1,20 @@
-"""The operators that are registered with PyTorch, in the namespace `samebits`.
+"""The quantized product and its gradient, as operators of PyTorch in the namespace `samebits`.
 
 `rule` is a QtRule as text, and the rest is as in samebits.training.product.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from samebits._base.errors import InvalidValueError
 from samebits.rules.rule import LHS, RHS
 from samebits.torch._engines import run
+from samebits.torch._vmap import one_by_one
 from samebits.training.product import SAVED_DTYPES, Product, Saved, for_backward, rule_from_text
 
 _PARTS = len(Saved._fields)
@@ -82,7 +86,7 @@ def _save(ctx: Any, inputs: Any, output: tuple[Any, ...]) -> None:
     parts = [None if part.ndim == 1 else part for part in output[1:]]
     saved = Saved(*parts[:_PARTS]), Saved(*parts[_PARTS:])
     needed = [
-        for_backward(side, inputs, saved) if inputs[side].requires_grad else Saved()
+        for_backward(side, inputs, saved) if ctx.needs_input_grad[side] else Saved()
         for side in (LHS, RHS)
     ]
     ctx.mark_non_differentiable(*output[1:])
@@ -92,59 +96,56 @@ def _save(ctx: Any, inputs: Any, output: tuple[Any, ...]) -> None:
 
 def _backward(ctx: Any, gradient: Any, *_: Any) -> tuple[Any, ...]:
     sizes, key, *parts = ctx.saved_tensors
+    if gradient is None:
+        return (None,) * 7
+    operator: Any = product_qt_backward
+    if _is_transformed():
+        operator = _Gradient.apply
+    elif torch.is_grad_enabled() and not gradient.requires_grad:
+        # The saved codes have no history, so a second derivative would silently leave them out.
+        gradient = gradient.detach().requires_grad_()
     results = [
-        product_qt_backward(gradient, *saved, sizes, key, side, *ctx.description)
-        if saved[0] is not None and gradient is not None
-        else None
+        None if saved[0] is None else operator(gradient, *saved, sizes, key, side, *ctx.description)
         for side, saved in enumerate((parts[:_PARTS], parts[_PARTS:]))
     ]
     return (*results, None, None, None, None, None)
 
 
+def _refuse_derivative(*_: Any) -> NoReturn:
+    raise InvalidValueError(
+        "a quantized product has only first derivatives, in reverse mode; gradients of gradients "
+        "and forward-mode derivatives need a layer that is left in float"
+    )
+
+
 product_qt.register_autograd(_backward, setup_context=_save)
+product_qt.register_vmap(partial(one_by_one, product_qt))
+product_qt_backward.register_autograd(_refuse_derivative)
+product_qt_backward.register_vmap(partial(one_by_one, product_qt_backward))
 
 
-def _is_recomputing() -> bool:
-    """Activation checkpointing repeats a forward pass during backward, and needs the same codes."""
-    return bool(torch._C._current_graph_task_id() != -1)
+# torch.func cannot use the derivative that is registered for an operator, and forward mode would
+# take it as zero. Both use these two classes, which TorchScript and torch.export cannot store.
+class _Product(torch.autograd.Function):
+    forward = staticmethod(lambda *inputs: product_qt(*inputs))
+    setup_context = staticmethod(_save)
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_refuse_derivative)
+    vmap = staticmethod(lambda *inputs: one_by_one(_Product.apply, *inputs))
 
 
-def _is_distributed() -> bool:
-    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+class _Gradient(torch.autograd.Function):
+    forward = staticmethod(lambda *inputs: product_qt_backward(*inputs))
+    setup_context = staticmethod(lambda *_: None)
+    backward = jvp = staticmethod(_refuse_derivative)
+    vmap = staticmethod(lambda *inputs: one_by_one(_Gradient.apply, *inputs))
 
 
-@torch.library.custom_op("samebits::advance_range", mutates_args=("ends", "batches"))
-def advance_range(
-    x: Tensor, ends: Tensor, batches: Tensor, rule: str, training: bool, across_ranks: bool
-) -> Tensor:
-    """The static range to quantize x with. While none has been stored, that is x's own."""
-    if not training and x.is_cpu and batches > 0:  # on another device, asking would wait for it
-        return ends.clone()
-    seen = run(x.device, "batch_range", rule_from_text(rule), x)
-    if training and not _is_recomputing():
-        if across_ranks and _is_distributed():
-            seen[0].neg_()
-            torch.distributed.all_reduce(seen, torch.distributed.ReduceOp.MAX)
-            seen[0].neg_()
-        ends.copy_(run(x.device, "moved_range", ends, batches, seen))
-        batches.add_(seen.isfinite().all())
-    return torch.where((batches > 0) | (seen[0] > seen[1]), ends, seen)
+def _is_transformed() -> bool:
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
-@advance_range.register_fake
-def _(x: Any, ends: Any, *_: Any) -> Any:
-    return torch.empty_like(ends)
-
-
-@torch.library.custom_op("samebits::advance_key", mutates_args=("step",))
-def advance_key(step: Tensor, words: Sequence[int], training: bool) -> Tensor:
-    if training and not _is_recomputing():
-        step.add_(1)
-    rank = torch.distributed.get_rank() if _is_distributed() else 0
-    start = torch.tensor([*words, rank], dtype=torch.int32, device=step.device)
-    return torch.cat([start, step.to(torch.int32).view(1)])
-
-
-@advance_key.register_fake
-def _(step: Any, words: Any, training: bool) -> Any:
-    return step.new_empty(len(words) + 2, dtype=torch.int32)
+def differentiable_product(*inputs: Any) -> Any:
+    """product_qt's output, under whichever kind of differentiation is at work."""
+    operator: Any = _Product.apply if _is_transformed() else product_qt
+    return operator(*inputs)[0]

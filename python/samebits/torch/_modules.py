@@ -1,6 +1,7 @@
 """Gives a model's layers a quantized forward pass, and leaves the rest of each layer as it is."""
 
 import functools
+import inspect
 import sys
 from typing import Any, TypeVar
 
@@ -9,19 +10,17 @@ from torch import Tensor, nn
 
 from samebits._base.errors import InvalidValueError, check_type
 from samebits.rules.rule import QtRule
-from samebits.torch._functions import Call
-from samebits.torch._library import advance_key, advance_range
-from samebits.training import operators
+from samebits.torch._layer import STATE
 from samebits.training.layers import choose_rules, layer_words
 from samebits.training.product import rule_text
 
 Model = TypeVar("Model", bound=nn.Module)
-_STATE = ("act_range", "act_batches", "rounding_step")
-_PLAIN_DOT = (((1,), (1,)), ((), ()))
+# These modules of PyTorch give a layer a subclass that they make on the spot.
+_SUBCLASS_MAKERS = ("torch.nn.utils.parametrize", "torch.distributed.")
 
 
 class QtLayer:
-    """A mixin that comes before a layer's own class.
+    """A mixin that comes before a layer's own class. TorchScript can compile its forward pass.
 
     The layer's state_dict gains entries only if its rule has a static range or stochastic rounding.
     """
@@ -35,39 +34,58 @@ class QtLayer:
     training: bool
     _buffers: dict[str, Any]
 
-    def _adopt(self, rule: QtRule, words: tuple[int, ...], sync_ranges: bool) -> None:
-        self.rule, self._key_words, self._sync_ranges = rule, words, sync_ranges
-        wanted = (rule.act_static_scale, rule.act_static_scale, rule.bwd_stochastic_rounding)
-        blanks = (torch.zeros(2, dtype=torch.float32), torch.tensor(0), torch.tensor(0))
-        for name, is_wanted, blank in zip(_STATE, wanted, blanks, strict=True):
+    def _adopt(self, rule: QtRule, name: str, words: tuple[int, ...], sync_ranges: bool) -> None:
+        self.rule, self._rule_text, self._sync_ranges = rule, rule_text(rule), sync_ranges
+        is_static, is_stochastic = rule.act_static_scale, rule.bwd_stochastic_rounding
+        # torch.compile would compile each of a model's blocks anew if these were not tensors.
+        letters = list(name.encode())
+        self._name = torch.tensor(letters, dtype=torch.uint8, device="cpu") if is_static else None
+        self._words = (
+            torch.tensor(words, dtype=torch.int32, device="cpu") if is_stochastic else None
+        )
+        # Reading a parametrized weight can change it, as spectral_norm does.
+        held = [*self.parameters()] or [self.weight]  # type: ignore[attr-defined]
+        for buffer, is_wanted in zip(STATE, (is_static, is_static, is_stochastic), strict=True):
             if not is_wanted:
-                self._buffers.pop(name, None)
-            elif name not in self._buffers:
-                self._buffers[name] = blank.to(self.weight.device)
+                self._buffers.pop(buffer, None)
+            elif buffer not in self._buffers:
+                self._buffers[buffer] = _blank_state(buffer, held[0].device)
 
-    def _begin(self, x: Tensor, weight: Tensor) -> Call:
-        key = ends = None
-        if self.rule.act_static_scale and x.is_floating_point():
-            state = (self._buffers["act_range"], self._buffers["act_batches"])
-            text = rule_text(self.rule)
-            ends = advance_range(x.detach().float(), *state, text, self.training, self._sync_ranges)
-        if self.rule.bwd_stochastic_rounding:
-            key = advance_key(self._buffers["rounding_step"], self._key_words, self.training)
-        return Call(x, weight, self.rule, key, ends)
+    def _run(self, input: Tensor, weight: Tensor, window: list[int]) -> Tensor:
+        output: Tensor = torch.ops.samebits.layer_qt(
+            input,
+            weight,
+            self.bias,
+            window,
+            self._rule_text,
+            self.act_range if hasattr(self, "act_range") else None,
+            self.act_batches if hasattr(self, "act_batches") else None,
+            self.rounding_step if hasattr(self, "rounding_step") else None,
+            self._name,
+            self._words,
+            self.training,
+            self._sync_ranges,
+        )
+        return output
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
-        """A range stays float32 when the model is cast; in 16 bits its average would stall."""
-        before = self._buffers.get("act_range")
+        """The state follows the model's device and nothing else.
+
+        In 16 bits a range's average would stall, and to_empty would leave any bytes as a range.
+        """
+        before = {name: self._buffers[name] for name in STATE if name in self._buffers}
         super()._apply(*arguments, **options)  # type: ignore[misc]
-        if before is not None and self._buffers["act_range"].dtype != torch.float32:
-            self._buffers["act_range"] = before.to(self._buffers["act_range"].device)
+        for name, old in before.items():
+            device = self._buffers[name].device
+            self._buffers[name] = _blank_state(name, device) if old.is_meta else old.to(device)
         return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A checkpoint of the float model loads too, and the state then starts afresh."""
-        if any(key.startswith(prefix) for key in state):
-            for name in self._buffers.keys() & _STATE:
-                state.setdefault(prefix + name, torch.zeros_like(self._buffers[name]))
+        given = [x for key, x in state.items() if key.startswith(prefix) and torch.is_tensor(x)]
+        for name in self._buffers.keys() & STATE if given else ():
+            blank = _blank_state(name, given[0].device)
+            state[prefix + name] = state.get(prefix + name, blank).to(blank.dtype)
         super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[misc]
 
     def extra_repr(self) -> str:
@@ -76,6 +94,17 @@ class QtLayer:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank_layer, (self.float_class,), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        if "_key_words" in state:  # an earlier release's pickle
+            self._adopt(self.rule, "", vars(self).pop("_key_words"), self._sync_ranges)
+
+
+def _blank_state(name: str, device: torch.device) -> Tensor:
+    if name == "act_range":
+        return torch.zeros(2, dtype=torch.float32, device=device)
+    return torch.zeros((), dtype=torch.int64, device=device)
 
 
 class QtLinear(QtLayer):
@@ -86,23 +115,19 @@ class QtLinear(QtLayer):
         return self.weight
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.matrix()
-        if input.ndim == 0 or input.shape[-1] != weight.shape[1]:
-            raise InvalidValueError(
-                f"the input has shape {tuple(input.shape)}; its last axis must be {weight.shape[1]}"
-            )
-        call = self._begin(input.reshape(input.shape[:-1].numel(), weight.shape[1]), weight)
-        output = operators.dot_general(call, _PLAIN_DOT)
-        if self.bias is not None:
-            output = output + self.bias
-        return call.result(output).reshape(*input.shape[:-1], weight.shape[0])
+        no_window: list[int] = []
+        return self._run(input, self.matrix(), no_window)
 
 
 class QtTransposedLinear(QtLinear):
     """Hugging Face's Conv1D, which is a linear layer with its weight as [inputs, outputs]."""
 
     def matrix(self) -> Tensor:
-        return self.weight.T
+        return self.weight.t()
+
+    def forward(self, x: Tensor) -> Tensor:  # x, as Conv1D names it
+        no_window: list[int] = []
+        return self._run(x, self.matrix(), no_window)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.weight.shape[1]} outputs, rule={self.rule!r})"
@@ -119,27 +144,19 @@ class QtConv(QtLayer):
     def zero_padding(self) -> list[tuple[int, int]]:
         ends = self._reversed_padding_repeated_twice
         pairs = [(ends[at], ends[at + 1]) for at in range(len(ends) - 2, -1, -2)]
-        return pairs if self.padding_mode == "zeros" else [(0, 0)] * len(pairs)
+        return pairs if self.padding_mode == "zeros" else [(0, 0) for _ in pairs]
 
-    def as_batch(self, x: Tensor) -> Tensor:
-        """x with a batch axis, and already padded if the padding mode is not zeros."""
-        batch = x.unsqueeze(0) if x.ndim == len(self.stride) + 1 else x
+    def padded(self, x: Tensor) -> Tensor:
+        """x with its padding, unless that is zeros, which the product adds by itself."""
         if self.padding_mode == "zeros":
-            return batch
-        return nn.functional.pad(batch, self._reversed_padding_repeated_twice, self.padding_mode)
+            return x
+        return nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        batch, steps = self.as_batch(input), (self.stride, None, self.dilation)
-        call = self._begin(batch, self.weight)
-        output = operators.conv_general(call, steps, self.zero_padding(), None, self.groups)
-        if 0 in output.shape[2:]:
-            raise InvalidValueError(
-                f"the input has shape {tuple(input.shape)}, which is smaller than the kernel"
-            )
-        if self.bias is not None:
-            output = output + self.bias.view(-1, *(1,) * len(self.stride))
-        output = call.result(output, is_conv=True)
-        return output if batch.ndim == input.ndim else output.squeeze(0)
+        window, strides, dilations = [self.groups], list(self.stride), list(self.dilation)
+        for axis, (before, after) in enumerate(self.zero_padding()):
+            window += [strides[axis], dilations[axis], before, after]
+        return self._run(self.padded(input), self.weight, window)
 
 
 def _mixin_for(kind: type) -> type[QtLayer] | None:
@@ -157,15 +174,30 @@ def _mixin_for(kind: type) -> type[QtLayer] | None:
 @functools.cache
 def _quantized_class(kind: type) -> Any:
     mixin: Any = _mixin_for(kind)
-    return type(f"Qt{kind.__name__}", (mixin, kind), {"float_class": kind})
+    # TorchScript reads the first annotations that it finds, and cannot compile the mixin's.
+    members = {"float_class": kind, "__annotations__": inspect.get_annotations(kind)}
+    return type(f"Qt{kind.__name__}", (mixin, kind), members)
 
 
 def _blank_layer(kind: type) -> Any:
     return object.__new__(_quantized_class(kind))
 
 
-def _float_class(module: nn.Module) -> type:
-    return module.float_class if isinstance(module, QtLayer) else type(module)
+def _float_class(kind: type) -> type:
+    """A layer's own class, under those that samebits and PyTorch have put over it."""
+    if kind.__module__.startswith(_SUBCLASS_MAKERS):
+        return _float_class(kind.__bases__[-1])
+    return getattr(kind, "float_class", kind)
+
+
+def _rebased(kind: type, base: type) -> type:
+    """`base`, under any classes that PyTorch has made for `kind`, which it expects first."""
+    if not kind.__module__.startswith(_SUBCLASS_MAKERS):
+        return base
+    *mixins, former = kind.__bases__
+    inner = _rebased(former, base)
+    name = kind.__name__.removesuffix(former.__name__) + inner.__name__
+    return type(name, (*mixins, inner), dict(vars(kind)))
 
 
 def _find_layers(model: nn.Module) -> list[tuple[str, Any, type[QtLayer]]]:
@@ -174,7 +206,7 @@ def _find_layers(model: nn.Module) -> list[tuple[str, Any, type[QtLayer]]]:
     return [
         (name, module, mixin)
         for name, module in model.named_modules()
-        if id(module) not in unused and (mixin := _mixin_for(_float_class(module)))
+        if id(module) not in unused and (mixin := _mixin_for(_float_class(type(module))))
     ]
 
 
@@ -209,13 +241,14 @@ def quantize_module(
             raise InvalidValueError(f"'{name}' is a lazy layer; run the model once first")
         if rule and "forward" in vars(module):
             raise InvalidValueError(f"'{name}' has had its forward replaced; quantize before that")
-    for (_, module, _), rule, own_words in zip(layers, chosen, words, strict=True):
+    for (name, module, _), rule, own_words in zip(layers, chosen, words, strict=True):
+        own_class = _float_class(type(module))
         if rule is not None:
-            module.__class__ = _quantized_class(_float_class(module))
-            module._adopt(rule, own_words, bool(sync_ranges))
+            module.__class__ = _rebased(type(module), _quantized_class(own_class))
+            module._adopt(rule, name, own_words, bool(sync_ranges))
         elif isinstance(module, QtLayer):
-            module._adopt(QtRule(), own_words, False)
-            module.__class__ = module.float_class
-            del module.rule
+            module._adopt(QtRule(), name, own_words, False)
+            module.__class__ = _rebased(type(module), own_class)
+            del module.rule, module._rule_text, module._sync_ranges, module._name, module._words
     _avoid_fused_paths(model)
     return model

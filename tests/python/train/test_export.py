@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 from torch._higher_order_ops import scan
+from torch.nn.utils import prune
+from torch.utils._pytree import tree_leaves
 
 import samebits as sb
 import samebits.torch as sbt
@@ -349,6 +351,52 @@ def test_a_layer_that_is_called_twice_is_stored_once(tmp_path):
     assert_same_bytes(sb.Session(path).run(None, {"input": x}), expected)
 
 
+class Keywords(nn.Sequential):
+    def forward(self, x, **others):
+        y = self[0](x) * others["mask"] + others["pair"][0] * others["pair"][1]
+        return {"first": -y, "absent": None, "scores": y, "x": y + 1, "states": (y * 2, y * 3)}
+
+
+def test_keywords_keep_their_free_axes_and_outputs_their_names(tmp_path):
+    def inputs(mask, x, *pair):
+        return {"mask": mask, "x": x, "pair": pair}
+
+    model = sbt.quantize_module(Keywords(nn.Linear(8, 8)), DYNAMIC, quiet=True)
+    example = inputs(*[torch.randn(1, 8)] * 4)  # one tensor for every input
+    sbt.export(model, example, path := tmp_path / "model.onnx", output_names=["given"])
+    assert "forward" not in vars(model)
+    onnx.checker.check_model(path, full_check=True)
+    session, given = sb.Session(path), inputs(*torch.randn(4, 5, 8))
+    names = [output.name for output in session.get_outputs()]
+    assert names[:2] + names[3:] == ["given", "scores", "states.0", "states.1"]
+    feeds = dict(zip(("mask", "x", "pair_0", "pair_1"), tree_leaves(given), strict=True))
+    expected = [y.detach().numpy() for y in tree_leaves(model(**given)) if y is not None]
+    assert_same_bytes(session.run(None, feeds), expected)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ({"y": torch.zeros(2, 8)}, {}, r"does not fit forward\(input\)"),
+        ({"a b": torch.zeros(2, 8)}, {}, "has the key 'a b'"),
+        (torch.zeros(2, 8), {"output_names": "y"}, "output_names is str"),
+    ],
+)
+def test_inputs_and_names_that_do_not_fit_are_refused(inputs, options, message, tmp_path):
+    model = sbt.quantize_module(nn.Sequential(nn.Linear(8, 2)), DYNAMIC, quiet=True)
+    with pytest.raises(sb.Error, match=message):
+        sbt.export(model, inputs, tmp_path / "model.onnx", **options)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute self.weight")
+def test_a_pruned_layer_is_written_with_its_newest_weights(tmp_path):
+    layer, x = sbt.quantize_module(nn.Linear(8, 4), DYNAMIC, quiet=True), torch.randn(3, 8)
+    prune.l1_unstructured(layer, "weight", 0.5)
+    layer.weight_orig.data *= 2
+    sbt.export(layer, x, path := tmp_path / "model.onnx")
+    assert_same_bytes(sb.Session(path).run(None, {"input": x}), [layer(x).detach().numpy()])
+
+
 def test_gpt2_exports_with_free_batch_and_tokens(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -357,7 +405,7 @@ def test_gpt2_exports_with_free_batch_and_tokens(tmp_path):
     model = sbt.quantize_module(GPT2LMHeadModel(config).eval(), DYNAMIC, quiet=True)
     sbt.export(model, {"input_ids": torch.randint(50, (2, 6))}, tmp_path / "gpt2.onnx")
     ids = torch.randint(50, (3, 9))
-    actual = sb.Session(tmp_path / "gpt2.onnx").run(None, {"input_ids": ids})
+    actual = sb.Session(tmp_path / "gpt2.onnx").run(["logits"], {"input_ids": ids})
     assert_close(actual, [model(ids).logits.detach().numpy()], 0.01)
 
 

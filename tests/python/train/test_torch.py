@@ -8,33 +8,30 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch.utils.checkpoint import checkpoint
 
 import samebits as sb
 import samebits.torch as sbt
 from samebits.training.product import rule_text
-from training import ALL_INT8, INT8, MATMUL, assert_close, assert_same_bytes
-
-RULE = sb.QtRule(**ALL_INT8)
-STATEFUL = replace(RULE, act_static_scale=True, bwd_stochastic_rounding=True)
+from support import ROOT
+from training import (
+    ALL_INT8,
+    INT8,
+    MATMUL,
+    RULE,
+    STATEFUL,
+    assert_close,
+    assert_same_bytes,
+    assert_same_state,
+    small_model,
+    step,
+)
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def small_model(rule=None, **options):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(36, 5))
-    return sbt.quantize_module(model, [rule], quiet=True, **options) if rule else model
-
-
-def step(model, x, call=None):
-    model.zero_grad()
-    output = (call or model)(x)
-    output.square().sum().backward()
-    return [x.detach().numpy().copy() for x in (output, *(p.grad for p in model.parameters()))]
 
 
 @pytest.mark.parametrize(
@@ -69,9 +66,11 @@ def test_a_compiled_model_is_one_graph_with_the_same_bytes_and_state():
     for batch in (3, 6):
         x = torch.randn(batch, 2, 5, 5)
         assert_same_bytes(step(model, x, compiled), step(eager, x))
-    torch.testing.assert_close(model.state_dict(), eager.state_dict(), rtol=0, atol=0)
+    assert_same_state(model, eager)
 
 
+# Probing the CPU's vector types and precompiling their header would take most of the time.
+@inductor_config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
 def test_the_functions_compile_with_inductor():
     def function(x, w, sizes):
         rule = STATEFUL
@@ -207,6 +206,16 @@ def test_training_resumes_from_a_checkpoint_with_the_same_bytes():
         assert_same_bytes(step(other, x), second)
     model.load_state_dict(small_model().state_dict())
     assert_same_bytes(step(model, x), first)
+
+
+def test_a_released_pickle_and_state_dict_give_the_bytes_that_they_gave():
+    pickled, state, x, expected = pickle.loads((ROOT / "tests/data/modules-v1.pickle").read_bytes())
+    fresh = small_model(STATEFUL)
+    fresh.load_state_dict(state)
+    for model in (pickled, fresh):
+        y = model(x)
+        gradients = torch.autograd.grad(y, (model[0].weight, model[3].weight), y)
+        torch.testing.assert_close([y, *gradients, model.eval()(x)], expected, rtol=0, atol=0)
 
 
 def test_recomputing_activations_does_not_advance_the_state():
