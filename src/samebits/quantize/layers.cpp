@@ -8,6 +8,7 @@
 #include "samebits/nodes/control_flow.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/nodes/operator.h"
+#include "samebits/quantize/layer_forms.h"
 
 namespace samebits {
 
@@ -17,8 +18,6 @@ namespace {
 constexpr int64_t kShortestTableRow = 8;
 // MatMulInteger sums in int32, and the file's form of the layer multiplies uint8 by uint8.
 constexpr int64_t kDeepestLinear = INT32_MAX / (int64_t{UINT8_MAX} * UINT8_MAX);
-// A float weight with this many elements is worth a line in the report.
-constexpr int64_t kLargeWeight = 16384;
 constexpr int64_t kShortestTile = 32;
 constexpr int64_t kLongestTile = 4096;
 
@@ -169,8 +168,7 @@ class LayerFinder {
     for (const ValueId input : node.inputs) {
       if (input != kNoValue && fixed_shape(input).count() >= kLargeWeight &&
           is_floating(graph_.values[input].dtype) && reported_.insert(input).second) {
-        add(index, node.op, input).refusal =
-            "it is not the right-hand matrix of a product, a filter, or a float32 table of rows";
+        add(index, node.op, input).refusal = why_no_layer(graph_, node, input);
       }
     }
   }
@@ -269,7 +267,8 @@ void for_each_graph(Graph& graph, FunctionRef<void(Graph&, size_t)> visit) {
 std::vector<Layer> find_layers(const Context& context, Graph& graph) {
   std::vector<Layer> layers;
   std::set<std::string> names;
-  for_each_graph(graph, [&](const Graph& own, size_t number) {
+  for_each_graph(graph, [&](Graph& own, size_t number) {
+    expose_layers(context, own);
     for (Layer& layer : LayerFinder(own, names).find(context.pool)) {
       layer.graph = number;
       if (layer.refusal.empty()) {

@@ -33,7 +33,7 @@ struct Layer {
 // Visits the graph, and then the bodies of its nodes at any depth, each with its number.
 void for_each_graph(Graph& graph, FunctionRef<void(Graph&, size_t)> visit);
 
-// The layers of all those graphs, in order.
+// The layers of all those graphs, in order. Changes the graphs as layer_forms.h describes.
 std::vector<Layer> find_layers(const Context& context, Graph& graph);
 
 // The formats that a model's weights can take: int8, then every format that has a group_size.

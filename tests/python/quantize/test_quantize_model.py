@@ -108,9 +108,9 @@ def test_shared_weights_aliased_outputs_and_stale_shapes_give_a_valid_file(save,
 
 def test_the_report_measures_cosine_on_data_and_says_what_stayed_float(save, tmp_path):
     model = build(
-        "(float[n, 200] x) => (float[] y) { a = MatMul(x, w) t = Transpose(a) y = MatMul(v, t) }",
+        "(float[n, 200] x) => (float[] y) { a = MatMul(x, w) t = Transpose(a) y = Mul(v, t) }",
         w=normal(200, 100),
-        v=normal(300, 100),
+        v=normal(300, 100, 1),
     )
     report = sb.quantize_model(
         save(model), tmp_path / "q.onnx", data=[{"x": normal(9, 200)}]
@@ -121,7 +121,7 @@ def test_the_report_measures_cosine_on_data_and_says_what_stayed_float(save, tmp
         ("int8", "dynamic"),
         ("float", "float"),
     ]
-    assert "right-hand matrix" in report["layers"][1]["reason"]
+    assert "not a matrix of a product" in report["layers"][1]["reason"]
 
 
 def test_refusals_write_nothing(save, tmp_path, minilm_int8):
