@@ -87,8 +87,27 @@ def build(text, opset=21, **constants):
     return model
 
 
+def with_a_layer(model, feeds):
+    """A copy with a linear layer beside the graph, so that it can be quantized, and its feeds."""
+    text = "(float[1, 8] extra) => (float[1, 8] product) { product = MatMul(extra, matrix) }"
+    joined = onnx.ModelProto()
+    joined.CopyFrom(model)
+    joined.graph.MergeFrom(build(text, matrix=normal(8, 8)).graph)
+    return joined, feeds | {"extra": normal(1, 8)}
+
+
+def is_written_by_samebits(path):
+    with Path(path).open("rb") as file:
+        return b"\x12\x08samebits" in file.read(16)  # the field producer_name
+
+
 def peer_run(model, feeds, exact=False):
-    """`exact` keeps ONNX Runtime from its int8 kernels that saturate without VNNI."""
+    """Runs ONNX Runtime with all its optimizations. A file of ours must also pass ONNX's checker.
+
+    `exact` keeps ONNX Runtime from its int8 kernels that saturate without VNNI.
+    """
+    if not isinstance(model, onnx.ModelProto) and is_written_by_samebits(model):
+        onnx.checker.check_model(model, full_check=True)
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     options.log_severity_level = 3

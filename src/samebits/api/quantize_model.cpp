@@ -1,10 +1,13 @@
 #include "samebits/api/quantize_model.h"
 
+#include "samebits/onnx/portable.h"
+
 namespace samebits {
 
 QuantizeReport ModelQuantizer::write(const Context& context, const std::filesystem::path& output,
                                      std::span<const Feeds> samples, const Cures& cures) {
-  const QuantizedGraph quantized = quantize(context, samples, cures);
+  QuantizedGraph quantized = quantize(context, samples, cures);
+  make_portable(quantized.graph);
   return {input_bytes_, write_onnx(quantized.graph, output), quantized.cures};
 }
 

@@ -59,8 +59,9 @@ struct File {
 
 class Exporter {
  public:
-  Exporter(const Graph& graph, File& file)
-      : graph_(lower_weights(graph)), names_(graph_.values.size()), file_(file) {}
+  // `depth` counts the bodies that the graph is, or is inside.
+  Exporter(const Graph& graph, File& file, int depth = 0)
+      : graph_(lower_weights(graph)), names_(graph_.values.size()), file_(file), depth_(depth) {}
 
   onnx::Model export_model() {
     model_.opsets[""] = onnx::kWrittenOpset;
@@ -70,7 +71,10 @@ class Exporter {
       model_.inputs.push_back(
           {input.name, onnx_code(graph_.values[input.value].dtype), input.declared});
     }
-    for (const Port& output : graph_.outputs) {
+    for (Port& output : graph_.outputs) {
+      // A 16-bit input that is also an output was read as two casts, whose result needs no name.
+      const auto input = std::ranges::find(graph_.inputs, output.name, &Port::name);
+      output.value = input != graph_.inputs.end() ? input->value : output.value;
       const Value& value = graph_.values[output.value];
       value_names_.claim(output.name);
       if (names_[output.value].empty() && !value.constant) {
@@ -157,23 +161,26 @@ class Exporter {
     for (size_t index = 0; index < node.bodies.size(); ++index) {
       const char* branch = index == 0 ? "then_branch" : "else_branch";
       written.subgraphs[node.op == "If" ? branch : "body"] =
-          Exporter(*node.bodies[index], file_)
+          Exporter(*node.bodies[index], file_, depth_ + 1)
               .export_body(own, std::span(written.inputs).subspan(input_offset(node, index) + own));
     }
     written.inputs.resize(input_offset(node, 0) + own);
     written.attributes.erase("carried");
   }
 
+  // ONNX Runtime names the values of an inlined function after that function. When it then replaces
+  // an If by a branch, it confuses the branch's values with those of the same names in the bodies
+  // inside. So each depth of those bodies calls copies with names of their own.
   void call_function(const onnx::Function& function, onnx::Node& node) {
-    node.op = function.name;
+    node.op = depth_ > 1 ? concat(function.name, "AtDepth", depth_) : function.name;
     node.domain = function.domain;
     std::erase(node.inputs, "");
     std::erase_if(node.attributes,
                   [&](const auto& own) { return !function.defaults.contains(own.first); });
     model_.opsets[function.domain] = onnx::kFunctionVersion;
     if (std::none_of(model_.functions.begin(), model_.functions.end(),
-                     [&](const onnx::Function& added) { return added.name == function.name; })) {
-      model_.functions.push_back(function);
+                     [&](const onnx::Function& added) { return added.name == node.op; })) {
+      model_.functions.emplace_back(function).name = node.op;
     }
   }
 
@@ -234,6 +241,7 @@ class Exporter {
   Graph graph_;
   std::vector<std::string> names_;
   File& file_;
+  int depth_;
   UniqueNames& value_names_ = file_.value_names;
   UniqueNames& node_names_ = file_.node_names;
   onnx::Model& model_ = file_.model;

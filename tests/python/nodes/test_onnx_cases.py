@@ -15,13 +15,15 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 
 import samebits as sb
-from support import ROOT, build, normal
+from support import ROOT, build, normal, peer_run, with_a_layer
 
 SCRIPT = runpy.run_path(str(ROOT / "scripts/operator_table.py"))
 DTYPES = SCRIPT["DTYPES"]
 RANDOM = {"Bernoulli", "Multinomial"} | {
     f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
 }
+# It fails on these cases as ONNX gives them too.
+NOT_IN_ONNX_RUNTIME = ("top_k_uint64", "reduce_max_empty_set_bool")
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +152,49 @@ def test_every_case_passes_or_is_refused_for_what_the_table_leaves_out(cases, ta
     listed = {name for name, row in table.items() if row.opsets is not None}
     assert exercised == listed - RANDOM
     assert passed >= 700
+
+
+def written_cases(cases):
+    """The cases that a quantized file can hold, and whose arrays NumPy and ONNX Runtime take."""
+    for case in cases:
+        inputs, expected = ([as_numpy(value) for value in part] for part in case.data_sets[0])
+        is_plain = all(
+            isinstance(value, np.ndarray | np.generic) and value.dtype.isbuiltin == 1
+            for value in inputs + expected
+        )
+        if is_plain and not case.name.endswith(NOT_IN_ONNX_RUNTIME) and "expanded" not in case.name:
+            ports = case.model.graph.input
+            yield case, {port.name: np.asarray(x) for port, x in zip(ports, inputs, strict=True)}
+
+
+def test_cases_are_written_as_files_that_the_checker_and_onnx_runtime_take(cases, tmp_path):
+    """One case for each choice of operators, dtypes and attributes' names keeps this short."""
+    source, output, seen, failures = tmp_path / "float.onnx", tmp_path / "int8.onnx", set(), []
+    for case, given in written_cases(cases):
+        graph = case.model.graph
+        kind = (
+            *((node.op_type, *(item.name for item in node.attribute)) for node in graph.node),
+            *(port.type.tensor_type.elem_type for port in graph.input),
+        )
+        if kind in seen:
+            continue
+        model, feeds = with_a_layer(case.model, given)
+        onnx.save(model, source)
+        try:
+            sb.quantize_model(source, output)
+        except sb.ModelError:
+            continue
+        seen.add(kind)
+        try:
+            ours, theirs = sb.Session(output).run(None, feeds), peer_run(output, feeds)
+            if {node.op_type for node in graph.node} & RANDOM:  # each runtime has its own generator
+                assert [(y.dtype, y.shape) for y in ours] == [(y.dtype, y.shape) for y in theirs]
+            else:
+                BackendTest.assert_similar_outputs(ours, theirs, 1e-2, 1e-3)
+        except Exception as error:
+            failures.append(f"{case.name}: {' '.join(str(error).split())[:300]}")
+    assert not failures, "\n".join(failures)
+    assert len(seen) >= 300
 
 
 def test_the_table_in_the_docs_is_current(table):
