@@ -47,6 +47,7 @@ void bind_tensors(nb::module_& module) {
              return take(q, axis,
                          std::span(indices.data<int64_t>(), indices.bytes() / sizeof(int64_t)));
            })
+      .def("rows", &QTensor::rows)
       .def("reshape", [](const QTensor& q, const Ints& shape) { return reshape(q, Shape(shape)); })
       .def("transpose",
            with_context([](const Context& context, const QTensor& q, const Ints& order) {

@@ -9,7 +9,7 @@ import numpy as np
 from samebits._base.arrays import Array
 from samebits._base.errors import ModelError
 from samebits.data.tokenizer import PiecewiseTokenizer, load_tokenizer
-from samebits.models.config import context_length
+from samebits.models.architectures import context_length
 from samebits.models.model import Model
 from samebits.runtime.session import Port
 

@@ -116,7 +116,8 @@ def _bar() -> Any:
         """Shows only on a terminal, and only while a download takes time."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": None, "leave": False})
+            options |= {"disable": None, "leave": False}
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call, unused-ignore]
 
         def display(self, *arguments: Any, **options: Any) -> Any:
             is_slow = self.format_dict["elapsed"] > _QUIET_SECONDS

@@ -92,10 +92,3 @@ def read_json(path: Path, kind: type) -> Any:
 
 def read_config(folder: Path, name: str) -> Config:
     return Config(read_json(folder / name, dict), name)
-
-
-def context_length(config: Config) -> int | None:
-    """Sliding-window attention is not supported, so the context is limited to the window."""
-    keys = ["max_position_embeddings", "n_positions"]
-    keys += ["sliding_window"] * bool(config.get("use_sliding_window", True))
-    return min((config.count(key) for key in keys if config.get(key)), default=None)

@@ -10,8 +10,9 @@ import numpy as np
 
 from samebits import _core
 from samebits._base.arrays import Array
-from samebits._base.errors import InvalidValueError, ModelError
+from samebits._base.errors import InvalidValueError
 from samebits.models.checkpoint import Weights
+from samebits.models.config import Config
 
 # The number of a value in a graph.
 Value = int
@@ -42,22 +43,17 @@ class Layers:
     def vector(self, name: str) -> Value:
         return self.graph.add_constant(self.weights[name].dequantize(), name)
 
-    def linear(self, module: str, x: Value, is_transposed: bool = True) -> Value:
-        """Adds a bias if the checkpoint has one. PyTorch stores weights transposed: [out, in]."""
+    def linear(
+        self, module: str, x: Value, is_transposed: bool = True, has_bias: bool = True
+    ) -> Value:
+        """PyTorch stores weights transposed: [out, in]. A bias that the checkpoint lacks is 0."""
         y = self.op("MatMul", x, self.matrix(module, is_transposed), name=module)
-        if f"{module}.bias" not in self.weights:
+        if not has_bias or f"{module}.bias" not in self.weights:
             return y
         return self.op("Add", y, self.vector(f"{module}.bias"), name=f"{module}/bias")
 
-    def embedding(self, module: str, ids: Value) -> tuple[Value, Value]:
-        """The rows of the table for the ids, and the table."""
-        table = self.matrix(module)
-        return self.op("Gather", table, ids, name=module), table
-
-    def lm_head(self, x: Value, tied_table: Value | None) -> Value:
-        if tied_table is None:
-            return self.op("MatMul", x, self.matrix("lm_head", True), name="lm_head")
-        return self.op("MatMul", x, self.graph.add_transposed(tied_table), name="lm_head")
+    def embedding(self, module: str, ids: Value) -> Value:
+        return self.op("Gather", self.matrix(module), ids, name=module)
 
     def layer_norm(self, module: str, x: Value, epsilon: float) -> Value:
         gain, bias = self.vector(f"{module}.weight"), self.vector(f"{module}.bias")
@@ -90,9 +86,5 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def activation_named(name: Any) -> Activation:
-    if not isinstance(name, str) or name not in _ACTIVATIONS:
-        raise ModelError(
-            f"config.json has the activation {name!r}; samebits has {', '.join(_ACTIVATIONS)}"
-        )
-    return _ACTIVATIONS[name]
+def read_activation(config: Config, key: str, default: str) -> Activation:
+    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, default)]

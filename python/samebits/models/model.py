@@ -35,6 +35,12 @@ from samebits.models.export import add_companions, cached_export, check_exporter
 from samebits.models.modules import encoder_folder, first_module
 from samebits.models.weight_files import weights_in
 
+_UNSUPPORTED_KEYS = {
+    "quantization_config": "the weights are quantized already; use the float model",
+    "quantization": "the weights are quantized already; use the float model",
+    "configuration_files": "samebits reads only config.json",
+}
+
 
 @dataclass(frozen=True)
 class Model:
@@ -57,9 +63,16 @@ class Model:
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self.path, self.config())
 
-    def graph(self) -> _core.Graph:
-        """A new graph for each call, whose weights point into the model's mapped files."""
-        return build_graph(self._checkpoint) if self.is_checkpoint else _core.Graph.read(self.path)
+    def graph(self, for_generation: bool = False) -> _core.Graph:
+        """A new graph for each call, whose weights point into the model's mapped files.
+
+        A language model that sentence-transformers pools is an embedder, unless `for_generation`.
+        """
+        if not self.is_checkpoint:
+            return _core.Graph.read(self.path)
+        modules = [x for x in self.config("modules.json", list) if isinstance(x, dict)]
+        is_pooled = any(str(module.get("type")).endswith(".Pooling") for module in modules)
+        return build_graph(self._checkpoint, generates=for_generation or not is_pooled)
 
     def check_unchanged(self) -> None:
         """Call this after reading a graph's weights, and before using what was made of them."""
@@ -180,7 +193,17 @@ def _from_checkpoint(
         raise ModelError(
             f"'{shown}' has no model.onnx or onnx/model.onnx, and no config.json to export by"
         )
+    for key, instead in _UNSUPPORTED_KEYS.items():
+        if config.get(key):
+            raise config.wrong(key, f"absent: {instead}")
     if architecture_of(config):
+        if any(name.startswith("AutoModel") for name in config.section("auto_map")):
+            log.warning(
+                "the auto_map of '%s' names code of its own, which is never run; the model is "
+                "built as a plain %s, as transformers builds it without trust_remote_code",
+                shown,
+                config["model_type"],
+            )
         _require_weights(folder, shown, snapshot)
         return Model(folder, folder, hub_name, is_checkpoint=True, outer_folder=root)
     target = _exported(folder, root, shown, snapshot, is_timm="architecture" in config)

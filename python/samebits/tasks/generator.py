@@ -10,7 +10,7 @@ from samebits._base.arrays import PathArgument, as_float, as_int, as_optional_in
 from samebits._base.errors import InvalidValueError, ModelError, check_type, check_value, log
 from samebits.data.chat import ChatTemplate
 from samebits.data.tokenizer import PiecewiseTokenizer, load_tokenizer
-from samebits.models.config import context_length
+from samebits.models.architectures import context_length
 from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
 from samebits.tasks.generated_text import Detokenizer
@@ -76,7 +76,9 @@ class Generator(Reloading):
         self.context_length = context
         threads = as_optional_int(threads, "threads")
         backend = None if backend is None else as_text(backend, "backend")
-        self._core = _core.Decoder(model.graph(), str(model.path), context, threads, backend)
+        self._core = _core.Decoder(
+            model.graph(for_generation=True), str(model.path), context, threads, backend
+        )
         model.check_unchanged()
         if not self._core.grows_in_place:
             log.warning("this export's cache cannot grow in place, so long texts will be slow")

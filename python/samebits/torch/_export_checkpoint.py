@@ -149,8 +149,6 @@ def _load_transformers(source: Path, exported: Model) -> _Network:
             f"its model_type, {stated.get('model_type')!r}, needs code that transformers does not "
             "have, and no repository's code is run"
         )
-    if stated.get("quantization_config"):
-        raise ModelError("its weights are already quantized; take the float model")
     config = transformers.CONFIG_MAPPING[stated["model_type"]].from_dict(
         # The keys left out can name kernels to download.
         {key: value for key, value in stated.items() if "_implementation" not in key}

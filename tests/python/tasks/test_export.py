@@ -83,7 +83,6 @@ def test_a_repositorys_code_and_pickles_are_never_run(tiny_bert, export_cache, t
     [
         ({"num_hidden_layers": 2}, "lack 16 tensors"),
         ({"model_type": "homemade"}, "'homemade'"),
-        ({"quantization_config": {"bits": 4}}, "already quantized"),
     ],
 )
 def test_what_cannot_be_exported_is_refused(tiny_bert, changes, message):
@@ -91,3 +90,11 @@ def test_what_cannot_be_exported_is_refused(tiny_bert, changes, message):
     change_config(folder, **changes)
     with pytest.raises(sb.ModelError, match=message):
         export_in_process(folder)
+
+
+def test_quantized_weights_are_refused_before_any_export(tiny_bert, export_cache):
+    folder = tiny_bert()
+    change_config(folder, quantization_config={"bits": 4})
+    with pytest.raises(sb.ModelError, match=r"quantization_config .* quantized already"):
+        open_model(folder)
+    assert not export_cache.exists()

@@ -247,7 +247,7 @@ def test_bad_prompts_and_settings_are_named(saved, caplog):
         ({"num_hidden_layers": 3}, "no float tensor 'model.layers.2"),
         ({"num_key_value_heads": 4}, "does not fit its config.json"),
         ({"num_attention_heads": "four"}, "num_attention_heads is 'four'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_built_says_why(saved, tmp_path, change, message):

@@ -60,6 +60,18 @@ def test_transformers_processors_are_matched_to_the_byte(tmp_path, kind, config)
         assert_same_bytes(encoder.prepare(image, "it"), oracle(image)["pixel_values"][0])
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_processors_own_settings_come_before_the_image_processors(tmp_path, is_nested):
+    own = {"image_processor_type": "SiglipImageProcessor", "size": {"height": 9, "width": 9}}
+    (tmp_path / "processor_config.json").write_text(
+        json.dumps({"image_processor": own} if is_nested else {"patch_size": 3})
+    )
+    encoder = encoder_for(tmp_path, own | {"size": {"height": 12, "width": 12}})
+    oracle = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+    image = Image.fromarray(noise(20, 30, 3))
+    assert_same_bytes(encoder.prepare(image, "it"), oracle(image)["pixel_values"][0])
+
+
 @pytest.mark.parametrize(
     "config",
     [

@@ -1,24 +1,42 @@
 """GPT-2: learned positions, layer norms, and one projection for the query, key and value."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 
+from samebits.models.architectures.architecture import Architecture
 from samebits.models.config import Config
 from samebits.models.decoder import DecoderLayers, Heads
-from samebits.models.layers import Value, activation_named
+from samebits.models.layers import Value, read_activation
+
+# transformers takes the other families' names too, and prefers them.
+_SYNONYMS = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 
 
-class Gpt2:
+class Gpt2(Architecture):
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {"n_positions": 1024}
+
+    @classmethod
+    def completed(cls, config: Config) -> Config:
+        renamed = {own: config.count(key) for key, own in _SYNONYMS.items() if config.get(key)}
+        return Config(super().completed(config) | renamed, config.file)
+
     def __init__(self, config: Config) -> None:
         heads = config.count("n_head", 12)
         self.layers = config.count("n_layer", 12)
         self.heads = Heads(heads, heads, config.count("n_embd", 768) // heads)
         self.epsilon = config.number("layer_norm_epsilon", 1e-5)
-        self.activation = activation_named(config.get("activation_function", "gelu_new"))
-        self.is_tied = bool(config.get("tie_word_embeddings", True))
-        self.scale = self.heads.scale if config.get("scale_attn_weights", True) else np.float32(1)
-        self.scales_by_layer = bool(config.get("scale_attn_by_inverse_layer_idx"))
+        self.activation = read_activation(config, "activation_function", "gelu_new")
+        self.is_tied = config.flag("tie_word_embeddings", True)
+        self.scale = self.heads.scale if config.flag("scale_attn_weights", True) else np.float32(1)
+        self.scales_by_layer = config.flag("scale_attn_by_inverse_layer_idx")
 
     def block(self, net: DecoderLayers, layer: int, x: Value) -> Value:
         name, heads = f"transformer.h.{layer}", self.heads
@@ -33,10 +51,9 @@ class Gpt2:
         inner = linear(f"{name}.mlp.c_fc", net.layer_norm(f"{name}.ln_2", x, self.epsilon))
         return net.op("Add", x, linear(f"{name}.mlp.c_proj", self.activation(net, inner)))
 
-    def logits(self, net: DecoderLayers) -> Value:
-        x, table = net.embedding("transformer.wte", net.ids)
-        x = net.op("Add", x, net.embedding("transformer.wpe", net.positions)[0])
+    def hidden_states(self, net: DecoderLayers) -> Value:
+        x = net.token_embedding("transformer.wte", self.is_tied)
+        x = net.op("Add", x, net.embedding("transformer.wpe", net.positions))
         for layer in range(self.layers):
             x = self.block(net, layer, x)
-        x = net.layer_norm("transformer.ln_f", x, self.epsilon)
-        return net.lm_head(x, table if self.is_tied else None)
+        return net.layer_norm("transformer.ln_f", x, self.epsilon)
