@@ -14,6 +14,19 @@ std::shared_ptr<ThreadPool>& pool_slot() {
   return pool;
 }
 
+// While it is set, the calling thread's eager calls use it in place of the shared pool.
+std::shared_ptr<ThreadPool>& own_pool_slot() {
+  thread_local std::shared_ptr<ThreadPool> pool;
+  return pool;
+}
+
+// Returns the number that was set before.
+std::optional<int64_t> exchange_own_threads(std::optional<int64_t> threads) {
+  const std::shared_ptr<ThreadPool> old =
+      std::exchange(own_pool_slot(), threads ? std::make_shared<ThreadPool>(*threads) : nullptr);
+  return old ? std::optional<int64_t>(old->threads()) : std::nullopt;
+}
+
 std::vector<std::string> backend_names() {
   std::vector<std::string> names;
   for (const Kernels* kernels : usable_backends()) {
@@ -42,6 +55,9 @@ int64_t float_peak(int64_t rounds) {
 }  // namespace
 
 std::shared_ptr<ThreadPool> eager_pool() {
+  if (own_pool_slot()) {
+    return own_pool_slot();
+  }
   if (!pool_slot()) {
     pool_slot() = std::make_shared<ThreadPool>(default_thread_count());
   }
@@ -61,6 +77,7 @@ void bind_machine(nb::module_& module) {
   module.def("num_threads", [] { return eager_pool()->threads(); });
   module.def("set_num_threads",
              [](int64_t threads) { pool_slot() = std::make_shared<ThreadPool>(threads); });
+  module.def("exchange_own_threads", exchange_own_threads, nb::arg("threads").none());
   module.def("fingerprint",
              [](const std::string& backend) { return compute(arithmetic_fingerprint, backend); });
   module.def("float_peak", float_peak);

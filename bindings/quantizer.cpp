@@ -32,14 +32,15 @@ std::vector<std::vector<Tensor>> run_graph_layerwise(const Context& context, Loa
   return results;
 }
 
-// Each row has the signal, the noise and the cosine of one index of the axis.
+// Each row has the signal, the noise, the total and the cosine of one index of the axis.
 Tensor compare_along(const Tensor& expected, const Tensor& actual, int axis) {
   const nb::gil_scoped_release released;
   const std::vector<Difference> differences = differences_along(expected, actual, axis);
-  Tensor table(DType::kFloat64, {std::ssize(differences), 3});
+  Tensor table(DType::kFloat64, {std::ssize(differences), 4});
   auto* next = table.data<double>();
   for (const Difference& difference : differences) {
-    for (const double value : {difference.signal, difference.noise, difference.cosine()}) {
+    for (const double value :
+         {difference.signal, difference.noise, difference.total, difference.cosine()}) {
       *next++ = value;
     }
   }
@@ -97,11 +98,14 @@ void bind_quantizer(nb::module_& module) {
   module.def("run_layerwise", with_context(run_graph_layerwise));
   module.def("layer_errors",
              with_context([](const Context& context, LoadedModel& floats, LoadedModel& quantized,
-                             Batches samples, const std::vector<std::string>& outputs) {
+                             Batches samples, const std::vector<std::string>& outputs,
+                             const std::optional<std::vector<size_t>>& traced) {
                return measure_layers(context, std::exchange(floats.graph, {}),
-                                     std::exchange(quantized.graph, {}), samples, outputs);
-             }));
+                                     std::exchange(quantized.graph, {}), samples, outputs, traced);
+             }),
+             "floats"_a, "quantized"_a, "samples"_a, "outputs"_a, "traced"_a.none());
   module.def("compare_along", compare_along);
+  module.def("kl_divergences", with_context(kl_divergences));
 }
 
 }  // namespace samebits

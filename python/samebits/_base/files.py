@@ -7,7 +7,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -50,6 +50,10 @@ def staging_folder(target: Path) -> Iterator[Path]:
     """A temporary folder from which files can be renamed to `target`, or into it."""
     with writing(target):
         parent = next(folder for folder in (target, *target.absolute().parents) if folder.is_dir())
+        # A name below a folder that does not exist yet would fail only after all the work.
+        longest = os.pathconf(parent, "PC_NAME_MAX")
+        if any(0 < longest < len(os.fsencode(name)) for name in target.parts):
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
         folder = tempfile.TemporaryDirectory(prefix=".samebits-", dir=parent)
         try:
             yield Path(folder.name)
@@ -83,13 +87,16 @@ def sync(file: BinaryIO) -> None:
 
 
 def check_replaceable(path: Path) -> None:
-    if path.exists() and not path.is_file():
-        raise FileError.cannot("write", path, "it exists and is not a regular file")
+    with writing(path):  # even looking fails if the name is too long
+        if path.exists() and not path.is_file():
+            raise FileError.cannot("write", path, "it exists and is not a regular file")
 
 
 def check_not_an_input(output: Path, *inputs: Path) -> None:
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise InvalidValueError(f"the output '{output}' is also an input; choose another")
+    for path in inputs:
+        with suppress(OSError):  # whoever reads or writes that path reports it
+            if output.samefile(path):
+                raise InvalidValueError(f"the output '{output}' is also an input; choose another")
 
 
 def publish(targets: Mapping[Path, Path]) -> None:

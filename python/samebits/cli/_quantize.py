@@ -5,9 +5,17 @@ from typing import Literal
 
 from typer import Argument, Option
 
-from samebits.cli._options import Column, Json, Model, Revision
-from samebits.cli._output import say, working
-from samebits.cli._report import Data, Page, check_page, show
+from samebits.cli._options import Column, Json, Model, Revision, Threads
+from samebits.cli._output import say
+from samebits.cli._report import (
+    CheckSamples,
+    Data,
+    Page,
+    PairColumn,
+    check_page,
+    show,
+    showing_stages,
+)
 from samebits.quantizer.quantize import quantize_model
 from samebits.quantizer.reports.compare import compare as compare_models
 from samebits.rules.rules_file import WEIGHT_FORMATS
@@ -31,6 +39,8 @@ def quantize(
     ),
     data: Data = None,
     column: Column = None,
+    pair_column: PairColumn = None,
+    check_samples: CheckSamples = None,
     rules: Path | None = Option(None, help="A TOML file of [[rule]] tables, for single layers."),
     min_cosine: float | None = Option(
         None, help="Raises layers' precision until the mean cosine on --data reaches this."
@@ -41,12 +51,13 @@ def quantize(
         "also gptq for weights under 8 bits.",
     ),
     page: Page = None,
+    threads: Threads = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """Quantize a float model into a standard ONNX file, and check it."""
     check_page(page)
-    with working("quantizing"):
+    with showing_stages("reading") as progress:
         report = quantize_model(
             model,
             output,
@@ -59,6 +70,10 @@ def quantize(
             examine=page is not None,
             column=column,
             revision=revision,
+            pair_column=pair_column,
+            check_samples=check_samples,
+            threads=threads,
+            progress=progress,
         )
     if not as_json:
         say(f"wrote    {report.output}")
@@ -74,12 +89,25 @@ def compare(
     ),
     data: Data = None,
     column: Column = None,
+    pair_column: PairColumn = None,
+    check_samples: CheckSamples = None,
     page: Page = None,
+    threads: Threads = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """Show what a quantized model loses, and in which layers."""
     check_page(page)
-    with working("comparing"):
-        report = compare_models(source, quantized, data, column=column, revision=revision)
+    with showing_stages("reading") as progress:
+        report = compare_models(
+            source,
+            quantized,
+            data,
+            column=column,
+            revision=revision,
+            pair_column=pair_column,
+            check_samples=check_samples,
+            threads=threads,
+            progress=progress,
+        )
     show(report, page, as_json, every_layer=True)

@@ -1,6 +1,8 @@
 """Shows a report in the terminal, as JSON, or as a page."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +10,12 @@ from typer import Option
 
 from samebits._base.errors import InvalidValueError
 from samebits._base.files import check_replaceable, replacing
-from samebits.cli._output import print_json, print_table, say, size_text
-from samebits.quantizer.reports.page import ADVICE
-from samebits.quantizer.reports.report import Layer, Report
+from samebits._base.progress import progress_bar
+from samebits.cli._output import print_json, print_table, say, size_text, working
+from samebits.quantizer.reports.progress import OnStage
+from samebits.quantizer.reports.report import Layer, Output, Report
+from samebits.quantizer.reports.verdict import judges_channels
+from samebits.quantizer.reports.wording import advice_on, extent_of, figures_of
 
 Page = Annotated[
     Path | None, Option("--report", help="An .html page to write, with plots and every layer.")
@@ -18,7 +23,43 @@ Page = Annotated[
 Data = Annotated[
     Path | None, Option(help="A folder of images, a file of texts, or an .npz file of inputs.")
 ]
+PairColumn = Annotated[
+    str | None, Option(help="The column that holds each pair's second text, for a reranker.")
+]
+CheckSamples = Annotated[
+    int | None,
+    Option(
+        min=1,
+        help="How many samples of --data the check takes. By default 512, or fewer if they are "
+        "long; for a language model, 16 windows of 256 tokens.",
+    ),
+]
 _CHANNELS_SHOWN = 8
+
+
+@contextmanager
+def showing_stages(first: str) -> Iterator[OnStage]:
+    """On a terminal, a bar for a stage whose length is known, and a spinner for any other."""
+    with ExitStack() as shown:
+        shown.enter_context(working(first))
+        current: tuple[str, int | None] = first, None
+        advance: Callable[[int], object] | None = None
+        counted = 0
+
+        def update(stage: str, done: int, total: int | None) -> None:
+            nonlocal current, advance, counted
+            if (stage, total) != current:
+                shown.close()
+                current, advance = (stage, total), None
+                if total is None:
+                    shown.enter_context(working(stage))
+                else:
+                    advance = shown.enter_context(progress_bar(stage, total))(done)
+            elif advance is not None:
+                advance(done - counted)
+            counted = done
+
+        yield update
 
 
 def check_page(page: Path | None) -> None:
@@ -43,20 +84,19 @@ def _layer_row(layer: Layer) -> list[str]:
     return [layer.name, layer.weights, *losses, size, _cell(layer.ms, ".2f")]
 
 
-def _print_outputs(report: Report) -> None:
-    for output in report.outputs:
-        top1 = "" if output.top1 is None else f", top-1 agreement {output.top1:.1%}"
-        cosines = f"mean {output.cosine_mean:.5f}, worst {output.cosine_min:.5f}"
-        say(f"output   {output.name}: cosine {cosines}")
-        say(f"         signal to noise {output.snr_db:.1f} dB{top1}")
-        if decibels := output.channel_snr_db:
-            say(f"         worst channel {decibels.index(min(decibels))} at {min(decibels):.1f} dB")
-        if lost := output.lost_channels:
-            more = " and more" * (len(lost) > _CHANNELS_SHOWN)
-            say(f"         lost channels: {', '.join(map(str, lost[:_CHANNELS_SHOWN]))}{more}")
-        if report.checked_on == "data":
-            numbers = ", ".join(str(worst["sample"]) for worst in output.worst_samples)
-            say(f"         worst samples, counted from 0: {numbers}")
+def _print_output(output: Output, has_data: bool) -> None:
+    lines = [", ".join(figures) for figures in figures_of(output)]
+    if judges_channels(output) and (decibels := output.channel_snr_db):
+        lines.append(f"worst channel {decibels.index(min(decibels))} at {min(decibels):.1f} dB")
+    if judges_channels(output) and (lost := output.lost_channels):
+        more = " and more" * (len(lost) > _CHANNELS_SHOWN)
+        lines.append(f"lost channels: {', '.join(map(str, lost[:_CHANNELS_SHOWN]))}{more}")
+    if has_data and output.kind != "language":
+        numbers = ", ".join(str(worst["sample"]) for worst in output.worst_samples)
+        lines.append(f"worst samples, counted from 0: {numbers}")
+    say(f"output   {output.name}: {lines[0]}")
+    for line in lines[1:]:
+        say(f"         {line}")
 
 
 def show(report: Report, page: Path | None, as_json: bool, every_layer: bool) -> None:
@@ -80,11 +120,10 @@ def show(report: Report, page: Path | None, as_json: bool, every_layer: bool) ->
         say(f"search   raised {search['raised_layers']} layers, and wrote {search['rules']}")
         cosine, count = search["held_out_cosine"], search["held_out_samples"]
         say(f"         cosine {cosine:.5f} on {count} samples that it did not use")
-    _print_outputs(report)
-    source = "your data" if report.checked_on == "data" else report.checked_on
-    samples = f"{report.samples} sample{'s' * (report.samples != 1)}"
-    say(f"verdict  {report.verdict}" + f", on {samples} of {source}" * bool(source))
-    for line in report.problems + [ADVICE[report.verdict]] * (report.verdict != "good"):
+    for output in report.outputs:
+        _print_output(output, report.checked_on == "data")
+    say(f"verdict  {report.verdict}" + f", on {extent_of(report)}" * bool(report.checked_on))
+    for line in report.problems + [advice_on(report)] * (report.verdict != "good"):
         say(f"         {line}")
     if every_layer or report.blamed:
         ranked = sorted(report.layers, key=lambda layer: -(layer.effect or 0))

@@ -1,7 +1,7 @@
 """Streams the user's data as small batches of a model's inputs, to calibrate or compare on."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,18 +13,25 @@ from samebits._base.arrays import Array, PathArgument, as_array, as_floats, as_p
 from samebits._base.errors import FileError, InvalidTypeError, InvalidValueError, check_type, log
 from samebits.data.decoder_inputs import takes_cache, windows_of
 from samebits.data.images import ImageEncoder, has_image_suffix, images_in, takes_images
+from samebits.data.spread import Spread
 from samebits.data.texts import stream_texts
 from samebits.data.tokenizer import TextEncoder
 from samebits.models.model import Model
 from samebits.runtime.session import Port
 
 Feeds = Mapping[str, Any]
-Data = PathArgument | Iterable[Feeds] | Iterable[str]
+Data = PathArgument | Iterable[Feeds] | Iterable[str | Sequence[str]]
 _Item = TypeVar("_Item")
 _Source = Array | StoredArray
+_Texts = tuple[str, ...]  # one text, or a pair
 
 # The batch size if the model does not fix one. Many graphs declare a free size but work only for 1.
 _BATCH = 1
+# Samples are spread over no more than this much of the data's start.
+_SPREAD_CHARACTERS = 8 << 20
+_SPREAD_BYTES = 512 << 20
+# This many characters make a window of tokens or more.
+_PASSAGE = 4096
 
 
 def batched(
@@ -163,69 +170,156 @@ def _from_feeds(items: Iterable[Any], inputs: Sequence[Port]) -> Iterator[Feeds]
         yield from _split(arrays, inputs, where)
 
 
-def _from_texts(texts: Iterable[str], model: Model, inputs: Sequence[Port]) -> Iterator[Feeds]:
-    """A batch holds one text where the model allows it, so that nothing is padded."""
-    if takes_cache(inputs):
-        yield from windows_of(texts, model, inputs)
-        return
-    encoder = TextEncoder(model, inputs, None)
-    size = encoder.fixed_batch or 1
-    for batch in batched(map(encoder.tokenize, texts), size):
-        yield encoder.pad([batch[row % len(batch)] for row in range(size)])[0]
+def _as_texts(item: Any, name: str) -> _Texts:
+    if isinstance(item, str):
+        return (as_text(item, name),)
+    shape = (len(item),) if isinstance(item, tuple | list) else getattr(item, "shape", None)
+    if shape != (2,):
+        raise InvalidTypeError(
+            f"{name} is {type(item).__name__}; it must be a text, or a pair of two texts"
+        )
+    return tuple(as_text(text, f"{name}[{index}]") for index, text in enumerate(item))
 
 
-def _from_path(
-    path: Path, model: Model, inputs: Sequence[Port], column: str | None
-) -> Iterator[Feeds]:
-    if str(path) != "-" and not os.path.exists(path):  # noqa: PTH110 (as in open_model)
-        raise FileError.cannot("read", path, "No such file or directory")
-    are_images = path.is_dir() or has_image_suffix(path)
-    takes_texts = any(port.name == "input_ids" for port in inputs)
-    if path.suffix.lower() in (".npz", ".npy") and not path.is_dir():
-        yield from _from_array_file(path, inputs)
-    elif are_images and takes_images(inputs):
-        encoder = ImageEncoder(model, inputs[0])
-        prepared = (encoder.prepare(image, f"'{image}'") for image in images_in(path))
-        yield from map(encoder.stack, batched(prepared, encoder.fixed_batch or _BATCH))
-    elif takes_texts and not are_images:
-        yield from _from_texts(stream_texts(path, column), model, inputs)
-    else:
+def _texts_in(path: Path, column: str | None, pair_column: str | None) -> Iterator[_Texts]:
+    columns = [column] if pair_column is None else [column, pair_column]
+    return zip(*(stream_texts(path, name) for name in columns), strict=True)
+
+
+def _single(texts: _Texts) -> str:
+    if len(texts) > 1:
+        raise InvalidValueError("data has pairs of texts, but a language model takes single texts")
+    return texts[0]
+
+
+def _characters(texts: Iterable[str]) -> int:
+    return sum(len(text) + 1 for text in texts)
+
+
+def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Groups short texts and cuts long ones, so that each group fills a window of tokens."""
+    pieces = (
+        text[start : start + _PASSAGE]
+        for text in texts
+        for start in range(0, len(text) or 1, _PASSAGE)
+    )
+    return batched(pieces, _PASSAGE, (lambda piece: len(piece) + 1, _PASSAGE))
+
+
+def bytes_in(batch: Feeds) -> int:
+    return sum(array.nbytes for array in batch.values())
+
+
+class _Reader:
+    """Each kind of data is read by a function, which a Spread calls twice."""
+
+    def __init__(self, model: Model, inputs: Sequence[Port], spread: Spread | None) -> None:
+        self._model, self._inputs, self._spread = model, inputs, spread
+        self._takes_texts = any(port.name == "input_ids" for port in inputs)
+
+    def _arrays(self, read: Callable[[], Iterator[Feeds]]) -> Iterator[Feeds]:
+        return self._spread.take(read, bytes_in, _SPREAD_BYTES) if self._spread else read()
+
+    def _windows(self, read: Callable[[], Iterator[str]]) -> Iterator[Feeds]:
+        if self._spread is None:
+            return windows_of(read(), self._model, self._inputs)
+        passages = self._spread.take(lambda: _passages(read()), _characters, _SPREAD_CHARACTERS)
+        windows = list(windows_of(chain.from_iterable(passages), self._model, self._inputs))
+        return self._spread.take(lambda: windows)
+
+    def _texts(self, read: Callable[[], Iterator[_Texts]]) -> Iterator[Feeds]:
+        """A batch holds one text where the model allows it, so that nothing is padded."""
+        if takes_cache(self._inputs):
+            yield from self._windows(lambda: map(_single, read()))
+            return
+        encoder = TextEncoder(self._model, self._inputs, None)
+        size = encoder.fixed_batch or 1
+        batches = (
+            self._spread.take(
+                lambda: batched(read(), size),
+                lambda batch: sum(map(_characters, batch)),
+                _SPREAD_CHARACTERS,
+            )
+            if self._spread
+            else batched(read(), size)
+        )
+        for batch in batches:
+            tokens = [encoder.tokenize(*texts) for texts in batch]
+            yield encoder.pad([tokens[row % len(tokens)] for row in range(size)])[0]
+
+    def _images(self, path: Path) -> Iterator[Feeds]:
+        encoder = ImageEncoder(self._model, self._inputs[0])
+        batches = list(batched(images_in(path), encoder.fixed_batch or _BATCH))
+        for batch in self._spread.take(lambda: batches) if self._spread else batches:
+            yield encoder.stack([encoder.prepare(image, f"'{image}'") for image in batch])
+
+    def from_path(self, path: Path, column: str | None, pair_column: str | None) -> Iterator[Feeds]:
+        if str(path) != "-" and not os.path.exists(path):  # noqa: PTH110 (as in open_model)
+            raise FileError.cannot("read", path, "No such file or directory")
+        inputs, are_images = self._inputs, path.is_dir() or has_image_suffix(path)
+        if path.suffix.lower() in (".npz", ".npy") and not path.is_dir():
+            return self._arrays(lambda: _from_array_file(path, inputs))
+        if are_images and takes_images(inputs):
+            return self._images(path)
+        if self._takes_texts and not are_images:
+            return self._texts(lambda: _texts_in(path, column, pair_column))
         kind = "a folder" if path.is_dir() else "an image" if are_images else "taken for texts"
-        other = "a file of texts or " * takes_texts
+        other = "a file of texts or " * self._takes_texts
         other += "a folder of images or " * takes_images(inputs)
         raise InvalidValueError(
             f"the data '{path}' is {kind}, but {_needs(inputs)}; give {other}an .npz file with "
             "an array for each input"
         )
 
+    def from_iterable(self, data: Any) -> Iterator[Feeds]:
+        if isinstance(data, Mapping | bytes) or not np.iterable(data):
+            raise InvalidTypeError(
+                f"data is {type(data).__name__}; "
+                f"it must be a path, or an iterable of {{input name: array}}"
+            )
+        rest = iter(data)
+        first = list(islice(rest, 1))
+        items = data if can_reread(data) else chain(first, rest)
+        if self._takes_texts and first and isinstance(first[0], str | tuple | list | np.ndarray):
+            return self._texts(
+                lambda: (_as_texts(item, f"data[{index}]") for index, item in enumerate(items))
+            )
+        return self._arrays(lambda: _from_feeds(items, self._inputs))
 
-def _from_iterable(data: Any, model: Model, inputs: Sequence[Port]) -> Iterator[Feeds]:
-    if isinstance(data, Mapping | bytes) or not np.iterable(data):
-        raise InvalidTypeError(
-            f"data is {type(data).__name__}; "
-            f"it must be a path, or an iterable of {{input name: array}}"
-        )
-    rest = iter(data)
-    first = list(islice(rest, 1))
-    items = chain(first, rest)
-    if first and isinstance(first[0], str) and any(port.name == "input_ids" for port in inputs):
-        texts = (as_text(text, f"data[{index}]") for index, text in enumerate(items))
-        return _from_texts(texts, model, inputs)
-    return _from_feeds(items, inputs)
+
+def can_reread(data: Data) -> bool:
+    """False for a generator or a pipe."""
+    if isinstance(data, str | os.PathLike):
+        path = as_path(data, "data")
+        return str(path) != "-" and (path.is_dir() or path.is_file())
+    return isinstance(data, Collection)
 
 
 def read_samples(
-    data: Data, model: Model, inputs: list[Port], column: str | None
+    data: Data,
+    model: Model,
+    inputs: list[Port],
+    column: str | None,
+    pair_column: str | None = None,
+    spread: Spread | None = None,
 ) -> Iterator[Feeds]:
     """Yields at least one batch, in a fixed order, and holds one at a time.
 
     Samples lie along the first axis. Where the model fixes its batch size, a batch that falls
-    short is filled by repeating its samples.
+    short is filled by repeating its samples. A `spread` takes only some of the batches, from data
+    that can be read twice.
     """
-    if isinstance(data, str | os.PathLike):
-        batches = _from_path(as_path(data, "data"), model, inputs, column)
+    reader = _Reader(model, inputs, spread)
+    is_path = isinstance(data, str | os.PathLike)
+    if pair_column is not None and (column is None or not (is_path and can_reread(data))):
+        raise InvalidValueError(
+            f"pair_column is {pair_column!r}; it needs column (--column), and data that is a "
+            "regular file"
+        )
+    if is_path:
+        batches = reader.from_path(as_path(data, "data"), column, pair_column)
     else:
-        batches = _from_iterable(data, model, inputs)
+        batches = reader.from_iterable(data)
     is_empty = True
     for feeds in batches:
         is_empty = False

@@ -6,16 +6,28 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from samebits import _core
-from samebits._base.arrays import PathArgument, as_float, as_path
-from samebits._base.errors import InvalidTypeError, InvalidValueError, check_choice, log
-from samebits._base.files import check_not_an_input, check_replaceable, publish, staging_folder
+from samebits._base.arrays import PathArgument, as_flag, as_float, as_path
+from samebits._base.errors import InvalidTypeError, InvalidValueError, check_choice, check_type, log
+from samebits._base.files import (
+    check_not_an_input,
+    check_replaceable,
+    publish,
+    staging_folder,
+    writing,
+)
+from samebits._base.machine import using_threads
 from samebits.data.samples import Data
 from samebits.hub.layout import companions_in
 from samebits.models.model import Model, open_model
 from samebits.quantizer.layer_rules import default_rules, matched_rules, named_rules
+from samebits.quantizer.reports.budget import as_budget
 from samebits.quantizer.reports.compare import with_layers, with_outputs
-from samebits.quantizer.reports.data import Ports, Samples
+from samebits.quantizer.reports.data import Samples
+from samebits.quantizer.reports.ports import Ports
+from samebits.quantizer.reports.progress import OnStage, as_progress, each_note_once
 from samebits.quantizer.reports.report import Layer, Report
 from samebits.quantizer.search import Search
 from samebits.rules.rule import Rule, as_rules, resolve
@@ -42,7 +54,9 @@ def _check_options(
 
 
 def _companions_for(files: Model, folder: Path) -> dict[Path, Path]:
-    if folder.exists() and not folder.is_dir():
+    with writing(folder):
+        is_file = folder.exists() and not folder.is_dir()
+    if is_file:
         raise InvalidValueError(
             f"the output '{folder}' is a file; name a folder, or a file that ends in .onnx"
         )
@@ -59,10 +73,14 @@ def _chosen_cures(cures: str | Iterable[str] | None, samples: Samples) -> _core.
     # The built-in sentences show outliers and means, but not the correlations that GPTQ needs.
     has_data = samples.source == "data"
     if cures is None:
-        return _core.Cures(smooth=True, bias=True, gptq=has_data, gptq_for_int8=False)
-    if not isinstance(cures, Iterable):
+        # A folder with only older tokenizer files was released without cures, and keeps its bytes.
+        learns = has_data or (samples.ports.model.folder / "tokenizer.json").is_file()
+        return _core.Cures(smooth=learns, bias=learns, gptq=has_data, gptq_for_int8=False)
+    if isinstance(cures, bytes) or not np.iterable(cures):
         raise InvalidTypeError(f"cures is {cures!r}; it must be a list of names, or None")
     names = [name.strip() for name in cures.split(",")] if isinstance(cures, str) else list(cures)
+    for index, name in enumerate(names):
+        check_type(f"cures[{index}]", name, str, "a name")
     for name in names:
         if name not in _CURES and names != ["none"]:
             raise InvalidValueError(
@@ -134,54 +152,67 @@ def quantize_model(
     examine: bool = False,
     column: str | None = None,
     revision: str | None = None,
+    pair_column: str | None = None,
+    check_samples: int | None = None,
+    threads: int | None = None,
+    progress: OnStage | None = None,
 ) -> Report:
     """Writes a quantized, standard ONNX file, and checks it against the float model.
 
     An `output` that ends in .onnx is one file; any other is a folder that also gets the tokenizer
-    and configuration. `data` is a folder of images, a file of texts with its `column`, an .npz
-    file, or an iterable of {input name: array}. Layers that no rule matches follow `weights` and
-    `activations`. `min_cosine` raises layers' precision until the mean cosine reaches it, and
-    writes the rules that it found. Each layer is measured if `examine` is set, or after a collapse.
+    and configuration. `data` is a folder of images, a file of texts with its `column` (and a
+    `pair_column` for pairs), an .npz file, or an iterable of texts, of pairs of texts or of
+    {input name: array}. Layers that no rule matches follow `weights` and `activations`.
+    `min_cosine` raises layers' precision until the mean cosine reaches it, and writes the rules
+    that it found. Each layer is measured if `examine` is set, and the noisiest after a collapse.
+
+    `check_samples` replaces the check's default budget. `progress` is called with a stage's name,
+    the batches that it has done, and how many it has at most, or None if that is not known.
     """
     _check_options(weights, activations, min_cosine, data)
     is_path = isinstance(rules, str | os.PathLike)
     listed = read_rules(as_path(rules, "rules")) if is_path else as_rules(rules)
     target = as_path(output, "output")
-    files = open_model(source, revision)
-    is_file = target.suffix.lower() == ".onnx"
-    model = target if is_file else target / "model.onnx"
-    companions = {} if is_file else _companions_for(files, target)
-    check_replaceable(model)
-    check_not_an_input(model, files.path)
-    samples = Samples(data, Ports(files), column)
-    if min_cosine is not None:
-        samples.keep_all()
-    with staging_folder(target) as staged:
-        write = _Writer(staged / model.name, samples, _chosen_cures(cures, samples))
-        layers = write.layers
-        matched = matched_rules(layers, listed)
-        defaults = default_rules(layers, weights, activations)
-        chosen = [matched.get(index, rule) for index, rule in enumerate(defaults)]
-        samples.warn_if_few()
-        summary = None
-        if min_cosine is not None:
-            chosen, summary = Search(samples, write, float(min_cosine)).run(
-                layers, chosen, default_rules(layers, "int8", "dynamic"), set(matched)
-            )
-            name = model.with_suffix(".rules.toml").name if is_file else "rules.toml"
-            (staged / name).write_text(rules_text(named_rules(layers, chosen)), "utf-8")
-            summary["rules"] = str(model.with_name(name))
-        quantized = write(chosen)
-        report = dataclasses.replace(write.report, output=str(model), search=summary)
-        del write  # it may hold a copy of the float weights, and the check opens them again
-        report = with_outputs(report, quantized, samples)
-        if examine or report.verdict == "collapsed":
-            report = with_layers(report, quantized, samples)
-        for companion, original in companions.items():
-            (staged / companion).parent.mkdir(exist_ok=True)
-            shutil.copyfile(original, staged / companion)
-        files.check_unchanged()
-        _publish_all(staged, model)
+    examine = as_flag(examine, "examine")
+    budget, progress = as_budget(check_samples), as_progress(progress)
+    with using_threads(threads), each_note_once():
+        files = open_model(source, revision)
+        is_file = target.suffix.lower() == ".onnx"
+        model = target if is_file else target / "model.onnx"
+        companions = {} if is_file else _companions_for(files, target)
+        check_replaceable(model)
+        check_not_an_input(model, files.path)
+        samples = Samples(data, Ports(files), column, pair_column)
+        with staging_folder(target) as staged:
+            write = _Writer(staged / model.name, samples, _chosen_cures(cures, samples))
+            layers = write.layers
+            matched = matched_rules(layers, listed)
+            defaults = default_rules(layers, weights, activations)
+            chosen = [matched.get(index, rule) for index, rule in enumerate(defaults)]
+            samples.warn_if_few()
+            summary = None
+            if min_cosine is not None:
+                progress("searching", 0, None)
+                if any(rule.act_static_scale for rule in chosen):
+                    samples.keep_all()  # each trial calibrates anew
+                chosen, summary = Search(samples, write, float(min_cosine)).run(
+                    layers, chosen, default_rules(layers, "int8", "dynamic"), set(matched)
+                )
+                name = model.with_suffix(".rules.toml").name if is_file else "rules.toml"
+                (staged / name).write_text(rules_text(named_rules(layers, chosen)), "utf-8")
+                summary["rules"] = str(model.with_name(name))
+            progress("quantizing", 0, None)
+            quantized = write(chosen)
+            report = dataclasses.replace(write.report, output=str(model), search=summary)
+            del write  # it may hold a copy of the float weights, and the check opens them again
+            report = with_outputs(report, quantized, samples, budget, progress)
+            if examine or report.verdict == "collapsed":
+                report = with_layers(report, quantized, samples, progress, traces_all=examine)
+            for companion, original in companions.items():
+                (staged / companion).parent.mkdir(exist_ok=True)
+                shutil.copyfile(original, staged / companion)
+            files.check_unchanged()
+            _publish_all(staged, model)
     if report.verdict == "collapsed":
         log.warning("the quantized model has collapsed: %s", "; ".join(report.problems))
     return report

@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from samebits import _core
-from samebits._base.errors import InvalidValueError
+from samebits._base.errors import InvalidValueError, log
 from samebits.models.model import Model
 from samebits.quantizer.reports.data import Batch, Samples, samples_in
-from samebits.quantizer.reports.layers import examine_layers
-from samebits.quantizer.reports.outputs import Tally, tally_outputs
+from samebits.quantizer.reports.layers import examine_layers, within_budget
+from samebits.quantizer.reports.side_by_side import Pair, run_side_by_side
 from samebits.rules.rule import Rule, resolve
 
 # One batch in this many is kept from the search, to check its result.
@@ -49,6 +51,31 @@ def _ladder(layer: _core.Layer, start: Rule, dynamic: Rule) -> list[Rule]:
     return ladder
 
 
+class _Cosines:
+    """Those of one output's samples with the float model's."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.samples = self.values = 0
+        self._total = self._squares = 0.0
+
+    def add(self, pairs: list[Pair], batch: Batch, position: int) -> None:
+        for pair in pairs:
+            exact, rounded = (np.ascontiguousarray(x, np.float32) for x in pair)
+            if exact.size:
+                *_, cosine = _core.compare_along(exact, rounded, 0)[0].tolist()
+                self._total, self._squares = self._total + cosine, self._squares + cosine * cosine
+                self.samples, self.values = self.samples + 1, self.values + exact.size
+
+    @property
+    def mean(self) -> float:
+        return self._total / self.samples
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(max(self._squares / self.samples - self.mean * self.mean, 0))
+
+
 class Search:
     def __init__(
         self, samples: Samples, write: Callable[[list[Rule]], Model], bound: float
@@ -63,14 +90,16 @@ class Search:
         self._held_out = batches[_HELD_OUT - 1 :: _HELD_OUT]
         self._used = [batch for index, batch in enumerate(batches, 1) if index % _HELD_OUT]
 
-    def _tallies(self, rules: list[Rule], batches: Sequence[Batch]) -> Sequence[Tally]:
-        return tally_outputs(self._ports, self._write(rules), batches)
+    def _cosines(self, rules: list[Rule], batches: Sequence[Batch]) -> list[_Cosines]:
+        outputs = [_Cosines(name) for name in self._ports.outputs]
+        run_side_by_side(self._ports, self._write(rules), enumerate(batches), outputs)
+        return [output for output in outputs if output.samples]
 
     def _clears(self, rules: list[Rule]) -> bool:
         return all(
-            tally.mean - _MARGIN * tally.deviation * math.sqrt(_HELD_OUT / tally.samples)
+            output.mean - _MARGIN * output.deviation * math.sqrt(_HELD_OUT / output.samples)
             >= self._bound
-            for tally in self._tallies(rules, self._used)
+            for output in self._cosines(rules, self._used)
         )
 
     def _rank(
@@ -79,9 +108,10 @@ class Search:
         """Every upgrade, as a layer's index and its new rule, with the best value first."""
         effects: list[list[float]] = [[] for _ in layers]
         work = [1.0] * len(layers)
+        batches = within_budget(self._ports, self._used)
         for rung in range(max(map(len, ladders)) - 1):
             rules = [ladder[max(min(rung, len(ladder) - 2), 0)] for ladder in ladders]
-            examined = examine_layers(self._ports, self._write(rules), self._used)
+            examined = examine_layers(self._ports, self._write(rules), batches)
             for index, (measured, uses) in enumerate(examined):
                 effects[index].append(measured.effect or 0)
                 work[index] = math.prod(measured.shape) * max(uses, 1)
@@ -129,7 +159,18 @@ class Search:
                 for index, layer in enumerate(layers)
             ]
             rules = self._bisect(start, self._rank(layers, ladders))
-        worst = min(self._tallies(rules, self._held_out), key=lambda tally: tally.mean)
+        if not (outputs := self._cosines(rules, self._held_out)):
+            raise InvalidValueError(
+                "min_cosine has nothing to go by: the float model gives no numbers for the data"
+            )
+        for output in outputs:
+            if output.values == output.samples:
+                log.warning(
+                    "'%s' has one value a sample, so min_cosine keeps only its sign; go by the "
+                    "verdict, and raise layers with rules",
+                    output.name,
+                )
+        worst = min(outputs, key=lambda output: output.mean)
         raised = sum(new != old for new, old in zip(rules, start, strict=True))
         if worst.mean < self._bound:
             raise InvalidValueError(

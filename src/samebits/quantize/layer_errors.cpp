@@ -54,8 +54,11 @@ void note_outlier(std::vector<float> peaks, LayerError& error) {
 class LayerProbe {
  public:
   LayerProbe(const Context& context, std::span<const Feeds> samples,
-             const std::vector<std::string>& outputs)
-      : context_(context), samples_(samples.begin(), samples.end()), outputs_(outputs) {}
+             const std::vector<std::string>& outputs, const TracedLayers& traced)
+      : context_(context),
+        samples_(samples.begin(), samples.end()),
+        outputs_(outputs),
+        traced_(traced) {}
 
   std::vector<LayerError> run(Graph floats, const Graph& quantized) {
     simplify(context_, floats);
@@ -91,8 +94,10 @@ class LayerProbe {
   }
 
  private:
+  bool is_traced(size_t layer) const { return !traced_ || std::ranges::count(*traced_, layer) > 0; }
+
   // Makes each layer's input and output a model's output. A new input of the model, which holds
-  // zeros until the layer is measured, is subtracted from the layer's output.
+  // zeros until the layer is measured, is subtracted from a traced layer's output.
   Graph with_probes(Graph graph, const std::vector<LayerError>& errors,
                     const std::map<size_t, size_t>& ends) {
     for (const auto& [node, layer] : ends) {
@@ -101,7 +106,10 @@ class LayerProbe {
     std::vector<Node> old = std::exchange(graph.nodes, {});
     for (size_t index = 0; index < old.size(); ++index) {
       graph.nodes.push_back(old[index]);
-      if (const auto end = ends.find(index); end != ends.end()) {
+      const auto end = ends.find(index);
+      if (end != ends.end() && !is_traced(end->second)) {
+        graph.outputs.push_back({port_name("output", end->second), old[index].outputs[0], {}});
+      } else if (end != ends.end()) {
         const ValueId result = old[index].outputs[0];
         const ValueInfo info{DType::kFloat32, graph.values[result].shape, {}, {}};
         const ValueId exact = graph.add_value(info);
@@ -139,6 +147,7 @@ class LayerProbe {
     }
     note_outlier(peaks, error);
     if (error.weights == "float" && error.activations == "float") {
+      error.effect = 0;
       return;
     }
     std::vector<Difference> effects(outputs_.size());
@@ -148,6 +157,9 @@ class LayerProbe {
             const Tensor& exact = exact_[sample][place + 1];
             Feeds feeds = samples_[sample];
             error.own.add(unpadded_rows(exact, feeds), unpadded_rows(results[sample], feeds));
+            if (!is_traced(layer)) {
+              continue;
+            }
             Tensor& lost = feeds[port_name("error", layer)] =
                 Tensor(DType::kFloat32, exact.shape());
             context_.kernels.binary(Binary::kSub, exact.data<float>(), 1,
@@ -164,14 +176,19 @@ class LayerProbe {
             }
           }
         });
-    for (const Difference& effect : effects) {
-      error.effect = std::max(error.effect, 1 - effect.cosine());
+    if (is_traced(layer)) {
+      double largest = 0;
+      for (const Difference& effect : effects) {
+        largest = std::max(largest, 1 - effect.cosine());
+      }
+      error.effect = largest;
     }
   }
 
   const Context& context_;
   std::vector<Feeds> samples_;
   const std::vector<std::string>& outputs_;
+  const TracedLayers& traced_;
   // For each sample: the outputs, then each layer's input and output.
   std::vector<std::vector<Tensor>> exact_;
 };
@@ -180,9 +197,10 @@ class LayerProbe {
 
 std::vector<LayerError> measure_layers(const Context& context, Graph floats, const Graph& quantized,
                                        std::span<const Feeds> samples,
-                                       const std::vector<std::string>& outputs) {
+                                       const std::vector<std::string>& outputs,
+                                       const TracedLayers& traced) {
   const StandardFloatMode mode;
-  return LayerProbe(context, samples, outputs).run(std::move(floats), quantized);
+  return LayerProbe(context, samples, outputs, traced).run(std::move(floats), quantized);
 }
 
 }  // namespace samebits

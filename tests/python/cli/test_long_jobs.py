@@ -222,7 +222,7 @@ def test_memory_does_not_grow_with_the_input(command, tmp_path):
     assert megabytes[1] - megabytes[0] < 15
 
 
-def test_a_terminal_shows_the_count_and_the_time_left(command):
+def shown_on_a_terminal(command):
     screen, terminal = pty.openpty()
     shown = b""
     environment = os.environ | {"TERM": "xterm", "NO_COLOR": "1"}
@@ -233,7 +233,22 @@ def test_a_terminal_shows_the_count_and_the_time_left(command):
         with contextlib.suppress(OSError), os.fdopen(screen, "rb", 0) as file:
             while piece := file.read(4096):
                 shown += piece
-    assert re.search(rb"embedding .*2500/2500.* 0:00:00.* left", shown)
+    return shown
+
+
+def test_a_terminal_shows_the_count_and_the_time_left(command):
+    assert re.search(rb"embedding .*2500/2500.* 0:00:00.* left", shown_on_a_terminal(command))
+
+
+def test_only_a_terminal_shows_the_progress_of_the_check(tmp_path):
+    source, pairs = tiny.classifier(tmp_path / "model", ["score"]), tmp_path / "pairs.csv"
+    pairs.write_text("a,b\n" + "".join(f"{n},{n * 7}\n" for n in range(50)))
+    options = ["--data", pairs, "--column", "a", "--pair-column", "b", "--check-samples", "30"]
+    options += ["--threads", "1"]
+    shown = shown_on_a_terminal(["quantize", source, "-o", tmp_path / "q", *options])
+    assert re.search(rb"checking .*30/30", shown)
+    done = samebits("compare", source, tmp_path / "q", *options)
+    assert "rank correlation" in done.stdout and "30 samples" in done.stdout and not done.stderr
 
 
 @pytest.fixture(params=["quantize", "run", "compare"])

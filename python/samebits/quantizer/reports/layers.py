@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from samebits import _core
+from samebits.data.samples import bytes_in
 from samebits.models.model import Model
-from samebits.quantizer.reports.data import Batch, Ports, bytes_in, samples_in, tokens_in
+from samebits.quantizer.reports.data import Batch, samples_in, tokens_in
 from samebits.quantizer.reports.outputs import decibels
+from samebits.quantizer.reports.ports import Ports
 from samebits.quantizer.reports.report import Layer
 from samebits.runtime.session import Session
 
@@ -21,6 +23,7 @@ _FEWEST_TOKENS = 32
 _TOKENS_IN_AN_IMAGE = 128
 _BYTES_IN_A_TOKEN = 4096
 _TIMED_RUNS = 3
+_SUSPECTS = 24
 MEASUREMENTS = ("snr_db", "effect", "input_outlier", "outlier_channel", "weight_outlier", "bytes")
 
 
@@ -30,7 +33,8 @@ def _can_split(ports: Ports, batch: Batch) -> bool:
     return is_free and len({len(x) for x in batch.values()}) == 1
 
 
-def _within_budget(ports: Ports, batches: Sequence[Batch]) -> list[Batch]:
+def within_budget(ports: Ports, batches: Sequence[Batch], fewest: int = 1) -> list[Batch]:
+    """The start of the batches, as much as examining every layer can afford."""
     left = int(np.clip(_BUDGET / ports.stored_bytes**2, _FEWEST_TOKENS, _MOST_TOKENS))
     kept = []
     for batch in batches:
@@ -42,7 +46,7 @@ def _within_budget(ports: Ports, batches: Sequence[Batch]) -> list[Batch]:
             batch = {name: x[: max(len(x) * left // cost, 1)] for name, x in batch.items()}
         kept.append(batch)
         left -= cost
-        if left <= 0:
+        if left <= 0 and len(kept) >= fewest:
             break
     return kept
 
@@ -57,17 +61,27 @@ def _measured(error: _core.LayerError) -> Layer:
 
 
 def examine_layers(
-    ports: Ports, quantized: Model, batches: Sequence[Batch]
+    ports: Ports, quantized: Model, batches: Sequence[Batch], traced: list[int] | None = None
 ) -> list[tuple[Layer, int]]:
-    """Measures each layer of the float model, and counts how often the samples use its weights."""
+    """Measures each layer of the float model, and counts how often the samples use its weights.
+
+    If `traced` lists layers by their indices, only those get an effect.
+    """
     graphs = ports.model.graph(), quantized.graph()
-    errors = _core.layer_errors(*graphs, _within_budget(ports, batches), ports.outputs)
+    errors = _core.layer_errors(*graphs, batches, ports.outputs, traced)
     return [(_measured(error), error.uses) for error in errors]
+
+
+def find_suspects(ports: Ports, quantized: Model, batches: Sequence[Batch]) -> list[int]:
+    """The indices of the layers whose own outputs are noisiest, found with one run of the model."""
+    layers = [layer for layer, _ in examine_layers(ports, quantized, batches, traced=[])]
+    known = [(layer.snr_db, at) for at, layer in enumerate(layers) if layer.snr_db is not None]
+    return [index for _, index in sorted(known)[:_SUSPECTS]]
 
 
 def with_times(layers: Sequence[Layer], quantized: Model, batch: Batch) -> list[Layer]:
     """Layers that run as one node share its time by their sizes."""
-    core = Session(quantized)._core
+    core = Session(quantized, _core.num_threads())._core
     seconds = np.median([core.time_nodes(batch) for _ in range(_TIMED_RUNS)], axis=0)
     sizes = {layer.name: int(np.prod(layer.shape)) for layer in layers}
     times: dict[str, float] = defaultdict(float)

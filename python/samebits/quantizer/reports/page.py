@@ -9,17 +9,11 @@ import jinja2
 
 from samebits.data.samples import batched
 from samebits.quantizer.reports.report import Layer, Output, Report
+from samebits.quantizer.reports.verdict import has_direction, judges_channels, measures_of
+from samebits.quantizer.reports.wording import advice_on, extent_of, figures_of
 
 _MOST_BARS = 256
 _TOP_DB = 60
-ADVICE = {
-    "good": "The quantized model follows the float one closely.",
-    "degraded": "Check that the loss is acceptable for your task. To lower it, give --min-cosine, "
-    "or a rule for the layers to blame.",
-    "collapsed": "Do not use it as it is. Give --min-cosine, or a rule that leaves the layers to "
-    "blame in float.",
-    "unchecked": "Give --data to compare it with the float model.",
-}
 
 
 class Bar(NamedTuple):
@@ -66,7 +60,8 @@ def _output_plots(output: Output) -> list[Plot]:
     ]
     nines = ["0", *(f"0.{'9' * count}" for count in range(1, len(edges) // 2)), "1"]
     plots = [Plot("Samples by their cosine to float", counts, ["0", str(top)], nines)]
-    if decibels := output.channel_snr_db:
+    plots *= has_direction(output)
+    if judges_channels(output) and (decibels := output.channel_snr_db):
         step, lost = math.ceil(len(decibels) / _MOST_BARS), set(output.lost_channels)
         groups = batched(range(len(decibels)), step)
         worst = [min(group, key=decibels.__getitem__) for group in groups]
@@ -82,7 +77,11 @@ def render(report: Report) -> str:
     source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return environment.from_string(source).render(
         report=report,
-        advice=ADVICE[report.verdict],
+        advice=advice_on(report),
+        extent=extent_of(report),
+        figures_of=figures_of,
+        measures_of=measures_of,
+        judges_channels=judges_channels,
         blamed=report.blamed,
         total_effect=sum(layer.effect or 0 for layer in measured),
         layer_plots=_layer_plots(measured, report.blamed) if measured else [],

@@ -1,13 +1,11 @@
 """What quantize_model and compare return."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-# A result below one of these is degraded. Below the second number of a pair, it has collapsed.
-_MEAN_COSINE = (0.99, 0.9)
-_TOP1 = (0.9, 0.5)
-_WORST_COSINE = 0.9
-_LOST_CHANNELS = 0.02
+from samebits.quantizer.reports.verdict import problems_of
+
+Kind = Literal["language", "classes", "label", "score", "embedding", "values"]
 _BLAMED = 5
 _BLAMED_SHARE = 0.05
 
@@ -46,28 +44,27 @@ class Output:
     lost_channels: list[int]
     worst_samples: list[dict[str, Any]]
     cosine_counts: list[int]  # of samples, by the number of nines in their cosine, in half steps
+    kind: Kind = "values"
+    sample_size: int | None = None  # the most values that one sample has
+    broken_samples: int = 0  # those with NaN or infinity where the float model has a number
+    r_squared: float | None = None
+    kl_mean: float | None = None  # in nats a token
+    rank_correlation: float | None = None
+    neighbour_recall: float | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A released pickle has no kind, and its logits are still judged by top-1 agreement."""
+        kind = "classes" if "logit" in state["name"].lower() else "values"
+        vars(self).update({"kind": kind} | state)
 
     def problems(self) -> list[tuple[str, str]]:
         """Each problem of this output, as its verdict and a sentence."""
-        found = []
-        measures = [("its mean cosine to float", self.cosine_mean, _MEAN_COSINE, ".4f")]
-        if self.top1 is not None and "logit" in self.name.lower():
-            measures.append(("its top-1 agreement", self.top1, _TOP1, ".1%"))
-        for label, value, (degraded, collapsed), form in measures:
-            if value < degraded:
-                verdict = "collapsed" if value < collapsed else "degraded"
-                found.append((verdict, f"{label} is {value:{form}}"))
-        if self.cosine_min < _WORST_COSINE:
-            found.append(("degraded", f"its worst sample has a cosine of {self.cosine_min:.4f}"))
-        lost, channels = len(self.lost_channels), len(self.channel_snr_db)
-        if lost > _LOST_CHANNELS * channels:
-            found.append(("collapsed", f"{lost} of its {channels} channels are mostly noise"))
-        return [(verdict, f"'{self.name}': {text}") for verdict, text in found]
+        return [(verdict, f"'{self.name}': {text}") for verdict, text in problems_of(self)]
 
 
 @dataclass(frozen=True)
 class Report:
-    """`verdict` is good, degraded, collapsed, or unchecked if there was nothing to check on."""
+    """`verdict` is good, degraded, collapsed, or unchecked if there was too little to check on."""
 
     output: str
     input_bytes: int
@@ -77,6 +74,9 @@ class Report:
     samples: int = 0
     outputs: list[Output] = field(default_factory=list)
     search: dict[str, Any] | None = None
+    tokens: int = 0
+    built_in_tokens: int = 0  # how many of `tokens` are not the user's
+    is_partial: bool = False  # whether the data has more samples than were checked
 
     @property
     def cosine_mean(self) -> float | None:
@@ -88,13 +88,22 @@ class Report:
         return min((output.cosine_min for output in self.outputs), default=None)
 
     @property
+    def kl_mean(self) -> float | None:
+        """A language model's mean KL divergence from the float model, in nats a token."""
+        return next((each.kl_mean for each in self.outputs if each.kl_mean is not None), None)
+
+    @property
     def problems(self) -> list[str]:
         return [text for output in self.outputs for _, text in output.problems()]
 
     @property
     def verdict(self) -> str:
         found = {verdict for output in self.outputs for verdict, _ in output.problems()}
-        return min(found, default="good" if self.outputs else "unchecked")
+        # A score that never varied could be a constant.
+        is_checked = any(
+            each.kind != "score" or each.r_squared is not None for each in self.outputs
+        )
+        return min(found, default="good" if is_checked else "unchecked")
 
     @property
     def blamed(self) -> list[Layer]:
@@ -104,7 +113,7 @@ class Report:
         return [layer for layer in ranked if (layer.effect or 0) > least]
 
     def to_dict(self) -> dict[str, Any]:
-        summary = ("verdict", "problems", "cosine_mean", "cosine_min")
+        summary = ("verdict", "problems", "cosine_mean", "cosine_min", "kl_mean")
         blamed = [layer.name for layer in self.blamed]
         return {name: getattr(self, name) for name in summary} | {"blamed": blamed} | asdict(self)
 

@@ -1,5 +1,8 @@
 """Texts for a text model that is given no data: some to fit the cures on, others to check on."""
 
+from importlib import resources
+from itertools import chain
+
 FITTING = (
     "The ferry leaves at seven, but the café on the quay does not open until half past.",
     "How long should I boil an egg if I want the yolk to stay soft?",
@@ -29,7 +32,7 @@ FITTING = (
     "Error 404: the page you asked for could not be found.",
 )
 
-CHECKING = (
+_CHECKING = (
     "A man is riding a bicycle down a narrow street.",
     "What is the difference between a comet and an asteroid?",
     "This is a warm, funny film with a wonderful cast.",
@@ -40,3 +43,30 @@ CHECKING = (
     "Il museo resta aperto fino alle otto di sera.",
     "Restart the router, wait thirty seconds, and try again.",
 )
+# The questions come in groups on one topic, so that each has near neighbours and near misses.
+_GROUP = 4
+_SHORT_LIST = 32
+
+
+def _questions_and_answers() -> list[list[str]]:
+    text = resources.files(__package__).joinpath("questions.txt").read_text("utf-8")
+    return [entry.split("\n", 1) for entry in text.strip().split("\n\n")]
+
+
+def checking_prose() -> list[str]:
+    """Over 2,048 words, and so at least as many tokens."""
+    return [f"{question}\n{answer}\n" for question, answer in _questions_and_answers()]
+
+
+def checking_texts() -> list[str]:
+    return [*_CHECKING, *chain.from_iterable(_questions_and_answers()[:_SHORT_LIST])]
+
+
+def checking_pairs() -> list[tuple[str, str]]:
+    """Each question with its answer, and with another answer on the same topic."""
+    questions, answers = zip(*_questions_and_answers()[:_SHORT_LIST], strict=True)
+    return [
+        (question, answers[other])
+        for index, question in enumerate(questions)
+        for other in (index, index - index % _GROUP + (index + 1) % _GROUP)
+    ]

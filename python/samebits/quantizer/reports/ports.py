@@ -1,0 +1,82 @@
+"""A model's inputs and outputs, and what its users take each output for."""
+
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from samebits._base.arrays import Array
+from samebits._base.errors import ModelError
+from samebits.data.decoder_inputs import is_cache, takes_cache
+from samebits.models.model import Model
+from samebits.quantizer.reports.report import Kind
+from samebits.runtime.session import Port
+from samebits.tasks.labels import scores_pairs
+from samebits.tasks.pooling import Head, read_head
+
+_TOKEN_VECTORS = ("last_hidden_state", "token_embeddings")
+# The sizes of a sample's output that is taken for a vector to search with.
+_VECTOR_SIZES = range(16, 16385)
+
+
+class Ports:
+    """A model with its inputs, and the outputs that are judged. No weight is loaded."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, graph = model, model.graph()
+        self.stored_bytes = graph.stored_bytes
+        self.inputs = [Port(*port) for port in graph.inputs()]
+        self.is_decoder = takes_cache(self.inputs)
+        self.takes_texts = any(port.name == "input_ids" for port in self.inputs)
+        self._shapes = {name: shape or () for name, _, shape in graph.outputs()}
+        self.outputs = [name for name in self._shapes if not (self.is_decoder and is_cache(name))]
+
+    @cached_property
+    def _label_count(self) -> int | None:
+        labels = self.model.config().get("id2label")
+        return len(labels) if isinstance(labels, dict | list) else None
+
+    @cached_property
+    def is_language_model(self) -> bool:
+        """Whether it gives logits over a vocabulary for each token, as a tagger does not."""
+        shape = self._shapes.get("logits", ())
+        has_vocabulary = len(shape) == 3 and shape[2] not in (1, self._label_count)
+        return self.is_decoder or (self.takes_texts and has_vocabulary)
+
+    @property
+    def takes_pairs(self) -> bool:
+        """Whether it is made to score pairs of texts, as far as that shows before it is run."""
+        shape = self._shapes[self.outputs[0]]
+        has_one_score = len(shape) == 1 or shape[1:] == (1,) or self._label_count == 1
+        with suppress(ModelError):  # a model that Classifier refuses can still be quantized
+            return scores_pairs(self.model, has_one_score)
+        return has_one_score
+
+    def kind_of(self, name: str, sample: Array) -> Kind:
+        """`sample` is one sample's part of the output, with a first axis of 1."""
+        is_float, has_logits = sample.dtype.kind == "f", "logit" in name.lower()
+        if sample.size == 1:
+            return "score" if is_float else "label"
+        if not is_float or sample.shape[-1] == 1:
+            return "values"
+        if has_logits and self.is_language_model:
+            return "language"
+        if has_logits or sample.shape[1:] == (self._label_count,):
+            return "classes"
+        is_pooled = self.takes_texts and (name in _TOKEN_VECTORS or name == self.outputs[0])
+        has_vectors = sample.ndim == 2 or (sample.ndim == 3 and is_pooled)
+        return "embedding" if has_vectors and sample.shape[-1] in _VECTOR_SIZES else "values"
+
+    @cached_property
+    def _head(self) -> Head:
+        with suppress(ModelError):  # a model that Embedder refuses can still be quantized
+            return read_head(self.model, None) or Head(["mean"])
+        return Head(["mean"])
+
+    def vector_of(self, name: str, sample: Array) -> Array:
+        """The vector that users get from one sample's embedding output, without its padding."""
+        if sample.ndim == 3:
+            head = self._head if name in _TOKEN_VECTORS else Head(["mean"])
+            sample = head.pool(sample, np.ones(sample.shape[:2], np.int64), None)
+        vector: Array = sample[0].copy()
+        return vector
