@@ -28,4 +28,5 @@ def test_two_ranks_train_one_model_and_agree_on_its_static_ranges(tmp_path):
     )
     assert first["state"]["0.act_batches"] == 31
     assert second["losses"][-1] < second["losses"][0] / 2
+    assert second["sharded_losses"] == second["losses"]  # FSDP2 and DDP
     assert not torch.equal(first["gradient"], second["gradient"])
