@@ -70,6 +70,10 @@ class Respelling : GraphBuilder {
       ValueId& indices = node.inputs[node.op == "Pad" ? 3 : 1];
       indices = cast_to(*this, indices, DType::kInt64);
     }
+    // PyTorch's exporter leaves out the last axis of a real signal, which the checker wants.
+    if (node.op == "STFT" && rank(node.input(0)) == 2) {
+      node.inputs[0] = lifts::unsqueezed(Expr{this, node.input(0)}, {2}).id;
+    }
     if (node.op == "Conv" || operator_of(node).is_pool) {
       spell_dilated_padding(node);
     }

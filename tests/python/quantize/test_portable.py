@@ -83,6 +83,12 @@ def test_windows_keep_their_sizes(check, step):
     check(text, {"x": normal(2, 1, 6, 6), "w": normal(2, 1, 2, 2)}, 22)
 
 
+def test_a_real_signal_gets_its_last_axis(check):
+    """Kokoro has this form."""
+    text = "(float[n, 32] x) => (float[n, ?, 2, 2] y) { y = STFT(x, step, window) }"
+    check(text, {"x": normal(2, 32)}, step=np.array(4), window=normal(2))
+
+
 def test_a_branch_that_is_never_taken_need_not_fit_the_shapes(check):
     text = """(float[2, 3] x) => (float[2, 3] y) {
         size = Size(x) is_full = Cast<to = 9>(size)
