@@ -70,6 +70,18 @@ def test_the_manuals_example_classifies_as_one_process_does(folder):
     assert len(rows) == 2 and [row["predictions"] for row in rows] == expected
 
 
+def test_the_pool_has_the_size_that_was_asked_for(ray, folder, caplog):
+    rows = ray.data.from_blocks([TABLE])
+    for options, sizes in (
+        ({"workers": 2}, (2, 2)),
+        ({"concurrency": (2, 3)}, (2, 3)),
+        ({"compute": ray.data.ActorPoolStrategy(size=4), "workers": 2}, (4, 4)),
+    ):
+        pool = sb.ray.embed(rows, "float", **options)._logical_plan.dag.compute
+        assert (pool.min_size, pool.max_size) == sizes
+    assert caplog.text.count("is ignored") == caplog.text.count("so workers is ignored") == 1
+
+
 class InThisProcess:
     """Stands for a dataset, and gives the worker that Ray would start."""
 
@@ -86,6 +98,12 @@ def test_pairs_and_images_are_classified(tmp_path):
     ):
         found = sb.ray.classify(InThisProcess(), model, column, **options)(table)
         assert found["predictions"].to_pylist() == sb.Classifier(model).predict([item])
+
+
+def test_a_worker_cuts_and_normalises_vectors(folder):
+    options = {"truncate_dim": 5, "normalize_embeddings": True}
+    found = sb.ray.embed(InThisProcess(), "float", **options)(TABLE[:3])["embedding"]
+    assert found.to_pylist() == sb.Embedder("float").encode(TEXTS[:3], **options).tolist()
 
 
 def test_bad_options_fail_on_the_driver_and_bad_rows_or_models_on_the_worker(folder):

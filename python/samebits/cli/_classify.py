@@ -90,7 +90,7 @@ def _print(results: Iterable[_Result], as_json: bool, shows_position: bool) -> N
         shown = item if isinstance(item, tuple) else [item]
         for found in labels:
             label = f"#{index}" if shows_position else found["label"]
-            print("\t".join(map(printable, [f"{found['score']:.4f}", label, *shown])))
+            print("\t".join(map(printable, [f"{found['score']:.4f}", label, *shown])), flush=True)
 
 
 def _print_json(results: Iterable[_Result]) -> None:

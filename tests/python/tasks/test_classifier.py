@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from PIL import Image
 from sentence_transformers import CrossEncoder
 
 import samebits as sb
+import tiny
 from support import SENTENCES, build, export_in_process, normal, samebits
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -134,3 +137,26 @@ def test_the_command_takes_texts_files_pairs_and_queries(moods, tmp_path):
     assert "no file 'absent.txt'" in samebits("classify", moods, "absent.txt").stderr
     ranked = classified(RERANKER, "--query", PAIRS[0][0], "Trains run late.", SENTENCES[0])
     assert [row["index"] for row in ranked] == [1, 0]
+
+
+def test_the_command_lists_the_best_hits_of_many_chunks(tmp_path):
+    model, texts = tiny.classifier(tmp_path, ["LABEL_0"]), tiny.texts(700)
+    options = ("--query", "a heron", "--top-k", 3, "--prompt", "ok ", "--json")
+    found = json.loads(samebits("classify", model, "-", *options, stdin="\n".join(texts)).stdout)
+    hits = sb.Classifier(model).rank("a heron", texts, 3, return_documents=True, prompt="ok ")
+    assert [(row["index"], row["labels"][0]["score"], row["input"]) for row in found] == [
+        tuple(hit.values()) for hit in hits
+    ]
+
+
+def test_the_command_answers_a_line_before_the_next_one_comes(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    classifier = sb.Classifier(tiny.classifier(tmp_path))
+    command = ["timeout", "60", sys.executable, "-m", "samebits", "classify", tmp_path, "-"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        for text in ("a", "the ferry", ""):
+            print(text, file=process.stdin, flush=True)
+            best = classifier.predict(text)[0]
+            assert process.stdout.readline() == f"{best['score']:.4f}\t{best['label']}\t{text}\n"
+        assert process.communicate()[0] == "" and process.returncode == 0
