@@ -39,7 +39,10 @@ PROBE_SHAPES = (None, (1, 1, 1, 1), (1, 1), (1,))
 PROBE_INPUTS: dict[str, list[tuple[int, ...]]] = {
     "com.microsoft.Attention": [(1, 1, 3), (3, 3), (3,), (1,)],
     "com.microsoft.MultiHeadAttention": [(1, 1, 1), (1, 1, 1), (1, 1, 1), (3,), (1,)],
+    "com.microsoft.GroupQueryAttention": [*[(1, 1, 1)] * 3, *[(1, 1, 1, 1)] * 2, (1,), ()],
+    "com.microsoft.RotaryEmbedding": [(1, 1, 2), (1, 1), (1, 1), (1, 1)],
     ".Loop": [(), ()],
+    ".RotaryEmbedding": [(1, 1, 1, 2), (1, 1), (1, 1), (1, 1)],
 }
 BRANCH = onnx.parser.parse_graph("g () => (float y) { y = Constant<value_float = 1.0>() }")
 BODY = onnx.parser.parse_graph(
@@ -53,6 +56,7 @@ PROBE_ATTRIBUTES: dict[str, dict[str, Any]] = {
     "Loop": {"body": BODY},
     "MatMulNBits": {"K": 2, "N": 1, "block_size": 2},
     "QLinearSoftmax": {"opset": 13},
+    "Scan": {"body": onnx.parser.parse_graph("g (float a, float b) => (float a) {}")},
 }
 LIMITS = {
     "BatchNormalization": "no `training_mode`",
@@ -61,6 +65,8 @@ LIMITS = {
     **dict.fromkeys(["GRU", "LSTM", "RNN"], "the activations are Sigmoid, Tanh or Relu"),
     "Loop": "tensors only; it needs a count or a condition",
     "com.microsoft.Attention": "no `do_rotary` or shared cache; a mask has up to 3 axes",
+    "com.microsoft.GroupQueryAttention": "see [its section](#groupqueryattention)",
+    "com.microsoft.RotaryEmbedding": "no `is_packed_batching` or `scale`",
     "com.microsoft.MultiHeadAttention": "query, key and value have 3 axes; no shared cache",
     "Resize": "linear and cubic: float32, and numbers of up to 16 bits",
     **dict.fromkeys(["ScatterElements", "ScatterND"], "`reduction` is not `mean`"),
@@ -172,7 +178,9 @@ def rows() -> Iterator[Row]:
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
         if not schema.domain:
             versions.setdefault(schema.name, []).append(schema)
-    foreign = {f"{schema.domain}.{schema.name}": schema for schema in get_all_operator_schema()}
+    foreign = {
+        f"{schema.domain}.{schema.name}".lstrip("."): schema for schema in get_all_operator_schema()
+    }
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "probe.onnx"
         for name, oldest, newest in _core.supported_operators():

@@ -12,6 +12,7 @@
 #include "samebits/onnx/import_bodies.h"
 #include "samebits/onnx/lift.h"
 #include "samebits/onnx/onnx.h"
+#include "samebits/onnx/sequences.h"
 #include "samebits/onnx/stored_weights.h"
 #include "samebits/onnx/widen.h"
 
@@ -238,7 +239,10 @@ class Importer {
     } else {
       declare(node.input(0), onnx_code(DType::kBool));
     }
-    return import_control_flow(graph_, written, node, {find, add_subgraph});
+    const OuterReader outer{find, add_subgraph};
+    return node.op != "Scan"    ? import_control_flow(graph_, written, node, outer)
+           : reading_.stand_ins ? keep_scan(graph_, written, node, outer)
+                                : import_scan(graph_, written, node, outer);
   }
 
   std::vector<ValueId> add_node(const onnx::Node& written, SourceNode node, const Scope& scope) {
@@ -458,7 +462,10 @@ class Importer {
 
 LoadedModel read_onnx(const std::filesystem::path& path, const StandInReader& stand_ins) {
   try {
-    const onnx::Model model = onnx::parse_model(path);
+    onnx::Model model = onnx::parse_model(path);
+    if (!stand_ins) {
+      onnx::stack_sequences(model);
+    }
     LoadedModel loaded{{}, model.stored_bytes};
     Reading reading{stand_ins, model.opsets};
     Importer(model, loaded.graph, reading).import();

@@ -1,4 +1,4 @@
-// Reads If and Loop, whose subgraphs may use any name of the graphs around them.
+// Reads If, Loop and Scan, whose subgraphs may use any name of the graphs around them.
 #pragma once
 #include "samebits/base/function_ref.h"
 #include "samebits/onnx/lift.h"
@@ -20,7 +20,14 @@ struct OuterReader {
       add_nodes;
 };
 
+// An If or a Loop.
 std::vector<ValueId> import_control_flow(Graph& graph, const onnx::Node& written,
                                          const SourceNode& source, const OuterReader& outer);
+// Reads a Scan as a Loop whose body gathers its slices.
+std::vector<ValueId> import_scan(Graph& graph, const onnx::Node& written, const SourceNode& source,
+                                 const OuterReader& outer);
+// Leaves a Scan as it is, for a graph that is only written again.
+std::vector<ValueId> keep_scan(Graph& graph, const onnx::Node& written, const SourceNode& source,
+                               const OuterReader& outer);
 
 }  // namespace samebits

@@ -13,6 +13,9 @@ namespace {
 // Sum and Einsum, among others, become nodes for each input before the reader can count them.
 constexpr size_t kMostLiftedInputs = 10'000;
 
+// It has no row, since import_bodies.cpp reads it as a Loop.
+constexpr const char* kScan = "Scan";
+
 const std::map<std::string_view, lifts::Lift>& lifts_by_name() {
   static const auto table = [] {
     std::map<std::string_view, lifts::Lift> by_name;
@@ -89,6 +92,12 @@ Expr sliced(Expr x, int64_t first, int64_t end, int64_t axis) {
   return emit("Slice", {x, Ints{first}, Ints{end}, Ints{axis}});
 }
 
+Expr backwards(Expr x) {
+  const Expr back{x.graph, x.graph->integers({-1})};
+  const Expr reversed = emit("Slice", {x, back, Ints{INT64_MIN}, Ints{0}, back});
+  return reshape_to(reversed, {emit("Shape", {x})});  // which keeps its sizes known
+}
+
 Expr size_of_axis(Expr x, int64_t axis) {
   return emit("Shape", {x}, {{"start", axis}, {"end", axis == -1 ? INT64_MAX : axis + 1}});
 }
@@ -121,11 +130,11 @@ ValueId cast_to(GraphBuilder& graph, ValueId value, DType dtype) {
 
 bool is_supported_operator(std::string_view op) {
   const Operator* found = find_operator(op);
-  return lifts_by_name().contains(op) || (found != nullptr && !found->fused);
+  return op == kScan || lifts_by_name().contains(op) || (found != nullptr && !found->fused);
 }
 
 std::vector<std::string> supported_operators() {
-  std::set<std::string> names;
+  std::set<std::string> names{kScan};
   for (const auto& [name, row] : lifts_by_name()) {
     names.emplace(name);
   }

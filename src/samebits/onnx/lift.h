@@ -17,6 +17,8 @@ bool is_supported_operator(std::string_view op);
 std::vector<std::string> supported_operators();
 // The first opset in which the operator is read.
 int64_t oldest_opset_of(std::string_view op);
+// Throws if the node's opset is older than that.
+void check_opset(const SourceNode& node);
 
 // Adds the node, or the nodes that stand for it, and returns the values of its outputs.
 std::vector<ValueId> lift(GraphBuilder& graph, SourceNode node);

@@ -30,8 +30,7 @@ void check_inputs(const Source& node) {
 Expr split_heads(const Source& node, AttentionInput input, Expr past = {}) {
   Expr x = node[input];
   if (x.rank() != 4) {
-    const int64_t heads = node.attributes.integer(input == kQuery ? "q_num_heads" : "kv_num_heads");
-    x = transposed(reshaped(x, {0, 0, heads, -1}), {0, 2, 1, 3});
+    x = heads_first(x, node.attributes.integer(input == kQuery ? "q_num_heads" : "kv_num_heads"));
   }
   return past ? emit("Concat", {past, x}, {{"axis", 2}}) : x;
 }
@@ -126,7 +125,7 @@ Exprs lift_attention(const Source& node) {
   weights = emit("Where", {emit("IsNaN", {weights}), 0.0F, weights});
   Expr result = emit("MatMul", {weights, repeat_heads(value, query)});
   if (node[kQuery].rank() == 3) {
-    result = reshaped(transposed(result, {0, 2, 1, 3}), {0, 0, -1});
+    result = heads_joined(result);
   }
   const std::array stages{scores, capped, masked, weights};
   return {result, key, value, stages[node.attributes.integer("qk_matmul_output_mode", 0)]};

@@ -47,10 +47,17 @@ inline Expr unsqueezed(Expr x, const Ints& axes) { return emit("Unsqueeze", {x, 
 inline Expr transposed(Expr x, Ints order) { return emit("Transpose", {x}, {{"perm", order}}); }
 inline Expr row_of(Expr x, int64_t index) { return x ? emit("Gather", {x, index}) : x; }
 inline Expr join_lists(const Operands& lists) { return emit("Concat", lists, {{"axis", 0}}); }
+// From [batch, tokens, heads * size] to [batch, heads, tokens, size], and back.
+inline Expr heads_first(Expr x, int64_t heads) {
+  return transposed(reshaped(x, {0, 0, heads, -1}), {0, 2, 1, 3});
+}
+inline Expr heads_joined(Expr x) { return reshaped(transposed(x, {0, 2, 1, 3}), {0, 0, -1}); }
 Expr clamped(Expr x, float low, float high);
 Expr filled(Expr shape, const Tensor& value);
 // The indices [first, end) of an axis.
 Expr sliced(Expr x, int64_t first, int64_t end, int64_t axis);
+// With its first axis in reverse.
+Expr backwards(Expr x);
 // A list of one size.
 Expr size_of_axis(Expr x, int64_t axis);
 // The list 0, 1, ... below a size that is given as a list of one.
@@ -95,7 +102,16 @@ std::vector<Lift> optimized_lifts();
 std::vector<Lift> quantized_lifts();
 Exprs lift_attention(const Source& node);
 Expr lift_einsum(const Source& node);
+Exprs lift_group_query_attention(const Source& node);
+Expr lift_optimized_rotary(const Source& node);
 Exprs lift_recurrent(const Source& node);
+Expr lift_rotary(const Source& node);
+
+// The rows of a table of cosines or sines.
+Expr angles_at(Expr table, Expr positions);
+// x is [batch, heads, tokens, size], and the angles are [batch, tokens, pairs]. What is left of a
+// head after those pairs stays as it is.
+Expr rotated(const Source& node, Expr x, Expr cosines, Expr sines, bool is_interleaved);
 
 // Rewrites in place what an older opset says differently, mostly attributes that became inputs.
 void upgrade_old_form(GraphBuilder& graph, SourceNode& node);

@@ -53,12 +53,34 @@ void apply(GraphBuilder& graph, const Move& move, SourceNode& node) {
   }
 }
 
-void upgrade_resize(const GraphBuilder& graph, SourceNode& node) {
+bool may_shrink(const Value& scales) {
+  const Tensor& known = scales.constant;
+  return !known || (known.dtype() == DType::kFloat32 &&
+                    std::any_of(known.data<float>(), known.data<float>() + known.count(),
+                                [](float scale) { return scale < 1; }));
+}
+
+// Opset 10 does not say which pixel is the nearest. ONNX Runtime rounds up along the axes that
+// shrink and down along the others, which takes two nodes of later opsets.
+void shrink_first(GraphBuilder& graph, SourceNode& node) {
+  const ValueId scales = node.inputs[2];
+  const ValueId one = graph.scalar(1);
+  node.inputs[0] =
+      graph.emit("Resize", {node.inputs[0], kNoValue, graph.emit("Min", {scales, one})},
+                 {{"coordinate_transformation_mode", "asymmetric"}, {"nearest_mode", "ceil"}});
+  node.inputs[2] = graph.emit("Max", {scales, one});
+}
+
+void upgrade_resize(GraphBuilder& graph, SourceNode& node) {
   Attributes& attributes = node.attributes;
   if (node.op == "Upsample" || node.opset < kOpsetWithResizeCoordinates) {
     node.inputs = {node.input(0), kNoValue, node.input(1)};
     attributes["coordinate_transformation_mode"] = "asymmetric";
     attributes["nearest_mode"] = "floor";
+    if (node.op == "Resize" && attributes.text("mode", "nearest") == "nearest" &&
+        node.inputs[2] != kNoValue && may_shrink(graph[node.inputs[2]])) {
+      shrink_first(graph, node);
+    }
   }
   // Opset 11 alone has this mode, which TensorFlow's converter writes.
   if (attributes.text("coordinate_transformation_mode", "") == "tf_half_pixel_for_nn" &&
@@ -80,15 +102,22 @@ int64_t oldest_opset_of(std::string_view op) {
   if (op == "GroupNormalization") {
     return 21;  // ONNX withdrew the form of opset 18, with a gain for each group
   }
+  if (op == "Scan") {
+    return 9;  // the form of opset 8 has a batch axis, and lengths
+  }
   return op == "Not" ? 1 : kOldestUsualOpset;
 }
 
-void lifts::upgrade_old_form(GraphBuilder& graph, SourceNode& node) {
+void check_opset(const SourceNode& node) {
   if (node.opset < oldest_opset_of(node.op)) {
     throw ValueError("it uses ", node.op, " in opset ", node.opset,
                      "; samebits reads that from opset ", oldest_opset_of(node.op),
                      " on, and onnx.version_converter converts models");
   }
+}
+
+void lifts::upgrade_old_form(GraphBuilder& graph, SourceNode& node) {
+  check_opset(node);
   for (const Move& move : kMoves) {
     if (move.op == node.op) {
       apply(graph, move, node);

@@ -145,6 +145,21 @@ Exprs lift_skip_layer_norm(const Source& node) {
   return results;
 }
 
+Exprs lift_simplified_layer_norm(const Source& node) {
+  return node.lift_as("RMSNormalization", {node[0], node[1]}, node.attributes);
+}
+
+Exprs lift_skip_simplified_layer_norm(const Source& node) {
+  enum Input : uint8_t { kInput, kSkip, kGain, kBias };
+  const Expr sum = add_if_given(node[kInput] + node[kSkip], node[kBias]);
+  const float epsilon = node.attributes.real("epsilon", kOptimizedEpsilon);
+  const Expr y = node.lift_as("RMSNormalization", {sum, node[kGain]}, {{"epsilon", epsilon}})[0];
+  const Expr mean_square = emit("ReduceMean", {sum * sum, Ints{-1}});
+  // This norm subtracts no mean, so the one that it reports is 0.
+  const Expr mean = emit("ConstantOfShape", {emit("Shape", {mean_square})});
+  return {y, mean, emit("Reciprocal", {emit("Sqrt", {mean_square + epsilon})}), sum};
+}
+
 Expr lift_biased_gelu(const Source& node) {
   const std::string form = node.op.ends_with("FastGelu") ? "tanh" : "none";
   return emit("Gelu", {add_if_given(node[0], node[1])}, {{"approximate", form}});
@@ -199,6 +214,7 @@ Expr lift_with_activation(const Source& node) {
 
 std::vector<Lift> optimized_lifts() {
   return {
+      {"SimplifiedLayerNormalization", 2, lift_simplified_layer_norm},
       {"com.microsoft.Attention", 2, lift_packed_attention},
       {"com.microsoft.BiasGelu", 2, lift_biased_gelu},
       {"com.microsoft.EmbedLayerNormalization", 1, lift_embed_layer_norm},
@@ -207,9 +223,12 @@ std::vector<Lift> optimized_lifts() {
       {"com.microsoft.FusedGemm", 2, lift_with_activation},
       {"com.microsoft.FusedMatMul", 2, lift_fused_matmul},
       {"com.microsoft.Gelu", 1, lift_biased_gelu},
+      {"com.microsoft.GroupQueryAttention", 1, lift_group_query_attention},
       {"com.microsoft.MultiHeadAttention", 3, lift_multi_head_attention},
       {"com.microsoft.QuickGelu", 1, lift_quick_gelu},
+      {"com.microsoft.RotaryEmbedding", 4, lift_optimized_rotary},
       {"com.microsoft.SkipLayerNormalization", 3, lift_skip_layer_norm},
+      {"com.microsoft.SkipSimplifiedLayerNormalization", 3, lift_skip_simplified_layer_norm},
   };
 }
 

@@ -1,6 +1,6 @@
 // LSTM, GRU and RNN as a Loop for each direction. Their weights then meet in plain products, which
 // are quantized and fused like any other, and the input's product is taken for all steps at once.
-#include <sstream>
+#include <algorithm>
 
 #include "samebits/nodes/control_flow.h"
 #include "samebits/nodes/rules.h"
@@ -13,16 +13,27 @@ namespace {
 enum Input : uint8_t { kX, kWeights, kRecurrence, kBias, kLengths, kHidden, kCell, kPeepholes };
 enum class Direction : uint8_t { kForward, kReverse, kBoth };
 
+// ONNX Runtime takes the names in any case, and some converters write them in lower case.
+std::string activation_named(const Source& node, const std::string& word) {
+  const auto same_letter = [](char a, char b) { return (a | ' ') == (b | ' '); };
+  for (const std::string_view name : {"Sigmoid", "Tanh", "Relu"}) {
+    if (std::ranges::equal(word, name, same_letter)) {
+      return std::string(name);
+    }
+  }
+  throw ValueError("in ", node.label(), ", an activation is ", word,
+                   "; it must be Sigmoid, Tanh or Relu");
+}
+
 // First the gates' activation, unless it is an RNN, which has no gates. An LSTM's last is its
 // cell's.
 std::vector<std::string> activations_of(const Source& node, int64_t direction) {
   std::vector<std::string> usual(node.op == "LSTM" ? 3 : node.op == "GRU" ? 2 : 1, "Tanh");
   usual[0] = node.op == "RNN" ? "Tanh" : "Sigmoid";
   const auto* given = node.attributes.find_as<Texts>("activations");
-  const Texts named = given != nullptr ? *given : Texts();
-  for (const std::string& word : named) {
-    node.require(word == "Sigmoid" || word == "Tanh" || word == "Relu", "an activation is ", word,
-                 "; it must be Sigmoid, Tanh or Relu");
+  Texts named = given != nullptr ? *given : Texts();
+  for (std::string& word : named) {
+    word = activation_named(node, word);
   }
   const int64_t count = std::ssize(usual);
   node.require(named.empty() || std::ssize(named) >= (direction + 1) * count,
@@ -147,14 +158,7 @@ class Step {
 // Returns the last states, and then the hidden state of each step. `node` has time before batch.
 Exprs run_direction(const Source& node, int64_t direction, bool is_reversed) {
   const auto own = [&](Input input) { return row_of(node[input], direction); };
-  const auto in_order = [&](Expr x) {
-    if (!is_reversed || !x) {
-      return x;
-    }
-    const Expr back = node.constant(Ints{-1});
-    const Expr reversed = emit("Slice", {x, back, Ints{INT64_MIN}, Ints{0}, back});
-    return reshape_to(reversed, {emit("Shape", {x})});  // which keeps its sizes known
-  };
+  const auto in_order = [&](Expr x) { return is_reversed && x ? backwards(x) : x; };
   const Expr x = node[kX];
   const Expr count = emit("Squeeze", {size_of_axis(x, 0)});
   const Exprs biases = split(own(kBias), 2);

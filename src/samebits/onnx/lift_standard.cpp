@@ -261,6 +261,7 @@ std::vector<Lift> standard_lifts() {
       {"ReduceLogSum", 1, lift_log_sum},
       {"ReduceLogSumExp", 1, lift_log_sum_exp},
       {"ReduceSumSquare", 1, lift_sum_square},
+      {"RotaryEmbedding", 3, lift_rotary},
       {"Softmax", 1, lift_softmax},
       {"SpaceToDepth", 1, lift_blocks},
       {"Sum", 1, lift_variadic},

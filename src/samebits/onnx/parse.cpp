@@ -220,7 +220,9 @@ class Parser {
         case GraphField::kInitializer:
           return graph.initializers.push_back(parse_tensor(field.view(), &graph.nibble_shapes));
         case GraphField::kInput:
-          check_is_tensor(field.view());
+          if (&graph == &model_) {  // a subgraph's inputs come from operators, which are checked
+            check_is_tensor(field.view());
+          }
           return graph.inputs.push_back(parse_port(field.view()));
         case GraphField::kOutput:
           return graph.outputs.push_back(parse_port(field.view()));

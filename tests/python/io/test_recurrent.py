@@ -46,6 +46,9 @@ def test_each_form_matches_onnx_runtime(save, op, settings, direction, full):
 def test_activations_are_followed_or_refused(save):
     model, feeds = recurrent("RNN", "bidirectional", ', activations = ["Relu", "Sigmoid"]')
     assert_matches_peer(save(model), feeds)
+    for op, names in [("LSTM", '"sigmoid", "relu", "TANH"'), ("GRU", '"sigmoid", "relu"')]:
+        model, feeds = recurrent(op, "forward", f", activations = [{names}]")
+        assert_matches_peer(save(model), feeds)
     with pytest.raises(sb.ModelError, match="Softsign; it must be Sigmoid, Tanh or Relu"):
         sb.Session(save(recurrent("RNN", "forward", ', activations = ["Softsign"]')[0]))
 

@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import samebits as sb
 from support import (
@@ -150,3 +151,98 @@ def test_a_branch_need_not_fit_the_shapes_that_it_is_not_taken_for(save, axis, s
 def test_a_bad_body_is_explained(save, body, message):
     with pytest.raises(sb.ModelError, match=message):
         sb.Session(save(build(f"(float[2, 2] x, bool c) => (float[] y) {{ {body} }}")))
+
+
+def scan(settings):
+    return f"""(float[64] start, float[a, b, 64] x, float[c, d] z)
+            => (float[64] last, float[] all, float[] sums) {{
+        shift = Neg(start)
+        last, all, sums = Scan(start, x, z) <num_scan_inputs = 2{settings},
+            body = step (float[64] h, float[m, 64] rows, float[k] more)
+                    => (float[64] next, float[m, 64] shown, float sum) {{
+                product = MatMul(rows, w)
+                sum = ReduceSum<keepdims = 0>(more)
+                mean = ReduceMean<keepdims = 0>(product, first)
+                next = Add(h, mean)
+                moved = Add(next, shift)
+                shown = Mul(product, moved)
+            }}
+        >
+    }}"""
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        ", scan_input_directions = [1, 0], scan_output_directions = [0, 1]",
+        ", scan_input_axes = [1, -1], scan_output_axes = [1, -1]",
+        ", scan_input_axes = [-2, 0], scan_input_directions = [1, 1], scan_output_axes = [-1, 0],"
+        " scan_output_directions = [1, 0]",
+    ],
+)
+def test_a_scan_runs_along_any_axis_in_either_direction_and_is_quantized(save, tmp_path, settings):
+    source = save(build(scan(settings), w=normal(64, 64) / 8, first=np.int64([0])))
+    feeds = {"start": normal(64), "x": normal(3, 3, 64), "z": normal(3, 3)}
+    assert_matches_peer(source, feeds)
+    report = sb.quantize_model(source, output := tmp_path / "q.onnx")
+    assert [layer.weights for layer in report.layers] == ["int8"]
+    onnx.checker.check_model(output, full_check=True)
+    assert_matches_peer(output, feeds, 1e-3)
+
+
+def test_a_scan_may_be_empty_and_its_inputs_must_be_equally_long(save):
+    constants = {"w": normal(64, 64), "first": np.int64([0])}
+    session, start = sb.Session(save(build(scan(""), **constants))), normal(64)
+    last, shown, _ = session.run(None, {"start": start, "x": normal(0, 2, 64), "z": normal(0, 2)})
+    assert_same_bytes(last, start)
+    assert shown.shape == (0, 2, 64)
+    for steps in (1, 4):
+        with pytest.raises(sb.Error, match="index"):
+            session.run(None, {"start": start, "x": normal(3, 2, 64), "z": normal(steps, 2)})
+    with pytest.raises(sb.ModelError, match=r"scan_input_axes is \[1\]; it must be 2 numbers"):
+        sb.Session(save(build(scan(", scan_input_axes = [1]"), **constants)))
+
+
+def appending(join, position=""):
+    return f"""(float[n, 3] x, int64 count) => (float[] y, float[] last, float[] stacked) {{
+        none = SequenceEmpty()
+        list, last, stacked = Loop(count, "", none, x) <
+            body = step (int64 i, bool go, seq(float[n, 3]) before, float[n, 3] v)
+                    => (bool on, seq(float[n, 3]) after, float[n, 3] next, float[n, 3] shown) {{
+                on = Identity(go)
+                next = Add(v, x)
+                shown = Neg(v)
+                after = SequenceInsert(before, next{position})
+            }}
+        >
+        y = ConcatFromSequence<{join}>(list)
+    }}"""
+
+
+@pytest.mark.parametrize("join", ["0", "1", "-1", "0, new_axis = 1", "-1, new_axis = 1"])
+def test_a_sequence_that_a_loop_appends_to_is_concatenated(save, join):
+    feeds = {"x": normal(2, 3), "count": np.array(4)}
+    assert_matches_peer(save(build(appending(f"axis = {join}"))), feeds, 0)
+
+
+def test_any_other_sequence_is_refused(save):
+    with pytest.raises(sb.ModelError, match=r"does not have: .*SequenceInsert"):
+        sb.Session(save(build(appending("axis = 0", ", zero"), zero=np.int64(0))))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_pytorchs_embedding_bag_runs_and_is_quantized(tmp_path, mode):
+    bags, source = torch.nn.EmbeddingBag(500, 64, mode=mode).eval(), tmp_path / "bags.onnx"
+    inputs = torch.arange(20) * 7, torch.tensor([0, 5, 5, 12])
+    torch.onnx.export(bags, inputs, source, verbose=False)
+    feeds = {"input": inputs[0].numpy(), "offsets": inputs[1].numpy()}
+    expected = bags(*inputs).detach().numpy()
+    np.testing.assert_allclose(sb.Session(source).run(None, feeds)[0], expected, atol=1e-5)
+    report = sb.quantize_model(source, output := tmp_path / "q.onnx")
+    assert [layer.weights for layer in report.layers] == ["int8"]
+    onnx.checker.check_model(output, full_check=True)
+    np.testing.assert_allclose(
+        assert_matches_peer(output, feeds).run(None, feeds)[0], expected, atol=0.1
+    )

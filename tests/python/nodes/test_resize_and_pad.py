@@ -141,3 +141,15 @@ def test_tile_matches_numpy(data, shape):
 def test_bad_settings_are_explained(op, inputs, attributes, message):
     with pytest.raises(sb.Error, match=message):
         run(op, {"x": normal(2, 3)} | inputs, **attributes)
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("scales", [(0.6, 0.6), (0.3, 1.7), (2.5, 0.7), (1.5, 1)])
+def test_opset_10_picks_onnx_runtimes_nearest_pixels(save, scales, is_constant):
+    given = {"scales": np.float32([1, 1, *scales])}
+    ports = "float[1, 1, h, w] x" + ("" if is_constant else ", float[4] scales")
+    text = f"({ports}) => (float[] y) {{ y = Resize(x, scales) }}"
+    model = build(text, 10, **(given if is_constant else {}))
+    assert_matches_peer(
+        save(model), {"x": normal(1, 1, 11, 20)} | ({} if is_constant else given), 0
+    )

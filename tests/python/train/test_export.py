@@ -294,13 +294,12 @@ def test_a_scan_is_written_with_what_it_reads_from_outside(tmp_path):
 
     model = sbt.quantize_module(Scanning(nn.Linear(8, 4)), DYNAMIC, quiet=True)
     x = torch.randn(5, 8)
-    with pytest.warns(UserWarning, match="Session cannot run it.*Scan"):
-        sbt.export(model.eval().requires_grad_(False), x, path := tmp_path / "model.onnx")
+    sbt.export(model.eval().requires_grad_(False), x, path := tmp_path / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
     y = model[0](x)
-    np.testing.assert_allclose(
-        peer_run(path, {"x": x.numpy()})[0], (y.cumsum(0) - y) * y.sum(), atol=1e-4
-    )
+    feeds = {"x": x.numpy()}
+    for outputs in (peer_run(path, feeds), sb.Session(path).run(None, feeds)):
+        np.testing.assert_allclose(outputs[0], (y.cumsum(0) - y) * y.sum(), atol=1e-4)
 
 
 def test_an_operator_of_another_domain_keeps_its_version_and_attributes(tmp_path):
