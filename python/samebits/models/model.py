@@ -70,7 +70,7 @@ class Model:
         """
         if not self.is_checkpoint:
             return _core.Graph.read(self.path)
-        modules = [x for x in self.config("modules.json", list) if isinstance(x, dict)]
+        modules = [x for x in read_json(self.root / "modules.json", list) if isinstance(x, dict)]
         is_pooled = any(str(module.get("type")).endswith(".Pooling") for module in modules)
         return build_graph(self._checkpoint, generates=for_generation or not is_pooled)
 

@@ -316,3 +316,10 @@ def test_a_language_model_that_is_pooled_is_an_embedder(tmp_path):
     np.testing.assert_allclose(vectors, np.stack(expected), atol=5e-4)
     assert_same_bytes(sb.Embedder(folder, threads=1).encode(texts[1:]), vectors[1:])
     assert sb.Generator(folder, threads=1).generate("1 2", max_tokens=4) == text
+    (folder / "0_Transformer").mkdir()  # the oldest layout
+    for path in [path for path in folder.iterdir() if path.is_file()]:
+        path.rename(folder / "0_Transformer" / path.name)
+    (folder / "0_Transformer/modules.json").unlink()
+    modules[0]["path"] = "0_Transformer"
+    (folder / "modules.json").write_text(json.dumps(modules))
+    assert_same_bytes(sb.Embedder(folder, threads=1).encode(texts), vectors)
