@@ -74,6 +74,9 @@ class Respelling : GraphBuilder {
     if (node.op == "STFT" && rank(node.input(0)) == 2) {
       node.inputs[0] = lifts::unsqueezed(Expr{this, node.input(0)}, {2}).id;
     }
+    if (node.op == "Resize") {
+      hide_misleading_scales(node);
+    }
     if (node.op == "Conv" || operator_of(node).is_pool) {
       spell_dilated_padding(node);
     }
@@ -141,6 +144,32 @@ class Respelling : GraphBuilder {
     const Expr floored =
         lifts::emit("Where", {lifts::emit("Less", {agreement, zero}), rest + divisor, rest});
     give(floored.id, node.outputs[0]);
+  }
+
+  // Runtimes multiply a size by its scale in float32, and the checker in float64, where 10 * 0.7F
+  // is under 7. The checker does not look behind an Identity.
+  void hide_misleading_scales(Node& resize) {
+    constexpr size_t kScales = 2;
+    const ValueId x = resize.input(0);
+    const ValueId given = resize.input(kScales);
+    const Tensor scales = given == kNoValue ? Tensor() : graph_.values[given].constant;
+    if (!scales || rank(x) < 0 || rank(resize.outputs[0]) < 0) {
+      return;
+    }
+    const Ints* axes = resize.attributes.find_as<Ints>("axes");
+    for (int64_t at = 0; at < scales.count(); ++at) {
+      const int axis =
+          normalize_axis(axes != nullptr && !axes->empty() ? (*axes)[at] : at, rank(x));
+      const Dim input = (*graph_.values[x].shape)[axis];
+      const Dim output = (*graph_.values[resize.outputs[0]].shape)[axis];
+      if (input.is_constant() && output.is_constant() &&
+          static_cast<double>(input.value()) * scales.data<float>()[at] <
+              static_cast<double>(output.value())) {
+        resize.inputs[kScales] = graph_.add_value({DType::kFloat32, {}, {}, {}});
+        give(given, resize.inputs[kScales]);
+        return;
+      }
+    }
   }
 
   // ONNX Runtime cannot work out the padding of a dilated window. Without a stride, that padding is

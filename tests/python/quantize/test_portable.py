@@ -89,6 +89,12 @@ def test_a_real_signal_gets_its_last_axis(check):
     check(text, {"x": normal(2, 32)}, step=np.array(4), window=normal(2))
 
 
+@pytest.mark.parametrize(("axes", "scales"), [("", [1, 0.7]), ("<axes = [-1]>", [0.7])])
+def test_a_size_that_only_float32_reaches_is_not_disputed(check, axes, scales):
+    text = f"(float[2, 10] x) => (float[?, ?] y) {{ y = Resize{axes}(x, , scales) }}"
+    check(text, {"x": normal(2, 10)}, scales=np.float32(scales))
+
+
 def test_a_branch_that_is_never_taken_need_not_fit_the_shapes(check):
     text = """(float[2, 3] x) => (float[2, 3] y) {
         size = Size(x) is_full = Cast<to = 9>(size)
