@@ -41,7 +41,7 @@ class Request(NamedTuple):
 class Embedder(Reloading):
     """Embeds texts as sentence-transformers does, with the same bytes for a text in any batch.
 
-    `model` is a folder, an ONNX file with its tokenizer.json beside it, or a Hugging Face name.
+    `model` is a folder, an ONNX file with its tokenizer beside it, or a Hugging Face name.
     `pooling` (mean, cls, max or last), `max_length` and `truncate_dim` override the model's
     configuration.
     """

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+from samebits.data.tokenizer.failures import library_failures
+
 _BROKEN = "\ufffd"
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 
@@ -53,6 +55,10 @@ class Detokenizer:
         added = tokenizer.get_added_tokens_decoder()
         self._special = {index: token.content for index, token in added.items() if token.special}
 
+    def _decode(self, tokens: list[int]) -> str:
+        with library_failures("decode tokens with the model's tokenizer"):
+            return str(self._tokenizer.decode(tokens))
+
     def _ends_bytes(self, token: int) -> bool:
         """Whether a run of byte tokens ends here. The decoder skips special and unknown ids."""
         name = self._tokenizer.id_to_token(token)
@@ -66,7 +72,7 @@ class Detokenizer:
         if all(token in self._special for token in prompt):
             return []
         for token in chain(reversed(prompt), range(self._tokenizer.get_vocab_size())):
-            if self._ends_bytes(token) and _BROKEN not in self._tokenizer.decode([token]):
+            if self._ends_bytes(token) and _BROKEN not in self._decode([token]):
                 return [token]
         return []
 
@@ -76,7 +82,7 @@ class Detokenizer:
         specials: list[tuple[int, str]] = []  # each one's place in the draft, and its spelling
         for token in tokens:
             pending.append(token)
-            text = self._tokenizer.decode(context + pending)[len(self._tokenizer.decode(context)) :]
+            text = self._decode(context + pending)[len(self._decode(context)) :]
             # The text gets shorter when broken bytes join into a character.
             specials = [(min(at, len(text)), spelling) for at, spelling in specials]
             if token in self._special:

@@ -24,12 +24,13 @@ class TokenizerClass(NamedTuple):
     model: str  # the type of its vocabulary
     # The second argument is sentencepiece's normalizer, if tokenizer.json has it.
     stages: Callable[[Settings, list[Step]], Stages]
-    tokens: Mapping[str, Token]
+    tokens: Mapping[str, Token | None]
     # What it makes of a text A and of a pair. With none, tokenizer.json decides.
     templates: tuple[str, str] | None = None
-    extra_tokens: tuple[str, ...] = ()
+    extra_tokens: Callable[[Settings], list[Token]] = Settings.extra_tokens
     unknown_id: int | None = None  # of a Unigram model; with none, it is unk_token's
     has_byte_fallback: bool = False
+    keeps_stored_templates: bool = False  # if tokenizer.json has any
     resets_special_tokens: bool = False  # to plain ones, whatever options the files give them
 
 
@@ -85,7 +86,7 @@ def _qwen2(settings: Settings, _: list[Step]) -> Stages:
 def _llama(settings: Settings, _: list[Step]) -> Stages:
     decoder = [_replace("▁", " "), _step("ByteFallback"), _step("Fuse")]
     prepend = "never"
-    if settings.flag("add_prefix_space", True):
+    if settings.optional_flag("add_prefix_space") is not False:
         prepend = "always" if settings.flag("legacy") else "first"
         decoder.append(_step("Strip", content=" ", start=1, stop=0))
     return Stages([], [_metaspace(prepend, split=False)], decoder)
@@ -122,6 +123,19 @@ def _deberta_v2(settings: Settings, charsmap: list[Step]) -> Stages:
     return Stages(normalizer, [*punctuation, spaces], [spaces])
 
 
+def _with_unused(settings: Settings) -> list[Token]:
+    return settings.extra_tokens(["<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"])
+
+
+def _with_sentinels(settings: Settings) -> list[Token]:
+    config = settings.holding("extra_ids")
+    count = config.typed("extra_ids", (int,), "a number of tokens", 100)
+    if count > 2**16:
+        raise config.wrong("extra_ids", f"at most {2**16}")
+    sentinels = [f"<extra_id_{number}>" for number in range(count)]
+    return settings.extra_tokens(sentinels, joins_map=True)
+
+
 def _tokens(**texts: str) -> dict[str, Token]:
     return {f"{role}_token": Token(text) for role, text in texts.items()}
 
@@ -144,8 +158,9 @@ CLASSES = {
         "Unigram",
         _albert,
         _DEBERTA_TOKENS | _tokens(unk="<unk>", pad="<pad>"),
+        _BERT_TEMPLATES,
         unknown_id=1,
-        templates=_BERT_TEMPLATES,
+        keeps_stored_templates=True,
     ),
     "Bert": TokenizerClass("WordPiece", _bert, _BERT_TOKENS, _BERT_TEMPLATES),
     "Camembert": TokenizerClass(
@@ -153,11 +168,11 @@ CLASSES = {
         _xlm_roberta,
         _ROBERTA_TOKENS | _SPACED_MASK,
         _XLM_TEMPLATES,
-        extra_tokens=("<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"),
+        extra_tokens=_with_unused,
     ),
     "Deberta": TokenizerClass("BPE", _gpt2, _DEBERTA_TOKENS, _ROBERTA_TEMPLATES),
     "DebertaV2": TokenizerClass("Unigram", _deberta_v2, _DEBERTA_TOKENS, _BERT_TEMPLATES),
-    "GPT2": TokenizerClass("BPE", _gpt2, _GPT2_TOKENS),
+    "GPT2": TokenizerClass("BPE", _gpt2, _GPT2_TOKENS | {"pad_token": None}),
     "GPTNeoX": TokenizerClass(
         "BPE", _gpt_neox, _GPT2_TOKENS | _tokens(pad="<|padding|>"), ("A", "A B:1")
     ),
@@ -177,14 +192,14 @@ CLASSES = {
         _t5,
         _tokens(eos="</s>", unk="<unk>", pad="<pad>"),
         ("A eos", "A eos B eos"),
-        extra_tokens=tuple(f"<extra_id_{number}>" for number in range(100)),
+        extra_tokens=_with_sentinels,
         unknown_id=2,
     ),
     "XLMRoberta": TokenizerClass(
         "Unigram", _xlm_roberta, _ROBERTA_TOKENS, _XLM_TEMPLATES, unknown_id=3
     ),
 }
-for _name in ("ConvBert", "DistilBert", "Electra", "MobileBert", "SqueezeBert"):
+for _name in ("DistilBert", "Electra", "MobileBert", "SqueezeBert"):
     CLASSES[_name] = CLASSES["Bert"]
 for _name in ("Bart", "Longformer"):
     CLASSES[_name] = CLASSES["Roberta"]
@@ -193,25 +208,27 @@ for _name in ("Bart", "Longformer"):
 GENERIC = "TokenizersBackend"
 # The model types whose class this is, unless the files name another.
 _USUAL_FOR = {
-    "Albert": "albert",
+    "Albert": "albert yoso",
     "Bert": "bert convbert distilbert electra ernie megatron-bert mobilebert nomic_bert "
     "squeezebert",
     "Camembert": "camembert",
     "Deberta": "deberta",
     "DebertaV2": "deberta-v2",
-    "GPT2": "codegen gpt2 gpt_neo gptj opt phi starcoder2",
+    "GPT2": "codegen dbrx gpt2 gpt_neo gptj jais2 opt phi starcoder2",
     "GPTNeoX": "gpt_neox mpt olmo olmoe",
     "MPNet": "mpnet",
-    "Qwen2": "qwen2_moe qwen3 qwen3_moe",
-    "Roberta": "bart data2vec-text longformer roberta roberta-prelayernorm",
+    "Qwen2": "qwen2_moe qwen3 qwen3_moe qwen3_next",
+    "Roberta": "bart data2vec-text ibert longformer mra roberta roberta-prelayernorm",
     "T5": "mt5 t5",
     "XLMRoberta": "gte jina_embeddings_v3 xlm-roberta xmod",
 }
 # The model types whose class this is, whatever the files name.
 _FIXED_FOR = {
     "Qwen2": "qwen2",
-    GENERIC: "ernie4_5 glm glm4 gpt_bigcode granite granitemoe internlm2 ministral mistral mixtral "
-    "modernbert nemotron olmo2 olmo3 phi3 phimoe stablelm umt5 xlm-roberta-xl",
+    GENERIC: "bigbird_pegasus ernie4_5 ernie4_5_moe flex_olmo glm glm4 glm4_moe gpt_bigcode "
+    "granite granitemoe granitemoehybrid granitemoeshared hyperclovax internlm2 internlm3 jamba "
+    "minicpm3 ministral ministral3 mistral mixtral modernbert modernbert-decoder nemotron "
+    "nystromformer olmo2 olmo3 persimmon phi3 phimoe stablelm umt5 xlm-roberta-xl",
 }
 
 

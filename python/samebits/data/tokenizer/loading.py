@@ -73,9 +73,9 @@ class LoadedTokenizer:
         if kind and stored and kind.model != type_of(stored.section("model")):
             name, kind = GENERIC, None  # the class would make nonsense of this vocabulary
         padding = stored.section("padding").text("pad_token")
-        defaults = {"pad_token": Token(padding)} if padding else {}
+        defaults: dict[str, Token | None] = {"pad_token": Token(padding)} if padding else {}
         self._named = settings.named_tokens({**defaults, **(kind.tokens if kind else {})})
-        extra = settings.extra_tokens(kind.extra_tokens if kind else ())
+        extra = kind.extra_tokens(settings) if kind else settings.extra_tokens()
         self.special_tokens = [*self._named.values(), *extra]
         side = stored.section("truncation").choice("direction", ("Left", "Right"), "Right").lower()
         key = "truncation_side"
@@ -131,10 +131,8 @@ class LoadedTokenizer:
             return AddedToken(**options)
 
         present = self.core.get_added_tokens_decoder().values()
-        unchanged = set(map(repr, present))
-        new = [token for token in added if repr(converted(token)) not in unchanged]
-        known = {token.content for token in (*present, *new)}
-        new += dict.fromkeys(token for token in self.special_tokens if token.content not in known)
+        known = {token.content for token in (*present, *added)}
+        new = [*added, *dict.fromkeys(t for t in self.special_tokens if t.content not in known)]
         named = {token.content for token in self._named.values()}
         new = [token._replace(special=token.special or token.content in named) for token in new]
         if kind and kind.resets_special_tokens:
@@ -145,9 +143,11 @@ class LoadedTokenizer:
         """The templates put special tokens around a text or a pair."""
         from tokenizers.processors import TemplateProcessing
 
-        templates = kind and kind.templates
+        templates = kind.templates if kind else None
+        if kind and kind.keeps_stored_templates and self.core.post_processor is not None:
+            templates = None
         adds = [self.settings.optional_flag(f"add_{role}_token") for role in ("bos", "eos")]
-        if not templates and adds != [None, None]:
+        if (not templates or templates[0] == "A") and adds != [None, None]:
             roles = ["bos"] * bool(adds[0]) + ["A"] + ["eos"] * bool(adds[1])
             single = " ".join(r for r in roles if r == "A" or f"{r}_token" in self._named)
             templates = (single, f"{single} {single.replace('A', 'B').replace(' ', ':1 ')}:1")

@@ -8,8 +8,10 @@ are held back. The window is then shortened to a text that gives the same held t
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from functools import cached_property
 from itertools import chain, islice, pairwise
+from threading import Thread
 from typing import Any
 
 from samebits.data.tokenizer.failures import library_failures
@@ -18,9 +20,25 @@ from samebits.data.tokenizer.failures import library_failures
 _FIRST_STEP, _LARGEST_STEP = 2**12, 2**15
 # How many tokens are held back, and how many characters of context surround a cut.
 _MARGIN = 128
+# A call on more characters than this could take a second.
+_LONGEST_CALL = 2**18
 _SPACES = re.compile(r"\s*")
 # These ids stand for the two texts while the special tokens are put around them.
 _STAND_INS = (2**32 - 1, 2**32 - 2)
+
+
+def _encode_aside(tokenizer: Any, text: str) -> Any:
+    """Waits where Ctrl-C can reach. Unlike encode, encode_batch releases the interpreter's lock."""
+    result: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(tokenizer.encode_batch([text], add_special_tokens=False)[0])
+        except BaseException as error:
+            result.set_exception(error)
+
+    Thread(target=work, daemon=True).start()
+    return result.result()
 
 
 class PiecewiseTokenizer:
@@ -85,7 +103,7 @@ class PiecewiseTokenizer:
             ahead = text[max(end, word - _MARGIN) : word + _MARGIN]
             encoding = self._encode(window + ahead)
             ids = encoding.ids
-            settled = self._settled(encoding, len(window), given)
+            settled = self._settled(encoding, window, given)
             yield ids[given:settled]
             window, encoding = self._drop_start(window, ahead, encoding, settled)
             given = len(encoding) - (len(ids) - settled)
@@ -94,11 +112,17 @@ class PiecewiseTokenizer:
 
     def _encode(self, text: str) -> Any:
         with library_failures("tokenize a text with the model's tokenizer"):
+            if len(text) > _LONGEST_CALL:
+                return _encode_aside(self._tokenizer, text)
             return self._tokenizer.encode(text, add_special_tokens=False)
 
     @cached_property
     def _vocabulary(self) -> str:
         return "\n".join(self._tokenizer.get_vocab(with_added_tokens=False))
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._vocabulary.split("\n")))
 
     def _seams(self, encoding: Any, places: Iterable[int]) -> Iterator[int]:
         """The places between tokens that no token could span: each side is tokenized by itself."""
@@ -121,15 +145,23 @@ class PiecewiseTokenizer:
                 return place
         return None
 
-    def _settled(self, encoding: Any, length: int, given: int) -> int:
-        """How many tokens cannot change with the text after the first `length` characters."""
+    def _settled(self, encoding: Any, window: str, given: int) -> int:
+        """How many tokens cannot change with the text after the window."""
         inside = len(encoding)
-        while inside and encoding.token_to_chars(inside - 1)[1] > length:
+        while inside and encoding.token_to_chars(inside - 1)[1] > len(window):
             inside -= 1
         latest = max(inside - _MARGIN, given)
         if self._kind == "BPE":  # it merges neighbours, so a change does not reach far
             return latest
-        return next(self._seams(encoding, range(latest, given, -1)[:_MARGIN]), given)
+        seam = next(self._seams(encoding, range(latest, given, -1)[:_MARGIN]), given)
+        if seam == given < latest and self._kind == "Unigram" and len(window) <= _LARGEST_STEP:
+            # The best split continues the best split of the text up to one of the last characters.
+            # Those agree in random letters. In "aaaa" they do not, and the window has to grow.
+            ends = range(len(window), 0, -1)[: self._longest_token]
+            start = encoding.ids[:latest]
+            if all(self._encode(window[:end]).ids[:latest] == start for end in ends):
+                return latest
+        return seam
 
     def _drop_start(self, window: str, ahead: str, encoding: Any, settled: int) -> tuple[str, Any]:
         """Drops most of the settled tokens' text. Also gives the shorter window's encoding."""

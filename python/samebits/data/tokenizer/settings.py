@@ -45,6 +45,11 @@ def _items(config: Config, key: str) -> Config:
     return Config({f"{key}[{index}]": item for index, item in items}, config.file)
 
 
+def _has_list(config: Config, key: str) -> bool:
+    """An object under the same key holds named tokens instead."""
+    return config.get(key) is not None and not isinstance(config[key], dict)
+
+
 def _is_token(key: str, value: Any) -> bool:
     """Other keys end in _token too, such as the flag add_bos_token."""
     has_content = isinstance(value, str) or (isinstance(value, dict) and "content" in value)
@@ -73,12 +78,14 @@ class Settings:
         return next((config for config in files if key in config), self._config)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return self.holding(key).flag(key, default)
+        """A null is false, whatever the default."""
+        config = self.holding(key)
+        return config.flag(key) if key in config else default
 
     def optional_flag(self, key: str) -> bool | None:
         return None if self.holding(key).get(key) is None else self.flag(key)
 
-    def named_tokens(self, defaults: Mapping[str, Token]) -> dict[str, Token]:
+    def named_tokens(self, defaults: Mapping[str, Token | None]) -> dict[str, Token]:
         """The special tokens that have names, such as eos_token. A null removes a default."""
         named: dict[str, Token | None] = {name: defaults.get(name) for name in _USUAL_NAMES}
         for config in (self._config, self._map, self.overrides):
@@ -90,27 +97,28 @@ class Settings:
                 named[key] = None if is_null else _token(source, key, config is self._map)
         return {name: token for name, token in named.items() if token is not None}
 
-    def extra_tokens(self, defaults: Iterable[str] = ()) -> list[Token]:
-        """The special tokens that have no names."""
+    def _listed(self, config: Config, key: str) -> list[Token]:
+        items = _items(config, key)
+        return [_token(items, item, config is self._map) for item in items]
 
-        def listed(config: Config, key: str) -> list[Token]:
-            items = _items(config, key)
-            return [_token(items, item, config is self._map) for item in items]
+    def extra_tokens(self, defaults: Iterable[str] = (), joins_map: bool = False) -> list[Token]:
+        """The special tokens that have no names.
 
-        def states(config: Config, key: str) -> bool:
-            return config.get(key) is not None and not isinstance(config[key], dict)
-
+        A list in the files replaces the defaults, but with `joins_map` the map's list does not.
+        """
         stated = [
-            listed(config, key)
+            self._listed(config, key)
             for key in (_EXTRA, _OLD_EXTRA)
             for config in (self.overrides, self._config)
-            if states(config, key)
+            if _has_list(config, key)
         ]
         tokens = next(filter(None, stated), [])
-        if states(self._map, _EXTRA):
-            return tokens + listed(self._map, _EXTRA)
-        if not stated and states(self._map, _OLD_EXTRA):
-            return listed(self._map, _OLD_EXTRA)
+        if _has_list(self._map, _EXTRA):
+            return tokens + self._listed(self._map, _EXTRA)
+        if not stated and _has_list(self._map, _OLD_EXTRA):
+            return self._listed(self._map, _OLD_EXTRA) + [
+                Token(text) for text in defaults if joins_map
+            ]
         return tokens if stated else [Token(text) for text in defaults]
 
     def added_tokens(self, stored: Config) -> list[Token]:
@@ -126,7 +134,10 @@ class Settings:
                     )
                 by_id[int(key)] = _token(listed, key)
         else:
-            specials = [*self.named_tokens({}).values(), *self.extra_tokens()]
+            specials = [t for name, t in self.named_tokens({}).items() if name in _USUAL_NAMES]
+            own = _EXTRA if self._config.get(_EXTRA) else _OLD_EXTRA
+            for config, key in ((self._config, own), (self._map, _EXTRA)):
+                specials += self._listed(config, key) if _has_list(config, key) else []
             special = {token.content for token in specials}
             ids = self._model.config("added_tokens.json")
             for text, number in ids.items():
