@@ -13,9 +13,19 @@ from typing import BinaryIO
 
 from samebits._base.errors import FileError, InvalidValueError
 
+FULL_DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
+
 
 def is_full_disk(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return isinstance(error, OSError) and error.errno in FULL_DISK_ERRNOS
+
+
+def full_disk_behind(error: Exception) -> OSError | None:
+    """Libraries in Rust or C++ raise errors of their own, which quote the system's words."""
+    for number in FULL_DISK_ERRNOS:
+        if getattr(error, "errno", None) == number or os.strerror(number) in str(error):
+            return OSError(number, os.strerror(number))
+    return None
 
 
 def reason_of(error: OSError) -> str:

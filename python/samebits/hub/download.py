@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from samebits._base.errors import FileError, ModelError, log
+from samebits._base.files import FULL_DISK_ERRNOS, full_disk_behind, reason_of
 
 _QUIET_SECONDS = 1
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+_DISK_ERRORS = (*FULL_DISK_ERRNOS, errno.EROFS, errno.EACCES)
 
 
 class _UnreachableError(ModelError):
@@ -97,9 +98,9 @@ class Snapshot:
         except errors.RepositoryNotFoundError:
             problem = "Hugging Face has no such model (for a private one, set HF_TOKEN)"
         except Exception as error:  # the hub's client lets its HTTP library's errors through
-            if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-                reason = str(error.strerror)
-                raise FileError.cannot("write", constants.HF_HUB_CACHE, reason) from None
+            found = full_disk_behind(error) or error
+            if isinstance(found, OSError) and found.errno in _DISK_ERRORS:
+                raise FileError.cannot("write", constants.HF_HUB_CACHE, reason_of(found)) from None
             if isinstance(error, errors.LocalEntryNotFoundError):
                 kind = _UnreachableError
             cause = str(error.__cause__ or error).strip().partition("\n")[0]

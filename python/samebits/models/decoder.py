@@ -73,7 +73,7 @@ class DecoderLayers(Layers):
         self.ids = graph.add_input("input_ids", "int64", [_BATCH, _TOKENS])
         seen = _ALL_TOKENS if generates else _TOKENS
         self._find_visible(graph.add_input("attention_mask", "int64", [_BATCH, seen]))
-        self._masks: dict[int | None, Value] = {}
+        self._masks: dict[int | None, Value] = {None: self._additive(self._is_visible)}
         if generates:
             self.positions = graph.add_input("position_ids", "int64", [_BATCH, _TOKENS])
         else:
@@ -92,15 +92,16 @@ class DecoderLayers(Layers):
         is_real = op("Unsqueeze", op("Cast", attention_mask, to=ONNX_BOOL), [1, 2])
         self._is_visible = op("And", op("LessOrEqual", self._keys, self._queries), is_real)
 
-    def _mask(self, window: int | None) -> Value:
+    def _additive(self, is_visible: Value) -> Value:
         """What is added to the scores: 0 where a query may see a key, or else the lowest float."""
+        lowest = np.array(np.finfo(np.float32).min)
+        return self.op("Where", is_visible, np.array(0, np.float32), lowest)
+
+    def _mask(self, window: int | None) -> Value:
         if window not in self._masks:
-            op, is_visible = self.op, self._is_visible
-            if window is not None:
-                is_near = op("Greater", self._keys, op("Sub", self._queries, np.array(window)))
-                is_visible = op("And", is_visible, is_near)
-            lowest = np.array(np.finfo(np.float32).min)
-            self._masks[window] = op("Where", is_visible, np.array(0, np.float32), lowest)
+            op = self.op
+            is_near = op("Greater", self._keys, op("Sub", self._queries, np.array(window)))
+            self._masks[window] = self._additive(op("And", self._is_visible, is_near))
         return self._masks[window]
 
     def token_embedding(self, module: str, is_tied: bool) -> Value:

@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 
 from samebits._base.errors import ModelError, log
-from samebits._base.files import reading, replacing, staging_folder, sync
+from samebits._base.files import FULL_DISK_ERRNOS, reading, replacing, staging_folder, sync
 from samebits.hub.layout import VOCABULARIES, companions_in, file_stamp, gather_companions
 from samebits.models.weight_files import weights_in
 
 # Part of the cache's keys: raise it when exports must be made again.
 _VERSION = 1
-# The exporting process leaves its notes, or the reason why it failed, in this file.
+# The exporting process leaves its notes, or the reason why it failed, in this file. On a full
+# disk it cannot, so its exit status is then the system's error number.
 MESSAGES = "messages.txt"
 
 
@@ -55,6 +56,8 @@ def _run_exporter(source: Path, staged: Path, shown: str) -> None:
         text=True,
         errors="replace",
     )
+    if done.returncode in FULL_DISK_ERRNOS:
+        raise OSError(done.returncode, os.strerror(done.returncode))
     path = staged / MESSAGES
     messages = path.read_text("utf-8", "replace").splitlines() if path.is_file() else []
     path.unlink(missing_ok=True)

@@ -32,7 +32,7 @@ from samebits.models.architectures import architecture_of, build_graph
 from samebits.models.checkpoint import Checkpoint
 from samebits.models.config import Config, read_config, read_json
 from samebits.models.export import add_companions, cached_export, check_exporter, export, local_key
-from samebits.models.modules import encoder_folder, first_module
+from samebits.models.modules import encoder_folder, first_module, list_modules
 from samebits.models.weight_files import weights_in
 
 _UNSUPPORTED_KEYS = {
@@ -70,9 +70,8 @@ class Model:
         """
         if not self.is_checkpoint:
             return _core.Graph.read(self.path)
-        modules = [x for x in read_json(self.root / "modules.json", list) if isinstance(x, dict)]
-        is_pooled = any(str(module.get("type")).endswith(".Pooling") for module in modules)
-        return build_graph(self._checkpoint, generates=for_generation or not is_pooled)
+        generates = for_generation or all(x.kind != "Pooling" for x in list_modules(self.root))
+        return build_graph(self._checkpoint, generates)
 
     def check_unchanged(self) -> None:
         """Call this after reading a graph's weights, and before using what was made of them."""

@@ -53,8 +53,8 @@ def _yarn_share(parameters: Config, context: float, base: float, size: int) -> A
     if parameters.flag("truncate", "truncate" not in parameters):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, size - 1)
-    ramp: Array = (np.arange(size // 2) - first) / (last - first or 1e-3)
-    return 1 - ramp.clip(0, 1)
+    ramp = (np.arange(size // 2) - first) / (last - first or 1e-3)
+    return np.asarray(1 - np.clip(ramp, 0, 1))
 
 
 def _yarn_gain(parameters: Config, factor: float) -> float:

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from samebits._base.errors import ModelError
+from samebits._base.files import full_disk_behind
 from samebits.data.image_recipe import read_image_recipe
 from samebits.hub.layout import VOCABULARIES
 from samebits.models.export import MESSAGES
@@ -246,6 +247,8 @@ def export_folder(source: Path, folder: Path) -> list[str]:
             _write(network, exported.path, dynamo)
             _check(network, exported.path)
         except Exception as error:  # the exporters raise all kinds
+            if full_disk_behind(error):
+                raise
             reasons.append(_reason(error))
             for path in set(folder.iterdir()) - before:
                 path.unlink()
@@ -256,11 +259,14 @@ def export_folder(source: Path, folder: Path) -> list[str]:
 
 def _main(source: Path, folder: Path) -> int:
     try:
-        status, messages = 0, export_folder(source, folder)
+        notes = export_folder(source, folder)
+        (folder / MESSAGES).write_text("\n".join(notes), "utf-8", "replace")
     except Exception as error:  # the libraries raise all kinds on a bad configuration
-        status, messages = 1, [_reason(error)]
-    (folder / MESSAGES).write_text("\n".join(messages), "utf-8", "replace")
-    return status
+        if full := full_disk_behind(error):
+            return full.errno or 1
+        (folder / MESSAGES).write_text(_reason(error), "utf-8", "replace")
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import checkpoints
 import samebits as sb
 from samebits import _core
 from samebits.models.model import open_model
-from support import assert_same_bytes, normal, operators, peer_run
+from support import assert_same_bytes, cosine, normal, operators, peer_run
 
 IDS = np.array([[i * i % checkpoints.VOCABULARY for i in range(40)]])
 ABSENT = object()
@@ -323,3 +323,5 @@ def test_a_language_model_that_is_pooled_is_an_embedder(tmp_path):
     modules[0]["path"] = "0_Transformer"
     (folder / "modules.json").write_text(json.dumps(modules))
     assert_same_bytes(sb.Embedder(folder, threads=1).encode(texts), vectors)
+    sb.quantize_model(folder, tmp_path / "int8", data=texts)
+    assert cosine(sb.Embedder(tmp_path / "int8", threads=1).encode(texts), vectors).min() > 0.99

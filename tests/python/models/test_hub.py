@@ -193,14 +193,19 @@ def test_an_adapter_is_refused(repository):
             sb.Session(model)
 
 
-def test_a_full_disk_is_called_that(repository, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [OSError(errno.ENOSPC, "?"), RuntimeError("I/O error: No space left on device (os error 28)")],
+)
+def test_a_full_disk_is_called_that(repository, monkeypatch, error):
     def fail(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise error
 
     save_adder(repository / "model.onnx", 1)
     monkeypatch.setattr("huggingface_hub.file_download.http_get", fail)
-    with pytest.raises(sb.Error, match=r"cannot write '.*cache': No space left"):
+    with pytest.raises(OSError, match=r"cannot write '.*cache': the disk is full") as caught:
         sb.Session(NAME)
+    assert isinstance(caught.value, sb.Error)
 
 
 def save_scattered(path, addend):

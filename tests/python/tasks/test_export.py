@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ import transformers
 
 import samebits as sb
 from samebits.models.model import open_model
+from samebits.torch import _export_checkpoint
 from support import SENTENCES, export_in_process, token_feeds
 
 # None in sys.modules makes a package look absent.
@@ -98,3 +100,22 @@ def test_quantized_weights_are_refused_before_any_export(tiny_bert, export_cache
     with pytest.raises(sb.ModelError, match=r"quantization_config .* quantized already"):
         open_model(folder)
     assert not export_cache.exists()
+
+
+def test_a_full_disk_ends_the_export_and_is_called_that(tiny_bert, export_cache, monkeypatch):
+    attempts = []
+
+    def fill_disk(network, example, path, **_):
+        attempts.append(path)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def run_in_process(command, **_):
+        return subprocess.CompletedProcess(command, _export_checkpoint._main(*command[-2:]))
+
+    folder = tiny_bert()
+    monkeypatch.setattr(torch.onnx, "export", fill_disk)
+    monkeypatch.setattr(subprocess, "run", run_in_process)
+    with pytest.raises(OSError, match=r"cannot write .*: the disk is full") as caught:
+        open_model(folder)
+    assert isinstance(caught.value, sb.Error) and len(attempts) == 1
+    assert not list(export_cache.rglob("*.*"))
