@@ -11,6 +11,7 @@ import numpy as np
 from samebits._base.array_files import StoredArray, open_arrays
 from samebits._base.arrays import Array, PathArgument, as_array, as_floats, as_path, as_text
 from samebits._base.errors import FileError, InvalidTypeError, InvalidValueError, check_type, log
+from samebits._base.files import reading
 from samebits.data.decoder_inputs import takes_cache, windows_of
 from samebits.data.images import ImageEncoder, has_image_suffix, images_in, takes_images
 from samebits.data.spread import Spread
@@ -291,7 +292,8 @@ def can_reread(data: Data) -> bool:
     """False for a generator or a pipe."""
     if isinstance(data, str | os.PathLike):
         path = as_path(data, "data")
-        return str(path) != "-" and (path.is_dir() or path.is_file())
+        with reading(path):
+            return str(path) != "-" and (path.is_dir() or path.is_file())
     return isinstance(data, Collection)
 
 

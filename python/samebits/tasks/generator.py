@@ -32,7 +32,7 @@ def _sampling(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> tuple[floa
 
 
 def _stops(stop: str | Iterable[str]) -> list[str]:
-    listed = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else stop
+    listed = [stop] if isinstance(stop, str) or not np.iterable(stop) else stop
     texts = [as_text(text, "stop") for text in listed]
     if "" in texts:
         raise InvalidValueError("stop has an empty text, which would stop at once")
