@@ -48,10 +48,10 @@ def test_a_missing_file_a_pipe_and_an_empty_folder_are_explained(tmp_path):
 
 def test_unsupported_operators_are_listed_together(save):
     model = build(
-        "(float[2, 2] x) => (float[] y) { a = Det(x) b = Det(x) c = Acosh(a) "
+        "(float[2, 2] x) => (float[] y) { a = Det(x) b = Det(x) c = Col2Im(a) "
         "y = local.Mystery(b, c) }"
     )
-    assert "Acosh, Det (2 nodes), local.Mystery" in refusal(save(model))
+    assert "Col2Im, Det (2 nodes), local.Mystery" in refusal(save(model))
 
 
 @pytest.mark.parametrize(
