@@ -12,6 +12,7 @@ RULE(kSimplify, fuse_gelu)
 RULE(kSimplify, fold_into_weights)
 RULE(kSimplify, fold_gain_into_matrix)
 RULE(kSimplify, recognize_global_pool)
+RULE(kSimplify, keep_real_phases_positive)
 
 // These run if the graph has a convolution or a pool.
 RULE(kChannelsLast, move_channel_scales_to_filters)

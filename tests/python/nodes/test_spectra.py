@@ -1,9 +1,10 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import samebits as sb
-from support import assert_matches_peer, assert_same_bytes, build, normal
+from support import assert_matches_peer, assert_same_bytes, build, normal, peer_run
 
 
 def as_parts(numbers):
@@ -90,3 +91,21 @@ def test_mistakes_are_named(save, node, parts, message):
     model = build(text, zero=np.int64(0), two=np.int64(2), nine=np.int64(9))
     with pytest.raises(sb.Error, match=message):
         sb.Session(save(model)).run(None, {"x": normal(1, 8, parts)})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_phases_of_an_exported_spectrogram_are_pytorchs(tmp_path):
+    class Phases(torch.nn.Module):
+        def forward(self, x):
+            parts = torch.stft(
+                x, 20, 5, window=torch.hann_window(20), return_complex=False, center=False
+            )
+            real, imaginary = parts[..., 0], parts[..., 1]
+            return torch.atan2(imaginary, real), torch.atan2(x * 0, x)
+
+    x, path = normal(2, 200), tmp_path / "phases.onnx"
+    torch.onnx.export(Phases(), (torch.from_numpy(x),), path, input_names=["x"], dynamo=False)
+    phases, elsewhere = sb.Session(path).run(None, {"x": x})
+    assert (phases[:, [0, 10]] > 3).any()
+    np.testing.assert_allclose(phases, Phases()(torch.from_numpy(x))[0], atol=1e-4)
+    np.testing.assert_allclose(elsewhere, peer_run(path, {"x": x})[1], atol=1e-6)
