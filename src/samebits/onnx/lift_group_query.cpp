@@ -21,11 +21,16 @@ class GroupQuery {
     check_inputs();
     tokens_ = size_of_axis(node[kQuery], 1);
     total_ = reshaped(cast_to(node[kTotal], DType::kInt64), {1});
-    counts_ = reshaped(cast_to(node[kLastPositions], DType::kInt64), {-1, 1}) + 1;
+    const Expr last = cast_to(node[kLastPositions], DType::kInt64);
+    counts_ = reshape_to(last, {size_of_axis(node[kQuery], 0), Ints{1}}) + 1;
+    // The cache grows by the new tokens at most. A count that needs more, or is not positive, gets
+    // a row outside the cache, which is an error.
+    const Expr held = node[kPastKey] ? size_of_axis(node[kPastKey], 2) : node.constant(Ints{0});
+    capacity_ = emit("Min", {emit("Max", {total_, held}), held + tokens_});
     // A prompt that is padded has fewer tokens than the query has rows, and no past.
     const Expr past = emit("Max", {counts_ - tokens_, 0});
-    positions_ = past + positions_up_to(tokens_);
-    capacity_ = node[kPastKey] ? emit("Max", {total_, size_of_axis(node[kPastKey], 2)}) : total_;
+    const Expr first = emit("Where", {emit("Greater", {counts_, 0}), past, capacity_});
+    positions_ = first + positions_up_to(tokens_);
   }
 
   Exprs attend() const {

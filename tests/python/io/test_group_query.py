@@ -130,10 +130,20 @@ def test_what_is_not_followed_is_refused_by_name(save, settings, extras, message
         sb.Session(save(group_query("token", settings, extras)[0]))
 
 
-def test_a_sequence_that_is_longer_than_the_cache_is_an_error(save):
+@pytest.mark.parametrize(
+    ("last", "total", "message"),
+    [
+        ([8, 3], 7, "index 8"),
+        ([19, 3], 20, "index 19"),
+        ([-1, 3], 7, "index 7"),
+        ([6], 7, "Reshape"),
+    ],
+)
+def test_lengths_that_do_not_fit_the_cache_are_an_error(save, last, total, message):
     model, feeds = group_query("token")
-    with pytest.raises(sb.Error, match="index 8"):
-        sb.Session(save(model)).run(None, feeds | {"last": np.int32([8, 3])})
+    feeds |= {"last": np.int32(last), "total": np.array(total, np.int32)}
+    with pytest.raises(sb.Error, match=message):
+        sb.Session(save(model)).run(None, feeds)
 
 
 @pytest.mark.parametrize("positions", [np.int64([4]), np.int64([[5, 0, 9], [1, 2, 3]])])
