@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_float, as_int, as_optional_int, as_text
 from samebits._base.errors import InvalidValueError, ModelError, check_type, check_value, log
