@@ -123,6 +123,17 @@ def test_models_that_do_not_correspond_are_refused(pair, save):
         sb.compare(*pair)
 
 
+@pytest.mark.parametrize("lengths", [(30, 20), (20, 30)])
+def test_an_output_whose_length_the_model_chooses_is_extended_with_zeros(save, lengths):
+    text = """(float[1, 32] x) => (float[1, t] y) {
+        a = MatMul(x, w) y = Slice(a, zero, length, one)
+    }"""
+    constants = {"w": np.eye(32, dtype="f"), "zero": np.array([0]), "one": np.array([1])}
+    models = [save(build(text, length=np.array([length]), **constants)) for length in lengths]
+    report = sb.compare(*models, [{"x": np.ones((1, 32), "f")}])
+    assert report.cosine_mean == pytest.approx((20 / 30) ** 0.5)
+
+
 class Page(HTMLParser):
     def __init__(self, markup):
         super().__init__()

@@ -52,6 +52,9 @@ class Ports:
             return scores_pairs(self.model, has_one_score)
         return has_one_score
 
+    def free_axes(self, name: str) -> set[int]:
+        return {axis for axis, size in enumerate(self._shapes[name]) if not isinstance(size, int)}
+
     def kind_of(self, name: str, sample: Array) -> Kind:
         """`sample` is one sample's part of the output, with a first axis of 1."""
         is_float, has_logits = sample.dtype.kind == "f", "logit" in name.lower()

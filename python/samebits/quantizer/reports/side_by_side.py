@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
+import numpy as np
+
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits._base.errors import ModelError
@@ -36,22 +38,38 @@ def _by_sample(output: Array, batch: Batch) -> list[Array]:
     return [output[None]]
 
 
+def _equally_long(ports: Ports, name: str, expected: Array, actual: Array) -> Pair:
+    """A model may choose an output's length, as in speech. Zeros then extend the shorter one."""
+    if expected.shape == actual.shape:
+        return expected, actual
+    if expected.ndim == actual.ndim:
+        gaps = np.subtract(actual.shape, expected.shape)
+        if ports.free_axes(name).issuperset(np.flatnonzero(gaps)):
+            return (
+                np.pad(expected, [(0, max(gap, 0)) for gap in gaps]),
+                np.pad(actual, [(0, max(-gap, 0)) for gap in gaps]),
+            )
+    raise ModelError(
+        f"the models' outputs do not correspond: '{name}' has shape "
+        f"{list(expected.shape)} in the first and {list(actual.shape)} in the second"
+    )
+
+
 def _add_chunk(
     collectors: Sequence[Collector],
-    models: Iterable[Model],
+    ports: Ports,
+    quantized: Model,
     chunk: list[Batch],
     positions: list[int],
 ) -> None:
     names = [collector.name for collector in collectors]
-    results = [_core.run_layerwise(model.graph(), names, chunk) for model in models]
+    results = [
+        _core.run_layerwise(model.graph(), names, chunk) for model in (ports.model, quantized)
+    ]
     for collector, *outputs in zip(collectors, *results, strict=True):
         for expected, actual, batch, position in zip(*outputs, chunk, positions, strict=True):
-            if expected.shape != actual.shape:
-                raise ModelError(
-                    f"the models' outputs do not correspond: '{collector.name}' has shape "
-                    f"{list(expected.shape)} in the first and {list(actual.shape)} in the second"
-                )
-            pairs = zip(_by_sample(expected, batch), _by_sample(actual, batch), strict=True)
+            both = _equally_long(ports, collector.name, expected, actual)
+            pairs = zip(_by_sample(both[0], batch), _by_sample(both[1], batch), strict=True)
             collector.add(list(pairs), batch, position)
 
 
@@ -76,6 +94,6 @@ def run_side_by_side(
     done = 0
     for chunk in chunks(noted(), _LANGUAGE_TOKENS) if ports.is_language_model else chunks(noted()):
         progress(done)
-        _add_chunk(collectors, (ports.model, quantized), chunk, positions[done:])
+        _add_chunk(collectors, ports, quantized, chunk, positions[done:])
         done += len(chunk)
     progress(done)
