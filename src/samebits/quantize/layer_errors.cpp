@@ -115,7 +115,15 @@ class LayerProbe {
         const ValueId exact = graph.add_value(info);
         const ValueId error = graph.add_value(info);
         graph.nodes.back().outputs = {exact};
-        graph.nodes.push_back({"Sub", "", {exact, error}, {result}, {}});
+        // The zeros broadcast, so their sizes are their own, and no pass may take them for the
+        // output's. The Reshape then tells the passes that the output's sizes have not changed.
+        for (size_t axis = 0; info.shape && axis < info.shape->size(); ++axis) {
+          (*graph.values[error].shape)[axis] = Dim::opaque(error, static_cast<int64_t>(axis));
+        }
+        GraphBuilder builder(graph);
+        const std::vector operands{builder.emit("Sub", {exact, error}),
+                                   builder.emit("Shape", {exact})};
+        graph.nodes.push_back({"Reshape", "", operands, {result}, {{"allowzero", int64_t{1}}}});
         graph.outputs.push_back({port_name("output", end->second), exact, {}});
         graph.inputs.push_back({port_name("error", end->second), error, {}});
         for (Feeds& feeds : samples_) {

@@ -134,6 +134,18 @@ def test_an_output_whose_length_the_model_chooses_is_extended_with_zeros(save, l
     assert report.cosine_mean == pytest.approx((20 / 30) ** 0.5)
 
 
+def test_layers_are_examined_where_no_input_has_their_sizes(save, tmp_path):
+    text = """(float[n, 8, t] x) => (float[n, 2, 4, ?] y) {
+        a = Conv<strides = [2]>(x, w) b = Conv(a, w)
+        batch = Shape<end = 1>(b) length = Shape<start = 2>(b)
+        sizes = Concat<axis = 0>(batch, heads, length) y = Reshape(b, sizes)
+    }"""
+    model = build(text, w=normal(8, 8, 3), heads=np.array([2, 4]))
+    data = [{"x": normal(1, 8, 21)}]
+    report = sb.quantize_model(save(model), tmp_path / "q.onnx", data=data, examine=True)
+    assert [0 < layer.effect < 1e-3 for layer in report.layers] == [True, True]
+
+
 class Page(HTMLParser):
     def __init__(self, markup):
         super().__init__()
