@@ -156,7 +156,7 @@ def classify(
     # `shown` lags behind by at most a chunk, which tee holds meanwhile.
     shown, given = tee(items)
     if query is not None:
-        classifier._check_ranks()
+        classifier._check_ranks(query)
         given = ((query, text) for text in given)
     chunks = _chunks(given, reads_stdin="-" in inputs and not are_texts)
     kept = top_k or (None if as_json else 1)

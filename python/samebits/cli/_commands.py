@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import typer
 
@@ -55,7 +56,15 @@ class _Notes(logging.Handler):
         print(f"note: {printable(record.getMessage())}", file=sys.stderr)
 
 
+def _replace_closed_streams() -> None:
+    """Python has None for a standard stream that was closed, as by the shell's 2>&-."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 (open until the exit)
+
+
 def run_command() -> None:
+    _replace_closed_streams()
     # The hub's client is set up through variables, so that a run on local files need not import it.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():

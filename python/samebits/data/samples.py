@@ -171,7 +171,8 @@ def _from_feeds(items: Iterable[Any], inputs: Sequence[Port]) -> Iterator[Feeds]
         yield from _split(arrays, inputs, where)
 
 
-def _as_texts(item: Any, name: str) -> _Texts:
+def as_texts(item: Any, name: str) -> _Texts:
+    """One text, or the two of a pair."""
     if isinstance(item, str):
         return (as_text(item, name),)
     shape = (len(item),) if isinstance(item, tuple | list) else getattr(item, "shape", None)
@@ -283,7 +284,7 @@ class _Reader:
         items = data if can_reread(data) else chain(first, rest)
         if self._takes_texts and first and isinstance(first[0], str | tuple | list | np.ndarray):
             return self._texts(
-                lambda: (_as_texts(item, f"data[{index}]") for index, item in enumerate(items))
+                lambda: (as_texts(item, f"data[{index}]") for index, item in enumerate(items))
             )
         return self._arrays(lambda: _from_feeds(items, self._inputs))
 

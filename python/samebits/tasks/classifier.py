@@ -12,7 +12,7 @@ from samebits._base.arrays import Array, PathArgument, as_list, as_optional_int,
 from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError, log
 from samebits._base.progress import Progress
 from samebits.data.images import ImageEncoder, takes_images
-from samebits.data.samples import batched
+from samebits.data.samples import as_texts, batched
 from samebits.data.tokenizer import TextEncoder
 from samebits.models.model import Model
 from samebits.runtime.reloading import Reloading
@@ -39,16 +39,6 @@ class Hit(TypedDict):
     corpus_id: int
     score: float
     text: NotRequired[str]
-
-
-def _as_texts(item: Any, name: str) -> list[str]:
-    if isinstance(item, str):
-        return [as_text(item, name)]
-    if (isinstance(item, tuple | list) and len(item) == 2) or getattr(item, "shape", None) == (2,):
-        return [as_text(text, f"{name}[{index}]") for index, text in enumerate(item)]
-    raise InvalidTypeError(
-        f"{name} is {type(item).__name__}; this model takes a text, or a pair of two texts"
-    )
 
 
 def _choose_output(session: Session, model: Model) -> str:
@@ -162,8 +152,8 @@ class Classifier(Reloading):
         """
         kept = keywords.as_limit(top_k, "top_k")
         has_texts = keywords.is_set(return_documents, "return_documents")
-        self._check_ranks()
         query = as_text(query, "query")
+        self._check_ranks(query)
         given = as_list(texts, "texts", "strings")
         listed = [as_text(text, f"texts[{index}]") for index, text in enumerate(given)]
         found = self.predict([(query, text) for text in listed], **options)
@@ -174,17 +164,17 @@ class Classifier(Reloading):
                 hit["text"] = listed[hit["corpus_id"]]
         return best
 
-    def _count_labels(self) -> int:
-        """A graph need not declare its output's shape, so an empty text is scored to find it."""
+    def _count_labels(self, text: str) -> int:
+        """A graph need not declare its output's shape, so a given text is scored to find it."""
         assert isinstance(self._encoder, TextEncoder)
         if not self._labels:
-            self._score(self._encoder.pad([self._encoder.tokenize("")])[0])
+            self._score(self._encoder.pad([self._encoder.tokenize(text)])[0])
         return len(self._labels)
 
-    def _check_ranks(self) -> None:
+    def _check_ranks(self, query: str) -> None:
         if self.takes_images:
             raise InvalidValueError("ranking needs a model of texts, and this one takes images")
-        if self._count_labels() > 1:
+        if self._count_labels(query) > 1:
             raise InvalidValueError(
                 f"ranking needs a model's one score, and this one gives {len(self._labels)}; "
                 "classify the pairs instead, with predict or with --column and --pair-column"
@@ -203,7 +193,8 @@ class Classifier(Reloading):
         if not all(isinstance(text, str) for text in inputs):
             return False
         is_tuple = isinstance(inputs, tuple)
-        is_for_pairs = scores_pairs(self._model, self._count_labels() == 1)
+        label_count = self._count_labels(as_text(inputs[0], "inputs[0]"))
+        is_for_pairs = scores_pairs(self._model, label_count == 1)
         if is_tuple != is_for_pairs and not self._has_noted_two_texts:
             self._has_noted_two_texts = True
             log.warning("taking the two strings as two texts; [(first, second)] is one pair")
@@ -260,7 +251,7 @@ class Classifier(Reloading):
     def _text_batches(
         self, encoder: TextEncoder, inputs: _Numbered, prompt: str, batch_size: int | None
     ) -> Iterator[_Batch]:
-        texts = [(index, _as_texts(item, f"inputs[{index}]")) for index, item in inputs]
+        texts = [(index, as_texts(item, f"inputs[{index}]")) for index, item in inputs]
         tokenized = (encoder.tokenize(prompt + first, *rest) for _, (first, *rest) in texts)
         for rows, batch in encoder.batches(tokenized, self._session.threads, batch_size):
             self.truncated += sum(tokens.was_truncated for tokens in batch)

@@ -14,14 +14,12 @@ from samebits.models.model import Model
 from samebits.runtime.reloading import Reloading
 from samebits.runtime.session import Session
 from samebits.tasks import keywords
-from samebits.tasks.modules import open_published, pipeline_config
-from samebits.tasks.pooling import Head, read_head
+from samebits.tasks.modules import open_published
+from samebits.tasks.pooling import POOLED_OUTPUT, TOKEN_OUTPUTS, Head, read_head, read_truncate_dim
 from samebits.tasks.precision import Precision
 from samebits.tasks.prompts import Prompts
 
 PUBLISHER = "sentence-transformers"
-_POOLED_OUTPUT = "sentence_embedding"
-_TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 
 
 class Request(NamedTuple):
@@ -69,31 +67,31 @@ class Embedder(Reloading):
             threads=threads,
             backend=backend,
         )
-        self._truncate_dim = dimensions or pipeline_config(model).optional_count("truncate_dim")
+        self._truncate_dim = dimensions or read_truncate_dim(model)
         self._prompts = Prompts(model)
         head = read_head(model, pooling)
         self._session = Session(model, threads, backend=backend)
         length = as_optional_int(max_length, "max_length")
         self._encoder = TextEncoder(model, self._session.get_inputs(), length)
         outputs = [port.name for port in self._session.get_outputs()]
-        self._output = next((name for name in _TOKEN_OUTPUTS if name in outputs), outputs[0])
+        self._output = next((name for name in TOKEN_OUTPUTS if name in outputs), outputs[0])
         if self._output.endswith("logits"):
             raise ModelError(
                 f"'{model.path}' gives {self._output}, not vectors; use Classifier or Session"
             )
-        if _POOLED_OUTPUT in outputs and (head is None or self._output == _POOLED_OUTPUT):
-            self._output = _POOLED_OUTPUT
+        if POOLED_OUTPUT in outputs and (head is None or self._output == POOLED_OUTPUT):
+            self._output = POOLED_OUTPUT
         elif head is None:
             log.warning(
                 "the model has no pooling config: "
                 "taking the mean and normalising (--pooling or pooling= overrides it)"
             )
             head = Head(["mean"], steps=[_core.normalize_rows])
-        if self._output == _POOLED_OUTPUT and pooling is not None:
+        if self._output == POOLED_OUTPUT and pooling is not None:
             raise InvalidValueError(
                 f"pooling is {pooling!r}, but the model's graph pools by itself"
             )
-        self._head = None if self._output == _POOLED_OUTPUT else head
+        self._head = None if self._output == POOLED_OUTPUT else head
         self._pools_prompt = head is None or head.includes_prompt
         self._has_noted_decoding = False
         #: How many texts of the last call were cut to max_length.
@@ -155,7 +153,7 @@ class Embedder(Reloading):
         if chosen and self._head is None and not self._pools_prompt:
             raise ModelError(
                 "the model's include_prompt is false, but its graph pools by itself, prompt and "
-                f"all; export it with the output {_TOKEN_OUTPUTS[0]}"
+                f"all; export it with the output {TOKEN_OUTPUTS[0]}"
             )
         return Request(
             chosen,
@@ -199,7 +197,7 @@ class Embedder(Reloading):
         if output.ndim != (2 if self._head is None else 3):
             raise ModelError(
                 f"the output '{self._output}' has shape {list(output.shape)}; an embedding model "
-                f"gives [batch, tokens, size], or [batch, size] as '{_POOLED_OUTPUT}'"
+                f"gives [batch, tokens, size], or [batch, size] as '{POOLED_OUTPUT}'"
             )
         if self._head is not None:
             pooled = mask * (np.arange(mask.shape[1]) >= unpooled)

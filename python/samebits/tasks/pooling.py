@@ -13,9 +13,12 @@ from samebits.models.model import Model
 from samebits.models.modules import Module, list_modules
 from samebits.ops.eager import run_operator
 from samebits.ops.linear import Linear
-from samebits.tasks.modules import EMBEDDING, check_transformer, check_usual
+from samebits.tasks.modules import EMBEDDING, check_transformer, check_usual, pipeline_config
 
 POOLINGS = ("mean", "cls", "max", "last")
+# The names of a graph's output that has a vector for each text, or for each token.
+POOLED_OUTPUT = "sentence_embedding"
+TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 # The older form of the configuration, in the order in which the results are joined.
 _FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -116,6 +119,10 @@ def _add_module(head: Head, model: Model, module: Module, pooling: str | None) -
         raise ModelError("the Transformer must be the first module, and come once")
     elif module.kind != "Dropout":
         raise ModelError(f"samebits has no module {module.type or 'without a type'}")
+
+
+def read_truncate_dim(model: Model) -> int | None:
+    return pipeline_config(model).optional_count("truncate_dim")
 
 
 def read_head(model: Model, pooling: str | None) -> Head | None:

@@ -65,7 +65,6 @@ class Precision:
         if self._ranges is None:
             reach = min(1, math.floor(self.largest * 100 + 1) / 100)
             advice = f"--ranges {reach} or ranges={reach} would hold them all"
-
         else:
             advice = "more vectors in --ranges or ranges= would widen it"
         log.warning(

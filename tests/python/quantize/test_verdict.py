@@ -134,6 +134,37 @@ def test_a_text_embedders_neighbours_are_those_of_its_pooled_vectors(tmp_path):
     assert sb.compare(source, flat, texts).outputs[0].neighbour_recall < 0.5
 
 
+def test_neighbours_are_those_of_the_vectors_as_the_model_truncates_them(tmp_path):
+    source, texts = tiny.encoder(tmp_path / "float"), [" ".join(pair) for pair in pairs(64)]
+    halved = with_weight(source, tmp_path / "halved", lambda w: w * (np.arange(32) < 16))
+    assert sb.compare(source, halved, texts).outputs[0].neighbour_recall < 0.9
+    (source / "config_sentence_transformers.json").write_text('{"truncate_dim": 16}')
+    assert sb.compare(source, halved, texts).outputs[0].neighbour_recall == 1
+
+
+def test_an_embedder_whose_config_names_one_label_is_no_reranker(tmp_path):
+    plain = sb.compare(tiny.encoder(tmp_path), tmp_path)
+    config = {"max_position_embeddings": 24, "id2label": {"0": "LABEL_0"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    report = sb.compare(tmp_path, tmp_path)
+    assert (report.samples, report.outputs) == (72, plain.outputs)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "config_sentence_transformers.json"]
+)
+def test_arrays_are_checked_whatever_lies_beside_the_model(tmp_path, name):
+    (tiny.encoder(tmp_path) / name).write_text("[1]")
+    ones = np.ones((20, 1), np.int64)
+    data = [{"input_ids": np.arange(20)[:, None], "attention_mask": ones, "token_type_ids": ones}]
+    assert sb.compare(tmp_path, tmp_path, data).verdict == "good"
+
+
+def test_top1_is_shown_for_logits_that_have_another_name(save):
+    source = save(affine(normal(32, 24)))
+    assert "top-1 agreement 100.0%" in sb.compare(source, source, ROWS).to_html()
+
+
 def test_pairs_are_scored_as_a_classifier_scores_them(reranker, tmp_path):
     noisy = with_weight(reranker, tmp_path / "noisy", lambda w: w + normal(32, 1, seed=1) / 20)
     with (tmp_path / "pairs.csv").open("w", newline="") as file:

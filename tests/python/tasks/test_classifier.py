@@ -110,6 +110,22 @@ def test_bad_arguments_are_named(moods, colours, minilm):
         sb.Classifier(colours).predict([Image.new("L", (8, 8))])
 
 
+def test_two_texts_need_no_mask_and_no_special_token(tmp_path):
+    text = """(int64[b, t] input_ids) => (float[b, 2] logits)
+        { rows = Gather(table, input_ids) logits = ReduceMax<keepdims = 0>(rows, tokens) }"""
+    model = build(text, table=normal(32, 2), tokens=[1])
+    (tiny.classifier(tmp_path) / "model.onnx").write_bytes(model.SerializeToString())
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer | {"post_processor": None}))
+    classifier, texts = sb.Classifier(tmp_path), ["the ferry", "a heron"]
+    assert classifier.predict(texts) == list(map(classifier.predict, texts))
+
+
+def test_the_command_runs_with_its_standard_streams_closed(tmp_path):
+    command = [sys.executable, "-m", "samebits", "classify", tiny.classifier(tmp_path), "a", "-"]
+    assert subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *command]).returncode == 0
+
+
 def test_the_command_takes_folders_and_names_a_broken_image(colours, tmp_path):
     folder = tmp_path / "pictures"
     folder.mkdir()

@@ -6,7 +6,6 @@ from samebits._base.arrays import PathArgument
 from samebits._base.errors import ModelError, log
 from samebits._base.machine import using_threads
 from samebits.data.samples import Data
-from samebits.data.tokenizer import has_tokenizer, load_tokenizer
 from samebits.models.model import Model, open_model
 from samebits.quantizer.reports.budget import CheckedBatches, as_budget
 from samebits.quantizer.reports.data import Samples
@@ -44,12 +43,11 @@ def with_outputs(
             message = "the float model has NaN in '%s' for %d samples, which are left out"
             log.warning(message, tally.name, tally.skipped)
     tallies = [tally for tally in tallies if tally.samples]
-    tokenizer = load_tokenizer(ports.model) if has_tokenizer(ports.model) else None
     return dataclasses.replace(
         report,
         checked_on=samples.source,
         samples=max((tally.samples for tally in tallies), default=0),
-        outputs=[tally.result(tokenizer) for tally in tallies],
+        outputs=[tally.result() for tally in tallies],
         tokens=batches.tokens,
         built_in_tokens=batches.built_in_tokens,
         is_partial=batches.left_some_out,

@@ -169,7 +169,7 @@ class Tally:
         is_lost = ~(table[:, 0] >= _LOST_RATIO * table[:, 1]) & (table[:, 0] != 0)
         return np.flatnonzero(is_lost).tolist()
 
-    def result(self, tokenizer: Any) -> Output:
+    def result(self) -> Output:
         lost = {axis: len(self._lost(table)) / len(table) for axis, table in self._channels.items()}
         axis = max(lost, key=lambda axis: (lost[axis], axis), default=None)
         table = np.zeros((0, 3)) if axis is None else self._channels[axis]
@@ -183,7 +183,7 @@ class Tally:
             decibels(table[:, 0], table[:, 1]),
             self._lost(table),
             [
-                {"sample": number, **figures, "text": _text_of(ids, tokenizer)}
+                {"sample": number, **figures, "text": _text_of(ids, self._ports.tokenizer)}
                 for _, number, figures, ids in self._worst
             ],
             self._counts,

@@ -2,25 +2,29 @@
 
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from samebits._base.arrays import Array
 from samebits._base.errors import ModelError
 from samebits.data.decoder_inputs import is_cache, takes_cache
+from samebits.data.tokenizer import load_tokenizer
 from samebits.models.model import Model
 from samebits.quantizer.reports.report import Kind
 from samebits.runtime.session import Port
 from samebits.tasks.labels import scores_pairs
-from samebits.tasks.pooling import Head, read_head
+from samebits.tasks.pooling import POOLED_OUTPUT, TOKEN_OUTPUTS, Head, read_head, read_truncate_dim
 
-_TOKEN_VECTORS = ("last_hidden_state", "token_embeddings")
 # The sizes of a sample's output that is taken for a vector to search with.
 _VECTOR_SIZES = range(16, 16385)
 
 
 class Ports:
-    """A model with its inputs, and the outputs that are judged. No weight is loaded."""
+    """A model with its inputs, and the outputs that are judged. No weight is loaded.
+
+    The files beside the model only help to judge it, so one that is refused is done without.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model, graph = model, model.graph()
@@ -33,8 +37,16 @@ class Ports:
 
     @cached_property
     def _label_count(self) -> int | None:
-        labels = self.model.config().get("id2label")
-        return len(labels) if isinstance(labels, dict | list) else None
+        with suppress(ModelError):
+            if isinstance(labels := self.model.config().get("id2label"), dict | list):
+                return len(labels)
+        return None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with suppress(ModelError):
+            return load_tokenizer(self.model) if self.takes_texts else None
+        return None
 
     @cached_property
     def is_language_model(self) -> bool:
@@ -46,9 +58,12 @@ class Ports:
     @property
     def takes_pairs(self) -> bool:
         """Whether it is made to score pairs of texts, as far as that shows before it is run."""
-        shape = self._shapes[self.outputs[0]]
-        has_one_score = len(shape) == 1 or shape[1:] == (1,) or self._label_count == 1
-        with suppress(ModelError):  # a model that Classifier refuses can still be quantized
+        has_logits = "logits" in self.outputs
+        shape = self._shapes["logits" if has_logits else self.outputs[0]]
+        # An embedder's configuration may name one label too, as BGE's does.
+        has_one_label = has_logits and self._label_count == 1
+        has_one_score = len(shape) == 1 or shape[1:] == (1,) or has_one_label
+        with suppress(ModelError):
             return scores_pairs(self.model, has_one_score)
         return has_one_score
 
@@ -66,20 +81,27 @@ class Ports:
             return "language"
         if has_logits or sample.shape[1:] == (self._label_count,):
             return "classes"
-        is_pooled = self.takes_texts and (name in _TOKEN_VECTORS or name == self.outputs[0])
+        is_pooled = self.takes_texts and (name in TOKEN_OUTPUTS or name == self.outputs[0])
         has_vectors = sample.ndim == 2 or (sample.ndim == 3 and is_pooled)
         return "embedding" if has_vectors and sample.shape[-1] in _VECTOR_SIZES else "values"
 
     @cached_property
     def _head(self) -> Head:
-        with suppress(ModelError):  # a model that Embedder refuses can still be quantized
+        with suppress(ModelError):
             return read_head(self.model, None) or Head(["mean"])
         return Head(["mean"])
+
+    @cached_property
+    def _truncate_dim(self) -> int | None:
+        with suppress(ModelError):
+            return read_truncate_dim(self.model)
+        return None
 
     def vector_of(self, name: str, sample: Array) -> Array:
         """The vector that users get from one sample's embedding output, without its padding."""
         if sample.ndim == 3:
-            head = self._head if name in _TOKEN_VECTORS else Head(["mean"])
+            head = self._head if name in TOKEN_OUTPUTS else Head(["mean"])
             sample = head.pool(sample, np.ones(sample.shape[:2], np.int64), None)
-        vector: Array = sample[0].copy()
+        size = self._truncate_dim if name in (*TOKEN_OUTPUTS, POOLED_OUTPUT) else None
+        vector: Array = sample[0, :size].copy()
         return vector

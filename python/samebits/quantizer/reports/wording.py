@@ -36,7 +36,7 @@ def figures_of(output: Output) -> list[list[str]]:
         ("KL divergence {:.4f} nats a token", output.kl_mean),
         ("rank correlation {:.4f}", output.rank_correlation),
         ("nearest neighbours kept {:.1%}", output.neighbour_recall),
-        ("top-1 agreement {:.1%}", None if output.kind == "embedding" else output.top1),
+        ("top-1 agreement {:.1%}", output.top1),
     ]
     cosines: _Figures = [
         ("cosine mean {:.5f}", output.cosine_mean),
