@@ -20,7 +20,6 @@ from samebits._base.files import (
 )
 from samebits._base.machine import using_threads
 from samebits.data.samples import Data
-from samebits.data.tokenizer import has_tokenizer
 from samebits.hub.layout import companions_in
 from samebits.models.model import Model, open_model
 from samebits.quantizer.layer_rules import default_rules, matched_rules, named_rules
@@ -75,7 +74,7 @@ def _chosen_cures(cures: str | Iterable[str] | None, samples: Samples) -> _core.
     has_data = samples.source == "data"
     if cures is None:
         # A folder with only older tokenizer files was released without cures, and keeps its bytes.
-        learns = has_data or has_tokenizer(samples.ports.model)
+        learns = has_data or (samples.ports.model.folder / "tokenizer.json").is_file()
         return _core.Cures(smooth=learns, bias=learns, gptq=has_data, gptq_for_int8=False)
     if isinstance(cures, bytes) or not np.iterable(cures):
         raise InvalidTypeError(f"cures is {cures!r}; it must be a list of names, or None")

@@ -160,6 +160,25 @@ def test_arrays_are_checked_whatever_lies_beside_the_model(tmp_path, name):
     assert sb.compare(tmp_path, tmp_path, data).verdict == "good"
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_a_model_of_arrays_is_unchecked_whatever_lies_beside_it(save, tmp_path, name):
+    source = save(affine(normal(32, 24)))
+    source.with_name(name).write_text("[1]")
+    assert sb.quantize_model(source, tmp_path / "q.onnx").verdict == "unchecked"
+
+
+def test_a_model_with_only_a_vocabulary_is_checked_and_keeps_its_released_bytes(tmp_path, caplog):
+    source = tiny.encoder(tmp_path / "float")
+    (source / "tokenizer.json").unlink()
+    assert sb.quantize_model(source, tmp_path / "bare.onnx").verdict == "unchecked"
+    assert "the built-in sentences are not used" in caplog.text and "tokenizer.json" in caplog.text
+    (source / "vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\n[PAD]\n[MASK]\nthe\na\n")
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    assert sb.quantize_model(source, tmp_path / "q.onnx").samples == 72
+    assert (tmp_path / "q.onnx").read_bytes() == (tmp_path / "bare.onnx").read_bytes()
+    assert sb.quantize_model(source, tmp_path / "q.onnx", cures="bias").layers[-1].cures == ["bias"]
+
+
 def test_top1_is_shown_for_logits_that_have_another_name(save):
     source = save(affine(normal(32, 24)))
     assert "top-1 agreement 100.0%" in sb.compare(source, source, ROWS).to_html()

@@ -27,12 +27,6 @@ def _has_older_files(model: Model, kind: TokenizerClass | None) -> bool:
     return bool(names) and all((model.folder / name).is_file() for name in names)
 
 
-def has_tokenizer(model: Model) -> bool:
-    if (model.folder / "tokenizer.json").is_file():
-        return True
-    return _has_older_files(model, CLASSES.get(class_name(model, Settings(model))))
-
-
 def special_tokens(model: Model) -> dict[str, str]:
     """The texts of the special tokens, by their names, such as eos_token."""
     settings = Settings(model)

@@ -1,13 +1,11 @@
 """The samples that a model is fitted and judged on."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 from samebits._base.arrays import Array
 from samebits._base.errors import InvalidValueError, ModelError, log
 from samebits.data.samples import Data, Feeds, batched, bytes_in, can_reread, read_samples
 from samebits.data.spread import Spread
-from samebits.data.tokenizer import has_tokenizer
 from samebits.quantizer.reports.ports import Ports
 from samebits.quantizer.reports.sentences import FITTING
 from samebits.runtime.session import as_feeds
@@ -66,9 +64,11 @@ class Samples:
     def built_in(self, texts: Data) -> list[Batch]:
         """No batches if the model cannot be run on texts alone."""
         model, inputs = self.ports.model, self.ports.inputs
-        if has_tokenizer(model):
-            with suppress(ModelError, InvalidValueError):
+        if self.ports.takes_texts:
+            try:
                 return list(self._as_batches(read_samples(texts, model, inputs, None)))
+            except (ModelError, InvalidValueError) as error:
+                log.warning("the built-in sentences are not used: %s", error)
         return []
 
     def keep_all(self) -> None:
