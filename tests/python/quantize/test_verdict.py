@@ -112,6 +112,17 @@ def test_a_constant_or_nan_is_seen_beside_a_large_offset(save, width):
         assert "Collapsed" in report.to_html() and json.dumps(report.to_dict(), allow_nan=False)
 
 
+def test_logits_that_hardly_vary_have_not_collapsed_while_every_choice_stays(save):
+    def classifier(scale, bias):
+        text = "(float[n, 32] x) => (float[n, 2] logits) { a = MatMul(x, w) logits = Add(a, b) }"
+        return save(build(text, w=scale * normal(32, 2), b=np.float32([-bias, bias])))
+
+    assert sb.compare(classifier(1e-3, 4), classifier(1e-3, 4.05), ROWS).verdict == "degraded"
+    stuck = sb.compare(classifier(0.5, 4), classifier(0, 4), ROWS)
+    assert 0.9 < stuck.outputs[0].top1 < 1
+    assert "collapsed" in [level for level, text in stuck.outputs[0].problems() if "R²" in text]
+
+
 def test_an_embedder_is_judged_by_its_nearest_neighbours(save):
     def neighbours(vectors):
         unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

@@ -63,11 +63,14 @@ def _candidates(output: "Output") -> Iterator[tuple[Measure, float | None]]:
     if output.kind in ("classes", "label"):
         yield _TOP1, output.top1
     yield from ((_RANK, output.rank_correlation), (_NEIGHBOURS, output.neighbour_recall))
-    if output.rank_correlation is not None:
-        # Scores that are shifted or scaled, and in the right order, can still be ranked by.
-        yield _R_SQUARED._replace(collapsed=None), output.r_squared
-    elif output.kind != "label":
-        yield (_SNR, output.snr_db) if output.r_squared is None else (_R_SQUARED, output.r_squared)
+    if output.r_squared is not None:
+        # Shifted scores can still be ranked by. Logits hardly vary if the data has one class.
+        is_usable = output.rank_correlation is not None or (
+            output.kind == "classes" and output.top1 == 1
+        )
+        yield _R_SQUARED._replace(collapsed=None) if is_usable else _R_SQUARED, output.r_squared
+    elif output.kind != "label" and output.rank_correlation is None:
+        yield _SNR, output.snr_db
 
 
 def measures_of(output: "Output") -> list[tuple[Measure, float]]:
