@@ -18,7 +18,7 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 
 class QtState(nnx.BatchStat):
-    """A static range, the number of its batches, or a part of stochastic rounding's key."""
+    """A static range, the number of its batches, or the step of stochastic rounding."""
 
 
 def _own(state: QtState, rank: int = 0) -> Any:
@@ -46,9 +46,10 @@ class _QtProduct(nnx.Module):
             blanks["act_range"] = jnp.zeros((*stack, 2), jnp.float32)
             blanks["act_batches"] = jnp.zeros(stack, jnp.int32)
         if rule.bwd_stochastic_rounding:
-            blanks["rounding_step"] = jnp.zeros(stack, jnp.int32)
-            if stack:  # so that each layer draws its own noise
-                blanks["stack_index"] = jnp.arange(math.prod(stack), dtype=jnp.int32).reshape(stack)
+            # Stacked layers count from far apart, so that each draws its own noise.
+            count = math.prod(stack)
+            starts = jnp.arange(count, dtype=jnp.int32) * (2**30 // max(count, 1))
+            blanks["rounding_step"] = starts.reshape(stack)
         for attribute, blank in blanks.items():
             setattr(self, attribute, getattr(former, attribute, QtState(blank)))
 
@@ -80,8 +81,7 @@ class _QtProduct(nnx.Module):
         if self.rule.bwd_stochastic_rounding:
             if not self.use_running_average:
                 self.rounding_step[...] += 1
-            index = _own(self.stack_index) if hasattr(self, "stack_index") else 0
-            state["key"] = jnp.array([*self.key_words, index, _own(self.rounding_step)], jnp.int32)
+            state["key"] = jnp.array([*self.key_words, 0, _own(self.rounding_step)], jnp.int32)
         return state
 
     def _finish(self, output: jax.Array, dtype: Any) -> jax.Array:

@@ -83,15 +83,15 @@ def _forward(
             "a quantized layer cannot multiply a DTensor, so tensor parallelism is not supported; "
             "shard the model with fully_shard, or leave this layer in float"
         )
-    batch, key, ends = _as_batch(input, weight), None, None
-    if act_range is not None and batch.is_floating_point():
+    batch, parsed, key, ends = _as_batch(input, weight), rule_from_text(rule), None, None
+    if parsed.act_static_scale and act_range is not None and batch.is_floating_point():
         state = (batch.detach().float(), act_range, act_batches, rule)
         ends = advance_range(*state, True, sync_ranges) if training else stored_range(*state, name)
-    if rounding_step is not None and key_words is not None:
+    if parsed.bwd_stochastic_rounding and rounding_step is not None and key_words is not None:
         # With a copy, a graph of eval mode writes to no buffer.
         step = rounding_step if training else rounding_step.clone()
         key = torch.cat([key_words.to(step.device), advance_key(step, [], training)])
-    call = Call(batch, weight, rule_from_text(rule), key, ends)
+    call = Call(batch, weight, parsed, key, ends)
     return _conv(call, input, bias, window) if window else _linear(call, input, bias)
 
 

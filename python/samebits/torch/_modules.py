@@ -35,7 +35,7 @@ class QtLayer:
     _buffers: dict[str, Any]
 
     def _adopt(self, rule: QtRule, name: str, words: tuple[int, ...], sync_ranges: bool) -> None:
-        self.rule, self._rule_text, self._sync_ranges = rule, rule_text(rule), sync_ranges
+        self.rule, self._sync_ranges = rule, sync_ranges
         is_static, is_stochastic = rule.act_static_scale, rule.bwd_stochastic_rounding
         # torch.compile would compile each of a model's blocks anew if these were not tensors.
         letters = list(name.encode())
@@ -50,6 +50,11 @@ class QtLayer:
                 self._buffers.pop(buffer, None)
             elif buffer not in self._buffers:
                 self._buffers[buffer] = _blank_state(buffer, held[0].device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "rule":  # the forward pass reads it as text, which TorchScript can hold
+            self._rule_text = rule_text(value)
+        super().__setattr__(name, value)
 
     def _run(self, input: Tensor, weight: Tensor, window: list[int]) -> Tensor:
         output: Tensor = torch.ops.samebits.layer_qt(

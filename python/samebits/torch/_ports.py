@@ -91,9 +91,9 @@ def name_outputs(program: Any, first: int) -> None:
     results = pytree.tree_unflatten(traced.graph_signature.user_outputs, traced.call_spec.out_spec)
     paths = [path for path, leaf in pytree.tree_leaves_with_path(results) if leaf is not None]
     inner = {value.name: value for node in graph.all_nodes() for value in node.outputs}
-    for output, path in list(zip(graph.outputs, paths, strict=False))[first:]:
+    for index, (output, path) in list(enumerate(zip(graph.outputs, paths, strict=False)))[first:]:
         name = _output_name(path)
-        ports = (*graph.inputs, *graph.initializers.values(), *graph.outputs[:first])
+        ports = (*graph.inputs, *graph.initializers.values(), *graph.outputs[:index])
         if name is None or output in ports or any(port.name == name for port in ports):
             continue
         if (other := inner.pop(name, None)) is not None and other.name == name:

@@ -373,6 +373,13 @@ def test_keywords_keep_their_free_axes_and_outputs_their_names(tmp_path):
     assert_same_bytes(session.run(None, feeds), expected)
 
 
+def test_of_two_outputs_that_would_have_one_name_the_first_gets_it(tmp_path):
+    model = sbt.quantize_module(nn.Sequential(nn.Linear(8, 2)), DYNAMIC, quiet=True)
+    model.register_forward_hook(lambda _, __, y: {"a.0": y.relu(), "a": [y.tanh()]})
+    sbt.export(model, torch.zeros(2, 8), path := tmp_path / "model.onnx")
+    assert [output.name for output in sb.Session(path).get_outputs()] == ["a.0", "tanh"]
+
+
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [

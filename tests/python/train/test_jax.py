@@ -114,14 +114,27 @@ def test_a_scan_gives_each_stacked_layer_its_own_range_and_noise():
     ours = nnx.jit(nnx.grad(lambda stack: (scan(x, stack) ** 2).sum()))(stack)["kernel"][...]
     theirs = gradients(second, first(x))["kernel"][...]
     assert_close([np.asarray(ours[1])], [np.asarray(theirs)], 0.05)
-    assert not np.array_equal(ours[1], theirs)  # a layer by itself has the noise of index 0
+    assert not np.array_equal(ours[1], theirs)  # a layer by itself has the first one's noise
     state = stack.dot_general
     ranges = [layer.dot_general.act_range[...] for layer in (first, second)]
     np.testing.assert_array_equal(state.act_range[...], ranges)
-    assert state.act_batches[...].tolist() == state.rounding_step[...].tolist() == [1, 1]
+    assert state.act_batches[...].tolist() == [1, 1]
+    assert state.rounding_step[...].tolist() == [1, 2**29 + 1]
     for model in (stack, first, second):
         model.eval()
     np.testing.assert_array_equal(scan(x, stack), second(first(x)))
+
+
+def test_a_stack_takes_the_state_of_an_earlier_release_in_which_layers_shared_it():
+    keys, x = jax.random.split(jax.random.key(0)), normal(1, 6, 8)
+    stack = sbj.quantize_module(nnx.vmap(linear)(keys), STATEFUL, quiet=True)
+    graph, weights, _ = nnx.split(stack, nnx.Param, ...)
+    shared = {"act_range": jnp.float32([-3, 3]), "act_batches": 5, "rounding_step": 5}
+    stored = nnx.to_pure_dict(weights) | {"dot_general": jax.tree.map(jnp.asarray, shared)}
+    stack = nnx.merge(graph, stored)
+    axes = (nnx.Carry, nnx.StateAxes({nnx.Param: 0, ...: nnx.Carry}))
+    nnx.scan(lambda x, layer: layer(x), in_axes=axes, out_axes=nnx.Carry)(x, stack)
+    assert stack.dot_general.act_batches[...] == stack.dot_general.rounding_step[...] == 7
 
 
 def test_under_vmap_samples_share_a_range_and_stacked_layers_do_not():

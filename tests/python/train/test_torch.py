@@ -231,3 +231,11 @@ def test_later_rules_replace_earlier_ones():
     sbt.quantize_module(model, sb.Rule(), quiet=True)
     assert list(model.state_dict()) == list(small_model().state_dict())
     assert_same_bytes(step(model, x), step(small_model(), x))
+
+
+def test_a_layer_follows_a_rule_that_is_assigned_to_it():
+    layer, x = sbt.quantize_module(nn.Linear(8, 4), STATEFUL, quiet=True), torch.randn(3, 8)
+    narrow = sb.QtRule(weight_qtype="int4")
+    expected = sbt.quantize_module(copy.deepcopy(layer), narrow, quiet=True)(x)
+    layer.rule = narrow
+    assert torch.equal(layer(x), expected)
