@@ -74,7 +74,7 @@ void bind_calibration(nb::module_& module) {
   module.def("unpack_rowwise", with_context(unpack_rowwise));
   module.def("embedding_bag", with_context(look_up_bags));
 
-  module.def("save_items", save_items);
+  module.def("save_items", save_items, Released());
   module.def("load_items", [](const std::filesystem::path& path) {
     nb::typed<nb::dict, nb::str, Stored> objects;
     for (auto& [name, item] : load_items(path)) {

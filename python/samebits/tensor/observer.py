@@ -1,13 +1,16 @@
 """Calibration on a stream of batches."""
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from samebits import _core
 from samebits._base.arrays import Array, as_float, as_floats, as_text
-from samebits._base.errors import check_type
+from samebits._base.errors import InvalidValueError, check_type
 from samebits.tensor.parameters import as_layout
 from samebits.tensor.qtensor import QTensor
+
+Result = TypeVar("Result")
 
 
 class Observer:
@@ -36,43 +39,49 @@ class Observer:
 
     def _adopt(self, core: _core.Observer) -> "Observer":
         self._core = core
-        self._lock = threading.Lock()
+        self._lock, self._is_in_use = threading.RLock(), False
         return self
 
-    def _snapshot(self) -> _core.Observer:
+    def _use(self, method: Callable[..., Result], *arguments: Any, changes: bool = False) -> Result:
+        """Calls the core. Only a signal handler can enter during another call, and it may read."""
         with self._lock:
-            return self._core.copy()
+            was_in_use = self._is_in_use
+            if changes and was_in_use:
+                raise InvalidValueError(
+                    "a signal handler cannot change an observer whose call it has interrupted; it "
+                    "can read or save that observer"
+                )
+            try:
+                self._is_in_use = True
+                return method(*arguments)
+            finally:
+                self._is_in_use = was_in_use
+
+    def _snapshot(self) -> _core.Observer:
+        return self._use(self._core.copy)
 
     def update(self, x: Any) -> "Observer":
         """Adds a batch. One that is empty is ignored; one that is refused changes nothing."""
-        values = as_floats(x, "x")
-        with self._lock:
-            self._core.update(values)
+        self._use(self._core.update, as_floats(x, "x"), changes=True)
         return self
 
     def merge(self, other: "Observer") -> "Observer":
         """Adds what another observer with the same settings has seen."""
         check_type("other", other, Observer, "an Observer")
-        theirs = other._snapshot()
-        with self._lock:
-            self._core.merge(theirs)
+        self._use(self._core.merge, other._snapshot(), changes=True)
         return self
 
     def range(self) -> tuple[Array, Array]:
         """(min, max): the values that the codes will cover, which include 0."""
-        with self._lock:
-            return self._core.calibrate()[:2]
+        return self._use(self._core.calibrate)[:2]
 
     def qparams(self) -> tuple[Array, Array]:
         """(scale, zero_point), as float32 and int32."""
-        with self._lock:
-            return self._core.calibrate()[2:]
+        return self._use(self._core.calibrate)[2:]
 
     def quantize(self, x: Any) -> QTensor:
         """Quantizes x with the parameters that qparams() gives. x is not added as a batch."""
-        values = as_floats(x, "x")
-        with self._lock:
-            return QTensor(self._core.quantize(values))
+        return QTensor(self._use(self._core.quantize, as_floats(x, "x")))
 
     def __getstate__(self) -> bytes:
         return _core.item_to_bytes(self._snapshot())

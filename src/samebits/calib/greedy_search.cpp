@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "samebits/base/float_mode.h"
+#include "samebits/base/interrupt.h"
 #include "samebits/calib/range.h"
 #include "samebits/ops/quantize.h"
 
@@ -129,6 +130,7 @@ Interval GreedySearch::search_one(const Kernels& kernels, std::span<const float>
                                   Interval whole) const {
   Walk walk(*this, whole);
   while (walk.goes_on()) {
+    poll_interrupt();
     Candidates ahead;
     Interval start = walk.current();
     for (int raised = 0; raised <= kStepsAhead; ++raised, start = walk.raised(start)) {
@@ -162,6 +164,7 @@ void GreedySearch::search_together(const Kernels& kernels, const float* rows, in
   }
   current.price(kernels, interleaved.data(), columns, true, top_code_);
   while (std::any_of(walks.begin(), walks.end(), [](const Walk& walk) { return walk.goes_on(); })) {
+    poll_interrupt();
     Candidates raised;
     Candidates lowered;
     for (size_t lane = 0; lane < walks.size(); ++lane) {

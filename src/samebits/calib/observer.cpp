@@ -101,14 +101,20 @@ void Observer::update(const Context& context, const Tensor& batch) {
   }
   const Grouping grouping(values.shape(), settings_.granularity);
   check_same_groups(grouping.parameter_shape(), concat("a batch of shape ", values.shape()));
-  absorb(grouping.parameter_shape(), measure_ranges(context, values, grouping),
-         settings_.averaging_constant.value_or(0));
-  ++state_.batches;
-  if (!state_.summaries.empty()) {
-    summarize(
-        context, values, grouping, settings_.method.needs(),
-        [&](int64_t group, const Summary& summary) { state_.summaries[group].merge(summary); });
+  const Ranges ranges = measure_ranges(context, values, grouping);
+  const Needs needs = settings_.method.needs();
+  std::vector<Summary> summaries(needs == Needs::kRangeOnly ? 0 : ranges.low.size());
+  if (!summaries.empty()) {
+    const Summary none;
+    summarize(context, values, grouping, needs, [&](int64_t group, const Summary& summary) {
+      summaries[group] = summary;
+      summaries[group].merge(state_.batches > 0 ? state_.summaries[group] : none);
+    });
   }
+  // The state changes only now, when nothing can interrupt the call any more.
+  absorb(grouping.parameter_shape(), ranges, settings_.averaging_constant.value_or(0));
+  state_.summaries = std::move(summaries);
+  ++state_.batches;
 }
 
 void Observer::merge(const Observer& other) {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "samebits/base/interrupt.h"
 #include "samebits/nodes/gather.h"
 #include "samebits/nodes/rules.h"
 
@@ -141,9 +142,14 @@ void top_k(const Call& call) {
   const int64_t count = call.output().count() / kept.length;
   call.context.pool.for_ranges(count, lines.length, [&](int64_t begin, int64_t end) {
     std::vector<int64_t> order(lines.length);
+    uint16_t compared = 0;  // one long line can take seconds, so each overflow polls
     for (int64_t line = begin; line < end; ++line) {
       const T* from = call.input(0).data<T>() + lines.start_of(line);
-      const auto comes_first = [from, is_less, largest, step = lines.step](int64_t a, int64_t b) {
+      const auto comes_first = [&compared, from, is_less, largest, step = lines.step](int64_t a,
+                                                                                      int64_t b) {
+        if (++compared == 0) {
+          poll_interrupt();
+        }
         const bool rises = is_less(from[a * step], from[b * step]);
         return rises || is_less(from[b * step], from[a * step]) ? rises != largest : a < b;
       };

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import pickle
 import signal
 import subprocess
 import sys
@@ -82,6 +83,41 @@ def test_a_handler_may_run_the_model_that_it_interrupted(chain):
     assert_same_bytes(outer, session.run(None, large)[0])
     for result in inner:
         assert_same_bytes(result, expected)
+
+
+def test_handlers_run_while_one_long_line_is_sorted(save):
+    top = build("(float[n] x, int64[1] k) => (float[m] y, int64[m] i) { y, i = TopK(x, k) }")
+    session, x, ticks = sb.Session(save(top), 1), normal(2 * 10**7), itertools.count(1)
+    with pytest.raises(KeyboardInterrupt), ticking(lambda: next(ticks) == 3 and press_ctrl_c()):
+        session.run(None, {"x": x, "k": np.array([x.size])})
+
+
+def test_ctrl_c_stops_a_range_search():
+    x = normal(10**6)
+    with pytest.raises(KeyboardInterrupt), ticking(press_ctrl_c):
+        sb.choose_qparams_optimized(x, x.size, 2**20, 1.0, 4)
+
+
+def test_a_handler_finds_an_observer_without_the_batch_or_with_all_of_it():
+    x = np.tile(np.arange(64, dtype=np.float32), 2**19)
+    observer, states, refusals = sb.Observer(calibration="percentile,99").update(x[:9]), set(), []
+    before, empty = pickle.dumps(observer), sb.Observer(calibration="percentile,99")
+
+    def look():
+        states.add(pickle.dumps(observer))
+        try:
+            observer.merge(empty)
+        except sb.Error as error:
+            refusals.append(str(error))
+
+    whole = {before}
+    while before not in states or not refusals:  # until a signal has come inside a call
+        before = pickle.dumps(observer)
+        with ticking(look):
+            observer.update(x)
+        whole.add(pickle.dumps(observer))
+        assert states <= whole
+    assert "a signal handler cannot change an observer" in refusals[0]
 
 
 def run_command(prelude, *arguments):
