@@ -76,8 +76,12 @@ void bind_calibration(nb::module_& module) {
 
   module.def("save_items", save_items, Released());
   module.def("load_items", [](const std::filesystem::path& path) {
+    StoredItems items = [&] {
+      const nb::gil_scoped_release released;
+      return load_items(path);
+    }();
     nb::typed<nb::dict, nb::str, Stored> objects;
-    for (auto& [name, item] : load_items(path)) {
+    for (auto& [name, item] : items) {
       objects[text(name)] = std::move(item);
     }
     return objects;

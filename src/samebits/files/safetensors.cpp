@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "samebits/base/checked.h"
+#include "samebits/base/interrupt.h"
 #include "samebits/files/json_reader.h"
 
 namespace samebits {
@@ -48,6 +49,7 @@ Tensor read_tensor(JsonReader& json, const std::string& name, std::string_view d
                      "' are not where its offsets say; the file is truncated or damaged");
   }
   unclaimed -= bytes;
+  poll_interrupt();
   const std::string_view own = data.substr(offsets[0], bytes);
   return mapping != nullptr ? mapping->tensor(own, dtype, shape)
                             : Tensor::copy_of(dtype, shape, own.data());
