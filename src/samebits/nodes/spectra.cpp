@@ -79,6 +79,12 @@ void dft_shapes(Inference& node) {
   }
 }
 
+void check_frame_length(const Dim& window, const Dim& given) {
+  if (window.is_constant() && given.is_constant() && window != given) {
+    throw ValueError("frame_length is ", given, "; it must be the window's length, ", window);
+  }
+}
+
 void stft_shapes(Inference& node) {
   const Dims& signal = node.shape(0);
   // PyTorch's exporter leaves out the last axis of a real signal, which ONNX Runtime allows.
@@ -92,8 +98,10 @@ void stft_shapes(Inference& node) {
     if (node.rank(kWindow) != 1) {
       throw ValueError("the window has shape ", node.shape(kWindow), "; it must be a list");
     }
-    length =
-        node.has(kFrameLength) ? unify(node.shape(kWindow)[0], length) : node.shape(kWindow)[0];
+    if (node.has(kFrameLength)) {
+      check_frame_length(node.shape(kWindow)[0], length);
+    }
+    length = node.shape(kWindow)[0];
   }
   positive(length, "frame_length");
   const Dim step = positive(single_number(node, kFrameStep), "frame_step");
@@ -135,7 +143,10 @@ void run_transforms(const Call& call, const Transforms& job) {
   const auto is_own_mirror = [&](int64_t k) { return k == 0 || 2 * k == job.length; };
   const FourierTransform transform(job.length);
   call.context.pool.for_ranges(job.count, job.length * kPointCost, [&](int64_t begin, int64_t end) {
+    MemoryCharge charge;
+    charge.add(transform.scratch_length() * int64_t{sizeof(Complex)});
     std::vector<Complex> values;
+    values.reserve(transform.scratch_length());
     for (int64_t index = begin; index < end; ++index) {
       const Line from = job.source(index);
       values.assign(job.length, {});
@@ -194,6 +205,9 @@ void run_stft(const Call& call) {
   const int64_t length = call.input(kWindow)        ? call.input(kWindow).count()
                          : call.input(kFrameLength) ? call.input(kFrameLength).integer_at(0)
                                                     : signal[1];
+  if (call.input(kFrameLength)) {  // the plan may have known only the window's length
+    check_frame_length(length, call.input(kFrameLength).integer_at(0));
+  }
   const auto frame = [&](int64_t index) {
     return Line{(index / frames * signal[1] + index % frames * step) * parts, parts};
   };

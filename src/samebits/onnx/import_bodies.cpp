@@ -269,8 +269,14 @@ std::vector<ValueId> import_scan(Graph& graph, const onnx::Node& written, const 
   const Ints input_directions = one_for_each(source, "scan_input_directions", scanned_count);
   std::vector<Scanned> scanned;
   for (int64_t index = 0; index < scanned_count; ++index) {
-    scanned.push_back(
-        {source.inputs[states + index], input_axes[index], input_directions[index] != 0});
+    const ValueId input = source.inputs[states + index];
+    const std::optional<Dims>& shape = graph.values[input].shape;
+    const int64_t rank = shape ? std::ssize(*shape) : kMaxRank;
+    if (input_axes[index] < -rank || input_axes[index] >= rank) {
+      throw ValueError("in ", source.label(), ", an input is scanned along axis ",
+                       input_axes[index], ", which it does not have");
+    }
+    scanned.push_back({input, input_axes[index], input_directions[index] != 0});
   }
   GraphBuilder builder(graph);
   builder.set_node_name(source.name);

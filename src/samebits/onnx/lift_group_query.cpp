@@ -21,16 +21,13 @@ class GroupQuery {
     check_inputs();
     tokens_ = size_of_axis(node[kQuery], 1);
     total_ = reshaped(cast_to(node[kTotal], DType::kInt64), {1});
-    const Expr last = cast_to(node[kLastPositions], DType::kInt64);
-    counts_ = reshape_to(last, {size_of_axis(node[kQuery], 0), Ints{1}}) + 1;
-    // The cache grows by the new tokens at most. A count that needs more, or is not positive, gets
-    // a row outside the cache, which is an error.
-    const Expr held = node[kPastKey] ? size_of_axis(node[kPastKey], 2) : node.constant(Ints{0});
-    capacity_ = emit("Min", {emit("Max", {total_, held}), held + tokens_});
+    held_ = node[kPastKey] ? size_of_axis(node[kPastKey], 2) : node.constant(Ints{0});
+    // The cache grows by the new tokens at most.
+    capacity_ = emit("Min", {emit("Max", {total_, held_}), held_ + tokens_});
+    counts_ = checked_last_rows() + 1;
     // A prompt that is padded has fewer tokens than the query has rows, and no past.
     const Expr past = emit("Max", {counts_ - tokens_, 0});
-    const Expr first = emit("Where", {emit("Greater", {counts_, 0}), past, capacity_});
-    positions_ = first + positions_up_to(tokens_);
+    positions_ = past + positions_up_to(tokens_);
   }
 
   Exprs attend() const {
@@ -114,6 +111,18 @@ class GroupQuery {
     node_.require(!node_.flag("do_rotary") || node_[kCosines], "do_rotary needs cos_cache");
   }
 
+  // Looks seqlens_k up among the cache's rows, in nodes whose name shows in the error.
+  Expr checked_last_rows() const {
+    node_.graph->set_node_name(node_.name.empty() ? "seqlens_k" : node_.name + "/seqlens_k");
+    const Expr given = cast_to(node_[kLastPositions], DType::kInt64);
+    const Expr last = reshape_to(given, {size_of_axis(node_[kQuery], 0), Ints{1}});
+    // Gather would count a negative row from the end.
+    const Expr index = emit("Where", {emit("Less", {last, 0}), last - capacity_, last});
+    const Expr rows = emit("Gather", {positions_up_to(capacity_), index});
+    node_.graph->set_node_name(node_.name);
+    return rows;
+  }
+
   // Each as [batch, heads, tokens, size].
   Exprs query_key_value() const {
     if (node_[kKey]) {
@@ -150,19 +159,22 @@ class GroupQuery {
                    node_.flag("rotary_interleaved"));
   }
 
-  // With zeros after x, up to the cache's capacity.
-  Expr lengthened(Expr x, int64_t axis) const {
-    const Expr pads = join_lists({Ints{0}, capacity_ - size_of_axis(x, axis)});
-    return emit("Pad", {x, pads, 0.0F, Ints{axis}});
-  }
-
   Expr appended(Expr past, Expr fresh) const {
-    const Expr room = lengthened(past ? past : sliced(fresh, 0, 0, 2), 2);
-    // The new tokens' sizes are known, where those of the past may not be.
-    const Expr cache = reshape_to(
-        room, {size_of_axis(fresh, 0), Ints{shared_heads_}, capacity_, size_of_axis(fresh, 3)});
+    const auto shape_with = [&](Expr length) {
+      return Operands{size_of_axis(fresh, 0), Ints{shared_heads_}, length, size_of_axis(fresh, 3)};
+    };
+    const Expr zeros =
+        filled(join_lists(shape_with(capacity_ - held_)), Tensor::zeros(fresh->dtype, {1}));
+    // Concat refuses a past with other sizes, and Reshape then makes the sizes known.
+    const Expr room = past ? emit("Concat", {past, zeros}, {{"axis", 2}}) : zeros;
+    const Expr cache = reshape_to(room, shape_with(capacity_));
     const Expr rows = emit("Expand", {unsqueezed(positions_, {1, 3}), emit("Shape", {fresh})});
     return emit("ScatterElements", {cache, rows, fresh}, {{"axis", 2}});
+  }
+
+  // A bias that is not as long as the longest sequence does not fit the mask afterwards.
+  Expr lengthened_bias() const {
+    return emit("Pad", {node_[kBias], join_lists({Ints{0}, capacity_ - total_}), 0.0F, Ints{3}});
   }
 
   Expr mask() const {
@@ -175,7 +187,7 @@ class GroupQuery {
     if (window_ > 0) {
       visible = emit("And", {visible, emit("Greater", {keys, queries - window_})});
     }
-    const Expr shown = node_[kBias] ? lengthened(node_[kBias], 3) : node_.constant(0.0F);
+    const Expr shown = node_[kBias] ? lengthened_bias() : node_.constant(0.0F);
     return emit("Where", {visible, shown, -std::numeric_limits<float>::infinity()});
   }
 
@@ -184,9 +196,11 @@ class GroupQuery {
   int64_t shared_heads_;
   int64_t window_;
   bool is_causal_;
-  // Lists of one size: the query's rows, the longest sequence, and the rows of the present cache.
+  // Lists of one size: the query's rows, the longest sequence, and the cache's rows before and
+  // after.
   Expr tokens_;
   Expr total_;
+  Expr held_;
   Expr capacity_;
   // [batch, 1]: each sample's tokens, past and new. [batch, tokens]: the new ones' rows.
   Expr counts_;

@@ -42,11 +42,14 @@ Expr lift_bernoulli(const Source& node) {
 
 // The class is the number of running sums of the probabilities that a uniform draw reaches.
 Expr lift_multinomial(const Source& node) {
+  node.require(node[0].rank() < 0 || node[0].rank() == 2, "the input has ", node[0].rank(),
+               " axes; it must be [batch, classes]");
   const Expr sums = emit("CumSum", {unsqueezed(emit("Softmax", {node[0]}), {1}), 2});
   const Expr shape =
       join_lists({size_of_axis(node[0], 0), Ints{node.attributes.integer("sample_size", 1), 1}});
   const Expr drawn = draw_like(node, "RandomUniformLike", emit("ConstantOfShape", {shape}));
-  const Expr reached = emit("LessOrEqual", {sums, drawn * sliced(sums, -1, INT64_MAX, 2)});
+  const Expr total = emit("Gather", {sums, Ints{-1}}, {{"axis", 2}});
+  const Expr reached = emit("LessOrEqual", {sums, drawn * total});
   const Expr classes =
       emit("ReduceSum", {cast_to(reached, DType::kInt64), Ints{2}}, {{"keepdims", 0}});
   return cast_to(classes, wanted_dtype(node, "dtype", DType::kInt32));

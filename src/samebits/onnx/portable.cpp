@@ -42,6 +42,13 @@ const MissingKernels* missing_kernel(const GraphBuilder& graph, const Node& node
   return found == rows.end() ? nullptr : &*found;
 }
 
+// For an int64 x, and an integer dtype of at most 32 bits.
+Expr within_range_of(DType dtype, Expr x) {
+  const int64_t count = int64_t{1} << (8 * bytes_of(dtype, {}));
+  const int64_t lowest = dtype == DType::kInt8 || dtype == DType::kInt16 ? -count / 2 : 0;
+  return lifts::emit("Min", {lifts::emit("Max", {x, lowest}), lowest + count - 1});
+}
+
 class Respelling : GraphBuilder {
  public:
   using GraphBuilder::GraphBuilder;
@@ -128,7 +135,10 @@ class Respelling : GraphBuilder {
       }
     }
     const std::vector<ValueId> outputs = node.outputs;
-    const std::vector<ValueId> results = emit(std::move(node), outputs.size());
+    std::vector<ValueId> results = emit(node, outputs.size());
+    if (node.op == "Pow") {  // it saturates, and a cast would wrap
+      results[0] = within_range_of(dtype, {this, results[0]}).id;
+    }
     for (size_t index = 0; index < outputs.size(); ++index) {
       const bool is_element = graph_.values[outputs[index]].dtype == dtype;
       give(is_element ? cast_to(*this, results[index], dtype) : results[index], outputs[index]);
@@ -140,10 +150,12 @@ class Respelling : GraphBuilder {
     const Expr divisor{this, node.input(1)};
     const Expr zero = lifts::cast_to({this, scalar(0)}, divisor->dtype);
     const Expr rest = lifts::emit("Mod", {Expr{this, node.input(0)}, divisor}, {{"fmod", 1}});
-    const Expr agreement = lifts::emit("Sign", {divisor}) * rest;
+    const Expr sign = lifts::emit("Sign", {divisor});
+    const Expr agreement = sign * rest;
     const Expr floored =
         lifts::emit("Where", {lifts::emit("Less", {agreement, zero}), rest + divisor, rest});
-    give(floored.id, node.outputs[0]);
+    const Expr size = lifts::emit("Abs", {floored});
+    give((size * sign).id, node.outputs[0]);  // a zero takes the divisor's sign too
   }
 
   // Runtimes multiply a size by its scale in float32, and the checker in float64, where 10 * 0.7F

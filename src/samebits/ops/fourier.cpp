@@ -30,12 +30,16 @@ int64_t padded_length(int64_t length) {
 
 FourierTransform::FourierTransform(int64_t length)
     : length_(length), padded_(padded_length(length)) {
+  const int64_t chirp_entries = padded_ == length_ ? 0 : length_ + padded_;
+  tables_charge_.add((padded_ / 2 + chirp_entries) * int64_t{sizeof(Complex)});
+  roots_.reserve(padded_ / 2);
   for (int64_t k = 0; k < padded_ / 2; ++k) {
     roots_.push_back(root_of_unity(k, padded_));
   }
   if (padded_ == length_) {
     return;
   }
+  chirp_.reserve(length_);
   chirp_spectrum_.resize(padded_);
   for (int64_t k = 0; k < length_; ++k) {
     chirp_.push_back(root_of_unity(k * k % (2 * length_), 2 * length_));

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "samebits/base/memory.h"
+
 namespace samebits {
 
 // std::complex multiplies in a library function, which may round differently on each platform.
@@ -30,6 +32,8 @@ class FourierTransform {
 
   // Replaces `length` values by their forward transform. The vector is also the scratch memory.
   void apply(std::vector<Complex>& values) const;
+  // The most values that apply() holds in the vector.
+  int64_t scratch_length() const { return padded_; }
 
  private:
   void apply_power_of_two(std::vector<Complex>& values) const;
@@ -38,6 +42,7 @@ class FourierTransform {
   // The length itself if that is a power of two. Else Bluestein's method turns the transform into
   // a convolution with a chirp, at this size.
   int64_t padded_;
+  MemoryCharge tables_charge_;
   std::vector<Complex> roots_;
   std::vector<Complex> chirp_;
   std::vector<Complex> chirp_spectrum_;

@@ -196,7 +196,10 @@ RewriteRule look_rows_up(WeightParts& parts) {
     std::iota(rows.data<int64_t>(), rows.data<int64_t>() + rows.count(), 0);
     Ints added(rows.rank());
     std::iota(added.begin(), added.end(), -rows.rank());
-    const Expr ids = unsqueezed(cast_to(Expr{&graph, m["ids"]}, DType::kInt64), added);
+    // An index that is out of range stays so, and cannot overflow into the table below.
+    const Expr given = cast_to(Expr{&graph, m["ids"]}, DType::kInt64);
+    const Expr ids =
+        unsqueezed(emit("Min", {emit("Max", {given, -shape[0] - 1}), shape[0]}), added);
     const ValueId table =
         parts.matrix(graph, m["weight"], {shape[0] * rows.count(), shape.back()}, 0, false);
     return graph.emit("Gather", {table, (ids * rows.count() + rows).id});

@@ -133,17 +133,36 @@ def test_what_is_not_followed_is_refused_by_name(save, settings, extras, message
 @pytest.mark.parametrize(
     ("last", "total", "message"),
     [
-        ([8, 3], 7, "index 8"),
-        ([19, 3], 20, "index 19"),
-        ([-1, 3], 7, "index 7"),
-        ([6], 7, "Reshape"),
+        ([8, 3], 7, "seqlens_k', the index 8 .* 0 to 6"),
+        ([19, 3], 20, "seqlens_k', the index 19 .* 0 to 6"),
+        ([-1, 3], 7, "seqlens_k', the index -"),
+        ([6], 7, r"seqlens_k', a tensor of shape \[1\]"),
     ],
 )
 def test_lengths_that_do_not_fit_the_cache_are_an_error(save, last, total, message):
-    model, feeds = group_query("token")
+    model, feeds = group_query("token", ", do_rotary = 1")
     feeds |= {"last": np.int32(last), "total": np.array(total, np.int32)}
     with pytest.raises(sb.Error, match=message):
         sb.Session(save(model)).run(None, feeds)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("pk", (2, 2 * SHARED, 6, SIZE // 2)),
+        ("pv", (2, SHARED, 3, SIZE)),
+        ("bias", (2, 1, 1, 3)),
+        ("bias", (2, 1, 1, 9)),
+    ],
+)
+def test_a_past_or_a_bias_of_another_shape_is_an_error(save, name, shape):
+    model, feeds = group_query("token", "", ["bias"])
+    for size in model.graph.input[list(feeds).index(name)].type.tensor_type.shape.dim:
+        size.Clear()
+    session = sb.Session(save(model))
+    session.run(None, feeds)
+    with pytest.raises(sb.Error, match="shape"):
+        session.run(None, feeds | {name: normal(*shape)})
 
 
 @pytest.mark.parametrize("positions", [np.int64([4]), np.int64([[5, 0, 9], [1, 2, 3]])])

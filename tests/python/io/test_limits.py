@@ -148,6 +148,13 @@ def test_loops_inside_a_loop_share_its_limit(save):
     assert "not ended after 929" in outcome(path, SAMEBITS_MAX_ITERATIONS="929")
 
 
+def test_the_memory_limit_counts_the_tables_of_a_fourier_transform(save):
+    """The result takes 1 MB, the tables 29 MB, and the working copy 17 MB."""
+    steps = "signal = Unsqueeze(x, axes) y = DFT<onesided = 1>(signal, length)"
+    path = save(graph(steps, axes=np.array([1]), length=np.array(2**18 + 1)))
+    assert "the limit is 40000000" in outcome(path, SAMEBITS_MEMORY_MB="40")
+
+
 def test_the_memory_limit_counts_all_tensors_together(save):
     """Each megabyte is folded into a constant at load."""
     terms = " ".join(f"e{i} = Expand(k{i}, size) s{i + 1} = Add(s{i}, e{i})" for i in range(40))

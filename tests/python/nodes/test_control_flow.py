@@ -202,6 +202,8 @@ def test_a_scan_may_be_empty_and_its_inputs_must_be_equally_long(save):
             session.run(None, {"start": start, "x": normal(3, 2, 64), "z": normal(steps, 2)})
     with pytest.raises(sb.ModelError, match=r"scan_input_axes is \[1\]; it must be 2 numbers"):
         sb.Session(save(build(scan(", scan_input_axes = [1]"), **constants)))
+    with pytest.raises(sb.ModelError, match="along axis 2, which it does not have"):
+        sb.Session(save(build(scan(", scan_input_axes = [0, 2]"), **constants)))
 
 
 def appending(join, position=""):

@@ -124,6 +124,10 @@ def test_mistakes_are_named(save):
         drawn(save, "RandomNormalLike(x)", x, seed=0.5)
     with pytest.raises(sb.ModelError, match="int64; dtype must name a float type"):
         drawn(save, "RandomNormalLike<dtype = 7>(x)", x)
+    with pytest.raises(sb.ModelError, match=r"3 axes; it must be \[batch, classes\]"):
+        drawn(save, "Multinomial(x)", normal(2, 2, 2))
+    with pytest.raises(sb.Error, match="out of range"):
+        drawn(save, "Multinomial(x)", normal(2, 0))
     with pytest.raises(sb.ModelError, match="'shape' is missing"):
         drawn(save, "RandomUniform()", x)
     with pytest.raises(sb.ModelError, match="'scale' has the wrong type"):

@@ -93,6 +93,14 @@ def test_mistakes_are_named(save, node, parts, message):
         sb.Session(save(model)).run(None, {"x": normal(1, 8, parts)})
 
 
+def test_a_frame_length_that_is_fed_must_be_the_windows(save):
+    text = "(float[1, 8, 1] x, int64 n) => (float[] y) { y = STFT(x, two, window, n) }"
+    session = sb.Session(save(build(text, two=np.int64(2), window=normal(4))))
+    assert session.run(None, {"x": normal(1, 8, 1), "n": np.array(4)})[0].shape == (1, 3, 3, 2)
+    with pytest.raises(sb.Error, match="frame_length is 5; it must be the window's length, 4"):
+        session.run(None, {"x": normal(1, 8, 1), "n": np.array(5)})
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_the_phases_of_an_exported_spectrogram_are_pytorchs(tmp_path):
     class Phases(torch.nn.Module):

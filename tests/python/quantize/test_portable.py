@@ -57,6 +57,20 @@ def test_integers_that_onnx_runtime_has_no_kernel_for_are_widened(check, dtype):
     check(text, {"x": x}, pads=np.array([0, 1, 1, 0]), **bounds)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_a_widened_power_still_saturates(check, dtype):
+    text = f"({dtype}[3] x) => ({dtype}[3] y) {{ y = Pow(x, five) }}"
+    x = np.array([2, 100, max(-100, np.iinfo(dtype).min)], dtype)
+    check(text, {"x": x}, five=np.array(5, dtype))
+
+
+def test_a_remainder_of_zero_keeps_the_divisors_sign(check):
+    text = """(float[4, 1] x, float[2] d) => (float[4, 2] y, bool[4, 2] is_negative) {
+        y = Mod(x, d) inverse = Reciprocal(y) is_negative = Less(inverse, zero)
+    }"""
+    check(text, {"x": np.float32([[4], [-4], [3], [-3]]), "d": np.float32([2, -2])}, zero=0.0)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float", "double"])
 def test_an_output_may_be_an_input_a_constant_or_another_output(check, dtype):
     text = f"""({dtype}[2] x, float[1] idle) => ({dtype}[2] x, {dtype}[2] k, {dtype}[2] y,

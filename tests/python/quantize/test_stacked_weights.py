@@ -150,6 +150,14 @@ def test_experts_that_a_router_picks_are_a_table(save, tmp_path):
     assert_same_bytes(session.run(None, feeds)[0], rounded[feeds["ids"]])
 
 
+@pytest.mark.parametrize("index", [8, -9, 2**59, -(2**63)])
+def test_an_expert_that_does_not_exist_is_an_error(save, tmp_path, index):
+    text = "(int64[n] ids) => (float[n, 32, 128] y) { y = Gather(w, ids) }"
+    sb.quantize_model(save(build(text, w=normal(8, 32, 128))), tmp_path / "q.onnx")
+    with pytest.raises(sb.Error, match="out of range"):
+        sb.Session(tmp_path / "q.onnx").run(None, {"ids": np.int64([index])})
+
+
 @pytest.mark.parametrize(
     ("step", "weight", "reason"),
     [
