@@ -112,9 +112,5 @@ def conv_transpose(
     axes = x.ndim - 2
     window = _window(axes, stride, padding, dilation, groups)
     window["output_padding"] = per_axis(output_padding, "output_padding", axes, 0)
-    if window.get("auto_pad") == "SAME_UPPER":
-        # By itself, auto_pad gives less where the kernel is shorter than the stride.
-        sizes = zip(x.shape[2:], window["strides"], strict=True)
-        window["output_shape"] = [size * step for size, step in sizes]
     output = output_scale, output_zero_point, output_dtype
     return _convolve("ConvTranspose", x, weight, bias, window, *output)

@@ -100,9 +100,7 @@ WindowAxis WindowSettings::resolve_transposed(int axis, int64_t input) const {
   int64_t output = full - given.pad_before - given.pad_after;
   int64_t cut = given.pad_before;
   if (output_shape_.rank() > 0 || padding_ != Padding::kGiven) {
-    // auto_pad only cuts, as in ONNX Runtime and ONNX's shape inference.
-    output = output_shape_.rank() > 0 ? output_shape_[axis]
-                                      : std::min(checked_mul(input, given.stride), full);
+    output = output_shape_.rank() > 0 ? output_shape_[axis] : checked_mul(input, given.stride);
     const int64_t total = std::max<int64_t>(full - output, 0);
     cut = padding_ == Padding::kSameUpper ? total / 2 : total - total / 2;
   }

@@ -49,6 +49,11 @@ Expr within_range_of(DType dtype, Expr x) {
   return lifts::emit("Min", {lifts::emit("Max", {x, lowest}), lowest + count - 1});
 }
 
+int64_t setting(const Node& node, const char* name, size_t at, int64_t usual) {
+  const Ints* given = node.attributes.find_as<Ints>(name);
+  return given == nullptr || given->empty() ? usual : (*given)[at];
+}
+
 class Respelling : GraphBuilder {
  public:
   using GraphBuilder::GraphBuilder;
@@ -87,6 +92,9 @@ class Respelling : GraphBuilder {
     if (node.op == "Conv" || operator_of(node).is_pool) {
       spell_dilated_padding(node);
     }
+    if (node.op == "ConvTranspose") {
+      spell_lengthened_output(node);
+    }
     if (const MissingKernels* missing = missing_kernel(*this, node)) {
       add_in_int64(std::move(node), *missing);
     } else if (node.op == "Mod" && is_floating(graph_.values[node.input(0)].dtype) &&
@@ -101,6 +109,10 @@ class Respelling : GraphBuilder {
 
   void give(ValueId value, ValueId output) {
     graph_.nodes.push_back({"Identity", "", {value}, {output}, {}});
+  }
+
+  std::optional<Shape> window_sizes(ValueId id) const {
+    return rank(id) < 0 ? std::nullopt : concrete(slice(*graph_.values[id].shape, 2, rank(id)));
   }
 
   // The other branch need not fit the shapes, and ONNX's inference would fail in it.
@@ -195,9 +207,6 @@ class Respelling : GraphBuilder {
         std::ranges::none_of(*dilations, is_above_1)) {
       return;
     }
-    const auto window_sizes = [&](ValueId id) {
-      return rank(id) < 0 ? std::nullopt : concrete(slice(*graph_.values[id].shape, 2, rank(id)));
-    };
     const std::optional<Shape> kernel =
         node.op == "Conv" ? window_sizes(node.input(1)) : std::nullopt;
     const bool is_strided = strides != nullptr && std::ranges::any_of(*strides, is_above_1);
@@ -221,13 +230,29 @@ class Respelling : GraphBuilder {
     node.attributes.erase("ceil_mode");
   }
 
+  // auto_pad promises the input's size times the stride. ONNX Runtime and the checker only cut to
+  // that size, so a kernel that is shorter than its stride needs output_padding to reach it.
+  void spell_lengthened_output(Node& node) const {
+    const Ints* sizes = node.attributes.find_as<Ints>("output_shape");
+    const std::optional<Shape> kernel = window_sizes(node.input(1));
+    if (!node.attributes.text("auto_pad", "").starts_with("SAME") || !kernel ||
+        (sizes != nullptr && !sizes->empty())) {
+      return;
+    }
+    Ints padding;
+    for (int at = 0; at < kernel->rank(); ++at) {
+      const int64_t extent = ((*kernel)[at] - 1) * setting(node, "dilations", at, 1) + 1;
+      padding.push_back(std::max(setting(node, "output_padding", at, 0),
+                                 setting(node, "strides", at, 1) - extent));
+    }
+    if (std::ranges::any_of(padding, [](int64_t pixels) { return pixels > 0; })) {
+      node.attributes["output_padding"] = padding;
+    }
+  }
+
   // No runtime makes a window that starts in the padding at the end, but the shape rule of opset 21
   // counts it. A Slice, which cuts nothing, puts the inferred shape right.
   void add_ceiling_pool(const Node& pool) {
-    const auto list = [&](const char* name, size_t at, int64_t usual) {
-      const Ints* given = pool.attributes.find_as<Ints>(name);
-      return given == nullptr || given->empty() ? usual : (*given)[at];
-    };
     Ints axes;
     Ints ends;
     const int window_rank = std::min(rank(pool.input(0)), rank(pool.outputs[0])) - 2;
@@ -237,9 +262,11 @@ class Respelling : GraphBuilder {
       if (!input.is_constant() || !output.is_constant()) {
         continue;
       }
-      const int64_t covered = (output.value() - 1) * list("strides", at, 1) +
-                              (list("kernel_shape", at, 1) - 1) * list("dilations", at, 1) + 1;
-      if (covered < input.value() + list("pads", at, 0) + list("pads", window_rank + at, 0)) {
+      const int64_t covered =
+          (output.value() - 1) * setting(pool, "strides", at, 1) +
+          (setting(pool, "kernel_shape", at, 1) - 1) * setting(pool, "dilations", at, 1) + 1;
+      if (covered < input.value() + setting(pool, "pads", at, 0) +
+                        setting(pool, "pads", window_rank + at, 0)) {
         axes.push_back(2 + at);
         ends.push_back(output.value());
       }
