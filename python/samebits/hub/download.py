@@ -10,6 +10,7 @@ import glob
 import logging
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,6 @@ from samebits._base.files import FULL_DISK_ERRNOS, full_disk_behind, reason_of
 
 _QUIET_SECONDS = 1
 _DISK_ERRORS = (*FULL_DISK_ERRNOS, errno.EROFS, errno.EACCES)
-
-
-class _UnreachableError(ModelError):
-    """The files are not in the cache, and Hugging Face gave no answer about them."""
 
 
 class Snapshot:
@@ -58,7 +55,8 @@ class Snapshot:
         """Downloads the files that match, as Path.glob matches. A pattern may match none."""
         wanted = list(patterns)
         if self.files is None:
-            self._download(self.commit, wanted)
+            if self._is_reachable:
+                self._download(self.commit, wanted)
             return
         missing = [
             name
@@ -66,24 +64,33 @@ class Snapshot:
             if any(name.count("/") == p.count("/") and fnmatchcase(name, p) for p in wanted)
             and not (self.folder / name).is_file()
         ]
-        try:
-            if missing:
-                self._download(self.commit, [glob.escape(name) for name in missing])
-        except _UnreachableError:
-            if is_needed:
-                raise
+        if missing and (is_needed or self._is_reachable):
+            self._download(self.commit, [glob.escape(name) for name in missing])
+        elif missing:
             log.warning(
                 "'%s' is used without %s, which the cache lacks; one run with a network adds that",
                 self.shown,
                 ", ".join(missing),
             )
 
+    @cached_property
+    def _is_reachable(self) -> bool:
+        """Asks once. With no network, each download is retried for many seconds before it fails."""
+        from huggingface_hub import HfApi, errors
+
+        try:
+            HfApi().repo_info(self.repository, revision=self.commit)
+        except errors.HfHubHTTPError as error:  # a mirror may serve files, and not this request
+            return error.response.status_code in (403, 404)
+        except Exception:  # the hub's client lets its HTTP library's errors through
+            return False
+        return True
+
     def _download(self, revision: str | None, patterns: list[str]) -> Path:
         from huggingface_hub import constants, errors, snapshot_download
 
         client_log = logging.getLogger("huggingface_hub._snapshot_download")
         client_log.addFilter(is_news := lambda record: "No files matched" not in str(record.msg))
-        kind = ModelError
         patterns = [glob.escape(self._prefix) + pattern for pattern in patterns]
         try:
             return Path(
@@ -101,13 +108,11 @@ class Snapshot:
             found = full_disk_behind(error) or error
             if isinstance(found, OSError) and found.errno in _DISK_ERRORS:
                 raise FileError.cannot("write", constants.HF_HUB_CACHE, reason_of(found)) from None
-            if isinstance(error, errors.LocalEntryNotFoundError):
-                kind = _UnreachableError
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             problem = f"Hugging Face cannot be reached or does not serve it ({cause})"
         finally:
             client_log.removeFilter(is_news)
-        raise kind(f"there is no file or folder '{self.shown}', and {problem}")
+        raise ModelError(f"there is no file or folder '{self.shown}', and {problem}")
 
 
 def _bar() -> Any:

@@ -179,6 +179,22 @@ def test_a_cache_of_the_first_release_serves_offline(repository, go_offline, cap
     assert "without processor_config.json" in caplog.text
 
 
+@pytest.mark.parametrize("has_list", [True, False])
+def test_such_a_cache_serves_without_retries_when_the_network_is_down(
+    repository, tmp_path, monkeypatch, has_list
+):
+    (checkpoints.save("llama", repository) / "merges.txt").write_text("")
+    huggingface_hub.snapshot_download(NAME, allow_patterns=[*FIRST_COMPANIONS, "*.safetensors"])
+    if not has_list:  # older clients kept none
+        shutil.rmtree(tmp_path / "cache/models--owner--name/trees")
+    cache = shutil.copytree(tmp_path / "cache", tmp_path / "copy", symlinks=True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    asked = []
+    monkeypatch.setattr(Handler, "do_GET", lambda self: asked.append(self.path))  # it hangs up
+    monkeypatch.setattr(Handler, "do_HEAD", Handler.do_GET)
+    assert open_model(NAME).is_checkpoint and len(asked) == 2
+
+
 def test_an_earlier_export_gains_the_files_that_it_lacks(repository):
     (repository / "config.json").write_text('{"model_type": "siglip"}')
     (repository / "processor_config.json").write_text('{"a": 1}')
