@@ -1,5 +1,6 @@
 """What a language model's files say about writing text: where it starts and where it ends."""
 
+from itertools import chain
 from typing import Any
 
 from samebits._base.errors import log
@@ -45,14 +46,17 @@ class GenerationConfig:
             token = tokenizer.token_to_id(texts[role]) if role in texts else None
             return [] if token is None else [token]
 
-        def ids(role: str) -> list[int]:
+        def stated(role: str) -> list[list[int]]:
             key = f"{role}_id"
-            return _ids_in(own, key) or _ids_in(model.config(), key) or of_tokenizer(role)
+            return [_ids_in(own, key), _ids_in(model.config(), key), of_tokenizer(role)]
 
-        self.start = ids("bos_token")[:1]
-        self.text_ends = frozenset(ids("eos_token"))
-        # Templates end a turn with the tokenizer's token, which many fine-tunes list nowhere else.
-        self.reply_ends = self.text_ends.union(of_tokenizer("eos_token"))
+        self.start = list(chain(*stated("bos_token")))[:1]
+        ends = stated("eos_token")
+        # Many fine-tunes name the end of a turn in only one file. An ordinary token in a later
+        # file is a family's default, left over from another vocabulary.
+        added = tokenizer.get_added_tokens_decoder()
+        special = (token for token in chain(*ends) if token in added and added[token].special)
+        self.ends = frozenset([*next(filter(None, ends), []), *special])
         self._unapplied = [k for k, idle in _UNAPPLIED.items() if own.get(k) not in (None, idle)]
 
     def note_unapplied(self) -> None:

@@ -1,7 +1,7 @@
 """Writes text with a language model."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -114,11 +114,7 @@ class Generator(Reloading):
         return list(ids or self._config.start)
 
     def _tokens(
-        self,
-        prompt: list[int],
-        count: int,
-        sampling: tuple[float, int, float, int],
-        ends: Collection[int],
+        self, prompt: list[int], count: int, sampling: tuple[float, int, float, int]
     ) -> Iterator[int]:
         state, pending = _core.DecoderState(), prompt
         room = self.context_length - len(prompt) + 1
@@ -127,7 +123,7 @@ class Generator(Reloading):
                 self._core.feed(state, pending[:_CHUNK], 0)
                 pending = pending[_CHUNK:]
             pending = [self._core.next_token(state, pending, *sampling)]
-            if pending[0] in ends:
+            if pending[0] in self._config.ends:
                 return
             yield pending[0]
         if room < count:
@@ -157,8 +153,7 @@ class Generator(Reloading):
         """
         check_value("max_tokens", max_tokens, as_int(max_tokens, "max_tokens") >= 0, "0 or more")
         ids = self._encode(prompt, _variables(template_variables, tools))
-        ends = self._config.text_ends if isinstance(prompt, str) else self._config.reply_ends
-        tokens = self._tokens(ids, max_tokens, _sampling(temperature, top_k, top_p, seed), ends)
+        tokens = self._tokens(ids, max_tokens, _sampling(temperature, top_k, top_p, seed))
         self._config.note_unapplied()
         return self._detokenizer.stream(ids, tokens, _stops(stop))
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import tokenizers
@@ -137,10 +138,10 @@ def name_ends(folder, in_generation_config, in_config, in_tokenizer):
 
 def test_text_ends_at_the_ids_that_transformers_takes(gpt2):
     folder, written = gpt2
-    first, second, third, fourth = list(dict.fromkeys(written))[1:5]
+    second, third, fourth = list(dict.fromkeys(written))[2:5]
     texts = set()
     for own in [{"eos_token_id": fourth}, {"eos_token_id": [fourth, third]}, None]:
-        name_ends(folder, own, second, first)
+        name_ends(folder, own, second, 256)
         peer = transformers.AutoModelForCausalLM.from_pretrained(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         theirs = peer.generate(torch.tensor([tokenizer.encode("ok")]), max_new_tokens=24)
@@ -149,14 +150,19 @@ def test_text_ends_at_the_ids_that_transformers_takes(gpt2):
     assert len(texts) == 3
 
 
-def test_the_tokenizers_token_ends_a_reply_and_a_text_that_has_no_other_end(gpt2):
-    folder, written = gpt2
+def test_a_special_token_that_any_file_names_ends_the_text(gpt2, tmp_path):
+    folder, written = shutil.copytree(gpt2[0], tmp_path / "copy"), gpt2[1]
     end = list(dict.fromkeys(written))[2]
     expected = decoders.tokenizer().decode(written[: written.index(end)])
     name_ends(folder, {"eos_token_id": 256}, 256, end)
     messages, variables = [{"role": "user", "content": ""}], {"chat_template": "{{ 'ok' }}"}
     assert sb.Generator(folder).generate(messages, template_variables=variables) == expected
+    assert sb.Generator(folder).generate("ok") == expected
     name_ends(folder, {}, None, end)
+    assert sb.Generator(folder).generate("ok") == expected
+    name_ends(folder, {"eos_token_id": 256}, end, 256)
+    special = {"pad_token": decoders.tokenizer().convert_ids_to_tokens(end)}
+    (folder / "tokenizer_config.json").write_text(json.dumps(special))
     assert sb.Generator(folder).generate("ok") == expected
 
 
