@@ -6,7 +6,7 @@ import random
 import pytest
 import sentence_transformers
 import transformers
-from tokenizers import AddedToken
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 import decoders
 import samebits as sb
@@ -63,7 +63,10 @@ def vocabulary_for(name):
     if name == "Llama":
         return vocabularies.byte_fallback()
     makers = {"WordPiece": "word_pieces", "BPE": "byte_pairs", "Unigram": "unigram"}
-    return getattr(vocabularies, makers[classes.CLASSES[name].model])()
+    core = getattr(vocabularies, makers[classes.CLASSES[name].model])()
+    if name == "GPT2":  # with more steps than one, samebits keeps them all
+        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    return core
 
 
 def write(folder, files):
@@ -150,6 +153,24 @@ def test_the_class_is_chosen_as_transformers_chooses_it(tmp_path):
             assert ids == peer(" ".join(TEXTS)).input_ids, (family, stated)
 
 
+def test_steps_that_a_class_would_lose_are_kept(tmp_path):
+    cased = vocabularies.word_pieces()
+    cased.normalizer = normalizers.BertNormalizer(lowercase=False)
+    like_smollm2 = {"tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer"}}
+    for family, core, files in [
+        ("bert", cased, {}),
+        ("llama", vocabularies.byte_pairs(), like_smollm2),
+    ]:
+        core.add_special_tokens(vocabularies.SPECIAL)
+        stored = {
+            "config.json": {"model_type": family},
+            "tokenizer.json": json.loads(core.to_str()),
+        }
+        encoder = TextEncoder(write(tmp_path / family, stored | files), PORTS, None)
+        for text in TEXTS:
+            assert encoder.tokenize(text).ids == core.encode(text).ids
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -193,6 +214,13 @@ def test_settings_that_are_wrong_or_not_implemented_are_refused_by_name(tmp_path
     model = write(tmp_path, {"tokenizer.json": stored, "tokenizer_config.json": config})
     with pytest.raises(sb.ModelError, match=message):
         TextEncoder(model, PORTS, None)
+
+
+def test_an_empty_file_of_merges_is_refused(tmp_path):
+    vocabularies.byte_pairs().model.save(str(tmp_path))
+    (tmp_path / "merges.txt").write_text("")
+    with pytest.raises(sb.ModelError, match=r"merges\.txt' is empty"):
+        load_tokenizer(write(tmp_path, {"config.json": {"model_type": "gpt2"}}))
 
 
 def test_a_sentencepiece_model_alone_is_refused_with_advice(tmp_path):

@@ -243,7 +243,12 @@ def class_name(model: Model, settings: Settings) -> str:
     stated = settings.holding("tokenizer_class").text("tokenizer_class")
     stated = (stated or config.text("tokenizer_class")).removesuffix("Fast")
     name = fixed or stated.removesuffix("Tokenizer") or usual
-    if name == "Llama" and (model.folder / "tokenizer.json").is_file():
+    has_stored = (model.folder / "tokenizer.json").is_file()
+    has_settings = settings.overrides or (model.folder / "tokenizer_config.json").is_file()
+    if has_stored and not has_settings:
+        # The class's settings are then unknown, and its defaults would lowercase a cased BERT.
+        return GENERIC
+    if name == "Llama" and has_stored:
         # Many models with a vocabulary of bytes name this class by mistake.
         return GENERIC if '"ByteLevel"' in model.text("tokenizer.json") else name
     return GENERIC if name in ("", "PreTrained") else name

@@ -51,6 +51,13 @@ def _no_tokenizer(model: Model, name: str) -> ModelError:
     return ModelError(f"there is no tokenizer.json beside '{model.path}'; {advice}")
 
 
+def _fits(name: str, stored: Config) -> bool:
+    """Whether the class can build this tokenizer: many models name one that is only a relative."""
+    if name == "GPT2" and stored.section("pre_tokenizer").get("type") == "Sequence":
+        return False  # the class would drop the steps that the model was trained with
+    return CLASSES[name].model == type_of(stored.section("model"))
+
+
 def _sequence(key: str, steps: list[Any]) -> Any:
     return {"type": "Sequence", key: steps} if len(steps) > 1 else next(iter(steps), None)
 
@@ -64,8 +71,8 @@ class LoadedTokenizer:
         kind = CLASSES.get(name)
         if not stored and not _has_older_files(model, kind):
             raise _no_tokenizer(model, name)
-        if kind and stored and kind.model != type_of(stored.section("model")):
-            name, kind = GENERIC, None  # the class would make nonsense of this vocabulary
+        if kind and stored and not _fits(name, stored):
+            name, kind = GENERIC, None
         padding = stored.section("padding").text("pad_token")
         defaults: dict[str, Token | None] = {"pad_token": Token(padding)} if padding else {}
         self._named = settings.named_tokens({**defaults, **(kind.tokens if kind else {})})

@@ -35,6 +35,9 @@ def type_of(vocabulary: Config) -> str:
 
 def read_older_files(model: Model, kind: str) -> Config:
     """The vocabulary as tokenizer.json would hold it."""
+    for name in OLDER_FILES[kind]:
+        if not model.text(name).strip():
+            raise ModelError(f"'{model.folder / name}' is empty")
     if kind == "WordPiece":
         lines = model.text("vocab.txt").removesuffix("\n").split("\n")
         ids = {line.rstrip(): number for number, line in enumerate(lines)}
