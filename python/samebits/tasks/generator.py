@@ -67,8 +67,8 @@ class Generator(Reloading):
     ) -> None:
         model = open_model(model, revision)
         self._remember(model, threads=threads, backend=backend)
-        tokenizer = load_tokenizer(model)
-        self._tokenizer = PiecewiseTokenizer(tokenizer)
+        self._tokenizer = load_tokenizer(model)
+        self._piecewise = PiecewiseTokenizer(self._tokenizer)
         context = context_length(model.config())
         if context is None:
             raise ModelError(
@@ -85,8 +85,8 @@ class Generator(Reloading):
         if not self._core.grows_in_place:
             log.warning("this export's cache cannot grow in place, so long texts will be slow")
         self._template = ChatTemplate(model)
-        self._config = GenerationConfig(model, tokenizer)
-        self._detokenizer = Detokenizer(tokenizer)
+        self._config = GenerationConfig(model, self._tokenizer)
+        self._detokenizer = Detokenizer(self._tokenizer)
 
     @property
     def has_chat_template(self) -> bool:
@@ -102,8 +102,8 @@ class Generator(Reloading):
             )
         text = prompt if is_plain else self._template.render(prompt, variables=variables)
         counted = 2 * self.context_length  # enough to tell how much to cut from a near miss
-        own = self._tokenizer.first(as_text(text, "prompt"), counted + 1)
-        ids = self._tokenizer.with_special(own)[0] if is_plain else own
+        own = self._piecewise.first(as_text(text, "prompt"), counted + 1)
+        ids = self._piecewise.with_special(own)[0] if is_plain else own
         if len(ids) > self.context_length:
             size = f"over {counted}" if len(own) > counted else len(ids)
             raise InvalidValueError(
@@ -192,7 +192,7 @@ class Generator(Reloading):
         most = self.context_length
         size = min(512, most) if window is None else as_int(window, "window")
         check_value("window", window, 2 <= size <= most, f"from 2 to {most}")
-        ids = self._tokenizer.ids(as_text(text, "text"))
+        ids = self._piecewise.ids(as_text(text, "text"))
         own = list(islice(ids, size))
         if len(own) < 2:
             raise InvalidValueError(f"the text has {len(own)} tokens; perplexity needs at least 2")
