@@ -16,7 +16,7 @@ from samebits.models.model import open_model
 from support import assert_same_bytes, cosine, normal, operators, peer_run
 
 IDS = np.array([[i * i % checkpoints.VOCABULARY for i in range(40)]])
-ABSENT = object()
+ABSENT = ...
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 INDEX = "model.safetensors.index.json"
 TRAINED = "original_max_position_embeddings"
