@@ -13,11 +13,12 @@ import onnx
 from huggingface_hub import snapshot_download
 from scipy.special import logsumexp
 
+import llama_peer
 import peers
 import samebits as sb
 from data_folder import WIKITEXT
 from footprint import probe
-from llama_peer import LlamaPeer, write_q4_0
+from llama_peer import LlamaPeer
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits.data.tokenizer import load_tokenizer
@@ -92,7 +93,7 @@ def _perplexity(engine: Engine, ids: list[int]) -> float:
     return float(np.exp(np.mean(losses, dtype=np.float64)))
 
 
-def _weight_bytes(path: Path) -> int:
+def weight_bytes(path: Path) -> int:
     if path.suffix == ".gguf":
         return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
     if path.is_dir() and (shards := weights_in(path)):
@@ -125,7 +126,10 @@ class DecoderBench:
         path = self.work / f"{name} {kind}.{'gguf' if kind == 'llama.cpp' else 'onnx'}"
         if not path.exists() and kind == "llama.cpp":
             files = ["config.json", "model.safetensors"]
-            write_q4_0(Path(snapshot_download(MODELS[name], allow_patterns=files)), path)
+            checkpoint = Path(snapshot_download(MODELS[name], allow_patterns=files))
+            llama_peer.write_floats(checkpoint, floats := path.with_suffix(".float"))
+            llama_peer.quantize(floats, path, "Q4_0")
+            floats.unlink()
         elif not path.exists():
             open_model(MODELS[name]).graph().write(source := self.work / f"{name} float.onnx")
             peers.quantize_decoder(source, path, kind == "ort")
@@ -153,7 +157,7 @@ class DecoderBench:
                 {
                     "model": name,
                     "kind": kind,
-                    "mb": _weight_bytes(path) / 1e6,
+                    "mb": weight_bytes(path) / 1e6,
                     "perplexity": found[kind],
                     "rise": found[kind] / found["unquantized"] - 1,
                     **cost,
@@ -175,7 +179,7 @@ class DecoderBench:
             phase: {kind: [] for kind in engines} for phase in ("prefill", "decode")
         }
         # Each decoded token reads all the weights.
-        weights = np.ones(_weight_bytes(self._ours(name, "int4")[0]) // 8, np.int64)
+        weights = np.ones(weight_bytes(self._ours(name, "int4")[0]) // 8, np.int64)
         reading = []
         for _ in range(rounds):
             reading.append(median(timeit.repeat(weights.max, number=1, repeat=5)))

@@ -59,8 +59,9 @@ def pack_table(path: Path, columns: int) -> dict[str, float]:
 def quantize(source: Path, options: dict[str, Any]) -> dict[str, float]:
     import samebits
 
+    start = time.perf_counter()
     samebits.quantize_model(source, **options)
-    return {"peak_mb": _peak_mb()}
+    return {"peak_mb": _peak_mb(), "seconds": time.perf_counter() - start}
 
 
 def generate(model: Path, tokens: int) -> dict[str, float]:

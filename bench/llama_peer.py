@@ -2,18 +2,22 @@
 
 import ctypes
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
 import llama_cpp
 import numpy as np
+import torch
 from safetensors.torch import load_file
+from transformers import AutoModel
 
 from samebits._base.arrays import Array
 
-_CONTEXT = 512
+_CONTEXT = 1024
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
@@ -26,8 +30,7 @@ def _in_pairs(weight: Array, heads: int) -> Array:
     return weight.reshape(heads, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
 
 
-def _describe(writer: Any, config: dict[str, Any]) -> int:
-    """Writes the architecture's metadata, and returns the number of blocks."""
+def _describe(writer: Any, config: dict[str, Any]) -> None:
     is_gpt2 = config["model_type"] == "gpt2"
     width = config["n_embd" if is_gpt2 else "hidden_size"]
     blocks: int = config["n_layer" if is_gpt2 else "num_hidden_layers"]
@@ -44,17 +47,20 @@ def _describe(writer: Any, config: dict[str, Any]) -> int:
         writer.add_head_count_kv(config["num_key_value_heads"])
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
         writer.add_rope_freq_base(config["rope_theta"])
-    return blocks
 
 
-def write_q4_0(checkpoint: Path, output: Path) -> None:
-    """Converts GPT-2, or a Llama with tied embeddings. llama.cpp picks each tensor's type."""
-    llama_cpp.llama_log_set(_ignore_log, None)
+def _tensor_names(config: dict[str, Any]) -> Any:
+    is_gpt2 = config["model_type"] == "gpt2"
+    architecture = gguf.MODEL_ARCH.GPT2 if is_gpt2 else gguf.MODEL_ARCH.LLAMA
+    return gguf.get_tensor_name_map(architecture, config["n_layer" if is_gpt2 else "num_hidden_layers"])
+
+
+def write_floats(checkpoint: Path, output: Path) -> None:
+    """Converts GPT-2, or a Llama with tied embeddings."""
     config = json.loads((checkpoint / "config.json").read_bytes())
-    family, floats = config["model_type"], output.with_suffix(".float")
-    writer = gguf.GGUFWriter(floats, family)
-    architecture = gguf.MODEL_ARCH.GPT2 if family == "gpt2" else gguf.MODEL_ARCH.LLAMA
-    names = gguf.get_tensor_name_map(architecture, _describe(writer, config))
+    writer = gguf.GGUFWriter(output, config["model_type"])
+    _describe(writer, config)
+    names = _tensor_names(config)
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
         weight = tensor.float().numpy()
         if name.endswith(".attn.bias"):  # GPT-2's causal mask
@@ -70,11 +76,44 @@ def write_q4_0(checkpoint: Path, output: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def importance_matrix(checkpoint: Path, windows: Sequence[Sequence[int]]) -> dict[str, Array]:
+    """What llama-imatrix collects: the mean square of each input of each block's linear layers."""
+    model = AutoModel.from_pretrained(checkpoint, dtype=torch.float32)
+    names = _tensor_names(json.loads((checkpoint / "config.json").read_bytes()))
+    tokens, sums = sum(map(len, windows)), defaultdict[str, Any](float)
+
+    def add(name: str, _: Any, inputs: Any) -> None:
+        sums[name] += inputs[0].square().sum((0, 1)).numpy() / tokens
+
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(partial(add, f"{names.get_name(f'model.{name}')}.weight"))
+    with torch.no_grad():
+        for window in windows:
+            model(torch.tensor([window]))
+    return sums
+
+
+def quantize(
+    floats: Path, output: Path, kind: str, importance: Mapping[str, Array] | None = None
+) -> None:
+    """`kind` is a name such as Q4_0. llama.cpp picks each tensor's type."""
+    llama_cpp.llama_log_set(_ignore_log, None)
     settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
-    if llama_cpp.llama_model_quantize(bytes(floats), bytes(output), ctypes.byref(settings)) != 0:
-        raise SystemExit(f"llama.cpp cannot quantize {floats}")
-    floats.unlink()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if importance:
+        entries = [
+            (name.encode(), np.ctypeslib.as_ctypes(values), len(values))
+            for name, values in importance.items()
+        ]
+        # An entry of zeros ends the list.
+        settings.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+    unfinished = output.with_suffix(".unfinished")
+    if llama_cpp.llama_model_quantize(bytes(floats), bytes(unfinished), ctypes.byref(settings)) != 0:
+        raise SystemExit(f"llama.cpp cannot quantize {floats} to {kind}")
+    unfinished.rename(output)
 
 
 class LlamaPeer:

@@ -1,6 +1,9 @@
 // The quantizer, and the measurements of what it loses.
+#include <nanobind/stl/function.h>
+
 #include "bindings.h"
 #include "samebits/api/quantize_model.h"
+#include "samebits/ops/sampling.h"
 #include "samebits/quantize/layer_errors.h"
 #include "samebits/runtime/layerwise.h"
 
@@ -47,6 +50,20 @@ Tensor compare_along(const Tensor& expected, const Tensor& actual, int axis) {
   return table;
 }
 
+// A token for each row of logits, at a temperature of 1. Row i draws with the seed `seed` + i.
+Ints sample_tokens(const Context& context, const Tensor& logits, uint64_t seed, int64_t position) {
+  if (logits.dtype() != DType::kFloat32 || logits.rank() != 2) {
+    throw ValueError("the logits are ", logits.dtype(), logits.shape(), "; they must be a float32 matrix");
+  }
+  const int64_t size = logits.shape()[1];
+  Ints tokens(logits.shape()[0]);
+  context.pool.run(std::ssize(tokens), [&](int64_t row) {
+    tokens[row] = sample_token(context.kernels, std::span(logits.data<float>() + row * size, size),
+                               {.temperature = 1, .seed = seed + row}, position);
+  });
+  return tokens;
+}
+
 }  // namespace
 
 void bind_quantizer(nb::module_& module) {
@@ -58,14 +75,34 @@ void bind_quantizer(nb::module_& module) {
       .def_prop_ro("shape",
                    [](const Layer& own) { return Ints(own.shape.begin(), own.shape.end()); })
       .def_ro("refusal", &Layer::refusal)
+      .def("takes_gptq", [](const Layer& layer, const Rule& rule, const Cures& cures) {
+        return rule.weight_format != nullptr && takes_gptq({layer, rule}, cures);
+      })
       .def("default_rule", default_rule)
       .def("fit_rule", fit_rule);
   nb::class_<Cures>(module, "Cures")
-      .def(nb::init<bool, bool, bool, bool>(), "smooth"_a, "bias"_a, "gptq"_a, "gptq_for_int8"_a);
+      .def(nb::init<bool, bool, bool, bool>(), "smooth"_a, "bias"_a, "gptq"_a, "gptq_for_int8"_a)
+      .def("flags", [](const Cures& own) {
+        return std::tuple(own.smoothing, own.bias_correction, own.feedback_for_int4, own.feedback_for_int8);
+      });
+  nb::class_<Probes>(module, "Probes")
+      .def(nb::init<std::vector<Feeds>, std::vector<std::string>, bool>());
+  nb::class_<Journal>(module, "Journal")
+      .def(nb::init<>())
+      .def(nb::init<std::filesystem::path, std::string>());
+  nb::class_<BitBudget>(module, "BitBudget")
+      .def("range", &BitBudget::range)
+      .def("trial_rules", &BitBudget::trial_rules)
+      .def("choose", [](const BitBudget& self, double bits,
+                        const std::vector<double>& losses) { return self.choose(bits, losses); })
+      .def("curve", [](const BitBudget& self, double bits, const std::vector<double>& losses) {
+        return self.curve(bits, losses);
+      });
   nb::class_<QuantizeReport>(module, "QuantizeReport")
       .def_ro("input_bytes", &QuantizeReport::input_bytes)
       .def_ro("output_bytes", &QuantizeReport::output_bytes)
-      .def_ro("cures", &QuantizeReport::cures);
+      .def_ro("cures", &QuantizeReport::cures)
+      .def_ro("weight_bytes", &QuantizeReport::weight_bytes);
   nb::class_<LayerError>(module, "LayerError")
       .def_ro("layer", &LayerError::layer)
       .def_ro("weights", &LayerError::weights)
@@ -89,11 +126,20 @@ void bind_quantizer(nb::module_& module) {
                            const std::vector<Rule>& rules) { self.choose(context, rules); }))
       .def("needs_ranges", &ModelQuantizer::needs_ranges)
       .def("observe", &ModelQuantizer::observe, Released())
+      .def("weight_count", &ModelQuantizer::weight_count)
+      .def("bit_budget", &ModelQuantizer::bit_budget)
+      .def("layer_losses",
+           with_context([](const Context& context, ModelQuantizer& self, Batches samples,
+                           const Cures& cures, const Probes& probes, const OnProgress& progress) {
+             return self.layer_losses(context, samples, cures, probes, progress);
+           }))
       .def("write", with_context([](const Context& context, ModelQuantizer& self,
                                     const std::filesystem::path& output, Batches samples,
-                                    const Cures& cures) {
-             return self.write(context, output, samples, cures);
+                                    const Cures& cures, const OnProgress& progress,
+                                    const Journal& journal) {
+             return self.write(context, output, samples, cures, {progress, journal});
            }));
+  module.def("sample_tokens", with_context(sample_tokens));
   module.def("weight_formats", weight_formats, nb::rv_policy::reference);
   module.def("run_layerwise", with_context(run_graph_layerwise));
   module.def("layer_errors",

@@ -8,7 +8,12 @@ void bind_rules(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Format>(module, "Format")
       .def_ro("name", &Format::name)
+      .def_ro("alias", &Format::alias)
       .def_ro("bits", &Format::bits)
+      .def_prop_ro("is_trellis", &Format::is_trellis)
+      .def_prop_ro("is_trainable", [](const Format& format) {
+        return format.is_integer() || (format.bits == 8 && format.scale_table == nullptr);
+      })
       .def_ro("group_size", &Format::group_size)
       .def_prop_ro("is_integer", &Format::is_integer)
       .def_prop_ro("largest", [](const Format& format) {
@@ -40,7 +45,8 @@ void bind_rules(nb::module_& module) {
       .def_rw("bwd_weight_grad_tile_size", &Rule::bwd_weight_grad_tile_size)
       .def_rw("bwd_stochastic_rounding", &Rule::bwd_stochastic_rounding)
       .def_rw("disable_channelwise_axes", &Rule::disable_channelwise_axes)
-      .def_rw("clip_gradients", &Rule::clip_gradients);
+      .def_rw("clip_gradients", &Rule::clip_gradients)
+      .def_rw("rotate", &Rule::rotate, nb::for_setter("rotate"_a.none()));
 }
 
 }  // namespace samebits

@@ -24,7 +24,7 @@ void make_quantization(Quantization* self, std::string_view dtype, const Ints& s
 
 QTensor calibrate_and_quantize(const Context& context, const Tensor& x, std::string_view dtype,
                                Optional axis, Optional tile_size, std::string_view calibration) {
-  return quantize(context, x, integer_format(dtype), {axis, tile_size}, calibration);
+  return quantize(context, x, quantized_format(dtype), {axis, tile_size}, calibration);
 }
 
 }  // namespace
@@ -38,7 +38,7 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro("axis", [](const Quantization& q) { return q.grouping().granularity().axis; })
       .def_prop_ro("tile_size",
                    [](const Quantization& q) { return q.grouping().granularity().tile_size; })
-      .def("scale", [](const Quantization& q) { return q.scale().clone(); })
+      .def("scale", [](const Quantization& q) { return q.float_scales().clone(); })
       .def("zero_point", [](const Quantization& q) { return q.zero_point().clone(); });
 
   nb::class_<QTensor, Quantization>(module, "QTensor")

@@ -31,7 +31,17 @@ def quantize(
         "-o",
         help="A file that ends in .onnx, or a folder, which also gets the tokenizer.",
     ),
-    weights: WeightFormat = Option("int8", help="The weights' format."),
+    weights: WeightFormat = Option(
+        "int8",
+        metavar="FORMAT",
+        help="The weights' format: int2 to int8, uint2 to uint8, trellis2 to trellis5, nf4, mxfp4, "
+        "mxfp8, nvfp4, e4m3 or e5m2.",
+    ),
+    bits: float | None = Option(
+        None,
+        help="The file's size in bits a weight, such as 3.5. Each layer gets the format that loses "
+        "least in that size.",
+    ),
     activations: Literal["dynamic", "static", "float"] = Option(
         "dynamic",
         help="dynamic: int8, scaled at run time; static: scaled once, on --data, which is "
@@ -47,8 +57,11 @@ def quantize(
     ),
     cures: str | None = Option(
         None,
-        help="Some of smooth,bias,gptq, or none. By default the first two, and with --data "
-        "also gptq for weights under 8 bits.",
+        help="Some of smooth,bias,gptq,rotate, or none. By default the first two, gptq for weights "
+        "under 8 bits if there is --data or a language model, and rotate for a text embedder.",
+    ),
+    seed: int = Option(
+        0, min=0, help="For the text that a language model writes to be calibrated on, without --data."
     ),
     page: Page = None,
     threads: Threads = None,
@@ -74,6 +87,8 @@ def quantize(
             check_samples=check_samples,
             threads=threads,
             progress=progress,
+            bits=bits,
+            seed=seed,
         )
     if not as_json:
         say(f"wrote    {report.output}")

@@ -107,7 +107,8 @@ def show(report: Report, page: Path | None, as_json: bool, every_layer: bool) ->
         print_json(report.to_dict())
         return
     before, after = size_text(report.input_bytes), size_text(report.output_bytes)
-    say(f"size     {before} -> {after} ({report.output_bytes / report.input_bytes:.1%})")
+    bits = "" if report.bits is None else f", {report.bits:.2f} bits a weight"
+    say(f"size     {before} -> {after} ({report.output_bytes / report.input_bytes:.1%}){bits}")
     for weights in sorted({layer.weights for layer in report.layers} - {"float", "unknown"}):
         counts = Counter(layer.op for layer in report.layers if layer.weights == weights)
         say(f"{weights:<8} {', '.join(f'{count} {op}' for op, count in counts.items())}")
@@ -116,6 +117,8 @@ def show(report: Report, page: Path | None, as_json: bool, every_layer: bool) ->
             say(f"float    {layer.name} {layer.shape}: {layer.reason}")
     if cures := Counter(cure for layer in report.layers for cure in layer.cures):
         say(f"cures    {', '.join(f'{cure} in {count}' for cure, count in cures.items())}")
+    if report.seed is not None:
+        say(f"text     written by the model, from the seed {report.seed}")
     if search := report.search:
         say(f"search   raised {search['raised_layers']} layers, and wrote {search['rules']}")
         cosine, count = search["held_out_cosine"], search["held_out_samples"]

@@ -24,18 +24,23 @@ def takes_cache(inputs: Sequence[Port]) -> bool:
     return any(is_cache(port.name) for port in inputs)
 
 
-def _feeds(ids: list[int], inputs: Sequence[Port]) -> dict[str, Array]:
-    row = np.array([ids])
+def window_size(model: Model) -> int:
+    return min(_WINDOW, context_length(model.config()) or _WINDOW)
+
+
+def feeds_for(ids: Array, inputs: Sequence[Port], past: int = 0) -> dict[str, Array]:
+    """`ids` is [batch, tokens]. The cache is empty, so the caller replaces it if there is a past."""
+    rows, tokens = ids.shape
     known = {
-        "input_ids": row,
-        "attention_mask": np.ones_like(row),
-        "position_ids": np.arange(len(ids))[None],
-        "use_cache_branch": np.zeros(1, bool),
+        "input_ids": ids,
+        "attention_mask": np.ones((rows, past + tokens), ids.dtype),
+        "position_ids": np.tile(past + np.arange(tokens), (rows, 1)),
+        "use_cache_branch": np.array([past > 0]),
     }
     for port in inputs:
         shape: Any = port.shape or ()
         if is_cache(port.name) and len(shape) == 4 and all(type(n) is int for n in shape[1::2]):
-            known[port.name] = np.zeros((1, shape[1], 0, shape[3]), port.dtype.removeprefix("b"))
+            known[port.name] = np.zeros((rows, shape[1], 0, shape[3]), port.dtype.removeprefix("b"))
         elif port.name not in known:
             raise ModelError(f"the model takes '{port.name}', which cannot be made from texts")
     return {port.name: known[port.name] for port in inputs}
@@ -46,7 +51,7 @@ def windows_of(
 ) -> Iterator[dict[str, Array]]:
     """Joins the texts as lines, and cuts the tokens into windows that each have an empty cache."""
     tokenizer = PiecewiseTokenizer(load_tokenizer(model))
-    window = min(_WINDOW, context_length(model.config()) or _WINDOW)
+    window = window_size(model)
     ids = chain.from_iterable(tokenizer.ids(f"{text}\n") for text in texts)
     while own := list(islice(ids, window)):
-        yield _feeds(own, inputs)
+        yield feeds_for(np.array([own]), inputs)

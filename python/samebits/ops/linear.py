@@ -14,7 +14,8 @@ class Linear:
 
     `weight` is [out, in]: a float array, or a QTensor of at most 8 bits with one scale, one for
     each output, or one for each tile of each output. It stays as small as it is given. With a
-    QTensor, each row of a float x is quantized to int8, in tiles if the weight has them.
+    QTensor, each row of a float x is quantized to int8, in tiles if the weight has them. Beside
+    nf4, nvfp4 and the 8-bit floats, whose values are no small integers, x stays in float.
     """
 
     def __init__(self, weight: Any, bias: Any = None) -> None:

@@ -8,7 +8,7 @@ from samebits import _core
 from samebits.rules.rule import OP_NAMES, Rule, assign_rules, resolve
 
 
-def _from_core(rule: _core.Rule) -> Rule:
+def from_core(rule: _core.Rule) -> Rule:
     return Rule(
         weight_qtype=rule.weight_qtype.name if rule.weight_qtype else None,
         act_qtype=rule.act_qtype.name if rule.act_qtype else None,
@@ -16,6 +16,8 @@ def _from_core(rule: _core.Rule) -> Rule:
         act_static_scale=rule.act_static_scale,
         weight_calibration_method=rule.weight_calibration_method.text,
         act_calibration_method=rule.act_calibration_method.text,
+        # Rules say no more than they must.
+        rotate=rule.rotate if rule.weight_qtype and rule.rotate != rule.weight_qtype.is_trellis else None,
     )
 
 
@@ -26,7 +28,7 @@ def default_rules(layers: Sequence[_core.Layer], weights: str, activations: str)
         act_qtype=None if activations == "float" else "int8",
         act_static_scale=activations == "static",
     )
-    return [_from_core(layer.default_rule(resolve(options))) for layer in layers]
+    return [from_core(layer.default_rule(resolve(options))) for layer in layers]
 
 
 def matched_rules(layers: Sequence[_core.Layer], rules: Sequence[Rule]) -> dict[int, Rule]:
@@ -34,7 +36,7 @@ def matched_rules(layers: Sequence[_core.Layer], rules: Sequence[Rule]) -> dict[
     indices = [index for index, layer in enumerate(layers) if layer.op in OP_NAMES]
     winners = assign_rules(rules, [(layers[index].name, layers[index].op) for index in indices])
     return {
-        index: _from_core(layers[index].fit_rule(resolve(rules[winner])))
+        index: from_core(layers[index].fit_rule(resolve(rules[winner])))
         for index, winner in zip(indices, winners, strict=True)
         if winner is not None
     }

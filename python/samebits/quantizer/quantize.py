@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from samebits import _core
-from samebits._base.arrays import PathArgument, as_flag, as_float, as_path
-from samebits._base.errors import InvalidTypeError, InvalidValueError, check_choice, check_type, log
+from samebits._base.arrays import PathArgument, as_flag, as_float, as_int, as_path
+from samebits._base.errors import InvalidTypeError, InvalidValueError, check_choice, check_type, check_value, log
 from samebits._base.files import (
     check_not_an_input,
     check_replaceable,
@@ -22,29 +22,39 @@ from samebits._base.machine import using_threads
 from samebits.data.samples import Data
 from samebits.hub.layout import companions_in
 from samebits.models.model import Model, open_model
+from samebits.quantizer import journal as journals
+from samebits.quantizer.bits import BitSearch
+from samebits.quantizer.layer_losses import with_rotations
 from samebits.quantizer.layer_rules import default_rules, matched_rules, named_rules
+from samebits.quantizer.own_text import own_text, with_varied_text
 from samebits.quantizer.reports.budget import as_budget
 from samebits.quantizer.reports.compare import with_layers, with_outputs
 from samebits.quantizer.reports.data import Samples
 from samebits.quantizer.reports.ports import Ports
 from samebits.quantizer.reports.progress import OnStage, as_progress, each_note_once
-from samebits.quantizer.reports.report import Layer, Report
+from samebits.quantizer.reports.report import Report
 from samebits.quantizer.search import Search
+from samebits.quantizer.writer import Writer
 from samebits.rules.rule import Rule, as_rules, resolve
 from samebits.rules.rules_file import WEIGHT_FORMATS, read_rules, rules_text
 
-_CURES = ("smooth", "bias", "gptq")
+_CURES = ("smooth", "bias", "gptq", "rotate")
 _NEEDS_DATA = "a folder of images, a file of texts, an .npz file, or an iterable of inputs"
 
 
 def _check_options(
-    weights: str, activations: str, min_cosine: float | None, data: Data | None
+    weights: str, activations: str, min_cosine: float | None, bits: float | None, data: Data | None
 ) -> None:
     check_choice("weights", weights, WEIGHT_FORMATS)
     check_choice("activations", activations, ("dynamic", "static", "float"))
     if weights != "int8" and activations == "static":
         raise InvalidValueError(
             f"{weights} weights take dynamic or float activations, not static ones"
+        )
+    if bits is not None and (weights != "int8" or activations == "static" or min_cosine is not None):
+        raise InvalidValueError(
+            "bits chooses each layer's format, so it does not go with weights, min_cosine or static "
+            "activations; use rules to set single layers"
         )
     if min_cosine is not None and not 0 < as_float(min_cosine, "min_cosine") <= 1:
         raise InvalidValueError(f"min_cosine is {min_cosine}; it must be above 0 and at most 1")
@@ -69,13 +79,25 @@ def _companions_for(files: Model, folder: Path) -> dict[Path, Path]:
     return companions
 
 
-def _chosen_cures(cures: str | Iterable[str] | None, samples: Samples) -> _core.Cures:
+def _can_write_text(samples: Samples) -> bool:
+    ports = samples.ports
+    return samples.source == "built-in sentences" and ports.is_decoder and "logits" in ports.outputs
+
+
+def _takes_gptq(write: Writer, rules: list[Rule]) -> bool:
+    each = zip(write.layers, rules, strict=True)
+    return any(layer.takes_gptq(resolve(rule), write.cures) for layer, rule in each)
+
+
+def _chosen_cures(cures: str | Iterable[str] | None, samples: Samples) -> tuple[_core.Cures, bool]:
+    """The core's cures, and whether to rotate the int8 layers that lose most."""
     # The built-in sentences show outliers and means, but not the correlations that GPTQ needs.
-    has_data = samples.source == "data"
+    has_text = samples.source == "data" or _can_write_text(samples)
     if cures is None:
         # A folder with only older tokenizer files was released without cures, and keeps its bytes.
-        learns = has_data or (samples.ports.model.folder / "tokenizer.json").is_file()
-        return _core.Cures(smooth=learns, bias=learns, gptq=has_data, gptq_for_int8=False)
+        learns = samples.source == "data" or (samples.ports.model.folder / "tokenizer.json").is_file()
+        own = _core.Cures(smooth=learns, bias=learns, gptq=has_text and learns, gptq_for_int8=False)
+        return own, learns and samples.ports.is_text_embedder
     if isinstance(cures, bytes) or not np.iterable(cures):
         raise InvalidTypeError(f"cures is {cures!r}; it must be a list of names, or None")
     names = [name.strip() for name in cures.split(",")] if isinstance(cures, str) else list(cures)
@@ -86,50 +108,10 @@ def _chosen_cures(cures: str | Iterable[str] | None, samples: Samples) -> _core.
             raise InvalidValueError(
                 f"cures has {name!r}; give some of {', '.join(_CURES)}, or none"
             )
-    smooth, bias, gptq = (name in names for name in _CURES)
-    if not has_data and (gptq or ((smooth or bias) and not samples.first)):
+    smooth, bias, gptq, rotate = (name in names for name in _CURES)
+    if not has_text and (gptq or ((smooth or bias or rotate) and not samples.first)):
         raise InvalidValueError(f"these cures need data (--data): {_NEEDS_DATA}")
-    return _core.Cures(smooth=smooth, bias=bias, gptq=gptq, gptq_for_int8=gptq)
-
-
-def _described(layer: _core.Layer, rule: Rule, cures: list[str]) -> Layer:
-    activations = "static" if rule.act_static_scale else "dynamic" if rule.act_qtype else "float"
-    return Layer(
-        layer.name,
-        layer.op,
-        layer.shape,
-        rule.weight_qtype or "float",
-        activations,
-        affine=activations == "dynamic" and rule.act_calibration_method == "minmax",
-        reason=None if rule.weight_qtype else layer.refusal or "a rule or the search leaves it so",
-        tile_size=rule.tile_size,
-        cures=cures,
-    )
-
-
-class _Writer:
-    """Writes the model to one path, as often as it is called with a rule for each layer."""
-
-    def __init__(self, path: Path, samples: Samples, cures: _core.Cures) -> None:
-        source = samples.ports.model
-        self._core = _core.ModelQuantizer(source.graph(), str(source.path))
-        self._model, self._samples, self._cures = Model(path, source.folder), samples, cures
-        self._written: list[Rule] = []
-        self.layers = self._core.layers()
-
-    def __call__(self, rules: list[Rule]) -> Model:
-        if rules == self._written:
-            return self._model
-        self._core.choose([resolve(rule) for rule in rules])
-        if self._core.needs_ranges() and self._samples.source == "data":
-            for batch in self._samples.stream():
-                self._core.observe(batch)
-        result = self._core.write(self._model.path, self._samples.first, self._cures)
-        each = zip(self.layers, rules, result.cures, strict=True)
-        layers = [_described(*parts) for parts in each]
-        self.report = Report("", result.input_bytes, result.output_bytes, layers)
-        self._written = rules
-        return self._model
+    return _core.Cures(smooth=smooth, bias=bias, gptq=gptq, gptq_for_int8=gptq), rotate
 
 
 def _publish_all(staged: Path, model: Path) -> None:
@@ -156,6 +138,8 @@ def quantize_model(
     check_samples: int | None = None,
     threads: int | None = None,
     progress: OnStage | None = None,
+    bits: float | None = None,
+    seed: int = 0,
 ) -> Report:
     """Writes a quantized, standard ONNX file, and checks it against the float model.
 
@@ -166,10 +150,15 @@ def quantize_model(
     `min_cosine` raises layers' precision until the mean cosine reaches it, and writes the rules
     that it found. Each layer is measured if `examine` is set, and the noisiest after a collapse.
 
+    `bits` is the file's size in bits a weight, for which each layer's format is chosen to lose the
+    least. A language model without `data` writes its own text from `seed`, if GPTQ needs some.
+
     `check_samples` replaces the check's default budget. `progress` is called with a stage's name,
-    the batches that it has done, and how many it has at most, or None if that is not known.
+    the steps that it has done, and how many it has at most, or None if that is not known.
     """
-    _check_options(weights, activations, min_cosine, data)
+    bits, seed = None if bits is None else as_float(bits, "bits"), as_int(seed, "seed")
+    check_value("seed", seed, seed >= 0, "0 or more")
+    _check_options(weights, activations, min_cosine, bits, data)
     is_path = isinstance(rules, str | os.PathLike)
     listed = read_rules(as_path(rules, "rules")) if is_path else as_rules(rules)
     target = as_path(output, "output")
@@ -184,13 +173,27 @@ def quantize_model(
         check_not_an_input(model, files.path)
         samples = Samples(data, Ports(files), column, pair_column)
         with staging_folder(target) as staged:
-            write = _Writer(staged / model.name, samples, _chosen_cures(cures, samples))
+            own_cures, rotates = _chosen_cures(cures, samples)
+            write = Writer(staged / model.name, samples, own_cures)
             layers = write.layers
             matched = matched_rules(layers, listed)
             defaults = default_rules(layers, weights, activations)
             chosen = [matched.get(index, rule) for index, rule in enumerate(defaults)]
             samples.warn_if_few()
-            summary = None
+            sizing = None if bits is None else BitSearch(write, chosen, matched, bits)
+            has_gptq = _takes_gptq(write, sizing.trial if sizing else chosen)
+            is_long = has_gptq and write.core.weight_count() >= journals.FEWEST_WEIGHTS
+            journal = journals.Journal(target, files, write.cures.flags(), is_long)
+            writes_text = has_gptq and data is None
+            if writes_text:
+                write.fitting = own_text(samples, seed, journal, progress)
+            elif has_gptq and samples.ports.is_decoder and samples.ports.tokenizer:
+                write.fitting = with_varied_text(samples)
+            summary, curve = None, []
+            if sizing:
+                chosen, curve = sizing.run(samples.ports, journal, progress)
+            elif rotates:
+                chosen = with_rotations(write, chosen, matched, samples.ports, progress)
             if min_cosine is not None:
                 progress("searching", 0, None)
                 if any(rule.act_static_scale for rule in chosen):
@@ -198,13 +201,19 @@ def quantize_model(
                 chosen, summary = Search(samples, write, float(min_cosine)).run(
                     layers, chosen, default_rules(layers, "int8", "dynamic"), set(matched)
                 )
+            if sizing or summary:
                 name = model.with_suffix(".rules.toml").name if is_file else "rules.toml"
                 (staged / name).write_text(rules_text(named_rules(layers, chosen)), "utf-8")
-                summary["rules"] = str(model.with_name(name))
-            progress("quantizing", 0, None)
-            quantized = write(chosen)
-            report = dataclasses.replace(write.report, output=str(model), search=summary)
-            del write  # it may hold a copy of the float weights, and the check opens them again
+                summary = summary and summary | {"rules": str(model.with_name(name))}
+            quantized = write(chosen, progress, journal)
+            report = dataclasses.replace(
+                write.report,
+                output=str(model),
+                search=summary,
+                curve=curve,
+                seed=seed if writes_text else None,
+            )
+            del write, sizing  # they may hold a copy of the float weights, which the check opens again
             report = with_outputs(report, quantized, samples, budget, progress)
             if examine or report.verdict == "collapsed":
                 report = with_layers(report, quantized, samples, progress, traces_all=examine)
@@ -213,6 +222,7 @@ def quantize_model(
                 shutil.copyfile(original, staged / companion)
             files.check_unchanged()
             _publish_all(staged, model)
+        journal.discard()
     if report.verdict == "collapsed":
         log.warning("the quantized model has collapsed: %s", "; ".join(report.problems))
     return report

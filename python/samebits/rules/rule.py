@@ -15,12 +15,7 @@ from samebits._base.arrays import as_optional_int, as_text
 from samebits._base.errors import InvalidTypeError, InvalidValueError, check_type, check_value
 
 OP_NAMES = ("linear", "conv", "ragged_dot", "embedding")
-_ALIASES = {
-    "e4m3": "float8_e4m3fn",
-    "fp8_e4m3": "float8_e4m3fn",
-    "e5m2": "float8_e5m2",
-    "fp8_e5m2": "float8_e5m2",
-}
+_ALIASES = {"fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"}
 _NAMES_SHOWN = 8
 # The two operands of a product, as the core numbers them: the activation and the weight.
 LHS, RHS = 0, 1
@@ -69,7 +64,8 @@ class Rule:
     """How to quantize the layers whose whole name matches the expression `module_path`.
 
     `op_names` narrows that to some of linear, conv, ragged_dot and embedding. A type of None means
-    float. Of several rules, the first that matches a layer wins.
+    float. Of several rules, the first that matches a layer wins. `rotate` turns a layer's input and
+    weight by a Hadamard transform, which removes their outliers; None does so for a trellis.
     """
 
     module_path: str = ".*"
@@ -80,6 +76,7 @@ class Rule:
     act_static_scale: bool = False
     weight_calibration_method: str = "absmax"
     act_calibration_method: str = "absmax"
+    rotate: bool | None = dataclasses.field(default=None, kw_only=True)
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
         known = [field.name for field in dataclasses.fields(cls)]
@@ -108,6 +105,7 @@ class Rule:
                 as_text(value, field.name)
             elif isinstance(field.default, bool) and not isinstance(value, bool):
                 raise InvalidTypeError(f"{field.name} is {value!r}; it must be True or False")
+        check_type("rotate", self.rotate, bool | None, "True, False or None")
         if self.act_static_scale and self.act_qtype is None:
             raise InvalidValueError("act_static_scale is set, but act_qtype is None")
         resolved = resolve(self)
@@ -146,6 +144,13 @@ class QtRule(Rule):
         if str(self.bwd_stochastic_rounding) == "uniform":
             self._set("bwd_stochastic_rounding", True)  # as Qwix spells it
         super().__post_init__()
+        for name in ("weight_qtype", "act_qtype", "bwd_qtype"):
+            if (qtype := getattr(self, name)) and not _core.rule_format(qtype, name).is_trainable:
+                raise InvalidValueError(
+                    f"{name} is {qtype!r}; training takes int2 to int8, uint2 to uint8, e4m3 and e5m2"
+                )
+        if self.rotate:
+            raise InvalidValueError("rotate is True, but training does not rotate its layers")
         for name in ("bwd_weight_grad_tile_size", "bwd_stochastic_rounding"):
             if getattr(self, name) and self.bwd_qtype is None:
                 raise InvalidValueError(f"{name} is set, but bwd_qtype is None")

@@ -15,7 +15,9 @@ from samebits._base.lines import decode
 from samebits.rules.rule import Rule
 
 _KEYS = [field.name for field in dataclasses.fields(Rule)]
-WEIGHT_FORMATS = tuple(found.name for found in _core.weight_formats())
+WEIGHT_FORMATS = tuple(
+    name for found in _core.weight_formats() for name in (found.name, found.alias) if name
+)
 _QTYPES = {"weight_qtype": WEIGHT_FORMATS, "act_qtype": ("int8", "uint8")}
 
 
@@ -31,7 +33,7 @@ def _refuse_unknown(keys: Iterable[str], known: list[str], where: str) -> None:
 
 def _value(key: str, value: Any) -> Any:
     """A file spells None as 'float', and has only the types that a model's layers take."""
-    if key == "act_static_scale":
+    if key in ("act_static_scale", "rotate"):
         check_value(key, value, isinstance(value, bool), "true or false, without quotes")
     if key not in _QTYPES:
         return value

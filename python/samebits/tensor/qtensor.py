@@ -28,8 +28,9 @@ def _shown(parameters: Array) -> str:
 
 
 class QTensor:
-    """Integer codes with their parameters: x = (code - zero_point) * scale. It never changes.
+    """Codes with their parameters. It never changes.
 
+    For integers, x = (code - zero_point) * scale. Other formats give x = the code's value * scale.
     Make one with quantize, quantize_per_tensor, quantize_per_channel or as_quantized_tensor.
     Indexing, reshape and transpose work wherever the parameters can follow the codes.
     """

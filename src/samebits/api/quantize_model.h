@@ -10,6 +10,8 @@ struct QuantizeReport {
   int64_t output_bytes = 0;
   // For each layer, the names of the cures that it got.
   std::vector<std::vector<std::string>> cures;
+  // For each layer, the size of its weight with its scales.
+  std::vector<int64_t> weight_bytes = {};
 };
 
 // A Quantizer that reads and writes files. write() takes the place of quantize().
@@ -28,7 +30,7 @@ class ModelQuantizer : public Quantizer {
   }
 
   QuantizeReport write(const Context& context, const std::filesystem::path& output,
-                       std::span<const Feeds> samples = {}, const Cures& cures = {});
+                       std::span<const Feeds> samples = {}, const Cures& cures = {}, const WalkOptions& options = {});
 
  private:
   int64_t input_bytes_;

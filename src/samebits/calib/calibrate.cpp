@@ -1,6 +1,7 @@
 #include "samebits/calib/calibrate.h"
 
 #include "samebits/base/float_mode.h"
+#include "samebits/calib/table_scales.h"
 #include "samebits/ops/quantize.h"
 
 namespace samebits {
@@ -22,18 +23,38 @@ void Calibration::fill(int64_t group, const CalibrationMethod& method, const For
   zero_point.data<int32_t>()[group] = static_cast<int32_t>(parameters.zero_point);
 }
 
-QTensor quantize(const Context& context, const Tensor& x, const Format& type,
-                 const Granularity& granularity, std::string_view calibration) {
+Quantization calibrate(const Context& context, const Tensor& x, const Format& type,
+                       const Granularity& granularity, const CalibrationMethod& method,
+                       std::optional<float> tensor_bound) {
   const StandardFloatMode mode;
-  const CalibrationMethod method(calibration);
-  const Tensor input = as_float32(context, x, "x");
-  const Grouping grouping(input.shape(), granularity);
-  const Ranges ranges = measure_ranges(context, input, grouping);
+  const Grouping grouping(x.shape(), granularity);
+  check_grouping(type, grouping);
+  const Ranges ranges = measure_ranges(context, x, grouping);
+  check_method_suits(method, type, "calibration");
   Calibration result(grouping.parameter_shape());
-  summarize(context, input, grouping, method.needs(), [&](int64_t group, const Summary& summary) {
+  summarize(context, x, grouping, method.needs(), [&](int64_t group, const Summary& summary) {
     result.fill(group, method, type, ranges, summary);
   });
-  return quantize(context, input, Quantization(type, grouping, result.scale, result.zero_point));
+  if (type.is_integer()) {
+    return {type, grouping, result.scale, result.zero_point};
+  }
+  return type.is_trellis() ? trellis_scales(context, x, type, grouping, result.high)
+                           : table_scales(type, grouping, result.high, tensor_bound);
+}
+
+QTensor quantize(const Context& context, const Tensor& x, const Format& type,
+                 const Granularity& granularity, std::string_view calibration) {
+  const CalibrationMethod method(calibration);
+  const Tensor input = as_float32(context, x, "x");
+  // Some formats have only one way to group a matrix, which then need not be spelled out.
+  Granularity own = granularity;
+  if (!own.axis && x.rank() == 2 && (type.is_trellis() || type.scale_table != nullptr)) {
+    own.axis = 0;
+  }
+  if (!own.tile_size && type.scale_table != nullptr) {
+    own.tile_size = type.group_size;
+  }
+  return quantize(context, input, calibrate(context, input, type, own, method));
 }
 
 }  // namespace samebits

@@ -20,6 +20,12 @@ struct Calibration {
   Tensor zero_point;
 };
 
+// The parameters for a float32 tensor. If x is only a part of a tensor whose format has a tensor
+// scale, `tensor_bound` is the largest magnitude in the whole.
+Quantization calibrate(const Context& context, const Tensor& x, const Format& type,
+                       const Granularity& granularity, const CalibrationMethod& method,
+                       std::optional<float> tensor_bound = {});
+
 // Calibrates on x itself, then quantizes it. docs/numerics.md defines the methods.
 QTensor quantize(const Context& context, const Tensor& x, const Format& type,
                  const Granularity& granularity, std::string_view calibration);

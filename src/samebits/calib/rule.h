@@ -1,6 +1,8 @@
 // How a layer is quantized. It has the fields of Python's Rule and QtRule, less those that say
 // which layers a rule is for. The quantizer, training and export all read this one record.
 #pragma once
+#include <optional>
+
 #include "samebits/calib/method.h"
 
 namespace samebits {
@@ -25,6 +27,10 @@ struct Rule {
   bool bwd_stochastic_rounding = false;
   bool disable_channelwise_axes = false;
   bool clip_gradients = true;
+
+  // For the quantizer alone: whether the layer's input and weight are rotated first. If it is not
+  // set, those of a trellis are.
+  std::optional<bool> rotate = {};
 };
 
 }  // namespace samebits

@@ -68,7 +68,6 @@ class Parts {
     put_number("axis", granularity.axis);
     put_number("tile_size", granularity.tile_size);
   }
-  const Format& format() const { return integer_format(text("dtype")); }
   Granularity granularity() const { return {number("axis"), number("tile_size")}; }
 
  private:
@@ -86,14 +85,25 @@ void put(Parts parts, const QTensor& q) {
   parts.put_tensor("shape", Tensor::of(std::vector(q.shape().begin(), q.shape().end())));
   parts.put_tensor("codes", q.storage());
   parts.put_tensor("scale", q.scale());
-  parts.put_tensor("zero_point", q.zero_point());
+  if (q.format().is_integer()) {
+    parts.put_tensor("zero_point", q.zero_point());
+  }
+  if (q.format().has_tensor_scale) {
+    parts.put_tensor("tensor_scale", Tensor::of(q.tensor_scale()));
+  }
 }
 
 QTensor take_qtensor(Parts parts) {
   const Grouping grouping(Shape(list_of<int64_t>(parts.take("shape", DType::kInt64))),
                           parts.granularity());
-  return {{parts.format(), grouping, parts.take("scale"), parts.take("zero_point")},
-          parts.take("codes")};
+  const Format& format = quantized_format(parts.text("dtype"));
+  const Quantization quantization(
+      format, grouping, parts.take("scale"),
+      format.is_integer() ? parts.take("zero_point") : Tensor::zeros(DType::kInt32, {}), "",
+      format.has_tensor_scale ? parts.take_scalar("tensor_scale") : 1);
+  QTensor q(quantization, parts.take("codes"));
+  check_reserved_codes(q);
+  return q;
 }
 
 // The groups' summaries follow one another in one list of words, and `ends` says where each stops.
@@ -148,7 +158,7 @@ void put(Parts parts, const Observer& observer) {
 Observer take_observer(Parts parts) {
   const float constant = parts.take_scalar("averaging_constant");
   ObserverSettings settings{
-      &parts.format(), parts.granularity(), CalibrationMethod(parts.text("calibration")),
+      &integer_format(parts.text("dtype")), parts.granularity(), CalibrationMethod(parts.text("calibration")),
       constant == 0 ? std::nullopt : std::optional(constant), parts.take_scalar("min_scale")};
   const Tensor low = parts.take("min", DType::kFloat32);
   ObserverState state{parts.number("batches").value_or(-1), low.shape()};

@@ -27,25 +27,31 @@ struct Float8 {
            (std::signbit(x) ? kSign : 0);
   }
 
-  // Codes beyond Largest are never written, so their values do not matter.
+  // The codes beyond Largest, for infinity and NaN, are reserved.
   static constexpr std::array<float, 256> kValues = [] {
     std::array<float, 256> values{};
     for (int code = 0; code < kSign; ++code) {
       const int exponent = std::max(code >> MantissaBits, 1);
       const auto step =
           std::bit_cast<float>((kWideBias + exponent - Bias - MantissaBits) << kWideMantissaBits);
-      values[code] = static_cast<float>(code - ((exponent - 1) << MantissaBits)) * step;
-      values[code | kSign] = -values[code];
+      const float value = static_cast<float>(code - ((exponent - 1) << MantissaBits)) * step;
+      values[code] = value > Largest ? NAN : value;
+      values[code | kSign] = value > Largest ? NAN : -value;
     }
     return values;
   }();
-  static constexpr CodeTable kTable{kValues, Largest, nearest};
+  static constexpr CodeTable kTable{kValues, Largest, nearest, MantissaBits};
 };
 
+using E4M3 = Float8<3, 7, 448>;
+using E5M2 = Float8<2, 15, 57344>;
+
 // Calibration takes its codes' range to be int8's.
-template <int MantissaBits, int Bias, int Largest>
-constexpr Format float8_format(std::string_view name) {
-  return {name, 8, DType::kInt8, INT8_MIN, INT8_MAX, &Float8<MantissaBits, Bias, Largest>::kTable};
+constexpr Format float8_format(std::string_view name, std::string_view alias,
+                               const CodeTable& table) {
+  Format format{name, 8, DType::kInt8, INT8_MIN, INT8_MAX, &table};
+  format.alias = alias;
+  return format;
 }
 
 }  // namespace samebits

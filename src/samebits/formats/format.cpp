@@ -6,31 +6,42 @@
 #include "samebits/base/checked.h"
 #include "samebits/formats/float8.h"
 #include "samebits/formats/integers.h"
+#include "samebits/formats/microscaling.h"
+#include "samebits/formats/nf4.h"
+#include "samebits/formats/trellis.h"
 
 namespace samebits {
 
 namespace {
 
 constexpr std::array kFormats{
-    signed_format("int2", 2),
-    signed_format("int3", 3),
+    in_groups(signed_format("int2", 2)),
+    in_groups(signed_format("int3", 3)),
     in_groups(signed_format("int4", 4)),
-    signed_format("int5", 5),
+    in_groups(signed_format("int5", 5)),
     in_groups(signed_format("int6", 6)),
-    signed_format("int7", 7),
+    in_groups(signed_format("int7", 7)),
     signed_format("int8", 8),
     signed_format("int16", 16),
     signed_format("int32", 32),
-    unsigned_format("uint2", 2),
-    unsigned_format("uint3", 3),
-    unsigned_format("uint4", 4),
-    unsigned_format("uint5", 5),
-    unsigned_format("uint6", 6),
-    unsigned_format("uint7", 7),
+    in_groups(unsigned_format("uint2", 2)),
+    in_groups(unsigned_format("uint3", 3)),
+    in_groups(unsigned_format("uint4", 4)),
+    in_groups(unsigned_format("uint5", 5)),
+    in_groups(unsigned_format("uint6", 6)),
+    in_groups(unsigned_format("uint7", 7)),
     unsigned_format("uint8", 8),
     unsigned_format("uint16", 16),
-    float8_format<3, 7, 448>("float8_e4m3fn"),
-    float8_format<2, 15, 57344>("float8_e5m2"),
+    float8_format("float8_e4m3fn", "e4m3", E4M3::kTable),
+    float8_format("float8_e5m2", "e5m2", E5M2::kTable),
+    nf4_format(),
+    mxfp4_format(),
+    mxfp8_format(),
+    nvfp4_format(),
+    Trellis2::format("trellis2"),
+    Trellis3::format("trellis3"),
+    Trellis4::format("trellis4"),
+    Trellis5::format("trellis5"),
     Format{"bfloat16", 16, DType::kBFloat16},
     Format{"float16", 16, DType::kFloat16},
     Format{"float32", 32, DType::kFloat32},
@@ -46,7 +57,7 @@ const Format& format_named(std::string_view name, std::string_view argument, For
   std::vector<std::string_view> names;
   for (const Format& format : kFormats) {
     if (filter == nullptr || filter(format)) {
-      if (format.name == name) {
+      if (format.name == name || (format.alias == name && !name.empty())) {
         return format;
       }
       names.push_back(format.name);
@@ -57,6 +68,10 @@ const Format& format_named(std::string_view name, std::string_view argument, For
 
 const Format& integer_format(std::string_view name) {
   return format_named(name, "dtype", [](const Format& format) { return format.is_integer(); });
+}
+
+const Format& quantized_format(std::string_view name) {
+  return format_named(name, "dtype", [](const Format& format) { return !format.is_plain(); });
 }
 
 const Format& integer_format(int64_t bits, bool is_signed) {

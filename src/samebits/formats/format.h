@@ -6,17 +6,20 @@
 #include <span>
 #include <string_view>
 
+#include "samebits/kernels/kernels.h"
 #include "samebits/tensor/dtype.h"
 
 namespace samebits {
 
 // The codes of a float of 8 bits or fewer.
 struct CodeTable {
-  // What each code stands for, before it is scaled.
+  // What each code stands for, before it is scaled. A reserved code has NaN.
   std::span<const float> values;
   float largest;
   // The code of the nearest value. It saturates at ±largest, and takes NaN as 0.
   uint8_t (*nearest)(float x);
+  // For a float of 8 bits.
+  int mantissa_bits = 0;
 };
 
 struct Format {
@@ -33,10 +36,22 @@ struct Format {
   // a scale (0 for the whole row), and the type to which it rounds the scales.
   int64_t group_size = 0;
   DType scale_dtype = DType::kFloat32;
+  // The integers that a product multiplies by, if they are not the codes. For a trellis, an
+  // element's value is its level * scale; see trellis.h.
+  const Levels* levels = nullptr;
+  // If there is one, each scale is a uint8 code of it, and serves exactly group_size elements.
+  const CodeTable* scale_table = nullptr;
+  // Whether one float32 multiplies all those scales.
+  bool has_tensor_scale = false;
+  // A second name.
+  std::string_view alias = {};
 
   // float32, float16 and bfloat16 are plain: their codes are their values, and have no scales.
   bool is_plain() const { return is_floating(unpacked); }
-  bool is_integer() const { return !is_plain() && table == nullptr; }
+  bool is_integer() const { return !is_plain() && table == nullptr && levels == nullptr; }
+  bool is_trellis() const { return levels != nullptr && levels->is_trellis; }
+  // Whether a product can take its weights as integers, and so quantizes its input.
+  bool multiplies_as_integers() const { return is_integer() || levels != nullptr; }
   bool is_signed() const { return lowest < 0; }
   bool is_packed() const { return bits < 8; }
   // The storage that `count` codes take.
@@ -51,6 +66,8 @@ using FormatFilter = bool (*)(const Format& format);
 const Format& format_named(std::string_view name, std::string_view argument = "dtype",
                            FormatFilter filter = nullptr);
 const Format& integer_format(std::string_view name);
+// Any format but the plain ones.
+const Format& quantized_format(std::string_view name);
 const Format& integer_format(int64_t bits, bool is_signed);
 // The format whose codes are this type's elements. Throws ValueError if there is none.
 const Format& format_of(DType dtype);

@@ -83,6 +83,16 @@ Tensor checked_zero_point(const Format& format, const Grouping& grouping, const 
   return result;
 }
 
+Tensor checked_scale_codes(const Grouping& grouping, const Tensor& given, float tensor_scale) {
+  if (given.dtype() != DType::kUInt8) {
+    throw TypeError("scale is ", given.dtype(), "; it must be uint8");
+  }
+  if (!std::isnormal(tensor_scale) || tensor_scale < 0) {
+    throw ValueError("tensor_scale is ", tensor_scale, "; it must be positive and finite");
+  }
+  return shaped_for(grouping, "scale", given).clone();
+}
+
 // Shares the tensor's bytes from `offset` on.
 Tensor view_of(const Tensor& tensor, DType dtype, const Shape& shape, int64_t offset = 0) {
   return {dtype, shape, tensor.data() + offset, tensor.owner()};
@@ -90,19 +100,68 @@ Tensor view_of(const Tensor& tensor, DType dtype, const Shape& shape, int64_t of
 
 }  // namespace
 
+void check_grouping(const Format& format, const Grouping& grouping) {
+  const auto [axis, tile_size] = grouping.granularity();
+  const int rank = grouping.shape().rank();
+  const auto require = [&](bool holds, const auto&... needed) {
+    if (!holds) {
+      const Granularity& own = grouping.granularity();
+      throw ValueError(std::string(format.name), " cannot have the shape ", grouping.shape(),
+                       own.axis ? concat(" with axis ", *own.axis) : " with no axis",
+                       own.tile_size ? concat(" and tile_size ", *own.tile_size) : "", "; it takes ",
+                       needed...);
+    }
+  };
+  if (format.is_trellis()) {
+    require(rank == 2 && axis == 0 && tile_size.value_or(INT64_MAX) >= grouping.shape()[1],
+            "a matrix with one scale for each row (axis=0)");
+  } else if (format.scale_table != nullptr) {
+    require(tile_size == format.group_size && (rank == 1 || (rank == 2 && axis == 0)),
+            "a vector, or a matrix with axis=0, with tile_size ", format.group_size);
+  }
+}
+
+void check_reserved_codes(const QTensor& q) {
+  const Format& format = q.format();
+  const uint8_t* codes = q.storage().data<uint8_t>();
+  // Every code of four bits has a value.
+  for (int64_t at = 0; format.table != nullptr && !format.is_packed() && at < q.shape().count();
+       ++at) {
+    if (std::isnan(format.table->values[codes[at]])) {
+      throw ValueError("the code at flat index ", at, " is ", +codes[at], ", which ", format.name,
+                       " reserves for infinity or NaN");
+    }
+  }
+  for (int64_t group = 0; group < q.grouping().groups(); ++group) {
+    const float scale = q.scale_of(group);
+    if (!std::isfinite(scale) || (format.scale_table != nullptr && std::signbit(scale))) {
+      throw ValueError(element_name("scale", q.scale(), group), " is ", scale, ", which ",
+                       format.name, " does not allow; it must be finite, and not negative");
+    }
+  }
+}
+
 Quantization::Quantization(const Format& format, const Grouping& grouping, const Tensor& scale,
-                           const Tensor& zero_point, const std::string& prefix)
+                           const Tensor& zero_point, const std::string& prefix, float tensor_scale)
     : Quantization(format, grouping) {
   const StandardFloatMode mode;
-  scale_ = checked_scale(grouping, prefix + "scale", scale);
+  check_grouping(format, grouping);
+  scale_ = format.scale_table != nullptr ? checked_scale_codes(grouping, scale, tensor_scale)
+                                         : checked_scale(grouping, prefix + "scale", scale);
   zero_point_ = checked_zero_point(format, grouping, prefix + "zero_point", zero_point);
+  tensor_scale_ = tensor_scale;
+  if (!format.is_integer() && (has_nonzero_zero_point() || has_float_zero_point())) {
+    throw ValueError(prefix, "zero_point must be the integer 0, since ", format.name, " has none");
+  }
 }
 
 Quantization Quantization::as_stored(const Format& format, const Grouping& grouping,
-                                     const Tensor& scale, const Tensor& zero_point) {
+                                     const Tensor& scale, const Tensor& zero_point,
+                                     float tensor_scale) {
   Quantization stored(format, grouping);
   stored.scale_ = format.is_plain() ? Tensor() : shaped_for(grouping, "scale", scale);
   stored.zero_point_ = zero_point ? shaped_for(grouping, "zero_point", zero_point) : Tensor();
+  stored.tensor_scale_ = tensor_scale;
   return stored;
 }
 
@@ -110,8 +169,23 @@ float Quantization::scale_of(int64_t group) const {
   if (scale_.dtype() == DType::kFloat32) {
     return scale_.data<float>()[group];
   }
+  if (const CodeTable* table = format_->scale_table) {
+    return table->values[scale_.data<uint8_t>()[group]] * tensor_scale_;
+  }
   const uint16_t bits = scale_.data<uint16_t>()[group];
   return scale_.dtype() == DType::kFloat16 ? float_from_half(bits) : float_from_bfloat(bits);
+}
+
+Tensor Quantization::float_scales() const {
+  if (scale_.dtype() == DType::kFloat32) {
+    return scale_;
+  }
+  const StandardFloatMode mode;
+  Tensor scales(DType::kFloat32, scale_.shape());
+  for (int64_t group = 0; group < scales.count(); ++group) {
+    scales.data<float>()[group] = scale_of(group);
+  }
+  return scales;
 }
 
 bool Quantization::has_nonzero_zero_point() const {
@@ -171,7 +245,7 @@ QTensor QTensor::rows(int64_t first, int64_t count) const {
                          first * (all.bytes() / shape()[0]))
                : all;
   };
-  return {as_stored(format(), groups, parameters(scale()), parameters(zero_point())),
+  return {as_stored(format(), groups, parameters(scale()), parameters(zero_point()), tensor_scale()),
           view_of(storage_, DType::kUInt8, {format().bytes_for(part.count())},
                   format().bytes_for(first * part.count(1, part.rank())))};
 }

@@ -12,14 +12,15 @@ class Quantization {
   // For a caller's parameters, which are checked and copied. `scale` is float32 and positive.
   // `zero_point` holds integers, or float32 for PyTorch's float zero points; a single one serves
   // every group. Afterwards it is int32 or float32, of the scale's shape. Errors put `prefix`
-  // before the two names, as in "output_scale".
+  // before the two names, as in "output_scale". A format with a scale_table takes its uint8 codes
+  // as `scale`.
   Quantization(const Format& format, const Grouping& grouping, const Tensor& scale,
-               const Tensor& zero_point, const std::string& prefix = "");
+               const Tensor& zero_point, const std::string& prefix = "", float tensor_scale = 1);
   // For a model's weights, whose parameters are kept as small as they come and may have any value.
   // Each has an element for each group: a scale of any floating dtype, and a zero point of any
   // integer one. No zero points means 0, and a plain format has no scales either.
   static Quantization as_stored(const Format& format, const Grouping& grouping, const Tensor& scale,
-                                const Tensor& zero_point = {});
+                                const Tensor& zero_point = {}, float tensor_scale = 1);
 
   const Format& format() const { return *format_; }
   const Format& type() const { return *format_; }  // release 0.1's name
@@ -28,11 +29,14 @@ class Quantization {
   const Shape& shape() const { return grouping_.shape(); }
   const Tensor& scale() const { return scale_; }
   const Tensor& zero_point() const { return zero_point_; }
+  float tensor_scale() const { return tensor_scale_; }
   bool has_float_zero_point() const {
     return zero_point_ && zero_point_.dtype() == DType::kFloat32;
   }
 
   float scale_of(int64_t group) const;
+  // Every scale_of(), in the shape of scale(). It may share its elements with that.
+  Tensor float_scales() const;
   // These two are for integer zero points.
   int64_t zero_point_of(int64_t group) const {
     return zero_point_ ? zero_point_.integer_at(group) : 0;
@@ -47,6 +51,7 @@ class Quantization {
   Grouping grouping_;
   Tensor scale_;
   Tensor zero_point_;
+  float tensor_scale_ = 1;
 };
 
 class QTensor : public Quantization {
@@ -66,10 +71,16 @@ class QTensor : public Quantization {
   // The codes, one an element, of dtype format().unpacked. Unless they are packed, they are shared.
   Tensor codes() const;
   // Shares a part of the first axis. `first` is a multiple of 8, so that it starts at a whole byte.
+  // A part of a trellis has the same values only if `first` is a multiple of kTrellisOutputs.
   QTensor rows(int64_t first, int64_t count) const;
 
  private:
   Tensor storage_;
 };
+
+// Throws ValueError unless the format can have its scales in these groups.
+void check_grouping(const Format& format, const Grouping& grouping);
+// For a tensor from a file: throws ValueError if a code of it, or of its scales, is reserved.
+void check_reserved_codes(const QTensor& q);
 
 }  // namespace samebits

@@ -16,11 +16,13 @@ SAMEBITS_KERNEL(expand_codes,
 // Writes the dequantized weights of any one column.
 SAMEBITS_KERNEL(read_column, void(const PackedMatrix& matrix, int64_t column, float* output))
 
-// The working memory that float_product or int8_product needs for this many rows.
+// The working memory that a product needs for this many rows.
 SAMEBITS_KERNEL(scratch_bytes, int64_t(const PackedMatrix& matrix, int64_t rows))
 SAMEBITS_KERNEL(float_product, void(const FloatProduct& product))
 SAMEBITS_KERNEL(int8_product, void(const Int8Product& product))
 SAMEBITS_KERNEL(group_product, void(const GroupProduct& product))
+// The floats that int8_product would give for a trellis' levels, from rows without a zero point.
+SAMEBITS_KERNEL(trellis_product, void(const Int8Product& product))
 SAMEBITS_KERNEL(quantize_row, RowQuantization(const float* input, int64_t count, RowScaling scaling,
                                               uint8_t* codes))
 SAMEBITS_KERNEL(quantize_rows, void(const DynamicRows& job))
@@ -47,6 +49,7 @@ SAMEBITS_KERNEL(rms_norm, void(const float* input, int64_t count, const float* g
 // output = x * cosines + concat(-second half of x, first half of x) * sines
 SAMEBITS_KERNEL(rotate, void(const float* x, const float* cosines, const float* sines, int64_t half,
                              float* output))
+SAMEBITS_KERNEL(hadamard, void(const HadamardRow& row))
 SAMEBITS_KERNEL(sum, float(const float* input, int64_t count))
 SAMEBITS_KERNEL(unary, void(Unary function, const float* input, int64_t count, float* output))
 // A step is 1, or 0 to repeat the first element.
@@ -68,6 +71,11 @@ SAMEBITS_KERNEL(range_costs,
                      const float* highs, float top_code, float* costs))
 SAMEBITS_KERNEL(fit_grid, GridFit(const float* input, int64_t count, const RowGrid& grid))
 SAMEBITS_KERNEL(sum_bags, void(const Bags& job))
+// Finds the codes with the least squared error, by Viterbi's algorithm.
+SAMEBITS_KERNEL(round_to_trellis, void(const TrellisColumn& column))
+// sums += factors[0] * the first row + factors[1] * the second, and so on. `count` is whole panels.
+SAMEBITS_KERNEL(add_scaled_rows, void(StridedRows rows, const float* factors, int64_t row_count,
+                                      int64_t count, float* sums))
 
 // output = input * factor + noise, which is uniform from -0.5 to 0.5.
 SAMEBITS_KERNEL(dither,

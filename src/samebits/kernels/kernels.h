@@ -19,6 +19,14 @@ inline constexpr int64_t kMaxInt8Depth = 65536;
 inline constexpr int32_t kCodeOffset = 128;
 // The group product gives each run of this many activations a scale of its own.
 inline constexpr int64_t kGroupDepth = 32;
+inline constexpr int kGroupLevelBits = 5;
+// A trellis links outputs that lie kPanelColumns apart, and starts afresh after this many outputs.
+inline constexpr int64_t kTrellisOutputs = 1024;
+// The top bits of the codes that lie this many links back add up to a code's parity.
+inline constexpr int kTrellisTapCount = 3;
+inline constexpr int kTrellisTaps[kTrellisTapCount] = {1, 3, 5};
+// The order of the two Hadamard matrices of a rotation.
+inline constexpr int64_t kHadamardOrder = 32;
 // Attention handles this many queries at a time.
 inline constexpr int64_t kQueryTile = 12;
 // A computed scale below this becomes 1, so that its inverse is finite.
@@ -89,6 +97,17 @@ struct WeightView {
 // float32 scales. kCodes has from 2 to 8 bits and any tiles.
 enum class WeightKind : uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kCodes };
 
+// The integers that codes stand for, where those are not evenly spaced.
+struct Levels {
+  const int8_t* of_code;
+  // They fit in this many bits, at most 7.
+  int bits;
+  // The value of the level 1.
+  float step;
+  // In a trellis, a code of odd parity stands for -1 - of_code[code].
+  bool is_trellis;
+};
+
 // Weights that a backend has packed. Only that backend knows the layout of `data`.
 struct PackedMatrix {
   WeightKind kind;
@@ -104,6 +123,11 @@ struct PackedMatrix {
   float* scales = nullptr;
   // Each less the format's lowest code. Null means 2^(bits - 1), which is a signed format's 0.
   uint8_t* zero_points = nullptr;
+  // Codes of 4 or 8 bits may stand for these floats. 8 bits are a float with this mantissa.
+  const float* values = nullptr;
+  int mantissa_bits = 0;
+  // Integer products read these in place of the codes. They go without zero points.
+  const Levels* levels = nullptr;
 };
 
 // Each product multiplies `rows` rows by `columns` columns of its weights, from `column` on.
@@ -181,12 +205,35 @@ struct GroupProduct {
   const int8_t* codes;                // [rows][groups][kGroupDepth], padded with zeros
   const GroupParameters* parameters;  // [rows][groups]
   int64_t rows;
-  // kCodes of at most 7 bits, in one tile or in tiles of whole groups.
+  // kCodes of at most 7 bits, in one tile or in tiles of whole groups. Or codes of 4 bits in tiles
+  // of one group, with levels of at most kGroupLevelBits.
   PackedMatrix weights;
   int64_t column;
   int64_t columns;
   float start;  // the zero, -0 or +0, to which the groups' products are added
   Epilogue epilogue;
+};
+
+// One input's weights for at most kTrellisOutputs outputs. The arrays are padded to whole panels.
+struct TrellisColumn {
+  const float* targets;  // finite, in units of levels
+  int64_t count;
+  const Levels* levels;
+  int bits;
+  uint8_t* codes;
+  float* values;  // the levels that the codes stand for
+};
+
+// With B and A the Hadamard transforms within and across blocks of kHadamardOrder:
+// output = A(signs * B(gain * input)), or if it is transposed, gain * B(signs * A(input)).
+struct HadamardRow {
+  const float* input;
+  const float* gain;
+  const float* signs;
+  int64_t count;  // whole blocks
+  bool is_transposed;
+  float* scratch;  // `count` floats
+  float* output;   // may be the input
 };
 
 // A convolution in which each channel has a filter of its own, for at most kBlockRows pixels.

@@ -86,7 +86,8 @@ void run_gather_nd(const Call& call) {
 }
 
 // Embedding(table, ids) is a Gather of rows from a weight, which dequantizes only those rows.
-// Its table is a product's packed weight if the two are tied, and else a copy of the weight.
+// Its table is a product's packed weight if the two are tied. Otherwise it is a copy of the weight,
+// which is packed too unless its codes are integers or its values.
 using Table = std::variant<std::shared_ptr<const PackedWeight>, QTensor>;
 
 Prepared prepare_embedding(const Call& call) {
@@ -94,6 +95,10 @@ Prepared prepare_embedding(const Call& call) {
     return {std::make_shared<Table>(std::move(packed)), {0}};
   }
   const QTensor& table = *(*call.weights)[call.node.input(0)].weight;
+  if (!table.format().is_integer() && !table.format().is_plain()) {
+    auto packed = std::make_shared<const PackedWeight>(call.context, table, 0, std::nullopt);
+    return {std::make_shared<Table>(std::move(packed)), {0}};
+  }
   const auto own = [](const Tensor& part) { return part ? part.clone() : part; };
   const Quantization quantization = Quantization::as_stored(
       table.format(), table.grouping(), own(table.scale()), own(table.zero_point()));

@@ -1,4 +1,5 @@
-// Operators for codes of fewer than 8 bits, and for scales that each serve a tile of a row.
+// Operators for codes of fewer than 8 bits, for scales that each serve a tile of a row, and for the
+// rotation that goes before them.
 #include "samebits/nodes/tiled.h"
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include "samebits/nodes/calibrated_tiles.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/operator.h"
+#include "samebits/ops/hadamard.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/train/operand.h"
 
@@ -90,6 +92,34 @@ void run_round_calibrated_tiles(const Call& call) {
   std::copy_n(rounded.data(), rounded.bytes(), call.output().data());
 }
 
+DType hadamard_dtype(const Inference& node) {
+  for (size_t input = 0; input < 3; ++input) {
+    node.expect(input, {DType::kFloat32});
+  }
+  return DType::kFloat32;
+}
+
+void hadamard_shapes(Inference& node) {
+  const Dim size = node.shape(0)[normalize_axis(-1, node.rank(0))];
+  if (node.rank(1) != 1 || node.rank(2) != 1) {
+    throw ValueError("its gain and its signs must be vectors");
+  }
+  const Dim agreed = unify(unify(size, node.shape(1)[0]), node.shape(2)[0]);
+  if (agreed.is_constant() && agreed.value() % kHadamardOrder != 0) {
+    throw ValueError("its rows have ", agreed, " elements; that must be a multiple of ",
+                     kHadamardOrder);
+  }
+  shape_of_first(node);
+}
+
+void run_hadamard(const Call& call) {
+  const auto all_of = [&](size_t index) {
+    return std::span(call.input(index).data<float>(), call.input(index).count());
+  };
+  hadamard(call.context, all_of(0), all_of(1), call.input(2).data<float>(),
+           call.node.attributes.integer("transposed") != 0, call.output().data<float>());
+}
+
 }  // namespace
 
 ValueId emit_round_tiles(GraphBuilder& graph, ValueId x, int64_t tile_size, RowScaling scaling) {
@@ -116,6 +146,8 @@ const Format& unpacked_format(const GraphBuilder& graph, const Node& unpack) {
 void add_tiled_operators(OperatorTable& table) {
   table.add("Unpack", 3, 3, unpack_dtype, unpack_shapes, run_unpack,
             {.attributes = "signed", .fused = true});
+  table.add("Hadamard", 3, 3, hadamard_dtype, hadamard_shapes, run_hadamard,
+            {.attributes = "transposed", .fused = true, .per_token = PerToken::kNorm});
   // Quantizes each tile of the last axis by its own range, and dequantizes it again.
   table.add("RoundTiles", 2, 2, round_tiles_dtype, round_tiles_shapes, run_round_tiles,
             {.attributes = "scaling",

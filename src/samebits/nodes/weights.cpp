@@ -30,7 +30,7 @@ std::shared_ptr<const QTensor> without_data(const QTensor& weight) {
   };
   return std::make_shared<QTensor>(
       Quantization::as_stored(weight.format(), weight.grouping(), hollow(weight.scale()),
-                              hollow(weight.zero_point())),
+                              hollow(weight.zero_point()), weight.tensor_scale()),
       hollow(weight.storage()));
 }
 

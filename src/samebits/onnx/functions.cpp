@@ -168,61 +168,13 @@ Function make_embedding() {
                        });
 }
 
-// (uint8 bytes, int64 shape, int64 bits [1]) -> codes of that shape, a byte each. Eight codes fill
-// `bits` bytes, and each code lies within two neighbouring ones.
-Function make_unpack(const char* name, bool is_signed) {
-  return make_function(
-      name, {"bytes", "shape", "bits"}, {"codes"},
-      {
-          constant("none", Tensor::of(Ints{0})),
-          constant("any", Tensor::of(Ints{-1})),
-          constant("eight", Tensor::of(Ints{8})),
-          constant("places", Tensor::of(Ints{0, 1, 2, 3, 4, 5, 6, 7})),
-          constant("wide_powers", Tensor::of(Ints{1, 2, 4, 8, 16, 32, 64, 128, 256})),
-          cast("wide_powers", "powers", DType::kInt32),
-          {"Concat", {"none", "bits"}, {"pads"}, {{"axis", int64_t{0}}}},
-          {"Pad", {"bytes", "pads"}, {"padded"}},
-          {"Shape", {"padded"}, {"size"}},
-          {"Mod", {"size", "bits"}, {"spare"}},
-          {"Sub", {"size", "spare"}, {"whole"}},
-          {"Slice", {"padded", "none", "whole"}, {"words"}},
-          {"Concat", {"any", "bits"}, {"words_shape"}, {{"axis", int64_t{0}}}},
-          {"Reshape", {"words", "words_shape"}, {"byte_rows"}},
-          cast("byte_rows", "rows", DType::kInt32),
-          {"Mul", {"places", "bits"}, {"offsets"}},
-          {"Div", {"offsets", "eight"}, {"first_bytes"}},
-          {"Sub", {"first_bytes", "any"}, {"next_bytes"}},
-          {"Mod", {"next_bytes", "bits"}, {"second_bytes"}},
-          {"Gather", {"rows", "first_bytes"}, {"low"}, {{"axis", int64_t{1}}}},
-          {"Gather", {"rows", "second_bytes"}, {"high"}, {{"axis", int64_t{1}}}},
-          {"Gather", {"powers", "eight"}, {"byte_span"}},
-          {"Mul", {"high", "byte_span"}, {"raised"}},
-          {"Add", {"low", "raised"}, {"pairs"}},
-          {"Mod", {"offsets", "eight"}, {"shifts"}},
-          {"Gather", {"powers", "shifts"}, {"divisors"}},
-          {"Div", {"pairs", "divisors"}, {"shifted"}},
-          {"Gather", {"powers", "bits"}, {"span"}},
-          {"Add", {"bits", "any"}, {"sign_bit"}},
-          is_signed ? Node{"Gather", {"powers", "sign_bit"}, {"offset"}}
-                    : Node{"Sub", {"span", "span"}, {"offset"}},
-          {"Add", {"shifted", "offset"}, {"offset_codes"}},
-          {"Mod", {"offset_codes", "span"}, {"masked"}},
-          {"Sub", {"masked", "offset"}, {"wide_codes"}},
-          cast("wide_codes", "code_rows", is_signed ? DType::kInt8 : DType::kUInt8),
-          {"Reshape", {"code_rows", "any"}, {"padded_codes"}},
-          {"ReduceProd", {"shape"}, {"count"}},
-          {"Slice", {"padded_codes", "none", "count"}, {"flat_codes"}},
-          {"Reshape", {"flat_codes", "shape"}, {"codes"}},
-      });
-}
-
-const std::vector<OperatorFunction>& operator_functions() {
+std::vector<OperatorFunction> make_operator_functions() {
   constexpr RowScaling kSymmetric = RowScaling::kSymmetric;
   constexpr RowScaling kAffine = RowScaling::kAffine;
   const auto with = [](RowScaling scaling) {
     return Attributes{{"scaling", static_cast<int64_t>(scaling)}};
   };
-  static const std::vector<OperatorFunction> functions{
+  std::vector<OperatorFunction> functions{
       {make_dynamic_linear("DynamicLinear", kSymmetric), "DynamicLinear", with(kSymmetric)},
       {make_dynamic_linear("DynamicAffineLinear", kAffine), "DynamicLinear", with(kAffine)},
       {make_quantize_samples("QuantizeSamples", kSymmetric), "QuantizeSamples", with(kSymmetric)},
@@ -241,7 +193,19 @@ const std::vector<OperatorFunction>& operator_functions() {
       {make_rms_norm(), "RmsNorm"},
       {make_rotary(), "Rotary"},
       {make_attention(), "Attention"},
+      {make_hadamard(false), "Hadamard", {{"transposed", int64_t{0}}}},
+      {make_hadamard(true), "Hadamard", {{"transposed", int64_t{1}}}},
   };
+  for (const Format& format : all_formats()) {
+    if (!format.is_plain() && !format.is_integer()) {
+      functions.push_back({make_decoder(format), "Decode", {{"format", std::string(format.name)}}});
+    }
+  }
+  return functions;
+}
+
+const std::vector<OperatorFunction>& operator_functions() {
+  static const std::vector<OperatorFunction> functions = make_operator_functions();
   return functions;
 }
 

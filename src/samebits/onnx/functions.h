@@ -4,6 +4,7 @@
 // is exactly the one here, so a file always means what it says. Released bodies never change: a new
 // formula takes a new name.
 #pragma once
+#include "samebits/formats/format.h"
 #include "samebits/onnx/model.h"
 
 namespace samebits::onnx {
@@ -34,6 +35,15 @@ Function make_rotary();
 // (query, key and value [batch, tokens, heads, size], a mask that is added to the scores), with the
 // attributes scale and group. Each head of the key and value serves `group` heads of the query.
 Function make_attention();
+
+// These three are in low_bit_functions.cpp.
+// (x [..., size], gain [size], signs [size])
+Function make_hadamard(bool is_transposed);
+// For a format that is not an integer one: (uint8 bytes, int64 shape [2], scale [rows, tiles], int64
+// tile size [1], and a tensor scale if the format has one) -> the float32 matrix
+Function make_decoder(const Format& format);
+// (uint8 bytes, int64 shape, int64 bits [1]) -> codes of that shape, a byte each
+Function make_unpack(const char* name, bool is_signed);
 
 // For writing bodies.
 Function make_function(const char* name, std::vector<std::string> inputs,

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "samebits/nodes/linear.h"
+#include "samebits/nodes/onnx_dtype.h"
 #include "samebits/nodes/tiled.h"
 #include "samebits/onnx/lift_formula.h"
 #include "samebits/ops/cast.h"
@@ -182,15 +183,33 @@ class WeightLowering : GraphBuilder {
     return codes_of(value, "zero_point", QTensor::of_codes(unit, zeros));
   }
 
+  ValueId decoded_by_function(const Value& value) {
+    const QTensor& weight = *value.weight;
+    const std::string format(weight.format().name);
+    std::vector<ValueId> inputs{part_of(value, format, weight.storage()),
+                                integers({weight.shape()[0], weight.shape()[1]}),
+                                part_of(value, "scale", weight.scale()),
+                                integers({weight.granularity().tile_size.value()})};
+    if (weight.format().has_tensor_scale) {
+      inputs.push_back(part_of(value, "tensor_scale", Tensor::of(weight.tensor_scale())));
+    }
+    const ValueId matrix = graph_.add_value(ValueInfo::of_shape(DType::kFloat32, weight.shape()));
+    graph_.nodes.push_back({"Decode", value.name + "/decode", inputs, {matrix}, {{"format", format}}});
+    return matrix;
+  }
+
   ValueId decoded(const Value& value) {
     const QTensor& weight = *value.weight;
     if (weight.format().is_plain()) {
       return in_float32(part_of(value, "", weight.codes()));
     }
     const auto& [axis, tile_size] = weight.granularity();
-    if (!weight.format().is_integer() || (tile_size && weight.shape().rank() != 2)) {
+    if (tile_size ? weight.shape().rank() != 2 : !weight.format().is_integer()) {
       throw ValueError("the weight '", value.name, "' of format ", weight.format().name,
-                       " has no form in ONNX, which takes integers, in tiles only for a matrix");
+                       " has no form in ONNX, which takes integers, or a matrix in tiles");
+    }
+    if (!weight.format().is_integer()) {
+      return decoded_by_function(value);
     }
     const std::optional<ValueId> compact =
         tile_size && weight.format().is_packed()
@@ -246,6 +265,42 @@ std::optional<ValueId> int8_weight(GraphBuilder& graph, ValueId codes_id, ValueI
       graph[codes_id].name);
 }
 
+// The weight that a Decode node stands for.
+std::shared_ptr<const QTensor> decoded_weight(GraphBuilder& graph, const Node& node) {
+  const Format& format = format_named(node.attributes.text("format", ""));
+  const auto stored = [&](size_t index, const char* name, std::initializer_list<DType> dtypes,
+                          std::optional<int64_t> count = {}) {
+    Tensor tensor;
+    if (const ValueId id = node.input(index); id != kNoValue) {
+      // The reader keeps a 16-bit constant as a weight.
+      const QTensor* narrow = graph[id].weight.get();
+      tensor = narrow != nullptr && narrow->format().is_plain() && !graph[id].is_transposed
+                   ? narrow->codes()
+                   : graph[id].constant;
+    }
+    if (!tensor || std::ranges::count(dtypes, tensor.dtype()) == 0 ||
+        tensor.count() != count.value_or(tensor.count())) {
+      throw ValueError("its ", name, " must be a constant of ", *dtypes.begin(),
+                       count ? concat(" with ", *count, " elements") : "");
+    }
+    return tensor;
+  };
+  const Tensor shape = stored(1, "shape", {DType::kInt64}, 2);
+  const Grouping grouping({shape.integer_at(0), shape.integer_at(1)},
+                          {0, stored(3, "tile size", {DType::kInt64}, 1).integer_at(0)});
+  check_grouping(format, grouping);
+  const Tensor scale = format.scale_table != nullptr
+                           ? stored(2, "scale", {DType::kUInt8})
+                           : stored(2, "scale", {DType::kFloat32, DType::kFloat16});
+  const float tensor_scale =
+      format.has_tensor_scale ? *stored(4, "tensor scale", {DType::kFloat32}, 1).data<float>() : 1;
+  auto weight = std::make_shared<const QTensor>(
+      Quantization::as_stored(format, grouping, scale, {}, tensor_scale),
+      stored(0, "bytes", {DType::kUInt8}));
+  check_reserved_codes(*weight);
+  return weight;
+}
+
 }  // namespace
 
 Graph lower_weights(Graph graph) {
@@ -254,6 +309,16 @@ Graph lower_weights(Graph graph) {
 }
 
 std::optional<Node> raise_weights(GraphBuilder& graph, const Node& node) {
+  if (node.op == "Decode") {
+    try {
+      const std::shared_ptr<const QTensor> stored = decoded_weight(graph, node);
+      // The passes fold a cast that changes nothing into the weight.
+      return Node{"Cast", node.name, {graph.weight(stored, graph[node.input(0)].name)}, {},
+                  {{"to", onnx_code(DType::kFloat32)}}};
+    } catch (const ValueError& error) {
+      throw ValueError("in ", node.label(), ", ", error.what());
+    }
+  }
   const bool is_linear = node.op == "DynamicLinear";
   if (!is_linear && node.op != "StoredEmbedding") {
     return node;

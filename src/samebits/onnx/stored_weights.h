@@ -6,10 +6,11 @@
 namespace samebits {
 
 // The graph with plain constants in place of its weights. A Linear or Embedding node becomes a
-// DynamicLinear or StoredEmbedding node, which takes codes and scales as two inputs.
+// DynamicLinear or StoredEmbedding node, which takes codes and scales as two inputs. A Decode node
+// gives a weight whose codes are not integers.
 Graph lower_weights(Graph graph);
 
-// The reverse for those two; any other node is returned as it is. Returns nothing unless the codes
+// The reverse for those three; any other node is returned as it is. Returns nothing unless the codes
 // and the scales are constants that suit each other.
 std::optional<Node> raise_weights(GraphBuilder& graph, const Node& node);
 

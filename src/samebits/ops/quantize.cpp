@@ -6,6 +6,7 @@
 #include "samebits/base/checked.h"
 #include "samebits/base/float_mode.h"
 #include "samebits/ops/cast.h"
+#include "samebits/ops/trellis.h"
 
 namespace samebits {
 
@@ -115,6 +116,9 @@ QTensor quantize(const Context& context, const Tensor& x, const Quantization& qu
   check_shape("x", x, quantization);
   const Format& format = quantization.format();
   const Tensor input = as_float32(context, x, "x");
+  if (format.is_trellis()) {
+    return quantize_to_trellis(context, input, quantization);
+  }
   const Tensor inverses = inverses_of(quantization);
   const Tensor zero_points = float_zero_points(context, quantization);
   const int64_t code_size = size_of(format.unpacked);
@@ -128,6 +132,14 @@ QTensor quantize(const Context& context, const Tensor& x, const Quantization& qu
       void* to = codes + (run.first - begin) * code_size;
       if (format.unpacked == DType::kInt32) {
         quantize_int32(quantization, run, from, inverses.data<float>(), static_cast<int32_t*>(to));
+        return;
+      }
+      if (format.table != nullptr) {
+        // The formats' owners divide, and an inverse would move some values across a tie.
+        for (int64_t i = 0; i < run.count; ++i) {
+          codes[run.first - begin + i] =
+              format.table->nearest(from[i] / quantization.scale_of(group_of(run, i)));
+        }
         return;
       }
       const Affine affine{inverses.data<float>() + run.group, zero_points.data<float>() + run.group,
@@ -148,7 +160,10 @@ Tensor dequantize(const Context& context, const QTensor& q) {
   if (format.is_plain()) {
     return cast(context.pool, q.codes(), DType::kFloat32);
   }
-  const Tensor scales = cast(context.pool, q.scale(), DType::kFloat32);
+  if (format.is_trellis()) {
+    return dequantize_trellis(context, q);
+  }
+  const Tensor scales = q.float_scales();
   const Tensor zero_points = float_zero_points(context, q);
   const int64_t code_size = size_of(format.unpacked);
   Tensor output(DType::kFloat32, q.shape());

@@ -84,9 +84,23 @@ std::optional<int64_t> matching_axis(const Shape& from, int axis, const Shape& t
   return std::nullopt;
 }
 
+void refuse_trellis(const QTensor& q) {
+  if (q.format().is_trellis()) {
+    throw ValueError("the codes of ", q.format().name,
+                     " depend on earlier rows, so they cannot be rearranged; dequantize first");
+  }
+}
+
+// Another grouping's parameters, in q's format.
+Quantization regrouped(const QTensor& q, const Grouping& grouping, const Tensor& scale,
+                       const Tensor& zero_point) {
+  return {q.format(), grouping, scale, zero_point, "", q.tensor_scale()};
+}
+
 }  // namespace
 
 QTensor take(const QTensor& q, int64_t axis, std::span<const int64_t> indices) {
+  refuse_trellis(q);
   const int along = normalize_axis(axis, q.shape().rank());
   const int64_t size = q.shape()[along];
   Indices picked;
@@ -108,7 +122,7 @@ QTensor take(const QTensor& q, int64_t axis, std::span<const int64_t> indices) {
   };
   Shape shape = q.shape();
   shape[along] = std::ssize(picked);
-  return {{q.format(), {shape, granularity}, follow(q.scale()), follow(q.zero_point())},
+  return {regrouped(q, {shape, granularity}, follow(q.scale()), follow(q.zero_point())),
           take_packed(q.storage().data(), q.format().bits, q.shape(), along, picked)};
 }
 
@@ -132,10 +146,11 @@ QTensor reshape(const QTensor& q, const Shape& shape) {
                        " has a scale for each index, so it must stay an axis; dequantize first");
     }
   }
-  return {{q.format(), {to, granularity}, q.scale(), q.zero_point()}, q.storage()};
+  return {regrouped(q, {to, granularity}, q.scale(), q.zero_point()), q.storage()};
 }
 
 QTensor transpose(const Context& context, const QTensor& q, const Shape& order) {
+  refuse_trellis(q);
   const int rank = q.shape().rank();
   Shape axes;
   for (const int64_t axis : order) {
@@ -155,7 +170,7 @@ QTensor transpose(const Context& context, const QTensor& q, const Shape& order) 
   }
   const Tensor codes = transpose(context.pool, q.codes(), axes);
   return from_codes(context, codes,
-                    {q.format(), {codes.shape(), granularity}, q.scale(), q.zero_point()});
+                    regrouped(q, {codes.shape(), granularity}, q.scale(), q.zero_point()));
 }
 
 }  // namespace samebits

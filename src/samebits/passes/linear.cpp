@@ -19,7 +19,8 @@ LinearInput input_for(Rewriter& graph, const Node& product, const Value& matrix)
   const Node* calibrated = graph.producer(product.input(0), "RoundCalibratedTiles");
   const Node* rounded =
       calibrated != nullptr ? calibrated : graph.producer(product.input(0), "RoundTiles");
-  if (rounded == nullptr || !matrix.is_transposed || !matrix.weight->granularity().tile_size) {
+  if (rounded == nullptr || !matrix.is_transposed || !matrix.weight->granularity().tile_size ||
+      !matrix.weight->format().multiplies_as_integers()) {
     return {product.input(0)};
   }
   const int64_t depth = matrix.weight->shape()[1];

@@ -6,145 +6,289 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/ops/cast.h"
-#include "samebits/ops/matmul/packed_weight.h"
-#include "samebits/ops/quantize.h"
+#include "samebits/ops/matmul/add_product.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {
 
 namespace {
 
-constexpr int64_t kBlock = 32;
-// Each column's energy is raised by this share, and by more where samples are few: that keeps the
+constexpr int64_t kBlock = 64;
+// Each channel's energy is raised by this share, and by more where samples are few: that keeps the
 // matrix positive definite, and chance correlations from being believed.
-constexpr float kLeastDamping = 0.01F;
-constexpr float kDampingPerColumn = 0.1F;
-constexpr float kSmallestEnergy = 1e-20F;
+constexpr float kLeastDamping = 0.1F;
+constexpr float kDampingPerChannel = 7;
+// As a share of the largest energy.
+constexpr float kSmallestEnergy = 1e-12F;
 
-// output[rows][kBlock] = input x matrix, which has at most kBlock columns.
-void multiply(const Context& context, StridedRows input, int64_t rows,
-              const WeightView<float>& matrix, float* output) {
-  const PackedWeight packed(context, matrix);
-  context.pool.run(ceil_div(rows, kBlockRows), [&](int64_t block) {
-    const int64_t row = block * kBlockRows;
-    packed.multiply({input.data + row * input.stride, input.stride},
-                    std::min(kBlockRows, rows - row), 0, matrix.columns,
-                    {.output = output + row * kBlock, .output_stride = kBlock});
+// An odd number of cache lines keeps the rows out of each other's cache sets.
+int64_t padded_stride(int64_t count) { return round_up(count, kPanelColumns) | kPanelColumns; }
+
+WeightView<float> view_of(const Tensor& matrix) {
+  return matrix_view(matrix.data<float>(), matrix.shape()[0], matrix.shape()[1], matrix.shape()[1]);
+}
+
+// A language model's first token can be a thousand times as large as the others, and would be all
+// that is fitted. So no sample counts for more than some times the median one.
+void limit_large_samples(const Context& context, LayerSamples& samples) {
+  constexpr double kMostMedians = 4;
+  const int64_t size = samples.inputs.shape()[1];
+  std::vector<double> norms(samples.inputs.shape()[0]);
+  for_each_index(context.pool, std::ssize(norms), size, [&](int64_t row) {
+    for (const float x : std::span(samples.inputs.data<float>() + row * size, size)) {
+      norms[row] += static_cast<double>(x) * x;
+    }
   });
+  std::vector<double> sorted = norms;
+  std::ranges::sort(sorted);
+  for (int64_t row = 0; row < std::ssize(norms); ++row) {
+    const double limit = kMostMedians * sorted[sorted.size() / 2];
+    for (Tensor* part : {&samples.inputs, &samples.input_errors, &samples.residual_errors}) {
+      if (*part && limit > 0 && norms[row] > limit) {
+        const auto factor = static_cast<float>(std::sqrt(limit / norms[row]));
+        float* own = part->data<float>() + row * part->shape()[1];
+        context.kernels.binary(Binary::kMul, own, 1, &factor, 0, part->shape()[1], own);
+      }
+    }
+  }
 }
 
 }  // namespace
 
-Gptq::Gptq(const Context& context, const Tensor& inputs)
-    : size_(inputs.shape()[1]),
+Gptq::Gptq(const Context& context, LayerSamples samples, int64_t outputs)
+    : samples_(std::move(samples)),
+      size_(samples_.inputs.shape()[1]),
+      stride_(padded_stride(size_)),
       order_(size_),
-      factor_(Tensor::zeros(DType::kFloat32, {size_, size_})) {
-  const int64_t samples = inputs.shape()[0];
-  const WeightView<float> view{inputs.data<float>(), samples, size_, size_, 1};
+      upper_(size_ * stride_) {
+  limit_large_samples(context, samples_);
+  const WeightView<float> inputs = view_of(samples_.inputs);
   std::vector<double> energies(size_);
-  for (int64_t sample = 0; sample < samples; ++sample) {
-    for (int64_t column = 0; column < size_; ++column) {
-      energies[column] += static_cast<double>(view.at(sample, column)) * view.at(sample, column);
+  for (int64_t sample = 0; sample < inputs.depth; ++sample) {
+    for (int64_t k = 0; k < size_; ++k) {
+      energies[k] += static_cast<double>(inputs.at(sample, k)) * inputs.at(sample, k);
     }
   }
   std::iota(order_.begin(), order_.end(), 0);
   std::stable_sort(order_.begin(), order_.end(),
                    [&](int64_t a, int64_t b) { return energies[a] < energies[b]; });
-  // Only ratios matter, and at this scale no sum can overflow.
-  const auto unit =
-      static_cast<float>(1 / std::sqrt(std::max<double>(energies[order_.back()], kSmallestEnergy)));
-  Tensor series(DType::kFloat32, {size_, samples});
-  for (int64_t first = 0; first < samples; first += kBlock) {
-    for (int64_t k = 0; k < size_; ++k) {
-      for (int64_t sample = first; sample < std::min(first + kBlock, samples); ++sample) {
-        series.data<float>()[k * samples + sample] = view.at(sample, order_[k]) * unit;
-      }
-    }
+  unit_ = static_cast<float>(1 / std::sqrt(std::max(energies[order_.back()], 1e-40)));
+  for_each_index(context.pool, inputs.depth, size_, [&](int64_t sample) {
+    float* row = samples_.inputs.data<float>() + sample * size_;
+    const std::vector<float> given(row, row + size_);
+    std::ranges::transform(order_, row, [&](int64_t k) { return given[k] * unit_; });
+  });
+  add_product(context, 1, transposed_view(inputs), inputs, {upper_.data(), stride_, true});
+  factor(context, kLeastDamping + kDampingPerChannel * static_cast<float>(size_) /
+                                      static_cast<float>(std::max<int64_t>(inputs.depth, 1)));
+  if (samples_.input_errors && !samples_.residual_errors && outputs > size_) {
+    drift_.resize(size_ * size_);
+    add_product(context, unit_, transposed_view(inputs), view_of(samples_.input_errors),
+                {drift_.data(), size_});
   }
-  const float damping = kLeastDamping + kDampingPerColumn * static_cast<float>(size_) /
-                                            static_cast<float>(std::max<int64_t>(samples, 1));
+}
+
+// Cholesky's factorization, in place, a block of rows at a time.
+void Gptq::factor(const Context& context, float damping) {
+  for (int64_t k = 0; k < size_; ++k) {
+    float& energy = upper_[k * stride_ + k];
+    energy += damping * energy + kSmallestEnergy;
+  }
   for (int64_t first = 0; first < size_; first += kBlock) {
-    factor_block(context, series, first, damping);
-  }
-  // Divides each column of Cholesky's factor by its diagonal element, from the bottom row up, so
-  // that the diagonal element changes last.
-  auto* factor = factor_.data<float>();
-  for (int64_t j = size_ - 1; j >= 0; --j) {
-    for (int64_t k = 0; k <= j; ++k) {
-      factor[j * size_ + k] /= factor[k * size_ + k];
-    }
-  }
-}
-
-void Gptq::factor_block(const Context& context, const Tensor& series, int64_t first,
-                        float damping) {
-  const int64_t samples = series.shape()[1];
-  const int64_t width = std::min(kBlock, size_ - first);
-  const int64_t rows = size_ - first;
-  const float* rest = series.data<float>() + first * samples;
-  float* done = factor_.data<float>() + first * size_;
-  std::vector<float> moments(rows * kBlock);
-  std::vector<float> explained(rows * kBlock);
-  multiply(context, {rest, samples}, rows, {rest, samples, width, 1, samples}, moments.data());
-  multiply(context, {done, size_}, rows, {done, first, width, 1, size_}, explained.data());
-  for (int64_t row = 0; row < rows; ++row) {
-    float* own = done + row * size_ + first;
-    for (int64_t k = 0; k <= std::min(row, width - 1); ++k) {
-      const float* other = done + k * size_ + first;
-      const float moment = moments[row * kBlock + k];
-      const float left =
-          moment - explained[row * kBlock + k] - std::inner_product(own, own + k, other, 0.0F);
-      own[k] = k < row ? left / other[k]
-                       : std::sqrt(std::max(left, 0.0F) + damping * moment + kSmallestEnergy);
-    }
-  }
-}
-
-QTensor Gptq::round(const Context& context, const Tensor& rows,
-                    const Quantization& quantization) const {
-  const int64_t count = rows.shape()[0];
-  const int64_t tile_size = quantization.granularity().tile_size.value_or(size_);
-  const Tensor scales = cast(context.pool, quantization.scale(), DType::kFloat32);
-  const Tensor zero_points = cast(context.pool, quantization.zero_point(), DType::kFloat32);
-  const auto lowest = static_cast<float>(quantization.format().lowest);
-  const auto highest = static_cast<float>(quantization.format().highest);
-  Tensor codes(quantization.format().unpacked, rows.shape());
-  // Holds each weight until it is rounded, and then its error.
-  std::vector<float> errors(rows.count());
-  for (int64_t row = 0; row < count; ++row) {
-    std::transform(order_.begin(), order_.end(), &errors[row * size_],
-                   [&](int64_t column) { return rows.data<float>()[row * size_ + column]; });
-  }
-  // What each weight of the current block should make up for.
-  std::vector<float> targets(count * kBlock);
-  const auto round_block = [&](int64_t row, int64_t first) {
-    float* target = &targets[row * kBlock];
-    for (int64_t k = std::min(kBlock, size_ - first) - 1; k >= 0; --k) {
-      const int64_t column = order_[first + k];
-      const int64_t group = row * scales.shape()[1] + column / tile_size;
-      const float scale = scales.data<float>()[group];
-      const float zero_point = zero_points.data<float>()[group];
-      float& weight = errors[row * size_ + first + k];
-      const float nearest = std::nearbyint((weight + target[k]) * (1 / scale)) + zero_point;
-      const float code = std::min(highest, std::max(lowest, nearest));
-      codes.data<uint8_t>()[row * size_ + column] = static_cast<uint8_t>(static_cast<int>(code));
-      const float error = weight -= (code - zero_point) * scale;
-      const float* shares = factor_.data<float>() + (first + k) * size_ + first;
-      for (int64_t i = 0; i < k; ++i) {
-        target[i] += error * shares[i];
-      }
-    }
-  };
-  for (int64_t first = (size_ - 1) / kBlock * kBlock; first >= 0; first -= kBlock) {
+    solve_block(context.kernels, first, &upper_[first * stride_ + first], stride_, size_ - first,
+                true);
     if (const int64_t end = first + kBlock; end < size_) {
-      multiply(context, {&errors[end], size_}, count,
-               {factor_.data<float>() + end * size_ + first, size_ - end, kBlock, size_, 1},
-               targets.data());
+      const WeightView<float> done = matrix_view(upper(first, end), kBlock, size_ - end, stride_);
+      add_product(context, -1, transposed_view(done), done,
+                  {&upper_[end * stride_ + end], stride_, true});
     }
-    for_each_index(context.pool, count, kBlock * kBlock,
-                   [&](int64_t row) { round_block(row, first); });
   }
-  return from_codes(context, codes, quantization);
+}
+
+// Multiplies a block of rows by the inverse of the transposed diagonal block of U at `first`. If
+// `is_factor`, those are U's own rows, and that block is made on the way.
+void Gptq::solve_block(const Kernels& kernels, int64_t first, float* rows, int64_t stride,
+                       int64_t count, bool is_factor) const {
+  for (int64_t k = 0; k < std::min(kBlock, size_ - first); ++k) {
+    std::array<float, kBlock> shares{};
+    for (int64_t j = 0; j < k; ++j) {
+      shares[j] = -*upper(first + j, first + k);
+    }
+    float* own = rows + k * stride;
+    kernels.add_scaled_rows({rows, stride}, shares.data(), k, round_up(count, kPanelColumns), own);
+    const float pivot = is_factor ? std::sqrt(std::max(own[k], kSmallestEnergy))
+                                  : *upper(first + k, first + k);
+    kernels.binary(Binary::kDiv, own, 1, &pivot, 0, count, own);
+    if (is_factor) {
+      std::fill_n(own, k, 0.0F);
+      own[k] = pivot;
+    }
+  }
+}
+
+// Z, as [channels][stride].
+std::vector<float> Gptq::pull(const Context& context, const Tensor& rows, int64_t first_output,
+                              int64_t stride) const {
+  const int64_t count = rows.shape()[0];
+  const int64_t samples = samples_.inputs.shape()[0];
+  const WeightView<float> weights = transposed_view(view_of(rows));
+  std::vector<float> sums(size_ * stride);
+  if (!drift_.empty()) {
+    add_product(context, 1, matrix_view(drift_.data(), size_, size_, size_), weights,
+                {sums.data(), stride});
+  } else {
+    std::vector<float> lost(samples * stride);
+    const Tensor& residual = samples_.residual_errors;
+    for (int64_t sample = 0; residual && sample < samples; ++sample) {
+      std::copy_n(residual.data<float>() + sample * residual.shape()[1] + first_output, count,
+                  &lost[sample * stride]);
+    }
+    add_product(context, 1, view_of(samples_.input_errors), weights, {lost.data(), stride});
+    add_product(context, unit_, transposed_view(view_of(samples_.inputs)),
+                matrix_view(lost.data(), samples, count, stride), {sums.data(), stride});
+  }
+  for (int64_t first = 0; first < size_; first += kBlock) {
+    solve_block(context.kernels, first, &sums[first * stride], stride, count, false);
+    if (const int64_t end = first + kBlock; end < size_) {
+      add_product(context, -1,
+                  transposed_view(matrix_view(upper(first, end), kBlock, size_ - end, stride_)),
+                  matrix_view(&sums[first * stride], kBlock, count, stride),
+                  {&sums[end * stride], stride});
+    }
+  }
+  return sums;
+}
+
+// Works on transposed matrices, [channels][outputs], so that each step is a run of memory.
+class Gptq::Rounding {
+ public:
+  // `sums` is Z, or empty for zeros.
+  Rounding(const Context& context, const Gptq& gptq, const Tensor& rows,
+           const Quantization& quantization, std::vector<float> sums)
+      : context_(context),
+        gptq_(gptq),
+        format_(quantization.format()),
+        tile_size_(quantization.granularity().tile_size.value_or(gptq.size_)),
+        count_(rows.shape()[0]),
+        stride_(padded_stride(count_)),
+        weights_(transpose(context.pool, rows, {1, 0})),
+        scales_(transpose(context.pool, quantization.float_scales(), {1, 0})),
+        zero_points_(transpose(context.pool,
+                               cast(context.pool, quantization.zero_point(), DType::kFloat32), {1, 0})),
+        codes_(format_.unpacked, weights_.shape()),
+        sums_(std::move(sums)),
+        errors_(kBlock * stride_),
+        losses_(ceil_div(count_, kTrellisOutputs)) {
+    const int64_t size = gptq.size_;
+    sums_.resize(size * stride_);
+    for (int64_t first = (size - 1) / kBlock * kBlock; first >= 0; first -= kBlock) {
+      const int64_t end = std::min(first + kBlock, size);
+      context.pool.run(std::ssize(losses_), [&](int64_t strip) {
+        for (int64_t k = end - 1; k >= first; --k) {
+          round_channel(k, first, end, strip);
+        }
+      });
+      add_product(context, 1, matrix_view(gptq.upper(0, first), first, end - first, gptq.stride_),
+                  matrix_view(errors_.data(), end - first, count_, stride_), {sums_.data(), stride_});
+    }
+  }
+
+  Tensor codes() const { return transpose(context_.pool, codes_, {1, 0}); }
+  double loss() const { return std::accumulate(losses_.begin(), losses_.end(), 0.0); }
+
+ private:
+  using Strip = std::array<float, kTrellisOutputs>;
+
+  // Channel k is in the block [first, end), whose later channels are done.
+  void round_channel(int64_t k, int64_t first, int64_t end, int64_t strip) {
+    const int64_t output = strip * kTrellisOutputs;
+    const int64_t count = std::min(kTrellisOutputs, count_ - output);
+    const int64_t channel = gptq_.order_[k];
+    const Kernels& kernels = context_.kernels;
+    const auto combine = [&](Binary function, const float* a, const float* b, float* result) {
+      kernels.binary(function, a, 1, b, 1, count, result);
+    };
+    float* sums = &sums_[k * stride_ + output];
+    float* errors = &errors_[(k - first) * stride_ + output];
+    if (k + 1 < end) {
+      kernels.add_scaled_rows({errors + stride_, stride_}, gptq_.upper(k, k + 1), end - 1 - k,
+                              round_up(count, kPanelColumns), sums);
+    }
+    const float pivot = *gptq_.upper(k, k);
+    const float* weights = weights_.data<float>() + channel * count_ + output;
+    const int64_t parameters = channel / tile_size_ * count_ + output;
+    const float* scales = scales_.data<float>() + parameters;
+    Strip targets;
+    Strip values{};
+    kernels.binary(Binary::kDiv, sums, 1, &pivot, 0, count, targets.data());
+    combine(Binary::kAdd, targets.data(), weights, targets.data());
+    combine(Binary::kDiv, targets.data(), scales, values.data());
+    round_values(values, zero_points_.data<float>() + parameters, count,
+                 codes_.data<uint8_t>() + channel * count_ + output);
+    combine(Binary::kMul, values.data(), scales, values.data());
+    combine(Binary::kSub, weights, values.data(), errors);
+    combine(Binary::kSub, targets.data(), values.data(), values.data());
+    combine(Binary::kMul, values.data(), values.data(), values.data());
+    losses_[strip] += static_cast<double>(kernels.sum(values.data(), count)) * pivot * pivot;
+  }
+
+  // Replaces values, in units of their scales, by what their codes stand for.
+  void round_values(Strip& values, const float* zero_points, int64_t count, uint8_t* codes) const {
+    const Kernels& kernels = context_.kernels;
+    if (format_.is_trellis()) {
+      const Strip targets = values;
+      std::array<uint8_t, kTrellisOutputs> padded;
+      kernels.round_to_trellis(
+          {targets.data(), count, format_.levels, format_.bits, padded.data(), values.data()});
+      std::copy_n(padded.begin(), count, codes);
+    } else if (const CodeTable* table = format_.table) {
+      for (int64_t i = 0; i < count; ++i) {
+        codes[i] = table->nearest(values[i]);
+        values[i] = table->values[codes[i]];
+      }
+    } else {
+      Strip ones;
+      ones.fill(1);
+      const Affine affine{ones.data(), zero_points, true};
+      const CodeType type = format_.is_signed() ? CodeType::kInt8 : CodeType::kUInt8;
+      kernels.quantize({values.data(), count, affine, false, static_cast<float>(format_.lowest),
+                        static_cast<float>(format_.highest), type, codes});
+      kernels.dequantize(codes, type, count, affine, values.data());
+    }
+  }
+
+  const Context& context_;
+  const Gptq& gptq_;
+  const Format& format_;
+  int64_t tile_size_;
+  int64_t count_;
+  int64_t stride_;
+  // These four have the channels in their own order.
+  Tensor weights_;
+  Tensor scales_;
+  Tensor zero_points_;
+  Tensor codes_;
+  // What each channel has to make up for.
+  std::vector<float> sums_;
+  // Of the current block.
+  std::vector<float> errors_;
+  // Of each strip of outputs.
+  std::vector<double> losses_;
+};
+
+QTensor Gptq::round(const Context& context, const Tensor& rows, const Quantization& quantization,
+                    std::optional<int64_t> first_output) const {
+  std::vector<float> sums;
+  if (first_output && samples_.input_errors) {
+    sums = pull(context, rows, *first_output, padded_stride(rows.shape()[0]));
+  }
+  return QTensor::of_codes(quantization,
+                           Rounding(context, *this, rows, quantization, std::move(sums)).codes());
+}
+
+double Gptq::loss(const Context& context, const Tensor& rows,
+                  const Quantization& quantization) const {
+  return Rounding(context, *this, rows, quantization, {}).loss();
 }
 
 }  // namespace samebits

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "samebits/calib/greedy_search.h"
+#include "samebits/calib/table_scales.h"
 #include "samebits/nodes/control_flow.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/nodes/operator.h"
@@ -223,19 +224,31 @@ std::string misfit_of(const Layer& layer, const Rule& rule) {
     return concat(layer.op == "conv" ? "a convolution" : "a layer with static activations",
                   " has one scale for each output");
   }
-  const int64_t unit = std::max(format.group_size, kShortestTile);
-  if (rule.tile_size % unit != 0 || rule.tile_size < 0 || rule.tile_size > kLongestTile) {
-    return concat("tile_size is ", rule.tile_size, ", and must be a multiple of ", unit, " up to ",
-                  kLongestTile);
+  const bool is_rotated = rule.rotate.value_or(format.is_trellis());
+  if ((is_rotated || !format.is_integer()) && (layer.op == "conv" || rule.act_static_scale)) {
+    return concat(layer.op == "conv" ? "a convolution" : "a layer with static activations",
+                  " takes integers, and no rotation");
+  }
+  if (format.is_trellis() || format.scale_table != nullptr) {
+    if (rule.tile_size != format.group_size) {
+      return format.is_trellis() ? "it has one scale for each output"
+                                 : concat("its tile_size is always ", format.group_size);
+    }
+  } else if (rule.tile_size % kShortestTile != 0 || rule.tile_size < 0 ||
+             rule.tile_size > kLongestTile) {
+    return concat("tile_size is ", rule.tile_size, ", and must be a multiple of ", kShortestTile,
+                  " up to ", kLongestTile);
   }
   const int64_t inputs = layer.shape[layer.op == "linear" ? 0 : 1];
-  return format.group_size > 0 && inputs % format.group_size != 0
-             ? concat("its ", inputs, " inputs are not a multiple of ", format.group_size)
+  // The last tile may be short, but not a group of the input or a block of a rotation.
+  const int64_t unit = is_rotated ? kHadamardOrder : std::min(format.group_size, kShortestTile);
+  return unit > 0 && inputs % unit != 0
+             ? concat("its ", inputs, " inputs are not a multiple of ", unit)
              : "";
 }
 
 std::string weights_text(const Rule& rule) {
-  return concat(rule.weight_format->name,
+  return concat(rule.rotate.value_or(false) ? "rotated " : "", rule.weight_format->name,
                 rule.tile_size != 0 ? concat(" in tiles of ", rule.tile_size) : " without tiles");
 }
 
@@ -273,6 +286,7 @@ std::vector<Layer> find_layers(const Context& context, Graph& graph) {
       layer.graph = number;
       if (layer.refusal.empty()) {
         layer.refusal = obstacle_in(context, layer.rows(own), layer.op == "embedding");
+        layer.float_bytes = size_of(layer.rows(own).stored.dtype());
       }
       layers.push_back(std::move(layer));
     }
@@ -280,10 +294,21 @@ std::vector<Layer> find_layers(const Context& context, Graph& graph) {
   return layers;
 }
 
+int64_t count_weights(const Graph& graph, std::span<const Layer> layers) {
+  std::set<ValueId> counted;
+  int64_t count = 0;
+  for (const Layer& layer : layers) {
+    const bool is_shared = layer.graph == 0 && layer.refusal.empty() &&
+                           !counted.insert(layer.weight(graph)).second;
+    count += is_shared || layer.table ? 0 : layer.shape.count();
+  }
+  return count;
+}
+
 std::vector<const Format*> weight_formats() {
   std::vector<const Format*> formats{&format_of(DType::kInt8)};
   for (const Format& format : all_formats()) {
-    if (format.group_size > 0) {
+    if (format.bits <= 8 && &format != formats.front()) {
       formats.push_back(&format);
     }
   }
@@ -292,20 +317,26 @@ std::vector<const Format*> weight_formats() {
 
 Rule default_rule(const Layer& layer, const Rule& options) {
   Rule rule{.weight_format = &format_of(DType::kInt8), .act_format = options.act_format};
-  const int64_t group_size = options.weight_format->group_size;
+  const Format& format = *options.weight_format;
+  const Rule asked{.weight_format = &format, .tile_size = format.group_size};
   if (options.act_static_scale && layer.graph == 0) {
     rule.act_format = &format_of(DType::kUInt8);
     rule.act_static_scale = true;
     rule.act_method = CalibrationMethod("mse");
-  } else if (group_size > 0 && layer.op == "linear" && !layer.table &&
-             layer.shape[0] % group_size == 0) {
+  } else if (&format != rule.weight_format && layer.op == "linear" && !layer.table &&
+             misfit_of(layer, asked).empty()) {
     // A table loses too much in narrow codes, and so does a layer that is tied to one.
-    rule.weight_format = options.weight_format;
-    rule.weight_method = CalibrationMethod("mse");
+    rule.weight_format = &format;
+    rule.weight_method = CalibrationMethod(!format.is_integer() ? "absmax"
+                                           : format.is_signed() ? "mse"
+                                                                : "minmax");
+    rule.act_format = format.multiplies_as_integers() ? options.act_format : nullptr;
   } else {
     // A depthwise filter has too few products to repay quantizing its input.
     rule.act_format = layer.is_depthwise ? nullptr : options.act_format;
-    rule.act_method = CalibrationMethod(layer.has_lopsided_input ? "minmax" : "absmax");
+    const Rule rotated{.weight_format = rule.weight_format, .rotate = true};
+    rule.rotate = format.is_trellis() && misfit_of(layer, rotated).empty();
+    rule.act_method = CalibrationMethod(layer.has_lopsided_input && !*rule.rotate ? "minmax" : "absmax");
   }
   return fit_rule(layer, rule);
 }
@@ -317,7 +348,10 @@ Rule fit_rule(const Layer& layer, Rule rule) {
     }
   };
   if (layer.op == "embedding" || rule.act_format == nullptr) {
-    rule = {rule.weight_format, nullptr, rule.tile_size, false, rule.weight_method};
+    rule = {.weight_format = rule.weight_format,
+            .tile_size = rule.tile_size,
+            .weight_method = rule.weight_method,
+            .rotate = rule.rotate};
   }
   if (!layer.refusal.empty() || (rule.weight_format == nullptr && rule.act_format == nullptr)) {
     return {};
@@ -325,15 +359,18 @@ Rule fit_rule(const Layer& layer, Rule rule) {
   require(rule.weight_format != nullptr, "quantized activations, which need quantized weights");
   rule.tile_size = rule.tile_size != 0 ? rule.tile_size : rule.weight_format->group_size;
   if (const std::string misfit = misfit_of(layer, rule); !misfit.empty()) {
-    std::vector<std::string> fitting;
+    std::vector<std::string_view> fitting;
     for (const Format* format : weight_formats()) {
       const Rule other{format, rule.act_format, format->group_size, rule.act_static_scale};
       if (misfit_of(layer, other).empty()) {
-        fitting.push_back(weights_text(other));
+        fitting.push_back(format->name);
       }
     }
-    require(false, weights_text(rule), ": ", misfit, "; it can take ", join(fitting, ", or "));
+    require(false, weights_text(rule), ": ", misfit, "; with their own tiles it can take ",
+            join(fitting));
   }
+  rule.rotate = rule.rotate.value_or(rule.weight_format->is_trellis());
+  check_method_suits(rule.weight_method, *rule.weight_format, "weight_calibration_method");
   require(rule.act_format == nullptr || rule.act_format == &format_of(DType::kInt8) ||
               rule.act_format == &format_of(DType::kUInt8),
           rule.act_format != nullptr ? rule.act_format->name : "",
@@ -345,6 +382,12 @@ Rule fit_rule(const Layer& layer, Rule rule) {
           "the act_calibration_method '", rule.act_method.text(),
           "': without act_static_scale it must be absmax or minmax");
   return rule;
+}
+
+int64_t input_tile_size(const Layer& layer, const Rule& rule) {
+  // The input's tiles are the kernel's own groups, even where the weight's tiles are longer.
+  const Format& format = *rule.weight_format;
+  return format.group_size > 0 ? kGroupDepth : rule.tile_size > 0 ? rule.tile_size : layer.shape[0];
 }
 
 RowScaling dynamic_scaling(const Rule& rule) {

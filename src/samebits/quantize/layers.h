@@ -28,6 +28,8 @@ struct Layer {
   bool is_depthwise = false;
   // The number that for_each_graph() gives the layer's graph. The indices above count within it.
   size_t graph = 0;
+  // The size of one of its weights in the float model.
+  int64_t float_bytes = 4;
 };
 
 // Visits the graph, and then the bodies of its nodes at any depth, each with its number.
@@ -36,16 +38,22 @@ void for_each_graph(Graph& graph, FunctionRef<void(Graph&, size_t)> visit);
 // The layers of all those graphs, in order. Changes the graphs as layer_forms.h describes.
 std::vector<Layer> find_layers(const Context& context, Graph& graph);
 
-// The formats that a model's weights can take: int8, then every format that has a group_size.
+// The weights of all the layers, with those that several share counted once. `graph` is the
+// outermost one.
+int64_t count_weights(const Graph& graph, std::span<const Layer> layers);
+
+// The formats that a model's weights can take: int8, then every other of at most 8 bits.
 std::vector<const Format*> weight_formats();
 
 // The rule for a layer that the user's rules do not name. `options` holds the formats, and
 // act_static_scale, that were asked for the whole model.
 Rule default_rule(const Layer& layer, const Rule& options);
-// The rule with the format's default tile_size, and without what does not apply to the layer.
+// The rule with the format's default tile_size and rotation, and without what does not apply to the layer.
 // Throws ValueError, naming the layer, if no file can hold the result or no kernel can run it.
 Rule fit_rule(const Layer& layer, Rule rule);
 
+// How many of a linear layer's inputs share a scale, if they are quantized dynamically.
+int64_t input_tile_size(const Layer& layer, const Rule& rule);
 // How a rule without act_static_scale scales each token.
 RowScaling dynamic_scaling(const Rule& rule);
 

@@ -1,14 +1,13 @@
 #include "samebits/quantize/quantized_layer.h"
 
 #include <algorithm>
-#include <cmath>
+#include <numeric>
 
 #include "samebits/base/slabs.h"
-#include "samebits/calib/calibrate.h"
-#include "samebits/ops/cast.h"
+#include "samebits/calib/greedy_search.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/ops/strided.h"
-#include "samebits/quantize/gptq.h"
+#include "samebits/quantize/weight_scales.h"
 
 namespace samebits {
 
@@ -16,74 +15,8 @@ namespace {
 
 // With fewer rows than this, means and peaks are mostly chance.
 constexpr int64_t kFewestSamples = 32;
-// The search puts a group's extreme weight at this many places around the lowest code.
-constexpr int kPlaces = 13;
-constexpr double kFarthestPlace = 1.2;
-constexpr float kPlaceStep = 0.2F;
-constexpr float kSmallestHalf = 0x1p-24F;
-
-// Each candidate scale is refitted by least squares, and the one with the least error is kept.
-float searched_scale(const Kernels& kernels, const Format& format, std::span<const float> group) {
-  // The kernel counts codes from 0 to `top`, and `middle` stands for the value 0.
-  const auto top = static_cast<float>(format.highest - format.lowest);
-  const float middle = (top + 1) / 2;
-  const auto first_place = static_cast<float>(middle - kFarthestPlace);
-  const float extreme = *std::max_element(
-      group.begin(), group.end(), [](float a, float b) { return std::abs(a) < std::abs(b); });
-  if (std::abs(extreme) < kSmallestHalf) {
-    return kSmallestHalf;
-  }
-  const auto count = static_cast<float>(group.size());
-  float best = 0;
-  float least = INFINITY;
-  for (int place = 0; place < kPlaces; ++place) {
-    const float scale = -extreme / (first_place + kPlaceStep * static_cast<float>(place));
-    const GridFit fit =
-        kernels.fit_grid(group.data(), std::ssize(group), {scale, -middle * scale, 1 / scale, top});
-    const float squares = fit.code_squares - 2 * middle * fit.codes + middle * middle * count;
-    const float products = fit.products - middle * fit.errors;
-    const float error = fit.error_squares - products * products / squares;
-    if (place == 0 || error < least) {
-      least = error;
-      best = scale + products / squares;
-    }
-  }
-  return best;
-}
-
-// Chooses the scales and zero points of a weight's rows.
-//
-// The parameters have the shape [rows, tiles] and the dtypes in which they are stored. A searched
-// scale may be negative, which lets a weight of either sign use the lowest code. `least_scales` is
-// empty, or has a lower bound for each row. Throws ValueError if a scale does not fit its dtype.
-Quantization choose_scales(const Context& context, const Tensor& rows, const Rule& rule,
-                           std::span<const float> least_scales) {
-  const Format& format = *rule.weight_format;
-  const bool is_searched = format.group_size > 0 && rule.weight_method == CalibrationMethod("mse");
-  const int64_t tile_size = rule.tile_size > 0 ? rule.tile_size : rows.shape()[1];
-  const QTensor calibrated = quantize(context, rows, format, {0, tile_size},
-                                      is_searched ? "absmax" : rule.weight_method.text());
-  Tensor exact = calibrated.scale().clone();
-  auto* scales = exact.data<float>();
-  for_each_index(context.pool, is_searched ? exact.count() : 0, tile_size, [&](int64_t at) {
-    const GroupElements group = calibrated.grouping().elements_of(at);
-    scales[at] = searched_scale(context.kernels, format,
-                                std::span(rows.data<float>() + group.first, group.run_length));
-  });
-  std::transform(least_scales.begin(), least_scales.end(), scales, scales,
-                 [](float least, float scale) { return std::max(scale, least); });
-  const Tensor rounded =
-      cast(context.pool, cast(context.pool, exact, format.scale_dtype), DType::kFloat32);
-  for (int64_t at = 0; at < exact.count(); ++at) {
-    if (!std::isfinite(rounded.data<float>()[at])) {
-      throw ValueError("a scale of ", scales[at], " is beyond ", format.scale_dtype);
-    }
-    scales[at] = rounded.data<float>()[at] == 0 ? kSmallestHalf : scales[at];
-  }
-  return Quantization::as_stored(format, calibrated.grouping(),
-                                 cast(context.pool, exact, format.scale_dtype),
-                                 cast(context.pool, calibrated.zero_point(), format.unpacked));
-}
+// The factor of a layer's scales is searched on this many of its rows.
+constexpr int64_t kSearchedRows = 64;
 
 // The system gets a slab back when it is freed, whereas malloc may keep a whole model's results.
 Tensor tensor_in_slab(DType dtype, const Shape& shape) {
@@ -112,10 +45,33 @@ void add_mean_errors(const Context& context, const std::vector<float>& means, in
   });
 }
 
-// Rows do not depend on each other, so quantizing them strip by strip changes no byte.
+// What the layers that read one tensor have learnt from its samples.
+struct Learnt {
+  Smoothing smoothing = {};
+  Rotation rotation = {};
+  // For bias correction: of the inputs, after those two. Empty if there is none.
+  std::vector<float> means = {};
+  // The same for the samples' errors, each if there are any.
+  std::vector<float> input_error_means = {};
+  std::vector<float> residual_error_means = {};
+};
+
+// Adds to each row's offset what the layers before have taken from that output on average.
+void add_inherited_errors(const Learnt& learnt, int64_t first, const Tensor& rows,
+                          std::vector<double>& offsets) {
+  const std::vector<float>& means = learnt.input_error_means;
+  for (int64_t row = 0; row < rows.shape()[0] && !means.empty(); ++row) {
+    const std::vector<float>& residual = learnt.residual_error_means;
+    offsets[first + row] +=
+        std::inner_product(means.begin(), means.end(), rows.data<float>() + row * rows.shape()[1],
+                           residual.empty() ? 0.0 : residual[first + row]);
+  }
+}
+
+// Rows depend on each other only within kTrellisOutputs, so the strips' size changes no byte.
 QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const LayerJob& job,
-                              const Smoothing& smoothing, const std::vector<float>& means,
-                              const Gptq* gptq) {
+                              const Learnt& learnt, const Gptq* gptq) {
+  const Smoothing& smoothing = learnt.smoothing;
   const Format& format = *job.rule.weight_format;
   const Node& node = graph.nodes[job.layer.node];
   const WeightRows weight = job.layer.rows(graph);
@@ -126,19 +82,42 @@ QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const 
   Tensor scale = tensor_in_slab(format.scale_dtype, grouping.parameter_shape());
   Tensor zero_point(format.unpacked, grouping.parameter_shape());
   bool has_zero_points = false;
-  const bool corrects_bias = !means.empty() && node.op != "ConvTranspose";
+  const bool corrects_bias = !learnt.means.empty() && node.op != "ConvTranspose";
   std::vector<double> offsets(weight.count());
+  std::vector<double> unused(weight.count());
+  const auto transform = [&](Tensor& rows, double* own_offsets) {
+    smooth_weight(learnt.smoothing, rows, own_offsets);
+    rows = rotated_weight(context, learnt.rotation, rows);
+  };
+  ScaleSettings settings{job.rule};
+  if (format.has_tensor_scale) {
+    weight.for_each_strip(context.pool, [&](int64_t, Tensor& rows) {
+      transform(rows, unused.data());
+      const Interval range = extremes(context.kernels, std::span(rows.data<float>(), rows.count()));
+      settings.tensor_bound = std::max({settings.tensor_bound.value_or(0), range.high, -range.low});
+    });
+  }
+  if (gptq != nullptr) {
+    Tensor rows = weight.sample(context.pool, kSearchedRows);
+    transform(rows, unused.data());
+    settings.factor = search_scale_factor(context, *gptq, rows, settings);
+  }
+  float tensor_scale = 1;
   weight.for_each_strip(context.pool, [&](int64_t first, Tensor& rows) {
-    smooth_weight(smoothing, rows, &offsets[first]);
+    transform(rows, &offsets[first]);
     const std::span least = job.least_scales;
     const Quantization scales = choose_scales(
-        context, rows, job.rule, least.empty() ? least : least.subspan(first, rows.shape()[0]));
-    const QTensor strip =
-        gptq != nullptr ? gptq->round(context, rows, scales) : quantize(context, rows, scales);
+        context, rows, settings, least.empty() ? least : least.subspan(first, rows.shape()[0]));
+    // A head that is also a table must keep its values, and so makes up for no other layer.
+    const std::optional<int64_t> place = job.layer.table ? std::nullopt : std::optional(first);
+    const QTensor strip = gptq != nullptr ? gptq->round(context, rows, scales, place)
+                                          : quantize(context, rows, scales);
     if (corrects_bias) {
-      add_mean_errors(context, means, node.attributes.integer("group", 1), first, rows, strip,
+      add_mean_errors(context, learnt.means, node.attributes.integer("group", 1), first, rows, strip,
                       offsets);
+      add_inherited_errors(learnt, first, rows, offsets);
     }
+    tensor_scale = strip.tensor_scale();
     const auto put = [](const Tensor& part, std::byte* to) {
       std::copy_n(part.data(), part.bytes(), to);
     };
@@ -148,12 +127,15 @@ QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const 
     put(strip.zero_point(), zero_point.data() + group * size_of(zero_point.dtype()));
     has_zero_points |= strip.has_nonzero_zero_point();
   });
-  QuantizedLayer result{.smoothing = smoothing};
+  QuantizedLayer result{.smoothing = smoothing, .rotation = learnt.rotation};
   result.weight = std::make_shared<QTensor>(
-      Quantization::as_stored(format, grouping, scale, has_zero_points ? zero_point : Tensor()),
+      Quantization::as_stored(format, grouping, scale, has_zero_points ? zero_point : Tensor(), tensor_scale),
       storage);
   if (!smoothing.gain.empty() || !smoothing.shift.empty()) {
     result.cures.emplace_back("smooth");
+  }
+  if (learnt.rotation) {
+    result.cures.emplace_back("rotate");
   }
   if (corrects_bias || !smoothing.shift.empty()) {
     result.offsets = std::move(offsets);
@@ -165,39 +147,71 @@ QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const 
   return result;
 }
 
+// Leaves the samples as the quantized layers will see them, less their means if those are learnt.
+Learnt learn(const Context& context, const Graph& graph, std::span<LayerJob* const> jobs,
+             LayerSamples& samples, const Cures& cures) {
+  // A static range is observed on the model as it is, so a static layer's input is not smoothed.
+  std::vector<WeightRows> weights;
+  bool have_biases = true;
+  for (const LayerJob* job : jobs) {
+    if (job->layer.op != "conv" && !job->rule.act_static_scale) {
+      weights.push_back(job->layer.rows(graph));
+    }
+    have_biases = have_biases && job->layer.bias_node;
+  }
+  Learnt learnt;
+  Tensor& inputs = samples.inputs;
+  if (jobs.front()->rule.rotate.value_or(false)) {
+    learnt.rotation = choose_rotation(context, cures.smoothing ? inputs : Tensor(), weights);
+    inputs = rotated_inputs(context, learnt.rotation, inputs);
+    samples.input_errors = rotated_inputs(context, learnt.rotation, samples.input_errors);
+  } else if (inputs && cures.smoothing && weights.size() == jobs.size()) {
+    learnt.smoothing = choose_smoothing(context, inputs, weights, jobs.front()->rule);
+    smooth_inputs(learnt.smoothing, inputs);
+    if (samples.input_errors) {
+      smooth_inputs({{}, learnt.smoothing.gain}, samples.input_errors);
+    }
+  }
+  // Beside a rotation, a new bias would cost more bits than it is worth.
+  if (!inputs || !cures.bias_correction || (learnt.rotation && !have_biases)) {
+    return learnt;
+  }
+  if (learnt.smoothing.shift.empty() || samples.input_errors) {
+    // Bias correction makes up for the inputs' means, so GPTQ gets inputs without them.
+    learnt.means = column_means(inputs);
+    smooth_inputs({learnt.means, {}}, inputs);
+  }
+  if (samples.input_errors) {
+    learnt.input_error_means = column_means(samples.input_errors);
+  }
+  if (samples.residual_errors) {
+    learnt.residual_error_means = column_means(samples.residual_errors);
+  }
+  return learnt;
+}
+
 }  // namespace
 
+bool takes_gptq(const LayerJob& job, const Cures& cures) {
+  return job.layer.op == "linear" &&
+         (job.rule.weight_format->is_packed() ? cures.feedback_for_int4 : cures.feedback_for_int8);
+}
+
 void quantize_layers(const Context& context, const Graph& graph, std::span<LayerJob* const> jobs,
-                     Tensor inputs, const Cures& cures) {
-  const bool has_samples = inputs.count() > 0 && inputs.shape()[0] >= kFewestSamples;
-  // A static range is observed on the model as it is, so a static layer's input is not smoothed.
-  std::vector<WeightRows> smoothable;
+                     LayerSamples samples, const Cures& cures) {
+  if (samples.inputs.count() == 0 || samples.inputs.shape()[0] < kFewestSamples) {
+    samples = {};
+  }
+  const Learnt learnt = learn(context, graph, jobs, samples, cures);
+  int64_t outputs = 0;
   for (const LayerJob* job : jobs) {
-    if (job->layer.op == "linear" && !job->rule.act_static_scale) {
-      smoothable.push_back(job->layer.rows(graph));
-    }
+    outputs += samples.inputs && takes_gptq(*job, cures) ? job->layer.shape[1] : 0;
   }
-  Smoothing smoothing;
-  if (has_samples && cures.smoothing && smoothable.size() == jobs.size()) {
-    smoothing = choose_smoothing(context, inputs, smoothable, jobs.front()->rule);
-    smooth_inputs(smoothing, inputs);
-  }
-  // Bias correction makes up for the inputs' means, so GPTQ gets inputs without them.
-  std::vector<float> means;
-  if (has_samples && cures.bias_correction && smoothing.shift.empty()) {
-    means = column_means(inputs);
-    smooth_inputs({means, {}}, inputs);
-  }
-  std::unique_ptr<Gptq> gptq;
+  const std::unique_ptr<const Gptq> gptq =
+      outputs > 0 ? std::make_unique<Gptq>(context, std::move(samples), outputs) : nullptr;
   for (LayerJob* job : jobs) {
-    const bool takes_gptq =
-        has_samples && job->layer.op == "linear" &&
-        (job->rule.weight_format->is_packed() ? cures.feedback_for_int4 : cures.feedback_for_int8);
-    if (takes_gptq && !gptq) {
-      gptq = std::make_unique<Gptq>(context, inputs);
-    }
     job->result = std::make_shared<QuantizedLayer>(
-        quantize_layer(context, graph, *job, smoothing, means, takes_gptq ? gptq.get() : nullptr));
+        quantize_layer(context, graph, *job, learnt, takes_gptq(*job, cures) ? gptq.get() : nullptr));
   }
 }
 

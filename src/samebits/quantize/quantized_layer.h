@@ -1,6 +1,8 @@
 // Computes what a quantized layer stores: its weight, and the cures that go with it.
 #pragma once
+#include "samebits/quantize/gptq.h"
 #include "samebits/quantize/layers.h"
+#include "samebits/quantize/rotation.h"
 #include "samebits/quantize/smoothing.h"
 
 namespace samebits {
@@ -22,6 +24,8 @@ struct QuantizedLayer {
   Smoothing smoothing = {};
   // The names of the cures that were applied.
   std::vector<std::string> cures = {};
+  // It takes the place of smoothing.
+  Rotation rotation = {};
 };
 
 struct LayerJob {
@@ -33,9 +37,12 @@ struct LayerJob {
   std::shared_ptr<const QuantizedLayer> result = {};
 };
 
-// Sets the results of layers that read the same tensor. `inputs` holds samples of that tensor, as
-// [samples, channels], or is absent. Throws ValueError for a weight that cannot be quantized.
+bool takes_gptq(const LayerJob& job, const Cures& cures);
+
+// Sets the results of layers that read the same tensor, and that all or none are rotated. Only a
+// single layer's samples may have residual errors. Throws ValueError for a weight that cannot be
+// quantized.
 void quantize_layers(const Context& context, const Graph& graph, std::span<LayerJob* const> jobs,
-                     Tensor inputs, const Cures& cures);
+                     LayerSamples samples, const Cures& cures);
 
 }  // namespace samebits

@@ -68,7 +68,7 @@ void Quantizer::observe(const Feeds& feeds) {
 }
 
 QuantizedGraph Quantizer::quantize(const Context& context, std::span<const Feeds> samples,
-                                   const Cures& cures) {
+                                   const Cures& cures, const WalkOptions& options) {
   const StandardFloatMode mode;
   const std::vector<Rule> rules = std::exchange(rules_, {});
   if (std::none_of(rules.begin(), rules.end(),
@@ -89,15 +89,43 @@ QuantizedGraph Quantizer::quantize(const Context& context, std::span<const Feeds
         rewrite.jobs.push_back({layers_[index], rules[index]});
       }
     }
-    quantize_each_layer(context, own, std::exchange(samples, {}), cures, rewrite);
+    quantize_each_layer(context, own, std::exchange(samples, {}), cures, rewrite,
+                        number == 0 ? options : WalkOptions());
     for (const LayerJob& job : rewrite.jobs) {
+      quantized.weight_bytes.push_back(job.result ? job.result->weight->stored_bytes()
+                                                  : job.layer.shape.count() * job.layer.float_bytes);
       // A table may share its tied head's result, but the cures are the head's.
-      const bool has_cures = job.result && job.layer.op != "embedding";
-      quantized.cures.push_back(has_cures ? job.result->cures : std::vector<std::string>());
+      std::vector<std::string>& own_cures =
+          quantized.cures.emplace_back(job.result ? job.result->cures : std::vector<std::string>());
+      std::erase_if(own_cures, [&](const std::string& cure) {
+        return job.layer.op == "embedding" && cure != "rotate";
+      });
     }
     rewrite_graph(context, std::move(rewrite), own);
   });
   return quantized;
+}
+
+std::vector<double> Quantizer::layer_losses(const Context& context, std::span<const Feeds> samples,
+                                            const Cures& cures, const Probes& probes,
+                                            const OnProgress& progress) {
+  const StandardFloatMode mode;
+  const std::vector<Rule> rules = std::exchange(rules_, {});
+  Rewrite rewrite;
+  for (size_t index = 0; index < rules.size() && layers_[index].graph == 0; ++index) {
+    rewrite.jobs.push_back({layers_[index], rules[index]});
+  }
+  const auto half = [&](int64_t number) {
+    return [&, number](int64_t done, int64_t total) {
+      const int64_t layers = std::ssize(rewrite.jobs);
+      progress(number * layers + done * layers / std::max<int64_t>(total, 1), 2 * layers);
+    };
+  };
+  quantize_each_layer(context, floats_, samples, cures, rewrite,
+                      {.progress = half(0), .isolates_layers = true});
+  std::vector<double> losses = measure_losses(context, floats_, rewrite.jobs, probes, half(1));
+  losses.resize(layers_.size());
+  return losses;
 }
 
 }  // namespace samebits

@@ -1,6 +1,7 @@
 // From a float Graph to a quantized one.
 #pragma once
-#include "samebits/quantize/rewrite.h"
+#include "samebits/quantize/bit_budget.h"
+#include "samebits/quantize/layer_losses.h"
 #include "samebits/quantize/samples.h"
 
 namespace samebits {
@@ -9,6 +10,8 @@ struct QuantizedGraph {
   Graph graph;
   // For each layer, the names of the cures that it got.
   std::vector<std::vector<std::string>> cures = {};
+  // For each layer, the size of its weight with its scales.
+  std::vector<int64_t> weight_bytes = {};
 };
 
 // Call choose(); then observe() for each batch, if needs_ranges(); then quantize(). The three may
@@ -20,6 +23,7 @@ class Quantizer {
   Quantizer(const Context& context, Graph graph, std::string_view name);
 
   const std::vector<Layer>& layers() const { return layers_; }
+  int64_t weight_count() const { return count_weights(floats_, layers_); }
   // Takes a rule for each layer, and throws as fit_rule() does.
   void choose(const Context& context, std::vector<Rule> rules);
 
@@ -28,7 +32,16 @@ class Quantizer {
 
   // The cures learn from `samples`, which may be empty.
   QuantizedGraph quantize(const Context& context, std::span<const Feeds> samples = {},
-                          const Cures& cures = {});
+                          const Cures& cures = {}, const WalkOptions& options = {});
+
+  BitBudget bit_budget(std::vector<Rule> rules, const std::vector<bool>& is_fixed) const {
+    return {floats_, layers_, std::move(rules), is_fixed};
+  }
+  // In place of quantize(): each layer's loss under its rule, as measure_losses() gives it. The rules
+  // have no static activations. Progress goes through the layers twice.
+  std::vector<double> layer_losses(const Context& context, std::span<const Feeds> samples,
+                                   const Cures& cures, const Probes& probes,
+                                   const OnProgress& progress);
 
  private:
   Graph floats_;

@@ -22,6 +22,10 @@ Tensor with_offsets(const Tensor& bias, const std::vector<double>& offsets) {
   return offsets.empty() ? bias : Tensor::of(sums);
 }
 
+bool is_plain_int8(const QuantizedLayer& result) {
+  return &result.weight->format() == &format_of(DType::kInt8) && !result.weight->zero_point();
+}
+
 class LayerReplacer : GraphBuilder {
  public:
   LayerReplacer(const Context& context, Rewrite& rewrite, Graph& graph)
@@ -146,16 +150,32 @@ class LayerReplacer : GraphBuilder {
   // Whether the file stores a scale for each output, and not tiles. Tied layers take tiles, since
   // that is the one form which both a lookup and a product can read.
   bool is_by_channel(const QuantizedLayer& result) const {
-    return result.weight->format().group_size == 0 && result.weight->scale().shape()[1] == 1 &&
+    const Format& format = result.weight->format();
+    return format.is_integer() && format.group_size == 0 && result.weight->scale().shape()[1] == 1 &&
            !tied_.contains(&result);
   }
 
+  // The node that rotates x, or that turns a rotated table's rows back.
+  Node hadamard_node(ValueId x, const Layer& layer, const Rotation& rotation) {
+    const std::string name = concat(layer.name, kSmoothingSuffix);
+    const auto shared = [&](const std::vector<float>& vector, const char* role) {
+      const std::string_view bytes(reinterpret_cast<const char*>(vector.data()),
+                                   vector.size() * sizeof(float));
+      return once(concat(role, bytes), [&] { return constant(Tensor::of(vector), name + role); });
+    };
+    return {"Hadamard", name, {x, shared(rotation.gain, ".gain"), shared(rotation.signs, ".signs")},
+            {}, {{"transposed", int64_t{layer.op == "embedding" ? 1 : 0}}}};
+  }
+
   void write_embedding(const Node& node, const Layer& layer, const QuantizedLayer& result) {
-    if (is_by_channel(result) && !result.weight->zero_point()) {
-      finish({"Embedding", "", {by_channel(result, layer.shape, 0), node.input(1)}, {}, {}}, node);
+    Node lookup = is_by_channel(result) && is_plain_int8(result)
+                      ? Node{"Embedding", node.name, {by_channel(result, layer.shape, 0), node.input(1)}, {}, {}}
+                      : Node{"Gather", node.name, {weight(result.weight, weight_name_), node.input(1)}, {}, {}};
+    if (result.rotation) {
+      graph_.nodes.push_back(hadamard_node(emit(lookup, 1).front(), layer, result.rotation));
+      graph_.nodes.back().outputs = node.outputs;
       return;
     }
-    Node lookup{"Gather", node.name, {weight(result.weight, weight_name_), node.input(1)}, {}, {}};
     if (result.smoothing.gain.empty()) {
       finish(lookup, node);
       return;
@@ -181,23 +201,23 @@ class LayerReplacer : GraphBuilder {
     if (is_by_channel(result) && !is_dynamic) {
       return {"MatMul", "", {x, by_channel(result, layer.shape, 1)}, {}, {}};
     }
-    if (is_by_channel(result) && !result.weight->zero_point()) {
+    if (is_by_channel(result) && is_plain_int8(result)) {
       return make_linear_node("", {x, InputTiles{0, dynamic_scaling(rule)}},
                               {{by_channel(result, layer.shape, 1)}});
     }
     if (is_dynamic) {
-      // The input's tiles are the format's own groups, even where the weight's tiles are longer.
-      const int64_t group_size = rule.weight_format->group_size;
-      const int64_t tile_size = rule.tile_size > 0 ? rule.tile_size : layer.shape[0];
-      x = emit_round_tiles(*this, x, group_size > 0 ? group_size : tile_size,
-                           dynamic_scaling(rule));
+      x = emit_round_tiles(*this, x, input_tile_size(layer, rule), dynamic_scaling(rule));
     }
     return {"MatMul", "", {x, weight(result.weight, weight_name_, true)}, {}, {}};
   }
 
   void write_linear(const Node& node, const Layer& layer, const Rule& rule,
                     const QuantizedLayer& result) {
-    const ValueId x = smoothed(node.input(0), layer, "Sub", result.smoothing.shift);
+    ValueId x = smoothed(node.input(0), layer, "Sub", result.smoothing.shift);
+    if (result.rotation) {
+      const Node rotate = hadamard_node(x, layer, result.rotation);
+      x = once(concat("Hadamard ", x, ' ', rotate.input(1)), [&] { return emit(rotate, 1).front(); });
+    }
     Node product =
         linear_node(smoothed(x, layer, "Mul", result.smoothing.gain), layer, rule, result);
     if (!result.offsets.empty() && !layer.bias_node) {

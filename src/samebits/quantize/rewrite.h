@@ -8,7 +8,7 @@
 
 namespace samebits {
 
-// The nodes that smooth a layer's input have names that end in this.
+// The nodes that smooth or rotate a layer's input have names that end in this.
 inline constexpr std::string_view kSmoothingSuffix = "/smooth";
 
 struct Rewrite {

@@ -2,6 +2,7 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/files/file.h"
+#include "samebits/kernels/kernels.h"
 #include "samebits/ops/cast.h"
 #include "samebits/ops/strided.h"
 
@@ -22,9 +23,19 @@ Tensor WeightRows::read(ThreadPool& pool, int64_t first, int64_t rows) const {
   return cast(pool, part, DType::kFloat32).reshaped({shape[axis], row_size()});
 }
 
+Tensor WeightRows::sample(ThreadPool& pool, int64_t most) const {
+  const int64_t step = ceil_div(count(), most);
+  Tensor rows(DType::kFloat32, {ceil_div(count(), step), row_size()});
+  for (int64_t row = 0; row < rows.shape()[0]; ++row) {
+    std::copy_n(read(pool, row * step, 1).data<float>(), row_size(),
+                rows.data<float>() + row * row_size());
+  }
+  return rows;
+}
+
 void WeightRows::for_each_strip(ThreadPool& pool, FunctionRef<void(int64_t, Tensor&)> visit) const {
   constexpr int64_t kStripElements = int64_t{1} << 22;
-  const int64_t rows = round_up(ceil_div(kStripElements, row_size()), 8);
+  const int64_t rows = round_up(ceil_div(kStripElements, row_size()), kTrellisOutputs);
   for (int64_t first = 0; first < count(); first += rows) {
     Tensor strip = read(pool, first, rows);
     visit(first, strip);

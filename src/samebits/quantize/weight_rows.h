@@ -11,7 +11,10 @@ struct WeightRows {
   int64_t row_size() const { return stored.count() / count(); }
   // Up to `rows` rows from `first` on, as float32. The result may share the stored elements.
   Tensor read(ThreadPool& pool, int64_t first, int64_t rows) const;
-  // Visits all rows in order, in strips of a multiple of 8, then releases the mapped pages.
+  // At most `most` rows, evenly spread, as float32.
+  Tensor sample(ThreadPool& pool, int64_t most) const;
+  // Visits all rows in order, in strips of a multiple of kTrellisOutputs, then releases the mapped
+  // pages.
   void for_each_strip(ThreadPool& pool, FunctionRef<void(int64_t first, Tensor& rows)> visit) const;
 
   // Of any floating dtype, with two axes or more.

@@ -115,7 +115,7 @@ NodeSummary summarize(const Graph& graph, const Node& node) {
   const auto dtype = [&](ValueId value) { return std::string(name_of(graph.values[value].dtype)); };
   if (node.op == "Embedding") {
     const Value& table = graph.values[node.input(0)];
-    return summary_for(table, table.weight->format().is_integer());
+    return summary_for(table, !table.weight->format().is_plain());
   }
   if (node.op.ends_with("Attention") && node.input(3) != kNoValue) {
     return {dtype(node.outputs[0]), {"mask"}};

@@ -36,6 +36,9 @@ class EagerGraph {
 
   ValueId weight(const QTensor& weight, int64_t axis) {
     check_packable(weight, axis);
+    if (!weight.format().is_integer()) {
+      throw TypeError("weight is ", weight.format().name, "; a convolution takes integer codes");
+    }
     if (const std::optional<int64_t> tile_size = weight.granularity().tile_size) {
       throw ValueError("weight has tile_size ", *tile_size,
                        "; a convolution takes one scale, or one for each output (axis=", axis, ")");

@@ -21,6 +21,10 @@ inline F32 with_sign_of(F32 magnitude, F32 sign) {
 // NaN becomes `low`.
 inline F32 clamp(F32 x, F32 low, F32 high) { return min(max(x, low), high); }
 
+// Keeps the compiler from regrouping the additions to a sum, where a backend overloads it.
+template <typename Sums>
+void keep_order(Sums& /*sums*/) {}
+
 // +0 where x is finite, else NaN: a sum of these tells whether a whole array was finite.
 inline F32 nan_unless_finite(F32 x) { return x - x; }  // NOLINT(misc-redundant-expression)
 

@@ -156,6 +156,50 @@ inline void store_bytes(uint8_t* to, const I32& first, const I32& second, uint8_
   }
 }
 
+// Lane i takes lane i ^ Distance, which is 1, 2, 4 or 8.
+template <int Distance>
+F32 swap_lanes(const F32& x) {
+  return each_lane([&](int i) { return x.lane[i ^ Distance]; });
+}
+// Each lane takes the lane of `table` that its lowest four bits name.
+inline F32 look_up(const F32& table, const I32& indices) {
+  return each_lane([&](int i) { return table.lane[indices.lane[i] & 15]; });
+}
+
+// These four take a vector as 64 bytes.
+struct ByteLanes {
+  uint8_t byte[4 * kLanes];
+};
+template <typename Function, typename... Vectors>
+I32 each_byte(Function function, const Vectors&... x) {
+  return [&](const auto&... bytes) {
+    ByteLanes result;
+    for (int i = 0; i < 4 * kLanes; ++i) {
+      result.byte[i] = function(bytes.byte[i]...);
+    }
+    return __builtin_bit_cast(I32, result);
+  }(__builtin_bit_cast(ByteLanes, x)...);
+}
+// A table of 16 bytes for look_up_bytes, whose indices are all below 16.
+inline I32 load_byte_table(const uint8_t* from) {
+  I32 table{};
+  std::memcpy(&table, from, 16);
+  return table;
+}
+inline I32 look_up_bytes(const I32& table, const I32& indices) {
+  const auto entries = __builtin_bit_cast(ByteLanes, table);
+  return each_byte([&](uint8_t index) { return entries.byte[index]; }, indices);
+}
+// `yes` where a byte of `flags` has its top bit set.
+inline I32 select_bytes(const I32& flags, const I32& yes, const I32& no) {
+  return each_byte([](uint8_t flag, uint8_t a, uint8_t b) { return flag >= 0x80 ? a : b; }, flags,
+                   yes, no);
+}
+// select_bytes(flags, 0, same), where all bytes of `same` are equal.
+inline I32 clear_flagged_bytes(const I32& flags, const I32& same) {
+  return select_bytes(flags, splat(0), same);
+}
+
 inline F32 nan_to_zero(const F32& x) {
   return each_lane([&](int i) { return std::isnan(x.lane[i]) ? 0 : x.lane[i]; });
 }

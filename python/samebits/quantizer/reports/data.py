@@ -52,21 +52,21 @@ class Samples:
         self._kept, self.is_cut_short = self.first, False
         self.source = "data" if data is not None else "built-in sentences" if self.first else None
 
-    def _as_batches(self, batches: Iterable[Feeds]) -> Iterator[Batch]:
+    def as_batches(self, batches: Iterable[Feeds]) -> Iterator[Batch]:
         dtypes = {port.name: port.dtype for port in self.ports.inputs}
         return (as_feeds(feeds, dtypes) for feeds in batches)
 
     def read(self, spread: Spread | None = None) -> Iterator[Batch]:
         assert self._data is not None
         model, inputs = self.ports.model, self.ports.inputs
-        return self._as_batches(read_samples(self._data, model, inputs, *self._columns, spread))
+        return self.as_batches(read_samples(self._data, model, inputs, *self._columns, spread))
 
     def built_in(self, texts: Data) -> list[Batch]:
         """No batches if the model cannot be run on texts alone."""
         model, inputs = self.ports.model, self.ports.inputs
         if self.ports.takes_texts:
             try:
-                return list(self._as_batches(read_samples(texts, model, inputs, None)))
+                return list(self.as_batches(read_samples(texts, model, inputs, None)))
             except (ModelError, InvalidValueError) as error:
                 log.warning("the built-in sentences are not used: %s", error)
         return []

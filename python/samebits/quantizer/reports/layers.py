@@ -36,6 +36,11 @@ def _can_split(ports: Ports, batch: Batch) -> bool:
 def within_budget(ports: Ports, batches: Sequence[Batch], fewest: int = 1) -> list[Batch]:
     """The start of the batches, as much as examining every layer can afford."""
     left = int(np.clip(_BUDGET / ports.stored_bytes**2, _FEWEST_TOKENS, _MOST_TOKENS))
+    return first_tokens(ports, batches, left, fewest)
+
+
+def first_tokens(ports: Ports, batches: Sequence[Batch], left: int, fewest: int = 1) -> list[Batch]:
+    """The start of the batches, with about `left` tokens or as much of other inputs."""
     kept = []
     for batch in batches:
         if ports.is_decoder:

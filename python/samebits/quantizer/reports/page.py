@@ -6,6 +6,7 @@ from importlib import resources
 from typing import NamedTuple
 
 import jinja2
+import numpy as np
 
 from samebits.data.samples import batched
 from samebits.quantizer.reports.report import Layer, Output, Report
@@ -27,6 +28,43 @@ class Plot(NamedTuple):
     bars: list[Bar]
     levels: list[str]  # labels from the bottom to the top, evenly spaced
     across: list[str]  # and from the left to the right
+
+
+class Curve(NamedTuple):
+    """Every place is a share of the plot's width or height."""
+
+    caption: str
+    line: list[tuple[float, float]]
+    point: tuple[float, float]
+    title: str
+    levels: list[tuple[float, str]]
+    across: list[tuple[float, str]]
+
+
+def _size_curve(report: Report) -> Curve | None:
+    is_language = report.kl_mean is not None
+    loss = report.kl_mean if is_language else 1 - (report.cosine_mean or 1)
+    if not report.curve or not report.bits or not loss or not 0 < loss < math.inf:
+        return None
+    sizes, logs = [bits for bits, _ in report.curve], np.log10([own for _, own in report.curve])
+    logs += math.log10(loss) - np.interp(report.bits, sizes, logs)
+    left, right = math.floor(min(sizes[0], report.bits)), math.floor(sizes[-1]) + 1
+    bottom, top = math.floor(logs.min()), math.floor(logs.max()) + 1
+
+    def place(bits: float, log: float) -> tuple[float, float]:
+        return (bits - left) / (right - left), float(log - bottom) / (top - bottom)
+
+    return Curve(
+        "KL divergence, in nats a token" if is_language else "Cosine lost at the output",
+        [place(*point) for point in zip(sizes, logs, strict=True)],
+        place(report.bits, math.log10(loss)),
+        f"{report.bits:.2f} bits a weight: {loss:.3g}",
+        [(place(left, log)[1], f"{10.0**log:g}") for log in range(bottom, top + 1)],
+        [
+            (place(bits, bottom)[0], f"{bits}" + " bits" * (bits == right))
+            for bits in range(left, right + 1)
+        ],
+    )
 
 
 def _decibel_bar(value: float, name: str, is_marked: bool) -> Bar:
@@ -77,6 +115,7 @@ def render(report: Report) -> str:
     source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return environment.from_string(source).render(
         report=report,
+        curve=_size_curve(report),
         advice=advice_on(report),
         extent=extent_of(report),
         figures_of=figures_of,

@@ -56,6 +56,10 @@ class Ports:
         return self.is_decoder or (self.takes_texts and has_vocabulary)
 
     @property
+    def is_text_embedder(self) -> bool:
+        return self.takes_texts and not {*TOKEN_OUTPUTS, POOLED_OUTPUT}.isdisjoint(self.outputs)
+
+    @property
     def takes_pairs(self) -> bool:
         """Whether it is made to score pairs of texts, as far as that shows before it is run."""
         has_logits = "logits" in self.outputs

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from samebits._base.errors import check_type, log
 
-# Takes a stage's name, the batches that it has done, and how many it has at most, or None.
+# Takes a stage's name, the steps that it has done, and how many it has at most, or None.
 OnStage = Callable[[str, int, int | None], object]
 
 

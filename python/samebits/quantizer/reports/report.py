@@ -1,5 +1,6 @@
 """What quantize_model and compare return."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -30,6 +31,7 @@ class Layer:
     weight_outlier: float | None = None
     bytes: int | None = None
     ms: float | None = None
+    bits: float | None = None  # for each of its weights, with the scales
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ class Report:
     tokens: int = 0
     built_in_tokens: int = 0  # how many of `tokens` are not the user's
     is_partial: bool = False  # whether the data has more samples than were checked
+    bits: float | None = None  # the whole file's, for each weight of its layers
+    seed: int | None = None  # of the text that the model wrote to be calibrated on, if it did
+    # With `bits=`: other sizes, each with its expected KL divergence or else 1 - cosine.
+    curve: Sequence[tuple[float, float]] = ()
 
     @property
     def cosine_mean(self) -> float | None:
@@ -91,6 +97,11 @@ class Report:
     def kl_mean(self) -> float | None:
         """A language model's mean KL divergence from the float model, in nats a token."""
         return next((each.kl_mean for each in self.outputs if each.kl_mean is not None), None)
+
+    @property
+    def top1(self) -> float | None:
+        """The share of tokens or samples whose likeliest class is the float model's."""
+        return next((each.top1 for each in self.outputs if each.top1 is not None), None)
 
     @property
     def problems(self) -> list[str]:
@@ -113,7 +124,7 @@ class Report:
         return [layer for layer in ranked if (layer.effect or 0) > least]
 
     def to_dict(self) -> dict[str, Any]:
-        summary = ("verdict", "problems", "cosine_mean", "cosine_min", "kl_mean")
+        summary = ("verdict", "problems", "cosine_mean", "cosine_min", "kl_mean", "top1")
         blamed = [layer.name for layer in self.blamed]
         return {name: getattr(self, name) for name in summary} | {"blamed": blamed} | asdict(self)
 

@@ -14,6 +14,8 @@ _ADVICE = {
 
 
 def advice_on(report: Report) -> str:
+    if report.curve and report.verdict in ("degraded", "collapsed"):
+        return _ADVICE[report.verdict].partition(". ")[0] + ". To lower the loss, raise --bits."
     has_scores = any(output.kind == "score" for output in report.outputs)
     return _ADVICE[report.verdict].format("" if has_scores else "--min-cosine, or ")
 

@@ -4,7 +4,7 @@
 // widened once into scratch memory. Either way, the bytes are those of widening them all first.
 #pragma once
 #include "samebits/kernels/matmul/epilogue.h"
-#include "samebits/kernels/matmul/panels.h"
+#include "samebits/kernels/matmul/weight_reader.h"
 
 namespace samebits::SAMEBITS_ISA {
 

@@ -2,6 +2,7 @@
 // 32. A group's sum is exact, and the groups meet in one ascending chain of fused multiply-adds.
 #pragma once
 #include "samebits/kernels/matmul/int8_finish.h"
+#include "samebits/kernels/matmul/levels.h"
 #include "samebits/kernels/quantize.h"
 
 namespace samebits::SAMEBITS_ISA {
@@ -43,7 +44,7 @@ inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
 
 // Groups of some neighbouring panels, as they are stored. Unless each group has a scale of its own,
 // finding one takes a division.
-template <int Bits, bool ScaleForEachGroup>
+template <int Bits, bool ScaleForEachGroup, bool HasLevels>
 struct StoredGroups {
   static constexpr int64_t kGroupWords = int64_t{Bits} * kLanes;
 
@@ -54,16 +55,18 @@ struct StoredGroups {
       const int64_t next = fetched(panel, group) * kGroupWords + int64_t{Quad} * kLanes;
       __builtin_prefetch(words + next + kWordsAhead, 0, kWordLocality);
     }
-    return load_quad<Bits, Quad>(words + index(panel, group) * kGroupWords);
+    const I32 codes = load_quad<Bits, Quad>(words + index(panel, group) * kGroupWords);
+    return HasLevels ? look_up_bytes(levels, codes) : codes;
   }
   F32 scales(int64_t panel, int64_t group) const {
     if (ScaleForEachGroup && matrix.half_scales != nullptr) {
       __builtin_prefetch(matrix.half_scales + fetched(panel, group) * kLanes + kScalesAhead);
     }
-    return load_scales(matrix, tile(panel, group) * kLanes);
+    const F32 own = load_scales(matrix, tile(panel, group) * kLanes);
+    return HasLevels ? own * splat(matrix.levels->step) : own;
   }
   F32 zero_points(int64_t panel, int64_t group) const {
-    return load_zero_points(matrix, tile(panel, group) * kLanes, Bits);
+    return load_zero_points(matrix, tile(panel, group) * kLanes, HasLevels ? matrix.levels->bits : Bits);
   }
   int64_t index(int64_t panel, int64_t group) const {
     return (first_panel + panel) * groups + first_group + group;
@@ -80,6 +83,7 @@ struct StoredGroups {
            panel;
   }
 
+  I32 levels;
   const PackedMatrix& matrix;
   int64_t groups;
   int64_t first_panel;
@@ -199,10 +203,12 @@ void multiply_groups(const GroupProduct& product, int64_t first, int64_t groups,
 }
 
 // Up to `RowsInPlace` rows read the bit planes in place. More repay unpacking them once.
-template <int Bits, bool ScaleForEachGroup, int RowsInPlace>
+template <int Bits, bool ScaleForEachGroup, int RowsInPlace, bool HasLevels = false>
 void group_product_of(const GroupProduct& product) {
-  using Stored = StoredGroups<Bits, ScaleForEachGroup>;
-  constexpr int kRun = kNarrowSumsAre16Bits && Bits > 4 ? 1 << (7 - Bits) : kGroupQuads;
+  using Stored = StoredGroups<Bits, ScaleForEachGroup, HasLevels>;
+  constexpr int kWidest = HasLevels ? kGroupLevelBits : Bits;
+  constexpr int kRun = kNarrowSumsAre16Bits && kWidest > 4 ? 1 << (7 - kWidest) : kGroupQuads;
+  const I32 levels = HasLevels ? level_table(*product.weights.levels) : splat(0);
   const int64_t all = groups_of(product.weights);
   alignas(64) float sums[kBlockRows * kInt8TileWidth];
   UnpackedGroups unpacked;
@@ -214,11 +220,11 @@ void group_product_of(const GroupProduct& product) {
     }
     if (product.rows <= RowsInPlace) {
       multiply_groups<RowsInPlace, kRun>(product, 0, all, panels,
-                                         Stored{product.weights, all, panel, 0}, sums);
+                                         Stored{levels, product.weights, all, panel, 0}, sums);
     }
     for (int64_t first = 0; product.rows > RowsInPlace && first < all; first += kUnpackedGroups) {
       const int64_t groups = smaller(kUnpackedGroups, all - first);
-      unpack_groups(Stored{product.weights, all, panel, first}, panels, groups, unpacked);
+      unpack_groups(Stored{levels, product.weights, all, panel, first}, panels, groups, unpacked);
       multiply_groups<kGroupTileRows, kRun>(product, first, groups, panels, unpacked, sums);
     }
     finish_floats(product.epilogue, product.rows, column, product.columns, sums);
@@ -226,6 +232,9 @@ void group_product_of(const GroupProduct& product) {
 }
 
 inline void group_product(const GroupProduct& product) {
+  if (product.weights.levels != nullptr) {
+    return group_product_of<4, true, 1, true>(product);
+  }
   // The commonest format has loops of its own.
   if (product.weights.bits == 4 && product.weights.tile_size == kGroupDepth) {
     return group_product_of<4, true, 2>(product);

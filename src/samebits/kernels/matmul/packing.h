@@ -4,7 +4,7 @@
 #pragma once
 #include <utility>
 
-#include "samebits/kernels/matmul/panels.h"
+#include "samebits/kernels/matmul/weight_reader.h"
 #include "samebits/simd/bundle.h"
 
 namespace samebits::SAMEBITS_ISA {
@@ -192,10 +192,11 @@ inline void pack(const PackedMatrix& matrix, int64_t column, WeightView<void> so
 [[gnu::flatten]] inline void expand_codes(const PackedMatrix& from, int64_t k, int64_t column,
                                           const PackedMatrix& to) {
   // Adding this makes a stored code or zero point the uint8 one of the same meaning.
-  const int32_t offset = kCodeOffset - (1 << (from.bits - 1));
+  const int32_t offset = kCodeOffset - (1 << (integer_bits(from) - 1));
+  const F32 step = splat(from.levels != nullptr ? from.levels->step : 1);
   const auto skipped_bits = static_cast<int32_t>(k % kQuad * 8);
   for (int64_t panel = 0; panel < vectors_for(to.columns); ++panel) {
-    QuadReader quads(from, column / kLanes + panel);
+    QuadReader quads(from, column / kLanes + panel, from.levels);
     auto* own = panel_of<int32_t>(to, panel);
     for (int64_t quad = k / kQuad, end = quad + quads_of(to); quad < end; ++quad, own += kLanes) {
       I32 codes = quads(quad);
@@ -207,7 +208,7 @@ inline void pack(const PackedMatrix& matrix, int64_t column, WeightView<void> so
     }
     finish_int8_panel(to, panel);
     const int64_t at = ((column / kLanes + panel) * from.tiles + k / from.tile_size) * kLanes;
-    store(to.scales + panel * kLanes, load_scales(from, at));
+    store(to.scales + panel * kLanes, load_scales(from, at) * step);
     if (from.zero_points != nullptr) {
       store(to.zero_points + panel * kLanes, load(from.zero_points + at) + splat(offset));
     }
@@ -237,6 +238,9 @@ inline void pack(const PackedMatrix& matrix, int64_t column, WeightView<void> so
 inline int64_t scratch_bytes(const PackedMatrix& matrix, int64_t rows) {
   if (matrix.kind == WeightKind::kInt8) {
     return int8_scratch_bytes(matrix, rows);
+  }
+  if (matrix.levels != nullptr && matrix.levels->is_trellis) {
+    return (matrix.depth + 2 * kQuadBytes) * larger(rows, int64_t{kBundleLanes} * 4);
   }
   return matrix.kind == WeightKind::kFloat32 ? 0 : matrix.depth * kBundleLanes * 4;
 }

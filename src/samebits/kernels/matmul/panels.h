@@ -71,6 +71,10 @@ inline F32 load_zero_points(const PackedMatrix& matrix, int64_t at, int bits) {
   return matrix.zero_points != nullptr ? to_float(load(matrix.zero_points + at))
                                        : splat(static_cast<float>(1 << (bits - 1)));
 }
+// The bits of the unsigned integers that a product multiplies by: the codes, or their levels.
+inline int integer_bits(const PackedMatrix& matrix) {
+  return matrix.levels != nullptr ? matrix.levels->bits : matrix.bits;
+}
 
 // One quad of a group, from its planes of `Width` bits and fewer.
 template <int Bits, int Quad, int Width = 8>
@@ -92,69 +96,6 @@ I32 load_quad(const int32_t* group) {
       plane = plane | load_quad<Bits, Quad, Width / 2>(group);
     }
     return plane;
-  }
-}
-
-// Gives the quads of one kCodes panel of any width. It unpacks a whole group at a time.
-class QuadReader {
- public:
-  QuadReader(const PackedMatrix& matrix, int64_t panel)
-      : groups_(panel_of<int32_t>(matrix, panel)),
-        last_(groups_of(matrix) - 1),
-        bits_(matrix.bits) {}
-
-  // A quad past the panel's end has arbitrary codes.
-  I32 operator()(uint64_t quad) {
-    if (const auto group = static_cast<int64_t>(quad / kGroupQuads); group != group_) {
-      group_ = group;
-      unpack(groups_ + smaller(group, last_) * bits_ * kLanes, bits_, quads_);
-    }
-    return load(quads_[quad % kGroupQuads]);
-  }
-
- private:
-  [[gnu::noinline, gnu::flatten]] static void unpack(const int32_t* group, int bits,
-                                                     int32_t (*quads)[kLanes]) {
-    with_count<8>(bits, [=]<int Bits>(Count<Bits>) {
-      unrolled<kGroupQuads>(
-          [=]<int Quad>(Count<Quad>) { store(quads[Quad], load_quad<Bits, Quad>(group)); });
-    });
-  }
-
-  alignas(64) int32_t quads_[kGroupQuads][kLanes];
-  const int32_t* groups_;
-  int64_t last_;
-  int64_t group_ = -1;
-  int bits_;
-};
-
-// Calls body(k, a panel's 16 dequantized weights at depth k), for ascending k. Not for kInt8.
-template <typename Body>
-void for_each_weight(const PackedMatrix& matrix, int64_t panel, Body body) {
-  const int64_t depth = matrix.depth;
-  const auto read_floats = [&](const auto* weights) {
-    for (int64_t k = 0; k < depth; ++k) {
-      body(k, load_weights(weights + k * kLanes));
-    }
-  };
-  switch (matrix.kind) {
-    case WeightKind::kFloat32:
-      return read_floats(panel_of<float>(matrix, panel));
-    case WeightKind::kFloat16:
-      return read_floats(panel_of<Half>(matrix, panel));
-    case WeightKind::kBFloat16:
-      return read_floats(panel_of<BFloat>(matrix, panel));
-    default:
-      break;
-  }
-  QuadReader quads(matrix, panel);
-  for (int64_t k = 0, at = panel * matrix.tiles * kLanes; k < depth; at += kLanes) {
-    const F32 scales = load_scales(matrix, at);
-    const F32 zero_points = load_zero_points(matrix, at, matrix.bits);
-    for (const int64_t end = smaller(depth, k + matrix.tile_size); k < end; ++k) {
-      const I32 codes = shift_right(quads(k / kQuad), splat(static_cast<int32_t>(k % kQuad * 8)));
-      body(k, (to_float(codes & splat(0xFF)) - zero_points) * scales);
-    }
   }
 }
 

@@ -41,7 +41,9 @@ Linear Linear::from_quantized(const Context& context, const QTensor& weight, con
   const bool takes_groups =
       weight.format().is_packed() && tile_size > 0 && tile_size % kGroupDepth == 0;
   const InputTiles input{takes_groups ? kGroupDepth : tile_size, scaling};
-  return {std::make_shared<PackedWeight>(context, weight, 0, input),
+  return {std::make_shared<PackedWeight>(
+              context, weight, 0,
+              weight.format().multiplies_as_integers() ? std::optional(input) : std::nullopt),
           checked_bias(context, bias, weight.shape()[0]).data<float>()};
 }
 

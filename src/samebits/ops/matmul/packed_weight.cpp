@@ -54,7 +54,7 @@ class PackedWeight::Parameters {
 
   bool has_zero_points() const {
     const int64_t middle = format.lowest + (int64_t{1} << (format.bits - 1));
-    return (given_.zero_point() || middle != 0) &&
+    return format.is_integer() && (given_.zero_point() || middle != 0) &&
            any_group([&](int64_t group) { return given_.zero_point_of(group) != middle; });
   }
 
@@ -130,8 +130,8 @@ int64_t largest_sum(int64_t depth, bool weights_have_zero_points) {
 
 void check_packable(const Quantization& weight, int64_t output_axis) {
   const Format& format = weight.format();
-  if (!format.is_plain() && (!format.is_integer() || format.bits > 8)) {
-    throw TypeError("weight is ", format.name, "; a layer takes integer codes of 8 bits or fewer");
+  if (!format.is_plain() && format.bits > 8) {
+    throw TypeError("weight is ", format.name, "; a layer takes codes of 8 bits or fewer");
   }
   const auto [axis, tile_size] = weight.granularity();
   if (axis.value_or(output_axis) != output_axis || (tile_size && output_axis != 0)) {
@@ -214,7 +214,7 @@ void PackedWeight::build(ThreadPool& pool, const Parameters& parameters,
 
 void PackedWeight::plan_parts(const Parameters& parameters) {
   const Format& format = parameters.format;
-  if (input_ && format.is_plain()) {
+  if (input_ && !format.multiplies_as_integers()) {
     throw TypeError("the weight is ", format.name, "; a quantized input needs integer weights");
   }
   if (input_ && parameters.tiles > 1 && parameters.tile_size % tile_size_ != 0) {
@@ -225,7 +225,12 @@ void PackedWeight::plan_parts(const Parameters& parameters) {
   if (kind != WeightKind::kInt8) {
     parts_ = {
         {kind, format.bits, depth_, columns_, nullptr, parameters.tile_size, parameters.tiles}};
-    takes_groups_ = input_ == InputTiles{kGroupDepth, RowScaling::kSymmetric};
+    if (format.table != nullptr) {
+      parts_.front().values = format.table->values.data();
+      parts_.front().mantissa_bits = format.table->mantissa_bits;
+    }
+    parts_.front().levels = format.levels;
+    takes_groups_ = input_ == InputTiles{kGroupDepth, RowScaling::kSymmetric} && !format.is_trellis();
     return;
   }
   for (int64_t tile = 0; tile < tiles_; ++tile) {
@@ -265,7 +270,7 @@ void PackedWeight::allocate_parts(const Parameters& parameters) {
 void PackedWeight::pack(int64_t column, WeightView<void> source, const Format& format) {
   for (const PackedMatrix& part : parts_) {
     source.depth = part.depth;
-    kernels_->pack(part, column, source, format.is_signed());
+    kernels_->pack(part, column, source, format.is_integer() && format.is_signed());
     // Only kInt8, whose elements are bytes, has a next part.
     source.data = static_cast<const std::byte*>(source.data) + part.depth * source.depth_stride;
   }
@@ -307,6 +312,11 @@ void PackedWeight::multiply(const GroupBlock& block, int64_t column, int64_t col
 void PackedWeight::multiply(CodeBlock& block, int64_t tile, int64_t column, int64_t columns,
                             const ProductOutput& output) const {
   const bool is_wide = tile_size_ > kMaxInt8Depth || largest_sum() > INT32_MAX || output.is_wide();
+  if (const Levels* levels = parts_.front().levels; levels != nullptr && levels->is_trellis &&
+      tiles_ == 1 && !is_wide && block.is_symmetric() && output.floats().output != nullptr) {
+    return block.multiply(*kernels_, 0, parts_.front(), column, columns,
+                          output.for_kernel(nullptr));
+  }
   const bool is_expanded = parts_.front().kind == WeightKind::kCodes;
   const int64_t strip = is_wide ? kColumnUnit : is_expanded ? kExpandedColumns : columns;
   for (int64_t done = 0; done < columns; done += strip) {

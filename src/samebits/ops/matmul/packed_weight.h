@@ -35,7 +35,7 @@ void check_packable(const Quantization& weight, int64_t output_axis);
 
 class PackedWeight {
  public:
-  // `matrix` has a plain format, or an integer one of at most 8 bits. It has one scale, one for
+  // `matrix` has a plain format, or one of at most 8 bits. It has one scale, one for
   // each output or, if `output_axis` is 0, one for each tile of each output. Nothing of it is kept.
   // Without `input` the activations are floats, and a product gives the bytes of dequantizing the
   // matrix first. With it, each of the input's tiles must lie within one of the matrix's.

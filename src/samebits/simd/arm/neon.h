@@ -200,6 +200,46 @@ inline void store_bytes(uint8_t* to, I32 first, I32 second, uint8_t flip) {
   vst1q_u8(to + kLanes, veorq_u8(low_bytes(second), vdupq_n_u8(flip)));
 }
 
+template <int Distance>
+F32 swap_lanes(F32 x) {
+  if constexpr (Distance == 8) {
+    return {x.q2, x.q3, x.q0, x.q1};
+  } else if constexpr (Distance == 4) {
+    return {x.q1, x.q0, x.q3, x.q2};
+  } else {
+    return each_quarter([](auto q) { return Distance == 2 ? vextq_f32(q, q, 2) : vrev64q_f32(q); },
+                        x);
+  }
+}
+inline F32 look_up(F32 table, I32 indices) {
+  const uint8x16x4_t bytes{{vreinterpretq_u8_f32(table.q0), vreinterpretq_u8_f32(table.q1),
+                            vreinterpretq_u8_f32(table.q2), vreinterpretq_u8_f32(table.q3)}};
+  return each_quarter(
+      [&](int32x4_t at) {
+        return vreinterpretq_f32_u8(vqtbl4q_u8(bytes, vreinterpretq_u8_s32(at)));
+      },
+      (indices & splat(15)) * splat(0x04040404) + splat(0x03020100));
+}
+
+inline I32 load_byte_table(const uint8_t* from) {
+  return each_quarter([=] { return vreinterpretq_s32_u8(vld1q_u8(from)); });
+}
+inline I32 look_up_bytes(I32 table, I32 indices) {
+  return each_quarter(
+      [entries = vreinterpretq_u8_s32(table.q0)](int32x4_t at) {
+        return vreinterpretq_s32_u8(vqtbl1q_u8(entries, vreinterpretq_u8_s32(at)));
+      },
+      indices);
+}
+inline I32 select_bytes(I32 flags, I32 yes, I32 no) {
+  return each_quarter(
+      [](int32x4_t flag, int32x4_t a, int32x4_t b) {
+        return vbslq_s32(vreinterpretq_u32_u8(vcltzq_s8(vreinterpretq_s8_s32(flag))), a, b);
+      },
+      flags, yes, no);
+}
+inline I32 clear_flagged_bytes(I32 flags, I32 same) { return select_bytes(flags, splat(0), same); }
+
 inline I32 to_int(F32 x) {
   return each_quarter([](auto q) { return vcvtnq_s32_f32(q); }, x);
 }

@@ -165,6 +165,40 @@ inline void store_bytes(uint8_t* to, I32 first, I32 second, uint8_t flip) {
   store_256(to, _mm256_xor_si256(ordered, _mm256_set1_epi8(static_cast<char>(flip))));
 }
 
+template <int Distance>
+F32 swap_lanes(F32 x) {
+  if constexpr (Distance == 8) {
+    return {x.high, x.low};
+  } else if constexpr (Distance == 4) {
+    return {_mm256_permute2f128_ps(x.low, x.low, 1), _mm256_permute2f128_ps(x.high, x.high, 1)};
+  } else {
+    constexpr int kOrder = Distance == 1 ? 0xB1 : 0x4E;
+    return {_mm256_shuffle_ps(x.low, x.low, kOrder), _mm256_shuffle_ps(x.high, x.high, kOrder)};
+  }
+}
+inline F32 look_up(F32 table, I32 indices) {
+  const auto eight = [=](__m256i own) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.low, own),
+                            _mm256_permutevar8x32_ps(table.high, own),
+                            _mm256_castsi256_ps(_mm256_slli_epi32(own, 28)));
+  };
+  return {eight(indices.low), eight(indices.high)};
+}
+
+inline I32 load_byte_table(const uint8_t* from) {
+  const __m256i twice = _mm256_broadcastsi128_si256(load_128(from));
+  return {twice, twice};
+}
+// One register serves both halves.
+inline I32 look_up_bytes(I32 table, I32 indices) {
+  return {_mm256_shuffle_epi8(table.low, indices.low), _mm256_shuffle_epi8(table.low, indices.high)};
+}
+inline I32 select_bytes(I32 flags, I32 yes, I32 no) {
+  return {_mm256_blendv_epi8(no.low, yes.low, flags.low),
+          _mm256_blendv_epi8(no.high, yes.high, flags.high)};
+}
+inline I32 clear_flagged_bytes(I32 flags, I32 same) { return look_up_bytes(same, flags); }
+
 inline F32 nan_to_zero(F32 x) {
   return {_mm256_and_ps(x.low, _mm256_cmp_ps(x.low, x.low, _CMP_ORD_Q)),
           _mm256_and_ps(x.high, _mm256_cmp_ps(x.high, x.high, _CMP_ORD_Q))};

@@ -22,6 +22,8 @@ inline I32 narrow_sums(I32 sums) {
   return {_mm256_madd_epi16(sums.low, ones), _mm256_madd_epi16(sums.high, ones)};
 }
 
+inline void keep_order(I32& sums) { asm("" : "+x"(sums.low), "+x"(sums.high)); }
+
 inline __m256i add_word_products(__m256i sums, __m256i codes, __m256i weights) {
   return _mm256_add_epi32(sums, _mm256_madd_epi16(codes, weights));
 }

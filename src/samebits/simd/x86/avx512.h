@@ -103,6 +103,26 @@ inline void store_codes(uint8_t* to, const I32 (&x)[4], uint8_t zero_point, uint
   _mm512_storeu_si512(to, transpose_lanes(bytes));
 }
 
+inline F32 look_up(F32 table, I32 indices) {
+  return {_mm512_permutexvar_ps(indices.all, table.all)};
+}
+inline I32 lane_numbers() {
+  return {_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)};
+}
+template <int Distance>
+F32 swap_lanes(F32 x) {
+  return look_up(x, lane_numbers() ^ splat(Distance));
+}
+
+inline I32 load_byte_table(const uint8_t* from) { return {_mm512_broadcast_i32x4(load_128(from))}; }
+inline I32 look_up_bytes(I32 table, I32 indices) {
+  return {_mm512_shuffle_epi8(table.all, indices.all)};
+}
+inline I32 select_bytes(I32 flags, I32 yes, I32 no) {
+  return {_mm512_mask_blend_epi8(_mm512_movepi8_mask(flags.all), no.all, yes.all)};
+}
+inline I32 clear_flagged_bytes(I32 flags, I32 same) { return look_up_bytes(same, flags); }
+
 inline F32 nan_to_zero(F32 x) {
   return select({_mm512_cmp_ps_mask(x.all, x.all, _CMP_ORD_Q)}, x, splat(0.0F));
 }
@@ -116,8 +136,7 @@ inline F32 from_bits(I32 x) { return {_mm512_castsi512_ps(x.all)}; }
 // once.
 template <int Bits>
 F32 low_bits_to_float(I32 x) {
-  const I32 lanes{_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)};
-  return {_mm512_permutexvar_ps(x.all, to_float(lanes & splat((1 << Bits) - 1)).all)};
+  return look_up(to_float(lane_numbers() & splat((1 << Bits) - 1)), x);
 }
 // The two words take turns in the lanes, which needs only a load.
 inline I32 scatter_nibbles(const uint8_t* from) {

@@ -1,0 +1,71 @@
+"""Has the core write a quantized model, and describes what it wrote."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from samebits import _core
+from samebits.models.model import Model
+from samebits.quantizer.journal import Journal
+from samebits.quantizer.reports.data import Batch, Samples
+from samebits.quantizer.reports.progress import OnStage
+from samebits.quantizer.reports.report import Layer, Report
+from samebits.rules.rule import Rule, resolve
+
+
+def _described(layer: _core.Layer, rule: Rule, cures: list[str], size: int) -> Layer:
+    activations = "static" if rule.act_static_scale else "dynamic" if rule.act_qtype else "float"
+    return Layer(
+        layer.name,
+        layer.op,
+        layer.shape,
+        rule.weight_qtype or "float",
+        activations,
+        affine=activations == "dynamic" and rule.act_calibration_method == "minmax",
+        reason=None if rule.weight_qtype else layer.refusal or "a rule or the search leaves it so",
+        tile_size=rule.tile_size,
+        cures=cures,
+        bits=8 * size / math.prod(layer.shape),
+    )
+
+
+class Writer:
+    """Writes the model to one path, as often as it is called with a rule for each layer."""
+
+    def __init__(self, path: Path, samples: Samples, cures: _core.Cures) -> None:
+        source = samples.ports.model
+        self.core = _core.ModelQuantizer(source.graph(), str(source.path))
+        self._model, self._samples = Model(path, source.folder), samples
+        self._written: list[Rule] = []
+        self.layers = self.core.layers()
+        # The cures, and the batches that they learn from.
+        self.cures = cures
+        self.fitting: Sequence[Batch] = samples.first
+
+    def __call__(
+        self, rules: list[Rule], progress: OnStage | None = None, journal: Journal | None = None
+    ) -> Model:
+        if rules == self._written:
+            return self._model
+        self.core.choose([resolve(rule) for rule in rules])
+        if self.core.needs_ranges() and self._samples.source == "data":
+            for batch in self._samples.stream():
+                self.core.observe(batch)
+        result = self.core.write(
+            self._model.path,
+            self.fitting,
+            self.cures,
+            partial(progress or (lambda *_: None), "quantizing"),
+            journal.for_layers(rules, self.fitting) if journal else _core.Journal(),
+        )
+        each = zip(self.layers, rules, result.cures, result.weight_bytes, strict=True)
+        self.report = Report(
+            "",
+            result.input_bytes,
+            result.output_bytes,
+            [_described(*parts) for parts in each],
+            bits=8 * result.output_bytes / self.core.weight_count(),
+        )
+        self._written = rules
+        return self._model

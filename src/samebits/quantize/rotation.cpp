@@ -1,0 +1,94 @@
+#include "samebits/quantize/rotation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "samebits/base/mix.h"
+#include "samebits/ops/hadamard.h"
+
+namespace samebits {
+
+namespace {
+
+constexpr int64_t kSampledOutputs = 512;
+constexpr double kMostMedians = 16;
+
+// Adds each row's squares. A row counts for no more than kMostMedians times the median row, since a
+// language model's first token can be a thousand times as large as the others.
+void add_energies(const Tensor& rows, std::vector<double>& energies) {
+  const int64_t size = std::ssize(energies);
+  const auto square = [&](int64_t at) {
+    return static_cast<double>(rows.data<float>()[at]) * rows.data<float>()[at];
+  };
+  std::vector<double> norms(rows.count() / size);
+  for (int64_t at = 0; at < rows.count(); ++at) {
+    norms[at / size] += square(at);
+  }
+  std::vector<double> sorted = norms;
+  std::ranges::sort(sorted);
+  for (int64_t row = 0; row < std::ssize(norms); ++row) {
+    const double divisor = std::max(norms[row] / kMostMedians, sorted[sorted.size() / 2]);
+    for (int64_t k = 0; divisor > 0 && k < size; ++k) {
+      energies[k] += square(row * size + k) / divisor;
+    }
+  }
+}
+
+// Relative to the median, and with a floor: other data may wake a channel that these leave dead.
+std::vector<double> relative(std::vector<double> energies, double floor) {
+  std::vector<double> sorted = energies;
+  std::erase(sorted, 0.0);
+  std::ranges::sort(sorted);
+  for (double& energy : energies) {
+    energy = sorted.empty() ? 1 : energy / sorted[sorted.size() / 2] + floor;
+  }
+  return energies;
+}
+
+Tensor rotated(const Context& context, std::span<const float> gain, const float* signs,
+               const Tensor& rows) {
+  Tensor result(DType::kFloat32, rows.shape());
+  hadamard(context, std::span(rows.data<float>(), rows.count()), gain, signs, false,
+           result.data<float>());
+  return result;
+}
+
+}  // namespace
+
+// After the rotation, rounding adds noise in proportion to the product of the two sides' energies.
+// The fourth root of their ratio in each channel makes that product least.
+Rotation choose_rotation(const Context& context, const Tensor& inputs,
+                         std::span<const WeightRows> weights) {
+  const int64_t size = weights.front().row_size();
+  std::vector<double> of_inputs(size);
+  std::vector<double> of_weights(size);
+  if (inputs) {
+    add_energies(inputs, of_inputs);
+  }
+  for (const WeightRows& weight : weights) {
+    add_energies(weight.sample(context.pool, kSampledOutputs), of_weights);
+  }
+  of_inputs = relative(of_inputs, 1);
+  of_weights = relative(of_weights, 0.01);
+  Rotation rotation;
+  for (int64_t k = 0; k < size; ++k) {
+    const uint64_t random = mix(k + 1);
+    const auto gain = static_cast<float>(std::sqrt(std::sqrt(of_weights[k] / of_inputs[k])));
+    rotation.gain.push_back((random & 1) != 0 ? -gain : gain);
+    rotation.signs.push_back(((random & 2) != 0 ? -1.0F : 1.0F) / kHadamardOrder);
+  }
+  return rotation;
+}
+
+Tensor rotated_inputs(const Context& context, const Rotation& rotation, const Tensor& inputs) {
+  return rotation && inputs ? rotated(context, rotation.gain, rotation.signs.data(), inputs) : inputs;
+}
+
+Tensor rotated_weight(const Context& context, const Rotation& rotation, const Tensor& rows) {
+  std::vector<float> inverses(rotation.gain.size());
+  std::ranges::transform(rotation.gain, inverses.begin(), [](float gain) { return 1 / gain; });
+  return rotation ? rotated(context, inverses, rotation.signs.data(), rows) : rows;
+}
+
+}  // namespace samebits
