@@ -52,7 +52,9 @@ def _describe(writer: Any, config: dict[str, Any]) -> None:
 def _tensor_names(config: dict[str, Any]) -> Any:
     is_gpt2 = config["model_type"] == "gpt2"
     architecture = gguf.MODEL_ARCH.GPT2 if is_gpt2 else gguf.MODEL_ARCH.LLAMA
-    return gguf.get_tensor_name_map(architecture, config["n_layer" if is_gpt2 else "num_hidden_layers"])
+    return gguf.get_tensor_name_map(
+        architecture, config["n_layer" if is_gpt2 else "num_hidden_layers"]
+    )
 
 
 def write_floats(checkpoint: Path, output: Path) -> None:
@@ -89,7 +91,9 @@ def importance_matrix(checkpoint: Path, windows: Sequence[Sequence[int]]) -> dic
 
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(partial(add, f"{names.get_name(f'model.{name}')}.weight"))
+            module.register_forward_pre_hook(
+                partial(add, f"{names.get_name(f'model.{name}')}.weight")
+            )
     with torch.no_grad():
         for window in windows:
             model(torch.tensor([window]))
@@ -111,7 +115,10 @@ def quantize(
         # An entry of zeros ends the list.
         settings.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
     unfinished = output.with_suffix(".unfinished")
-    if llama_cpp.llama_model_quantize(bytes(floats), bytes(unfinished), ctypes.byref(settings)) != 0:
+    if (
+        llama_cpp.llama_model_quantize(bytes(floats), bytes(unfinished), ctypes.byref(settings))
+        != 0
+    ):
         raise SystemExit(f"llama.cpp cannot quantize {floats} to {kind}")
     unfinished.rename(output)
 

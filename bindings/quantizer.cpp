@@ -53,7 +53,8 @@ Tensor compare_along(const Tensor& expected, const Tensor& actual, int axis) {
 // A token for each row of logits, at a temperature of 1. Row i draws with the seed `seed` + i.
 Ints sample_tokens(const Context& context, const Tensor& logits, uint64_t seed, int64_t position) {
   if (logits.dtype() != DType::kFloat32 || logits.rank() != 2) {
-    throw ValueError("the logits are ", logits.dtype(), logits.shape(), "; they must be a float32 matrix");
+    throw ValueError("the logits are ", logits.dtype(), logits.shape(),
+                     "; they must be a float32 matrix");
   }
   const int64_t size = logits.shape()[1];
   Ints tokens(logits.shape()[0]);
@@ -75,15 +76,17 @@ void bind_quantizer(nb::module_& module) {
       .def_prop_ro("shape",
                    [](const Layer& own) { return Ints(own.shape.begin(), own.shape.end()); })
       .def_ro("refusal", &Layer::refusal)
-      .def("takes_gptq", [](const Layer& layer, const Rule& rule, const Cures& cures) {
-        return rule.weight_format != nullptr && takes_gptq({layer, rule}, cures);
-      })
+      .def("takes_gptq",
+           [](const Layer& layer, const Rule& rule, const Cures& cures) {
+             return rule.weight_format != nullptr && takes_gptq({layer, rule}, cures);
+           })
       .def("default_rule", default_rule)
       .def("fit_rule", fit_rule);
   nb::class_<Cures>(module, "Cures")
       .def(nb::init<bool, bool, bool, bool>(), "smooth"_a, "bias"_a, "gptq"_a, "gptq_for_int8"_a)
       .def("flags", [](const Cures& own) {
-        return std::tuple(own.smoothing, own.bias_correction, own.feedback_for_int4, own.feedback_for_int8);
+        return std::tuple(own.smoothing, own.bias_correction, own.feedback_for_int4,
+                          own.feedback_for_int8);
       });
   nb::class_<Probes>(module, "Probes")
       .def(nb::init<std::vector<Feeds>, std::vector<std::string>, bool>());
@@ -133,10 +136,10 @@ void bind_quantizer(nb::module_& module) {
                            const Cures& cures, const Probes& probes, const OnProgress& progress) {
              return self.layer_losses(context, samples, cures, probes, progress);
            }))
-      .def("write", with_context([](const Context& context, ModelQuantizer& self,
-                                    const std::filesystem::path& output, Batches samples,
-                                    const Cures& cures, const OnProgress& progress,
-                                    const Journal& journal) {
+      .def("write",
+           with_context([](const Context& context, ModelQuantizer& self,
+                           const std::filesystem::path& output, Batches samples, const Cures& cures,
+                           const OnProgress& progress, const Journal& journal) {
              return self.write(context, output, samples, cures, {progress, journal});
            }));
   module.def("sample_tokens", with_context(sample_tokens));

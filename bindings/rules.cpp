@@ -11,9 +11,11 @@ void bind_rules(nb::module_& module) {
       .def_ro("alias", &Format::alias)
       .def_ro("bits", &Format::bits)
       .def_prop_ro("is_trellis", &Format::is_trellis)
-      .def_prop_ro("is_trainable", [](const Format& format) {
-        return format.is_integer() || (format.bits == 8 && format.scale_table == nullptr);
-      })
+      .def_prop_ro("is_trainable",
+                   [](const Format& format) {
+                     return format.is_integer() ||
+                            (format.bits == 8 && format.scale_table == nullptr);
+                   })
       .def_ro("group_size", &Format::group_size)
       .def_prop_ro("is_integer", &Format::is_integer)
       .def_prop_ro("largest", [](const Format& format) {

@@ -61,7 +61,9 @@ def quantize(
         "under 8 bits if there is --data or a language model, and rotate for a text embedder.",
     ),
     seed: int = Option(
-        0, min=0, help="For the text that a language model writes to be calibrated on, without --data."
+        0,
+        min=0,
+        help="For the text that a language model writes to be calibrated on, without --data.",
     ),
     page: Page = None,
     threads: Threads = None,

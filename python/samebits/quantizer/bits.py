@@ -7,8 +7,8 @@ from functools import partial
 from samebits import _core
 from samebits._base.errors import InvalidValueError
 from samebits.quantizer.journal import Journal
-from samebits.quantizer.layer_rules import from_core
 from samebits.quantizer.layer_losses import measure_losses
+from samebits.quantizer.layer_rules import from_core
 from samebits.quantizer.reports.ports import Ports
 from samebits.quantizer.reports.progress import OnStage
 from samebits.quantizer.writer import Writer
@@ -18,7 +18,9 @@ _CURVE_POINTS = 64
 
 
 class BitSearch:
-    def __init__(self, write: Writer, start: list[Rule], fixed: Collection[int], bits: float) -> None:
+    def __init__(
+        self, write: Writer, start: list[Rule], fixed: Collection[int], bits: float
+    ) -> None:
         """Refuses a size that cannot be reached, before any long work."""
         self._write, self._bits = write, bits
         is_fixed = [index in fixed for index in range(len(start))]

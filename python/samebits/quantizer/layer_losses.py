@@ -21,7 +21,9 @@ _LEFT_AFTER_ROTATING = 0.1
 _ROTATED_BLOCK = 32
 
 
-def measure_losses(write: Writer, rules: list[Rule], ports: Ports, progress: OnStage) -> list[float]:
+def measure_losses(
+    write: Writer, rules: list[Rule], ports: Ports, progress: OnStage
+) -> list[float]:
     """Each layer's KL divergence, or else lost cosine, if it alone is quantized. 0 if not known."""
     batches = write.fitting
     if not batches:

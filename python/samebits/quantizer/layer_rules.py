@@ -17,7 +17,9 @@ def from_core(rule: _core.Rule) -> Rule:
         weight_calibration_method=rule.weight_calibration_method.text,
         act_calibration_method=rule.act_calibration_method.text,
         # Rules say no more than they must.
-        rotate=rule.rotate if rule.weight_qtype and rule.rotate != rule.weight_qtype.is_trellis else None,
+        rotate=rule.rotate
+        if rule.weight_qtype and rule.rotate != rule.weight_qtype.is_trellis
+        else None,
     )
 
 

@@ -10,7 +10,14 @@ import numpy as np
 
 from samebits import _core
 from samebits._base.arrays import PathArgument, as_flag, as_float, as_int, as_path
-from samebits._base.errors import InvalidTypeError, InvalidValueError, check_choice, check_type, check_value, log
+from samebits._base.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    check_choice,
+    check_type,
+    check_value,
+    log,
+)
 from samebits._base.files import (
     check_not_an_input,
     check_replaceable,
@@ -51,7 +58,9 @@ def _check_options(
         raise InvalidValueError(
             f"{weights} weights take dynamic or float activations, not static ones"
         )
-    if bits is not None and (weights != "int8" or activations == "static" or min_cosine is not None):
+    if bits is not None and (
+        weights != "int8" or activations == "static" or min_cosine is not None
+    ):
         raise InvalidValueError(
             "bits chooses each layer's format, so it does not go with weights, min_cosine or static "
             "activations; use rules to set single layers"
@@ -95,7 +104,9 @@ def _chosen_cures(cures: str | Iterable[str] | None, samples: Samples) -> tuple[
     has_text = samples.source == "data" or _can_write_text(samples)
     if cures is None:
         # A folder with only older tokenizer files was released without cures, and keeps its bytes.
-        learns = samples.source == "data" or (samples.ports.model.folder / "tokenizer.json").is_file()
+        learns = (
+            samples.source == "data" or (samples.ports.model.folder / "tokenizer.json").is_file()
+        )
         own = _core.Cures(smooth=learns, bias=learns, gptq=has_text and learns, gptq_for_int8=False)
         return own, learns and samples.ports.is_text_embedder
     if isinstance(cures, bytes) or not np.iterable(cures):
@@ -213,7 +224,10 @@ def quantize_model(
                 curve=curve,
                 seed=seed if writes_text else None,
             )
-            del write, sizing  # they may hold a copy of the float weights, which the check opens again
+            del (
+                write,
+                sizing,
+            )  # they may hold a copy of the float weights, which the check opens again
             report = with_outputs(report, quantized, samples, budget, progress)
             if examine or report.verdict == "collapsed":
                 report = with_layers(report, quantized, samples, progress, traces_all=examine)

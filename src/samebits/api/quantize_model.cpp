@@ -5,10 +5,12 @@
 namespace samebits {
 
 QuantizeReport ModelQuantizer::write(const Context& context, const std::filesystem::path& output,
-                                     std::span<const Feeds> samples, const Cures& cures, const WalkOptions& options) {
+                                     std::span<const Feeds> samples, const Cures& cures,
+                                     const WalkOptions& options) {
   QuantizedGraph quantized = quantize(context, samples, cures, options);
   make_portable(quantized.graph);
-  return {input_bytes_, write_onnx(quantized.graph, output), quantized.cures, quantized.weight_bytes};
+  return {input_bytes_, write_onnx(quantized.graph, output), quantized.cures,
+          quantized.weight_bytes};
 }
 
 QuantizeReport quantize_model(const Context& context, const std::filesystem::path& source,

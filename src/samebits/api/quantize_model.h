@@ -30,7 +30,8 @@ class ModelQuantizer : public Quantizer {
   }
 
   QuantizeReport write(const Context& context, const std::filesystem::path& output,
-                       std::span<const Feeds> samples = {}, const Cures& cures = {}, const WalkOptions& options = {});
+                       std::span<const Feeds> samples = {}, const Cures& cures = {},
+                       const WalkOptions& options = {});
 
  private:
   int64_t input_bytes_;

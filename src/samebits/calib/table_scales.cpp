@@ -19,15 +19,17 @@ Tensor no_zero_point() { return Tensor::zeros(DType::kInt32, {}); }
 void check_method_suits(const CalibrationMethod& method, const Format& format,
                         std::string_view argument) {
   const std::span<const double> numbers = method.numbers();
-  const bool is_lopsided = method.name() == "minmax" ||
-                           (method.name() == "fixed" && numbers.size() == 2 && numbers[0] != -numbers[1]);
+  const bool is_lopsided =
+      method.name() == "minmax" ||
+      (method.name() == "fixed" && numbers.size() == 2 && numbers[0] != -numbers[1]);
   if (format.is_trellis() && (method.name() != "absmax" || method.factor() != 1)) {
     throw ValueError(std::string(argument), " is '", method.text(), "', but ", format.name,
                      " chooses its own scales; leave it at absmax");
   }
   if (!format.is_integer() && (is_lopsided || method.name() == "mse")) {
     throw ValueError(std::string(argument), " is '", method.text(), "', which is for integers; ",
-                     format.name, " takes absmax, rms, percentile or a fixed range that is symmetric");
+                     format.name,
+                     " takes absmax, rms, percentile or a fixed range that is symmetric");
   }
 }
 
@@ -56,7 +58,8 @@ Quantization table_scales(const Format& format, const Grouping& grouping, const 
 
 Quantization trellis_scales(const Context& context, const Tensor& matrix, const Format& format,
                             const Grouping& grouping, const Tensor& bounds) {
-  // A normal row's largest weight stays within this. One beyond it is an outlier, not to be clipped.
+  // A normal row's largest weight stays within this. One beyond it is an outlier, not to be
+  // clipped.
   constexpr float kMostDeviations = 5;
   const int64_t size = matrix.shape()[1];
   Tensor scales(DType::kFloat32, bounds.shape());
@@ -68,9 +71,10 @@ Quantization trellis_scales(const Context& context, const Tensor& matrix, const 
     const auto deviation =
         static_cast<float>(std::sqrt(squares / static_cast<double>(std::max<int64_t>(size, 1))));
     // No level is sure to be 0, so a row of zeros gets the least scale, and not 1.
-    scales.data<float>()[row] = std::max(
-        std::max(deviation, bounds.data<float>()[row] / kMostDeviations) / trellis_deviation(format),
-        kSmallestScale);
+    scales.data<float>()[row] =
+        std::max(std::max(deviation, bounds.data<float>()[row] / kMostDeviations) /
+                     trellis_deviation(format),
+                 kSmallestScale);
   });
   return {format, grouping, scales, no_zero_point()};
 }

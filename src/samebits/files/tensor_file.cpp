@@ -157,9 +157,10 @@ void put(Parts parts, const Observer& observer) {
 
 Observer take_observer(Parts parts) {
   const float constant = parts.take_scalar("averaging_constant");
-  ObserverSettings settings{
-      &integer_format(parts.text("dtype")), parts.granularity(), CalibrationMethod(parts.text("calibration")),
-      constant == 0 ? std::nullopt : std::optional(constant), parts.take_scalar("min_scale")};
+  ObserverSettings settings{&integer_format(parts.text("dtype")), parts.granularity(),
+                            CalibrationMethod(parts.text("calibration")),
+                            constant == 0 ? std::nullopt : std::optional(constant),
+                            parts.take_scalar("min_scale")};
   const Tensor low = parts.take("min", DType::kFloat32);
   ObserverState state{parts.number("batches").value_or(-1), low.shape()};
   state.ranges.low = list_of<float>(low);

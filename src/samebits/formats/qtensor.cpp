@@ -108,8 +108,8 @@ void check_grouping(const Format& format, const Grouping& grouping) {
       const Granularity& own = grouping.granularity();
       throw ValueError(std::string(format.name), " cannot have the shape ", grouping.shape(),
                        own.axis ? concat(" with axis ", *own.axis) : " with no axis",
-                       own.tile_size ? concat(" and tile_size ", *own.tile_size) : "", "; it takes ",
-                       needed...);
+                       own.tile_size ? concat(" and tile_size ", *own.tile_size) : "",
+                       "; it takes ", needed...);
     }
   };
   if (format.is_trellis()) {
@@ -245,9 +245,10 @@ QTensor QTensor::rows(int64_t first, int64_t count) const {
                          first * (all.bytes() / shape()[0]))
                : all;
   };
-  return {as_stored(format(), groups, parameters(scale()), parameters(zero_point()), tensor_scale()),
-          view_of(storage_, DType::kUInt8, {format().bytes_for(part.count())},
-                  format().bytes_for(first * part.count(1, part.rank())))};
+  return {
+      as_stored(format(), groups, parameters(scale()), parameters(zero_point()), tensor_scale()),
+      view_of(storage_, DType::kUInt8, {format().bytes_for(part.count())},
+              format().bytes_for(first * part.count(1, part.rank())))};
 }
 
 }  // namespace samebits

@@ -37,7 +37,8 @@ struct Trellis {
 using Trellis2 = Trellis<2, 5, 2, 3, 8, 14>;
 using Trellis3 = Trellis<3, 6, 1, 3, 6, 8, 12, 16, 22, 31>;
 using Trellis4 = Trellis<4, 7, 1, 2, 5, 6, 9, 10, 13, 15, 18, 21, 24, 28, 33, 38, 45, 57>;
-using Trellis5 = Trellis<5, 7, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 17, 18, 19, 20, 22, 23, 25, 27, 29, 31, 33, 36, 39, 43, 49, 58>;
+using Trellis5 = Trellis<5, 7, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 17, 18, 19, 20,
+                         22, 23, 25, 27, 29, 31, 33, 36, 39, 43, 49, 58>;
 
 // The standard deviation, in levels, for which a trellis' levels were chosen.
 inline float trellis_deviation(const Format& format) {

@@ -39,8 +39,8 @@ Function make_attention();
 // These three are in low_bit_functions.cpp.
 // (x [..., size], gain [size], signs [size])
 Function make_hadamard(bool is_transposed);
-// For a format that is not an integer one: (uint8 bytes, int64 shape [2], scale [rows, tiles], int64
-// tile size [1], and a tensor scale if the format has one) -> the float32 matrix
+// For a format that is not an integer one: (uint8 bytes, int64 shape [2], scale [rows, tiles],
+// int64 tile size [1], and a tensor scale if the format has one) -> the float32 matrix
 Function make_decoder(const Format& format);
 // (uint8 bytes, int64 shape, int64 bits [1]) -> codes of that shape, a byte each
 Function make_unpack(const char* name, bool is_signed);

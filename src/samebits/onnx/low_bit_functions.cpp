@@ -73,8 +73,8 @@ std::string decoder_name(std::string_view format) {
   std::string name = "Decode";
   for (size_t at = 0; at < format.size(); ++at) {
     if (format[at] != '_') {
-      name += at == 0 || format[at - 1] == '_' ? static_cast<char>(format[at] - 'a' + 'A')
-                                               : format[at];
+      name +=
+          at == 0 || format[at - 1] == '_' ? static_cast<char>(format[at] - 'a' + 'A') : format[at];
     }
   }
   return name;

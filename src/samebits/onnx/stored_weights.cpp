@@ -194,7 +194,8 @@ class WeightLowering : GraphBuilder {
       inputs.push_back(part_of(value, "tensor_scale", Tensor::of(weight.tensor_scale())));
     }
     const ValueId matrix = graph_.add_value(ValueInfo::of_shape(DType::kFloat32, weight.shape()));
-    graph_.nodes.push_back({"Decode", value.name + "/decode", inputs, {matrix}, {{"format", format}}});
+    graph_.nodes.push_back(
+        {"Decode", value.name + "/decode", inputs, {matrix}, {{"format", format}}});
     return matrix;
   }
 
@@ -313,7 +314,10 @@ std::optional<Node> raise_weights(GraphBuilder& graph, const Node& node) {
     try {
       const std::shared_ptr<const QTensor> stored = decoded_weight(graph, node);
       // The passes fold a cast that changes nothing into the weight.
-      return Node{"Cast", node.name, {graph.weight(stored, graph[node.input(0)].name)}, {},
+      return Node{"Cast",
+                  node.name,
+                  {graph.weight(stored, graph[node.input(0)].name)},
+                  {},
                   {{"to", onnx_code(DType::kFloat32)}}};
     } catch (const ValueError& error) {
       throw ValueError("in ", node.label(), ", ", error.what());

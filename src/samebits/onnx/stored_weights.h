@@ -10,8 +10,8 @@ namespace samebits {
 // gives a weight whose codes are not integers.
 Graph lower_weights(Graph graph);
 
-// The reverse for those three; any other node is returned as it is. Returns nothing unless the codes
-// and the scales are constants that suit each other.
+// The reverse for those three; any other node is returned as it is. Returns nothing unless the
+// codes and the scales are constants that suit each other.
 std::optional<Node> raise_weights(GraphBuilder& graph, const Node& node);
 
 }  // namespace samebits

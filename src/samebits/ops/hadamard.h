@@ -1,4 +1,5 @@
-// A rotation that spreads each channel of a row over up to 1,024 others, so that no outlier is left.
+// A rotation that spreads each channel of a row over up to 1,024 others, so that no outlier is
+// left.
 #pragma once
 #include <span>
 

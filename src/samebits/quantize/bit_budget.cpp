@@ -25,8 +25,8 @@ constexpr std::array<Rung, 6> kRungs{{
     {"int8", "absmax", 0.00016},
 }};
 
-// What a file takes beside its tensors, a little more than it usually does: for the functions, for a
-// node and each of its ports, and for the nodes and names that quantizing a layer adds.
+// What a file takes beside its tensors, a little more than it usually does: for the functions, for
+// a node and each of its ports, and for the nodes and names that quantizing a layer adds.
 constexpr int64_t kFunctionBytes = 32768;
 constexpr int64_t kNodeBytes = 48;
 constexpr int64_t kPortBytes = 32;
@@ -45,7 +45,8 @@ int64_t rung_bytes(size_t rung, int64_t rows, int64_t row_size) {
 
 // With the bodies of its nodes, and with every weight as it is in the float model.
 int64_t graph_bytes(const Graph& graph) {
-  int64_t bytes = 2 * kPortBytes * std::ssize(graph.inputs) + 4 * kPortBytes * std::ssize(graph.outputs);
+  int64_t bytes =
+      2 * kPortBytes * std::ssize(graph.inputs) + 4 * kPortBytes * std::ssize(graph.outputs);
   std::set<const std::byte*> counted;
   for (const Node& node : graph.nodes) {
     bytes += kNodeBytes + std::ssize(node.name) + kPortBytes * std::ssize(node.inputs);
@@ -69,7 +70,9 @@ int64_t graph_bytes(const Graph& graph) {
 
 BitBudget::BitBudget(const Graph& graph, std::span<const Layer> layers, std::vector<Rule> rules,
                      const std::vector<bool>& is_fixed)
-    : rules_(std::move(rules)), weights_(count_weights(graph, layers)), fixed_bytes_(kFunctionBytes + graph_bytes(graph)) {
+    : rules_(std::move(rules)),
+      weights_(count_weights(graph, layers)),
+      fixed_bytes_(kFunctionBytes + graph_bytes(graph)) {
   if (rules_.size() != layers.size() || is_fixed.size() != layers.size()) {
     throw ValueError("there are ", rules_.size(), " rules for ", layers.size(), " layers");
   }
@@ -80,7 +83,8 @@ BitBudget::BitBudget(const Graph& graph, std::span<const Layer> layers, std::vec
     const Layer& layer = layers[index];
     if (layer.graph != 0) {
       sharers[{layer.graph, index}].push_back(index);
-      fixed_bytes_ -= rules_[index].weight_format != nullptr ? layer.shape.count() * layer.float_bytes : 0;
+      fixed_bytes_ -=
+          rules_[index].weight_format != nullptr ? layer.shape.count() * layer.float_bytes : 0;
     } else if (rules_[index].weight_format != nullptr) {
       sharers[{0, (layer.table ? layers[*layer.table] : layer).weight(graph)}].push_back(index);
       const Tensor stored = layer.rows(graph).stored;
@@ -91,16 +95,21 @@ BitBudget::BitBudget(const Graph& graph, std::span<const Layer> layers, std::vec
     const Layer& layer = layers[own.front()];
     const int64_t rows = layer.shape[layer.op == "linear" ? 1 : 0];
     const Unit unit{own, rows, layer.shape.count() / rows};
-    const bool is_free = std::ranges::all_of(own, [&](size_t index) {
-      return !is_fixed[index] && rules_[index].weight_format != nullptr && layers[index].op != "conv";
-    }) && unit.row_size % kHadamardOrder == 0;
+    const bool is_free = std::ranges::all_of(own,
+                                             [&](size_t index) {
+                                               return !is_fixed[index] &&
+                                                      rules_[index].weight_format != nullptr &&
+                                                      layers[index].op != "conv";
+                                             }) &&
+                         unit.row_size % kHadamardOrder == 0;
     for (const size_t index : own) {
       fixed_bytes_ += kLayerBytes + kNamesInLayer * std::ssize(layers[index].name);
     }
     if (is_free) {
       // Layers that read one tensor share its gain, and rows of one size share their signs.
       const int64_t input = layer.graph == 0 ? layer.input(graph) : key.second;
-      const bool has_gain = layer.op == "embedding" || rotated_inputs.insert({layer.graph, input}).second;
+      const bool has_gain =
+          layer.op == "embedding" || rotated_inputs.insert({layer.graph, input}).second;
       const bool has_signs = rotated_inputs.insert({SIZE_MAX, unit.row_size}).second;
       fixed_bytes_ += (int{has_gain} + int{has_signs}) * bytes_of(DType::kFloat32, {unit.row_size});
       units_.push_back(unit);
@@ -110,7 +119,8 @@ BitBudget::BitBudget(const Graph& graph, std::span<const Layer> layers, std::vec
     const Rule* last = nullptr;
     for (const size_t index : own) {
       const Rule& rule = rules_[index];
-      if (rule.weight_format != nullptr && (last == nullptr || last->weight_format != rule.weight_format)) {
+      if (rule.weight_format != nullptr &&
+          (last == nullptr || last->weight_format != rule.weight_format)) {
         fixed_bytes_ += stored_bytes(*rule.weight_format, rule.tile_size, rows, unit.row_size) +
                         bytes_of(DType::kFloat32, {rows + 2 * unit.row_size});
       }
@@ -135,7 +145,8 @@ std::pair<double, double> BitBudget::range() const {
   return {bits_of(bytes_at(0)), bits_of(bytes_at(kRungs.size() - 1))};
 }
 
-// At 2 bits a loss is no longer in proportion to its error, and at many it drowns in the activations'.
+// At 2 bits a loss is no longer in proportion to its error, and at many it drowns in the
+// activations'.
 size_t BitBudget::trial_rung(double bits) const { return bits < bits_of(bytes_at(2)) ? 1 : 2; }
 
 std::vector<Rule> BitBudget::rules_at(std::span<const size_t> rungs) const {
@@ -180,7 +191,8 @@ std::vector<double> BitBudget::unit_losses(double bits, std::span<const double> 
   return own;
 }
 
-// The best value first. A unit's own steps stay in order, since each gains less than the one before.
+// The best value first. A unit's own steps stay in order, since each gains less than the one
+// before.
 std::vector<BitBudget::Step> BitBudget::steps(std::span<const double> unit_losses) const {
   std::vector<Step> all;
   for (size_t unit = 0; unit < units_.size(); ++unit) {

@@ -116,8 +116,8 @@ void Gptq::solve_block(const Kernels& kernels, int64_t first, float* rows, int64
     }
     float* own = rows + k * stride;
     kernels.add_scaled_rows({rows, stride}, shares.data(), k, round_up(count, kPanelColumns), own);
-    const float pivot = is_factor ? std::sqrt(std::max(own[k], kSmallestEnergy))
-                                  : *upper(first + k, first + k);
+    const float pivot =
+        is_factor ? std::sqrt(std::max(own[k], kSmallestEnergy)) : *upper(first + k, first + k);
     kernels.binary(Binary::kDiv, own, 1, &pivot, 0, count, own);
     if (is_factor) {
       std::fill_n(own, k, 0.0F);
@@ -173,8 +173,8 @@ class Gptq::Rounding {
         stride_(padded_stride(count_)),
         weights_(transpose(context.pool, rows, {1, 0})),
         scales_(transpose(context.pool, quantization.float_scales(), {1, 0})),
-        zero_points_(transpose(context.pool,
-                               cast(context.pool, quantization.zero_point(), DType::kFloat32), {1, 0})),
+        zero_points_(transpose(
+            context.pool, cast(context.pool, quantization.zero_point(), DType::kFloat32), {1, 0})),
         codes_(format_.unpacked, weights_.shape()),
         sums_(std::move(sums)),
         errors_(kBlock * stride_),
@@ -189,7 +189,8 @@ class Gptq::Rounding {
         }
       });
       add_product(context, 1, matrix_view(gptq.upper(0, first), first, end - first, gptq.stride_),
-                  matrix_view(errors_.data(), end - first, count_, stride_), {sums_.data(), stride_});
+                  matrix_view(errors_.data(), end - first, count_, stride_),
+                  {sums_.data(), stride_});
     }
   }
 

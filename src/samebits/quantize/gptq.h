@@ -26,9 +26,9 @@ class Gptq {
   // the number of rows that will be rounded.
   Gptq(const Context& context, LayerSamples samples, int64_t outputs);
 
-  // `rows` is float32 [outputs, channels], and `quantization` has tiles and codes of at most a byte.
-  // With `first_output`, the place of the rows in the layer, they also make up for the samples'
-  // errors.
+  // `rows` is float32 [outputs, channels], and `quantization` has tiles and codes of at most a
+  // byte. With `first_output`, the place of the rows in the layer, they also make up for the
+  // samples' errors.
   QTensor round(const Context& context, const Tensor& rows, const Quantization& quantization,
                 std::optional<int64_t> first_output) const;
   // The loss that round() leaves without `first_output`, in units that only this object knows.
@@ -50,8 +50,8 @@ class Gptq {
   int64_t stride_;
   // Multiplies the product of two samples. Only ratios matter, and at this scale no sum overflows.
   float unit_ = 1;
-  // The channels by ascending energy. Rounding starts from the last, whose errors matter most, while
-  // the most channels are left to make up for them.
+  // The channels by ascending energy. Rounding starts from the last, whose errors matter most,
+  // while the most channels are left to make up for them.
   std::vector<int64_t> order_;
   // U, in that order.
   std::vector<float> upper_;

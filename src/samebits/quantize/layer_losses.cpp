@@ -31,9 +31,10 @@ double loss_between(const Context& context, const Probes& probes, std::span<cons
       difference.add(exact, rounded);
     }
   }
-  const double loss = probes.are_logits ? std::accumulate(divergences.begin(), divergences.end(), 0.0) /
-                                              static_cast<double>(divergences.size())
-                                        : difference.noise / difference.signal / 2;
+  const double loss = probes.are_logits
+                          ? std::accumulate(divergences.begin(), divergences.end(), 0.0) /
+                                static_cast<double>(divergences.size())
+                          : difference.noise / difference.signal / 2;
   return std::isfinite(loss) ? std::max(loss, 0.0) : 0;
 }
 
@@ -43,8 +44,9 @@ std::vector<double> measure_losses(const Context& context, const Graph& graph,
                                    std::span<const LayerJob> jobs, const Probes& probes,
                                    const OnProgress& progress) {
   Graph judged = graph;
-  std::erase_if(judged.outputs,
-                [&](const Port& port) { return std::ranges::count(probes.outputs, port.name) == 0; });
+  std::erase_if(judged.outputs, [&](const Port& port) {
+    return std::ranges::count(probes.outputs, port.name) == 0;
+  });
   // The first job of each result.
   std::vector<size_t> owners;
   for (size_t index = 0; index < jobs.size(); ++index) {

@@ -9,8 +9,8 @@ struct Probes {
   std::vector<Feeds> batches;
   // The names of the outputs that count.
   std::vector<std::string> outputs;
-  // If so, the loss is the KL divergence in nats a token. Otherwise it is half the power of the noise
-  // over that of the signal, which is about 1 - cosine.
+  // If so, the loss is the KL divergence in nats a token. Otherwise it is half the power of the
+  // noise over that of the signal, which is about 1 - cosine.
   bool are_logits = false;
 };
 

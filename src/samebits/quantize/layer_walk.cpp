@@ -43,9 +43,9 @@ std::vector<Tensor> gather_rows(const Context& context, bool is_image, int64_t m
   for (size_t index = 0; index < samples.size(); ++index) {
     std::ranges::transform(values, rows.begin(), [&](std::span<const Tensor> batches) {
       const Tensor& batch = batches[index];
-      return is_image
-                 ? unpadded_rows(transpose(context.pool, batch, channels_last_order(batch.rank())), {})
-                 : unpadded_rows(batch, samples[index]);
+      return is_image ? unpadded_rows(
+                            transpose(context.pool, batch, channels_last_order(batch.rank())), {})
+                      : unpadded_rows(batch, samples[index]);
     });
     for (int64_t row = 0; rows[0].count() > 0 && row < rows[0].shape()[0]; ++row) {
       const auto row_of = [&](const Tensor& all) {
@@ -65,8 +65,8 @@ std::vector<Tensor> gather_rows(const Context& context, bool is_image, int64_t m
   }
   for (size_t value = 0; value < rows.size(); ++value) {
     const int64_t size = std::max<int64_t>(rows[value].shape()[1], 1);
-    rows[value] = {DType::kFloat32, {std::ssize(*kept[value]) / size, size}, kept[value]->data(),
-                   kept[value]};
+    rows[value] = {
+        DType::kFloat32, {std::ssize(*kept[value]) / size, size}, kept[value]->data(), kept[value]};
   }
   return rows;
 }
@@ -184,23 +184,27 @@ class LayerWalk {
   }
 
   bool takes_any_gptq(std::span<LayerJob* const> group) const {
-    return std::ranges::any_of(group, [&](const LayerJob* job) { return takes_gptq(*job, cures_); });
+    return std::ranges::any_of(group,
+                               [&](const LayerJob* job) { return takes_gptq(*job, cures_); });
   }
 
   // The tensors are the float model's batches, followed by the quantized model's if that is run.
   LayerSamples samples_for(std::span<LayerJob* const> group, std::span<const Tensor> inputs,
-                           const std::vector<Tensor>* residuals, std::span<const Feeds> samples) const {
+                           const std::vector<Tensor>* residuals,
+                           std::span<const Feeds> samples) const {
     const size_t count = samples.size();
     const bool has_gptq = takes_any_gptq(group);
     std::vector values{inputs.last(count)};
     if (has_gptq && inputs.size() > count) {
       values.push_back(inputs.first(count));
       if (residuals != nullptr) {
-        values.insert(values.end(), {std::span(*residuals).last(count), std::span(*residuals).first(count)});
+        values.insert(values.end(),
+                      {std::span(*residuals).last(count), std::span(*residuals).first(count)});
       }
     }
-    const std::vector<Tensor> rows = gather_rows(context_, group[0]->layer.op == "conv",
-                                           has_gptq ? kMostElementsForGptq : kMostElements, values, samples);
+    const std::vector<Tensor> rows =
+        gather_rows(context_, group[0]->layer.op == "conv",
+                    has_gptq ? kMostElementsForGptq : kMostElements, values, samples);
     return {rows[0], rows.size() > 1 ? difference(context_, rows[1], rows[0]) : Tensor(),
             rows.size() > 2 ? difference(context_, rows[3], rows[2]) : Tensor()};
   }

@@ -298,8 +298,8 @@ int64_t count_weights(const Graph& graph, std::span<const Layer> layers) {
   std::set<ValueId> counted;
   int64_t count = 0;
   for (const Layer& layer : layers) {
-    const bool is_shared = layer.graph == 0 && layer.refusal.empty() &&
-                           !counted.insert(layer.weight(graph)).second;
+    const bool is_shared =
+        layer.graph == 0 && layer.refusal.empty() && !counted.insert(layer.weight(graph)).second;
     count += is_shared || layer.table ? 0 : layer.shape.count();
   }
   return count;
@@ -336,7 +336,8 @@ Rule default_rule(const Layer& layer, const Rule& options) {
     rule.act_format = layer.is_depthwise ? nullptr : options.act_format;
     const Rule rotated{.weight_format = rule.weight_format, .rotate = true};
     rule.rotate = format.is_trellis() && misfit_of(layer, rotated).empty();
-    rule.act_method = CalibrationMethod(layer.has_lopsided_input && !*rule.rotate ? "minmax" : "absmax");
+    rule.act_method =
+        CalibrationMethod(layer.has_lopsided_input && !*rule.rotate ? "minmax" : "absmax");
   }
   return fit_rule(layer, rule);
 }

@@ -48,8 +48,9 @@ std::vector<const Format*> weight_formats();
 // The rule for a layer that the user's rules do not name. `options` holds the formats, and
 // act_static_scale, that were asked for the whole model.
 Rule default_rule(const Layer& layer, const Rule& options);
-// The rule with the format's default tile_size and rotation, and without what does not apply to the layer.
-// Throws ValueError, naming the layer, if no file can hold the result or no kernel can run it.
+// The rule with the format's default tile_size and rotation, and without what does not apply to the
+// layer. Throws ValueError, naming the layer, if no file can hold the result or no kernel can run
+// it.
 Rule fit_rule(const Layer& layer, Rule rule);
 
 // How many of a linear layer's inputs share a scale, if they are quantized dynamically.

@@ -113,8 +113,8 @@ QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const 
     const QTensor strip = gptq != nullptr ? gptq->round(context, rows, scales, place)
                                           : quantize(context, rows, scales);
     if (corrects_bias) {
-      add_mean_errors(context, learnt.means, node.attributes.integer("group", 1), first, rows, strip,
-                      offsets);
+      add_mean_errors(context, learnt.means, node.attributes.integer("group", 1), first, rows,
+                      strip, offsets);
       add_inherited_errors(learnt, first, rows, offsets);
     }
     tensor_scale = strip.tensor_scale();
@@ -129,7 +129,8 @@ QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const 
   });
   QuantizedLayer result{.smoothing = smoothing, .rotation = learnt.rotation};
   result.weight = std::make_shared<QTensor>(
-      Quantization::as_stored(format, grouping, scale, has_zero_points ? zero_point : Tensor(), tensor_scale),
+      Quantization::as_stored(format, grouping, scale, has_zero_points ? zero_point : Tensor(),
+                              tensor_scale),
       storage);
   if (!smoothing.gain.empty() || !smoothing.shift.empty()) {
     result.cures.emplace_back("smooth");
@@ -210,8 +211,8 @@ void quantize_layers(const Context& context, const Graph& graph, std::span<Layer
   const std::unique_ptr<const Gptq> gptq =
       outputs > 0 ? std::make_unique<Gptq>(context, std::move(samples), outputs) : nullptr;
   for (LayerJob* job : jobs) {
-    job->result = std::make_shared<QuantizedLayer>(
-        quantize_layer(context, graph, *job, learnt, takes_gptq(*job, cures) ? gptq.get() : nullptr));
+    job->result = std::make_shared<QuantizedLayer>(quantize_layer(
+        context, graph, *job, learnt, takes_gptq(*job, cures) ? gptq.get() : nullptr));
   }
 }
 

@@ -92,8 +92,9 @@ QuantizedGraph Quantizer::quantize(const Context& context, std::span<const Feeds
     quantize_each_layer(context, own, std::exchange(samples, {}), cures, rewrite,
                         number == 0 ? options : WalkOptions());
     for (const LayerJob& job : rewrite.jobs) {
-      quantized.weight_bytes.push_back(job.result ? job.result->weight->stored_bytes()
-                                                  : job.layer.shape.count() * job.layer.float_bytes);
+      quantized.weight_bytes.push_back(job.result
+                                           ? job.result->weight->stored_bytes()
+                                           : job.layer.shape.count() * job.layer.float_bytes);
       // A table may share its tied head's result, but the cures are the head's.
       std::vector<std::string>& own_cures =
           quantized.cures.emplace_back(job.result ? job.result->cures : std::vector<std::string>());

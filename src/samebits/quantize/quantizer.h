@@ -37,8 +37,8 @@ class Quantizer {
   BitBudget bit_budget(std::vector<Rule> rules, const std::vector<bool>& is_fixed) const {
     return {floats_, layers_, std::move(rules), is_fixed};
   }
-  // In place of quantize(): each layer's loss under its rule, as measure_losses() gives it. The rules
-  // have no static activations. Progress goes through the layers twice.
+  // In place of quantize(): each layer's loss under its rule, as measure_losses() gives it. The
+  // rules have no static activations. Progress goes through the layers twice.
   std::vector<double> layer_losses(const Context& context, std::span<const Feeds> samples,
                                    const Cures& cures, const Probes& probes,
                                    const OnProgress& progress);

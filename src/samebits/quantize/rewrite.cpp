@@ -151,8 +151,8 @@ class LayerReplacer : GraphBuilder {
   // that is the one form which both a lookup and a product can read.
   bool is_by_channel(const QuantizedLayer& result) const {
     const Format& format = result.weight->format();
-    return format.is_integer() && format.group_size == 0 && result.weight->scale().shape()[1] == 1 &&
-           !tied_.contains(&result);
+    return format.is_integer() && format.group_size == 0 &&
+           result.weight->scale().shape()[1] == 1 && !tied_.contains(&result);
   }
 
   // The node that rotates x, or that turns a rotated table's rows back.
@@ -163,14 +163,25 @@ class LayerReplacer : GraphBuilder {
                                    vector.size() * sizeof(float));
       return once(concat(role, bytes), [&] { return constant(Tensor::of(vector), name + role); });
     };
-    return {"Hadamard", name, {x, shared(rotation.gain, ".gain"), shared(rotation.signs, ".signs")},
-            {}, {{"transposed", int64_t{layer.op == "embedding" ? 1 : 0}}}};
+    return {"Hadamard",
+            name,
+            {x, shared(rotation.gain, ".gain"), shared(rotation.signs, ".signs")},
+            {},
+            {{"transposed", int64_t{layer.op == "embedding" ? 1 : 0}}}};
   }
 
   void write_embedding(const Node& node, const Layer& layer, const QuantizedLayer& result) {
     Node lookup = is_by_channel(result) && is_plain_int8(result)
-                      ? Node{"Embedding", node.name, {by_channel(result, layer.shape, 0), node.input(1)}, {}, {}}
-                      : Node{"Gather", node.name, {weight(result.weight, weight_name_), node.input(1)}, {}, {}};
+                      ? Node{"Embedding",
+                             node.name,
+                             {by_channel(result, layer.shape, 0), node.input(1)},
+                             {},
+                             {}}
+                      : Node{"Gather",
+                             node.name,
+                             {weight(result.weight, weight_name_), node.input(1)},
+                             {},
+                             {}};
     if (result.rotation) {
       graph_.nodes.push_back(hadamard_node(emit(lookup, 1).front(), layer, result.rotation));
       graph_.nodes.back().outputs = node.outputs;
@@ -216,7 +227,8 @@ class LayerReplacer : GraphBuilder {
     ValueId x = smoothed(node.input(0), layer, "Sub", result.smoothing.shift);
     if (result.rotation) {
       const Node rotate = hadamard_node(x, layer, result.rotation);
-      x = once(concat("Hadamard ", x, ' ', rotate.input(1)), [&] { return emit(rotate, 1).front(); });
+      x = once(concat("Hadamard ", x, ' ', rotate.input(1)),
+               [&] { return emit(rotate, 1).front(); });
     }
     Node product =
         linear_node(smoothed(x, layer, "Mul", result.smoothing.gain), layer, rule, result);

@@ -82,7 +82,8 @@ Rotation choose_rotation(const Context& context, const Tensor& inputs,
 }
 
 Tensor rotated_inputs(const Context& context, const Rotation& rotation, const Tensor& inputs) {
-  return rotation && inputs ? rotated(context, rotation.gain, rotation.signs.data(), inputs) : inputs;
+  return rotation && inputs ? rotated(context, rotation.gain, rotation.signs.data(), inputs)
+                            : inputs;
 }
 
 Tensor rotated_weight(const Context& context, const Rotation& rotation, const Tensor& rows) {

@@ -72,7 +72,8 @@ void StandIns::supply_product(const Node& node, size_t output, const LayerJob& j
   if (job.rule.act_format != nullptr && job.rule.weight_format->multiplies_as_integers()) {
     tiles = {input_tile_size(job.layer, job.rule), dynamic_scaling(job.rule)};
   }
-  const Linear layer(std::make_shared<PackedWeight>(context_, *result.weight, 0, tiles), bias.data());
+  const Linear layer(std::make_shared<PackedWeight>(context_, *result.weight, 0, tiles),
+                     bias.data());
   for (size_t index = first; index < first + run_.batches(); ++index) {
     Tensor x = run_.tensor(node.input(0), index);
     // The float model's own run of this node reports a tensor that does not fit.
@@ -107,8 +108,8 @@ void StandIns::supply_rows(const Node& node, const LayerJob& job, size_t first) 
                      y.data<float>() + i * size);
     }
     if (const Rotation& rotation = result.rotation) {
-      hadamard(context_, std::span(y.data<float>(), y.count()), rotation.gain, rotation.signs.data(),
-               true, y.data<float>());
+      hadamard(context_, std::span(y.data<float>(), y.count()), rotation.gain,
+               rotation.signs.data(), true, y.data<float>());
     }
     smooth_inputs({{}, result.smoothing.gain}, y);
     run_.supply(node.outputs[0], index, y);

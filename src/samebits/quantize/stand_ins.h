@@ -13,8 +13,8 @@ class StandIns {
 
   // The value that the run adds to the layer's outputs in the same node, or kNoValue.
   ValueId residual_of(const LayerJob& job) const;
-  // For each of the node's layers that has a result, supplies its outputs in the copy of the batches
-  // that `copy_of` names, if any. Convolutions and static layers stay in float.
+  // For each of the node's layers that has a result, supplies its outputs in the copy of the
+  // batches that `copy_of` names, if any. Convolutions and static layers stay in float.
   void supply(const Node& node, FunctionRef<std::optional<size_t>(const LayerJob&)> copy_of) const;
 
  private:

@@ -47,14 +47,15 @@ float searched_scale(const Kernels& kernels, const Format& format, std::span<con
 }
 
 // In float32, before any factor.
-Quantization exact_scales(const Context& context, const Tensor& rows, const ScaleSettings& settings) {
+Quantization exact_scales(const Context& context, const Tensor& rows,
+                          const ScaleSettings& settings) {
   const Rule& rule = settings.rule;
   const Format& format = *rule.weight_format;
   const bool is_searched = format.group_size > 0 && rule.weight_method == CalibrationMethod("mse");
   const int64_t tile_size = rule.tile_size > 0 ? rule.tile_size : rows.shape()[1];
-  const Quantization calibrated =
-      calibrate(context, rows, format, {0, tile_size},
-                is_searched ? CalibrationMethod("absmax") : rule.weight_method, settings.tensor_bound);
+  const Quantization calibrated = calibrate(
+      context, rows, format, {0, tile_size},
+      is_searched ? CalibrationMethod("absmax") : rule.weight_method, settings.tensor_bound);
   Tensor scales = calibrated.scale();
   for_each_index(context.pool, is_searched ? scales.count() : 0, tile_size, [&](int64_t at) {
     const GroupElements group = calibrated.grouping().elements_of(at);
@@ -93,9 +94,10 @@ Quantization stored_scales(const Context& context, const Quantization& found, fl
 
 }  // namespace
 
-Quantization choose_scales(const Context& context, const Tensor& rows, const ScaleSettings& settings,
-                           std::span<const float> least_scales) {
-  return stored_scales(context, exact_scales(context, rows, settings), settings.factor, least_scales);
+Quantization choose_scales(const Context& context, const Tensor& rows,
+                           const ScaleSettings& settings, std::span<const float> least_scales) {
+  return stored_scales(context, exact_scales(context, rows, settings), settings.factor,
+                       least_scales);
 }
 
 float search_scale_factor(const Context& context, const Gptq& gptq, const Tensor& rows,

@@ -11,7 +11,10 @@ namespace samebits {
 
 LayerwiseRun::LayerwiseRun(const Context& context, Graph graph, std::span<const Feeds> batches,
                            size_t copies)
-    : context_(context), graph_(std::move(graph)), batches_(batches.size()), count_(batches_ * copies) {
+    : context_(context),
+      graph_(std::move(graph)),
+      batches_(batches.size()),
+      count_(batches_ * copies) {
   const StandardFloatMode mode;
   optimize(context, graph_);
   uses_ = graph_.count_uses();
@@ -74,7 +77,8 @@ void LayerwiseRun::run(FunctionRef<void(size_t, std::span<const Tensor>)> visit,
 bool LayerwiseRun::is_as_first_copy(const Node& node, size_t index) const {
   return index >= batches_ && std::ranges::all_of(node.inputs, [&](ValueId input) {
            const std::vector<Tensor>* tensors = find(input);
-           return tensors == nullptr || (*tensors)[index].data() == (*tensors)[index % batches_].data();
+           return tensors == nullptr ||
+                  (*tensors)[index].data() == (*tensors)[index % batches_].data();
          });
 }
 

@@ -14,7 +14,8 @@ class LayerwiseRun {
  public:
   // Runs `copies` copies of all the batches, one after another; a tensor's index counts through
   // them. Copies share their tensors, and their work, until a caller makes them differ.
-  LayerwiseRun(const Context& context, Graph graph, std::span<const Feeds> batches, size_t copies = 1);
+  LayerwiseRun(const Context& context, Graph graph, std::span<const Feeds> batches,
+               size_t copies = 1);
 
   // As it is run, with its nodes fused.
   const Graph& graph() const { return graph_; }

@@ -157,12 +157,30 @@ PackedMatrix packed(Trial& t, WeightKind kind, int bits, int64_t tile_size,
   return matrix;
 }
 
+// Random codes of a format that is not an integer one.
+PackedMatrix packed(Trial& t, const char* name) {
+  const Format& format = format_named(name);
+  PackedMatrix matrix =
+      packed(t, WeightKind::kCodes, format.bits, format.is_trellis() ? t.depth : kGroupDepth);
+  matrix.zero_points = nullptr;
+  matrix.levels = format.levels;
+  if (format.table != nullptr) {
+    matrix.values = format.table->values.data();
+    matrix.mantissa_bits = format.table->mantissa_bits;
+  }
+  return matrix;
+}
+constexpr std::array kTrellises{"trellis2", "trellis3", "trellis4", "trellis5"};
+
 std::vector<PackedMatrix> all_but_int8(Trial& t) {
   std::vector<PackedMatrix> matrices{packed(t, WeightKind::kFloat32, 32, t.depth),
                                      packed(t, WeightKind::kFloat16, 16, t.depth),
                                      packed(t, WeightKind::kBFloat16, 16, t.depth)};
   for (int bits = 2; bits <= 8; ++bits) {
     matrices.push_back(packed(t, WeightKind::kCodes, bits, int64_t{3} * bits));
+  }
+  for (const char* name : {"nf4", "mxfp4", "e4m3", "e5m2", kTrellises[t.size % 4]}) {
+    matrices.push_back(packed(t, name));
   }
   return matrices;
 }
@@ -292,6 +310,43 @@ CHECK_KERNEL(group_product) {
                      t.size, -0.0F, epilogue_of(t)});
     }
   }
+  group_product({codes, parameters, t.rows, packed(t, "mxfp4"), 0, t.size, -0.0F, epilogue_of(t)});
+}
+
+CHECK_KERNEL(trellis_product) {
+  auto* parameters = t.scratch<RowQuantization>(t.rows);
+  std::fill_n(parameters, t.rows, RowQuantization{0.25F, kCodeOffset});
+  for (const char* name : kTrellises) {
+    const PackedMatrix matrix = packed(t, name);
+    SumFinish finish{};
+    finish.epilogue = epilogue_of(t);
+    trellis_product({t.integers(t.rows * t.depth), t.depth, parameters, true, t.rows, nullptr,
+                     matrix, 0, t.size, t.aligned_scratch(t.kernels.scratch_bytes(matrix, t.rows)),
+                     finish});
+  }
+}
+
+CHECK_KERNEL(hadamard) {
+  const int64_t count = t.size * kHadamardOrder;
+  for (const bool is_transposed : {false, true}) {
+    hadamard({t.floats(count), t.floats(count), t.floats(count), count, is_transposed,
+              t.scratch<float>(count), t.output(count)});
+  }
+}
+
+CHECK_KERNEL(round_to_trellis) {
+  const Format& format = format_named(kTrellises[t.size % 4]);
+  const int64_t padded = round_up(14 * t.size, kPanelColumns);
+  // Whole numbers make many ties.
+  const float* targets = t.size % 3 == 0 ? t.integers<float>(padded, -70, 70) : t.floats(padded);
+  round_to_trellis({targets, 14 * t.size, format.levels, format.bits, t.output<uint8_t>(padded),
+                    t.output(padded)});
+}
+
+CHECK_KERNEL(add_scaled_rows) {
+  const int64_t count = t.size * kPanelColumns;
+  add_scaled_rows({t.floats(t.rows * count), count}, t.floats(t.rows), t.rows, count,
+                  t.output(count));
 }
 
 CHECK_KERNEL(quantize_row) {

@@ -151,7 +151,7 @@ std::string digest_of_sampled_logits(const Context& context, const fs::path& mod
   return digest.hex();
 }
 
-TEST(Digest, OfACuredInt4DecoderAndOfWhatItSamplesIsTheCommittedOne) {
+TEST(Digest, OfCuredDecodersAndOfWhatTheySampleIsTheCommittedOne) {
   const ScratchFolder folder;
   // One block of Llama, with two heads that share their keys.
   const fs::path source = SAMEBITS_TEST_DATA "/decoder-float-v1.onnx";
@@ -164,10 +164,12 @@ TEST(Digest, OfACuredInt4DecoderAndOfWhatItSamplesIsTheCommittedOne) {
                     {"past_key_values.0.value", no_past}};
   on_every_backend([&](const Context& context) {
     quantize_on(context, source, quantized, "int4", false, feeds);
-    EXPECT_EQ(digest_of_file(quantized), "1f0697e84b6cac4c");
-    EXPECT_EQ(digest_of_sampled_logits(context, quantized), "2dc13734f95a428d");
+    EXPECT_EQ(digest_of_file(quantized), "b86eda956594a98a");
+    EXPECT_EQ(digest_of_sampled_logits(context, quantized), "91fce66e84554b28");
     EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-int4-v1.onnx"),
               "1b12f8d42a03d6f5");
+    quantize_on(context, source, quantized, "trellis3", false, feeds);
+    EXPECT_EQ(digest_of_file(quantized), "a454a0579a4f7005");
   });
 }
 
@@ -175,6 +177,14 @@ TEST(Digest, OfWhatAStoredDecoderWithFusedOperatorsSamplesIsTheCommittedOne) {
   on_every_backend([&](const Context& context) {
     EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-functions-v1.onnx"),
               "d2ffd6fbe613a952");
+  });
+}
+
+// Its layers have every trellis and every table of values, and its tied table is rotated.
+TEST(Digest, OfWhatAStoredDecoderInEveryFormatSamplesIsTheCommittedOne) {
+  on_every_backend([&](const Context& context) {
+    EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-low-bits-v1.onnx"),
+              "bc732b92f459270f");
   });
 }
 

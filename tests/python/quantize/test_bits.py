@@ -82,12 +82,16 @@ def test_a_rotation_removes_outliers_on_both_sides(save, tmp_path):
 def test_a_layer_makes_up_for_the_error_of_the_one_before(save, tmp_path):
     u, v, x = normal(64, 64) / 8, normal(64, 64, seed=1) / 8, normal(4000, 64)
     model = build(
-        "(float[n, 64] x) => (float[n, 64] y) { [u] a = MatMul(x, u) [v] y = MatMul(a, v) }", u=u, v=v
+        "(float[n, 64] x) => (float[n, 64] y) { [u] a = MatMul(x, u) [v] y = MatMul(a, v) }",
+        u=u,
+        v=v,
     )
 
     def error(second):
         rules = [sb.Rule("u", weight_qtype="int3"), sb.Rule("v", weight_qtype=second)]
-        report = sb.quantize_model(save(model), tmp_path / "q.onnx", data=[{"x": x[500:]}], rules=rules)
+        report = sb.quantize_model(
+            save(model), tmp_path / "q.onnx", data=[{"x": x[500:]}], rules=rules
+        )
         return np.square(outputs_of(report, x[:500]) - x[:500] @ u @ v).mean()
 
     assert error("int7") < 0.7 * error(None)
@@ -129,7 +133,9 @@ def test_bits_go_to_the_layers_that_matter(two_paths, tmp_path):
     (exact,) = sb.Session(two_paths).run(None, {"x": x})
     errors = [np.square(outputs_of(report, x) - exact).mean() for report in (chosen, even)]
     assert errors[0] < 0.75 * errors[1]
-    again = sb.quantize_model(two_paths, tmp_path / "again.onnx", data=data, rules=tmp_path / "chosen.rules.toml")
+    again = sb.quantize_model(
+        two_paths, tmp_path / "again.onnx", data=data, rules=tmp_path / "chosen.rules.toml"
+    )
     assert Path(again.output).read_bytes() == Path(chosen.output).read_bytes()
     sizes, losses = zip(*chosen.curve, strict=True)
     assert list(sizes) == sorted(sizes) and list(losses) == sorted(losses, reverse=True)
@@ -164,7 +170,11 @@ def test_a_table_in_a_trellis_is_stored_once_and_runs_elsewhere(tmp_path, name):
     sizes = [tensor.dims for tensor in onnx.load(report.output).graph.initializer]
     assert sizes.count([checkpoints.VOCABULARY * 32 * 5 // 8]) == 1 + (name == "gpt2-untied")
     session = sb.Session(report.output)
-    feeds = {port.name: np.zeros((1, port.shape[1], 0, 8), np.float32) for port in session.get_inputs() if "past" in port.name}
+    feeds = {
+        port.name: np.zeros((1, port.shape[1], 0, 8), np.float32)
+        for port in session.get_inputs()
+        if "past" in port.name
+    }
     ids = np.arange(20)[None]
     feeds |= {"input_ids": ids, "position_ids": ids, "attention_mask": ids * 0 + 1}
     ours, theirs = session.run(["logits"], feeds)[0], peer_run(report.output, feeds)[0]
@@ -206,7 +216,9 @@ def test_a_killed_job_resumes_to_the_same_file(llama, tmp_path, monkeypatch):
     whole = sb.quantize_model(llama, tmp_path / "whole", bits=30)
     monkeypatch.setattr(journal, "FEWEST_WEIGHTS", 0)
     killed = subprocess.run([sys.executable, "-c", _KILLED_JOB, llama, tmp_path / "out"])
-    layers = sorted((tmp_path / "out.partial").glob("layer-*"), key=lambda path: path.stat().st_mtime_ns)
+    layers = sorted(
+        (tmp_path / "out.partial").glob("layer-*"), key=lambda path: path.stat().st_mtime_ns
+    )
     assert killed.returncode == -9 and len(layers) > 7 and not (tmp_path / "out").exists()
     damaged = bytearray(layers[-1].read_bytes())
     damaged[-1] ^= 1
@@ -248,8 +260,12 @@ def test_another_jobs_journal_is_not_used(llama, tmp_path, monkeypatch):
     ],
 )
 def test_a_damaged_weight_is_refused(save, tmp_path, weights, suffix, change, message):
-    model = onnx.load(sb.quantize_model(save(product(normal(64, 32))), tmp_path / "q.onnx", weights).output)
+    model = onnx.load(
+        sb.quantize_model(save(product(normal(64, 32))), tmp_path / "q.onnx", weights).output
+    )
     (tensor,) = (each for each in model.graph.initializer if each.name.endswith(suffix))
-    tensor.CopyFrom(onnx.numpy_helper.from_array(change(onnx.numpy_helper.to_array(tensor)), tensor.name))
+    tensor.CopyFrom(
+        onnx.numpy_helper.from_array(change(onnx.numpy_helper.to_array(tensor)), tensor.name)
+    )
     with pytest.raises(sb.ModelError, match=message):
         sb.Session(save(model))

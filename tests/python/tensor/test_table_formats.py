@@ -50,7 +50,9 @@ def test_mx_follows_the_specification(name, kind, top_exponent):
     q = sb.quantize(x, name)
     assert (q.axis, q.tile_size) == (0, 32)
     assert_same_bytes(q.scale, scale[..., 0])
-    assert_same_bytes(q.dequantize(), (rounded(blocks / scale, kind).astype(f32) * scale).reshape(x.shape))
+    assert_same_bytes(
+        q.dequantize(), (rounded(blocks / scale, kind).astype(f32) * scale).reshape(x.shape)
+    )
 
 
 def test_nvfp4_has_float8_scales_under_one_for_the_tensor():
@@ -73,7 +75,9 @@ def test_nf4_equals_qwix():
 
 
 # The errors of Lloyd and Max's quantizers, which are the best tables for a normal distribution.
-@pytest.mark.parametrize(("name", "best_table"), zip(TRELLISES, [0.1175, 0.03455, 0.0095, 0.0025], strict=True))
+@pytest.mark.parametrize(
+    ("name", "best_table"), zip(TRELLISES, [0.1175, 0.03455, 0.0095, 0.0025], strict=True)
+)
 def test_a_trellis_loses_less_than_any_table_of_its_bits(name, best_table):
     x = normal(1100, 256) * np.exp(normal(1100, 1))
     errors = np.square(sb.quantize(x, name).dequantize() - x).mean(1) / np.square(x).mean(1)
@@ -86,7 +90,9 @@ def test_a_trellis_decodes_as_the_docs_say():
     sizes = np.array([1, 3, 6, 8, 12, 16, 22, 31])
     level = np.concatenate([-1 - sizes[::-1], sizes])[codes % 4 * 4 + codes // 4 * 2]
     parity = sum(np.roll(codes // 4, back, 0) * (rows % 1024 >= back) for back in (16, 48, 80)) % 2
-    assert_same_bytes(q.dequantize(), np.where(parity, -1 - level, level).astype(f32) * q.scale[:, None])
+    assert_same_bytes(
+        q.dequantize(), np.where(parity, -1 - level, level).astype(f32) * q.scale[:, None]
+    )
 
 
 @pytest.mark.parametrize("name", [*TRELLISES, "mxfp4"])
@@ -114,7 +120,10 @@ def test_a_product_with_a_table_of_floats_is_that_with_its_values(machines, name
 
 
 def test_a_trellis_takes_codes_with_a_zero_point():
-    q, x = sb.quantize(normal(100, 72), "trellis4"), sb.quantize(normal(5, 72) + 1, "uint8", calibration="minmax")
+    q, x = (
+        sb.quantize(normal(100, 72), "trellis4"),
+        sb.quantize(normal(5, 72) + 1, "uint8", calibration="minmax"),
+    )
     np.testing.assert_allclose(sb.linear(x, q), x.dequantize() @ q.dequantize().T, atol=1e-4)
 
 

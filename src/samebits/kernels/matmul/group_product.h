@@ -66,7 +66,8 @@ struct StoredGroups {
     return HasLevels ? own * splat(matrix.levels->step) : own;
   }
   F32 zero_points(int64_t panel, int64_t group) const {
-    return load_zero_points(matrix, tile(panel, group) * kLanes, HasLevels ? matrix.levels->bits : Bits);
+    return load_zero_points(matrix, tile(panel, group) * kLanes,
+                            HasLevels ? matrix.levels->bits : Bits);
   }
   int64_t index(int64_t panel, int64_t group) const {
     return (first_panel + panel) * groups + first_group + group;

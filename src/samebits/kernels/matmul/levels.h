@@ -75,11 +75,12 @@ class TrellisPanel {
       return {with_parity(found.low, shift_left<4>(odd)), with_parity(found.high, odd)};
     } else {
       const auto finish = [&]<int Shift>(Count<Shift>, I32 lower, I32 own) {
-        const I32 levels = select_bytes(shift_left<Shift>(plane(at, 4)),
-                                        look_up_bytes(tables.second, own), lower);
+        const I32 levels =
+            select_bytes(shift_left<Shift>(plane(at, 4)), look_up_bytes(tables.second, own), lower);
         return with_parity(levels, shift_left<Shift>(parities(at, 4)));
       };
-      return {finish(Count<7 - Quad>{}, found.low, low), finish(Count<3 - Quad>{}, found.high, high)};
+      return {finish(Count<7 - Quad>{}, found.low, low),
+              finish(Count<3 - Quad>{}, found.high, high)};
     }
   }
 

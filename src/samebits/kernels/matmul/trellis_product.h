@@ -190,12 +190,13 @@ inline void trellis_product(const Int8Product& product) {
       for (int64_t at = 0; at < product.rows * kInt8TileWidth; at += kLanes) {
         store(sums + at, splat(0));
       }
-      multiply_trellis<Bits>(weights, {codes, stride, groups_of(weights), sums}, product.rows, panel,
-                             panels, tables);
+      multiply_trellis<Bits>(weights, {codes, stride, groups_of(weights), sums}, product.rows,
+                             panel, panels, tables);
       for (int64_t at = 0; at < product.rows * kInt8TileWidth; at += kLanes) {
         const int64_t row = at / kInt8TileWidth;
         const int64_t own = panel + smaller(at / kLanes % kInt8TilePanels, panels - 1);
-        const F32 scales = splat(product.row_parameters[row].scale) * load_scales(weights, own * kLanes);
+        const F32 scales =
+            splat(product.row_parameters[row].scale) * load_scales(weights, own * kLanes);
         store(scaled + at, to_float(load(sums + at) + splat(corrections[row])) * scales);
       }
       finish_floats(product.finish.epilogue, product.rows, column, product.columns, scaled);

@@ -65,9 +65,9 @@ void CodeBlock::multiply(const Kernels& kernels, int64_t k, const PackedMatrix& 
   thread_local ReusedBuffer scratch;
   const auto product =
       weights.kind == WeightKind::kInt8 ? kernels.int8_product : kernels.trellis_product;
-  product({codes_ + k, stride_, parameters_.data(), one_zero_point_, rows_,
-                        row_sums_.data(), weights, column, columns,
-                        scratch.reserve(kernels.scratch_bytes(weights, rows_)), finish});
+  product({codes_ + k, stride_, parameters_.data(), one_zero_point_, rows_, row_sums_.data(),
+           weights, column, columns, scratch.reserve(kernels.scratch_bytes(weights, rows_)),
+           finish});
 }
 
 }  // namespace samebits

@@ -31,8 +31,8 @@ class CodeBlock {
   int64_t centred_sum(int64_t row) const;
   // Whether no row has a zero point of its own.
   bool is_symmetric() const { return one_zero_point_ && parameters_[0].zero_point == kCodeOffset; }
-  // Multiplies the codes from k on by the columns of a kInt8 matrix from `column` on. A trellis will
-  // do too, if the rows are symmetric and the result is floats.
+  // Multiplies the codes from k on by the columns of a kInt8 matrix from `column` on. A trellis
+  // will do too, if the rows are symmetric and the result is floats.
   void multiply(const Kernels& kernels, int64_t k, const PackedMatrix& weights, int64_t column,
                 int64_t columns, const SumFinish& finish);
 

@@ -230,7 +230,8 @@ void PackedWeight::plan_parts(const Parameters& parameters) {
       parts_.front().mantissa_bits = format.table->mantissa_bits;
     }
     parts_.front().levels = format.levels;
-    takes_groups_ = input_ == InputTiles{kGroupDepth, RowScaling::kSymmetric} && !format.is_trellis();
+    takes_groups_ =
+        input_ == InputTiles{kGroupDepth, RowScaling::kSymmetric} && !format.is_trellis();
     return;
   }
   for (int64_t tile = 0; tile < tiles_; ++tile) {
@@ -312,8 +313,9 @@ void PackedWeight::multiply(const GroupBlock& block, int64_t column, int64_t col
 void PackedWeight::multiply(CodeBlock& block, int64_t tile, int64_t column, int64_t columns,
                             const ProductOutput& output) const {
   const bool is_wide = tile_size_ > kMaxInt8Depth || largest_sum() > INT32_MAX || output.is_wide();
-  if (const Levels* levels = parts_.front().levels; levels != nullptr && levels->is_trellis &&
-      tiles_ == 1 && !is_wide && block.is_symmetric() && output.floats().output != nullptr) {
+  if (const Levels* levels = parts_.front().levels;
+      levels != nullptr && levels->is_trellis && tiles_ == 1 && !is_wide && block.is_symmetric() &&
+      output.floats().output != nullptr) {
     return block.multiply(*kernels_, 0, parts_.front(), column, columns,
                           output.for_kernel(nullptr));
   }

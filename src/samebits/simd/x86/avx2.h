@@ -191,7 +191,8 @@ inline I32 load_byte_table(const uint8_t* from) {
 }
 // One register serves both halves.
 inline I32 look_up_bytes(I32 table, I32 indices) {
-  return {_mm256_shuffle_epi8(table.low, indices.low), _mm256_shuffle_epi8(table.low, indices.high)};
+  return {_mm256_shuffle_epi8(table.low, indices.low),
+          _mm256_shuffle_epi8(table.low, indices.high)};
 }
 inline I32 select_bytes(I32 flags, I32 yes, I32 no) {
   return {_mm256_blendv_epi8(no.low, yes.low, flags.low),
