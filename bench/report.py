@@ -29,6 +29,10 @@ def ratio(key: str) -> Callable[[Row], str]:
     return lambda row: "{1:.2f}× ({0:.2f}–{2:.2f})".format(*row[key])
 
 
+def over_peer(key: str) -> Callable[[Row], str]:
+    return lambda row: f"{row[key] / row['peer'][key]:.2f}"
+
+
 _TABLES: dict[str, tuple[str, Columns]] = {
     "speed": (
         "Speed in int8",
@@ -121,6 +125,59 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "share of memory bandwidth": lambda row: (
                 f"{row['bandwidth'][1]:.0%}" if row["bandwidth"] else ""
             ),
+        },
+    ),
+    "low_bits": (
+        "Language models at few bits",
+        {
+            "model": text("model"),
+            "bits": text("bits"),
+            "calibrated on": lambda row: "WikiText" if row["has_data"] else "its own text",
+            "MB": text("mb", ".0f"),
+            "KL on WikiText": text("wikitext", ".4f"),
+            "KL on code": text("code", ".4f"),
+            "llama.cpp's file": lambda row: f"{row['peer']['kind']}, {row['peer']['mb']:.0f} MB",
+            "KL over llama.cpp's, WikiText": over_peer("wikitext"),
+            "KL over llama.cpp's, code": over_peer("code"),
+            "minutes to quantize": lambda row: f"{row['seconds'] / 60:.0f}",
+            "peak memory, MB": text("peak_mb", ".0f"),
+        },
+    ),
+    "llama_losses": (
+        "llama.cpp's files, with an importance matrix",
+        {
+            "model": text("model"),
+            "type": text("kind"),
+            "MB": text("mb", ".0f"),
+            "KL on WikiText": text("wikitext", ".4f"),
+            "KL on code": text("code", ".4f"),
+        },
+    ),
+    "low_bit_speed": (
+        "Language models at few bits: speed",
+        {
+            "model": text("model"),
+            "bits": text("bits"),
+            "llama.cpp's type": text("peer"),
+            "threads": text("threads"),
+            "decode, tokens/s": text("decode", ".1f"),
+            "decode speed-up": ratio("decode_vs_llama"),
+            "share of memory bandwidth": lambda row: (
+                f"{row['bandwidth'][1]:.0%}" if row["bandwidth"] else ""
+            ),
+            "prefill, tokens/s": text("prefill", ".0f"),
+            "prefill speed-up": ratio("prefill_vs_llama"),
+        },
+    ),
+    "embedders": (
+        "Sentence encoders: loss and size",
+        {
+            "model": text("model"),
+            "quantized": text("kind"),
+            "bits a weight": text("bits", ".2f"),
+            "mean cosine": text("cosine_mean", ".5f"),
+            "worst cosine": text("cosine_min", ".4f"),
+            "speed over int8 with no rotation": ratio("speed"),
         },
     ),
     "products": (

@@ -12,6 +12,7 @@ from typing import Any
 
 import chart
 import data_folder
+import embedders
 import growth
 import products
 import report
@@ -33,13 +34,17 @@ _DATA_NEEDED = {
     "convolutions": [IMAGES],
     "perplexity": [WIKITEXT],
     "generation": [WIKITEXT],
+    "low_bits": [WIKITEXT],
+    "llama_losses": [WIKITEXT],
+    "low_bit_speed": [WIKITEXT],
+    "embedders": [STSB],
 }
 
 
 def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows]]:
     """The function that measures each table. Nothing is downloaded before one is called."""
 
-    # These three import OpenVINO or llama.cpp, which a run without data does not install.
+    # These four import OpenVINO or llama.cpp, which a run without data does not install.
     @cache
     def encoder() -> Any:
         from encoder import EncoderBench
@@ -58,6 +63,12 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
 
         return DecoderBench(data, work)
 
+    @cache
+    def few_bits() -> list[Any]:
+        from low_bits import MODELS, LowBitBench
+
+        return [LowBitBench(name, data, work) for name in MODELS]
+
     thread_counts = sorted({1, _core.num_threads()})
     return {
         "accuracy": lambda: encoder().accuracy(),
@@ -74,6 +85,15 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
         "convolutions": lambda: classifiers().against_float(rounds),
         "perplexity": lambda: decoder().perplexity(),
         "generation": lambda: [row for n in thread_counts for row in decoder().speed(n, rounds)],
+        "llama_losses": lambda: [row for bench in few_bits() for row in bench.peer_losses()],
+        "low_bits": lambda: [row for bench in few_bits() for row in bench.losses()],
+        "low_bit_speed": lambda: [
+            bench.speed(bits, n, rounds)
+            for bench in few_bits()
+            for bits in bench.sizes
+            for n in thread_counts
+        ],
+        "embedders": lambda: embedders.measure(data, work, rounds),
         "products": lambda: products.measure(rounds),
         "tensors": lambda: tensors.speed(rounds),
         "table_errors": tensors.table_errors,
@@ -124,6 +144,9 @@ def main() -> None:
             report.publish(result)
             if name == "speed":
                 chart.draw(result, report.PAGE.with_name("speed.svg"))
+            if name == "low_bits":
+                result["llama_losses"] = measures["llama_losses"]()
+                chart.draw_curve(result, report.PAGE.with_name("low-bits.svg"))
     if skipped:
         print(f"Skipped for lack of data, as listed at the top: {', '.join(skipped)}")
 

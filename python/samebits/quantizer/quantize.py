@@ -237,6 +237,10 @@ def quantize_model(
             files.check_unchanged()
             _publish_all(staged, model)
         journal.discard()
+    if bits is not None and (report.bits or 0) > bits:
+        log.warning(
+            "the file has %.3f bits a weight, more than the %g asked for", report.bits, bits
+        )
     if report.verdict == "collapsed":
         log.warning("the quantized model has collapsed: %s", "; ".join(report.problems))
     return report

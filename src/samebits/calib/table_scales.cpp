@@ -1,6 +1,7 @@
 #include "samebits/calib/table_scales.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "samebits/formats/trellis.h"
@@ -72,9 +73,9 @@ Quantization trellis_scales(const Context& context, const Tensor& matrix, const 
         static_cast<float>(std::sqrt(squares / static_cast<double>(std::max<int64_t>(size, 1))));
     // No level is sure to be 0, so a row of zeros gets the least scale, and not 1.
     scales.data<float>()[row] =
-        std::max(std::max(deviation, bounds.data<float>()[row] / kMostDeviations) /
-                     trellis_deviation(format),
-                 kSmallestScale);
+        std::clamp(std::max(deviation, bounds.data<float>()[row] / kMostDeviations) /
+                       trellis_deviation(format),
+                   kSmallestScale, std::ldexp(FLT_MAX, 1 - format.levels->bits));
   });
   return {format, grouping, scales, no_zero_point()};
 }

@@ -54,9 +54,9 @@ class ViterbiSearch {
   }
 
  private:
-  // The limit keeps every sum of squares far below the cost of an unreachable state.
+  // Without a limit, one far target would drown the later ones in every path's sum of squares.
   F32 target(int64_t step) const {
-    return clamp(load(column_.targets + step * kLanes), splat(-1e6F), splat(1e6F));
+    return clamp(load(column_.targets + step * kLanes), splat(-128.0F), splat(127.0F));
   }
   static F32 mirrored(F32 x) { return splat(-1.0F) - x; }
 

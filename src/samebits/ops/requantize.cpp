@@ -20,7 +20,7 @@ constexpr double kLargestExactBias = 0x1p62;
 
 CodeGrid CodeGrid::of(const Quantization& quantization, const char* name) {
   const Format& type = quantization.format();
-  if (type.bits != 8) {
+  if (!type.is_integer() || type.bits != 8) {
     throw TypeError(name, " is ", type.name, "; an integer operator takes uint8 or int8 there");
   }
   if (quantization.scale().rank() != 0) {

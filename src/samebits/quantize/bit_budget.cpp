@@ -35,7 +35,8 @@ constexpr int64_t kNamesInLayer = 16;
 
 int64_t stored_bytes(const Format& format, int64_t tile_size, int64_t rows, int64_t row_size) {
   const int64_t scales = rows * (tile_size > 0 ? ceil_div(row_size, tile_size) : 1);
-  return format.bytes_for(rows * row_size) + scales * size_of(format.scale_dtype);
+  const int64_t zero_points = format.is_integer() && !format.is_signed() ? scales : 0;
+  return format.bytes_for(rows * row_size + zero_points) + scales * size_of(format.scale_dtype);
 }
 
 int64_t rung_bytes(size_t rung, int64_t rows, int64_t row_size) {
@@ -44,14 +45,13 @@ int64_t rung_bytes(size_t rung, int64_t rows, int64_t row_size) {
 }
 
 // With the bodies of its nodes, and with every weight as it is in the float model.
-int64_t graph_bytes(const Graph& graph) {
+int64_t graph_bytes(const Graph& graph, std::set<const std::byte*>& counted) {
   int64_t bytes =
       2 * kPortBytes * std::ssize(graph.inputs) + 4 * kPortBytes * std::ssize(graph.outputs);
-  std::set<const std::byte*> counted;
   for (const Node& node : graph.nodes) {
     bytes += kNodeBytes + std::ssize(node.name) + kPortBytes * std::ssize(node.inputs);
     for (const auto& body : node.bodies) {
-      bytes += graph_bytes(*body);
+      bytes += graph_bytes(*body, counted);
     }
     for (const ValueId input : node.inputs) {
       if (input == kNoValue) {
@@ -70,61 +70,58 @@ int64_t graph_bytes(const Graph& graph) {
 
 BitBudget::BitBudget(const Graph& graph, std::span<const Layer> layers, std::vector<Rule> rules,
                      const std::vector<bool>& is_fixed)
-    : rules_(std::move(rules)),
-      weights_(count_weights(graph, layers)),
-      fixed_bytes_(kFunctionBytes + graph_bytes(graph)) {
+    : rules_(std::move(rules)), weights_(count_weights(layers)), fixed_bytes_(kFunctionBytes) {
   if (rules_.size() != layers.size() || is_fixed.size() != layers.size()) {
     throw ValueError("there are ", rules_.size(), " rules for ", layers.size(), " layers");
   }
-  std::map<std::pair<size_t, int64_t>, std::vector<size_t>> sharers;
-  std::set<const std::byte*> replaced;
-  std::set<std::pair<size_t, int64_t>> rotated_inputs;
+  std::set<const std::byte*> counted;
+  fixed_bytes_ += graph_bytes(graph, counted);
+  // Float weights leave the file once no layer reads them.
   for (size_t index = 0; index < layers.size(); ++index) {
-    const Layer& layer = layers[index];
-    if (layer.graph != 0) {
-      sharers[{layer.graph, index}].push_back(index);
-      fixed_bytes_ -=
-          rules_[index].weight_format != nullptr ? layer.shape.count() * layer.float_bytes : 0;
-    } else if (rules_[index].weight_format != nullptr) {
-      sharers[{0, (layer.table ? layers[*layer.table] : layer).weight(graph)}].push_back(index);
-      const Tensor stored = layer.rows(graph).stored;
-      fixed_bytes_ -= replaced.insert(stored.data()).second ? stored.bytes() : 0;
+    if (rules_[index].weight_format == nullptr) {
+      counted.erase(layers[index].elements);
     }
   }
-  for (const auto& [key, own] : sharers) {
+  // In the order of the layers, since that of addresses differs from run to run.
+  std::vector<std::vector<size_t>> sharers;
+  std::map<std::pair<const std::byte*, bool>, size_t> places;
+  for (size_t index = 0; index < layers.size(); ++index) {
+    if (const Layer& layer = layers[index]; rules_[index].weight_format != nullptr) {
+      const auto [place, is_new] = places.try_emplace(layer.sharing, sharers.size());
+      (is_new ? sharers.emplace_back() : sharers[place->second]).push_back(index);
+      fixed_bytes_ -=
+          counted.erase(layer.elements) > 0 ? layer.shape.count() * layer.float_bytes : 0;
+    }
+  }
+  std::set<ValueId> rotated_inputs;
+  std::set<int64_t> rotated_sizes;
+  for (const std::vector<size_t>& own : sharers) {
     const Layer& layer = layers[own.front()];
     const int64_t rows = layer.shape[layer.op == "linear" ? 1 : 0];
     const Unit unit{own, rows, layer.shape.count() / rows};
-    const bool is_free = std::ranges::all_of(own,
-                                             [&](size_t index) {
-                                               return !is_fixed[index] &&
-                                                      rules_[index].weight_format != nullptr &&
-                                                      layers[index].op != "conv";
-                                             }) &&
-                         unit.row_size % kHadamardOrder == 0;
+    const bool is_free =
+        std::ranges::all_of(
+            own, [&](size_t index) { return !is_fixed[index] && layers[index].op != "conv"; }) &&
+        unit.row_size % kHadamardOrder == 0;
     for (const size_t index : own) {
       fixed_bytes_ += kLayerBytes + kNamesInLayer * std::ssize(layers[index].name);
     }
     if (is_free) {
       // Layers that read one tensor share its gain, and rows of one size share their signs.
-      const int64_t input = layer.graph == 0 ? layer.input(graph) : key.second;
-      const bool has_gain =
-          layer.op == "embedding" || rotated_inputs.insert({layer.graph, input}).second;
-      const bool has_signs = rotated_inputs.insert({SIZE_MAX, unit.row_size}).second;
+      const bool has_gain = own.size() > 1 || layer.graph != 0 || layer.op == "embedding" ||
+                            rotated_inputs.insert(layer.input(graph)).second;
+      const bool has_signs = rotated_sizes.insert(unit.row_size).second;
       fixed_bytes_ += (int{has_gain} + int{has_signs}) * bytes_of(DType::kFloat32, {unit.row_size});
       units_.push_back(unit);
       continue;
     }
     // Layers with unequal rules each store their weight. Cures may add a shift, a gain and a bias.
-    const Rule* last = nullptr;
+    std::set<std::string> stored;
     for (const size_t index : own) {
-      const Rule& rule = rules_[index];
-      if (rule.weight_format != nullptr &&
-          (last == nullptr || last->weight_format != rule.weight_format)) {
+      if (const Rule& rule = rules_[index]; stored.insert(weight_recipe(rule)).second) {
         fixed_bytes_ += stored_bytes(*rule.weight_format, rule.tile_size, rows, unit.row_size) +
                         bytes_of(DType::kFloat32, {rows + 2 * unit.row_size});
       }
-      last = &rule;
     }
   }
 }

@@ -8,6 +8,7 @@
 #include "samebits/ops/cast.h"
 #include "samebits/ops/matmul/add_product.h"
 #include "samebits/ops/strided.h"
+#include "samebits/quantize/smoothing.h"
 
 namespace samebits {
 
@@ -16,8 +17,8 @@ namespace {
 constexpr int64_t kBlock = 64;
 // Each channel's energy is raised by this share, and by more where samples are few: that keeps the
 // matrix positive definite, and chance correlations from being believed.
-constexpr float kLeastDamping = 0.1F;
-constexpr float kDampingPerChannel = 7;
+constexpr float kLeastDamping = 0.05F;
+constexpr float kDampingPerChannel = 6;
 // As a share of the largest energy.
 constexpr float kSmallestEnergy = 1e-12F;
 
@@ -28,26 +29,16 @@ WeightView<float> view_of(const Tensor& matrix) {
   return matrix_view(matrix.data<float>(), matrix.shape()[0], matrix.shape()[1], matrix.shape()[1]);
 }
 
-// A language model's first token can be a thousand times as large as the others, and would be all
-// that is fitted. So no sample counts for more than some times the median one.
-void limit_large_samples(const Context& context, LayerSamples& samples) {
+// A few huge samples would be all that is fitted, so none counts for more than some median ones.
+void limit_large_samples(const Kernels& kernels, LayerSamples& samples) {
   constexpr double kMostMedians = 4;
-  const int64_t size = samples.inputs.shape()[1];
-  std::vector<double> norms(samples.inputs.shape()[0]);
-  for_each_index(context.pool, std::ssize(norms), size, [&](int64_t row) {
-    for (const float x : std::span(samples.inputs.data<float>() + row * size, size)) {
-      norms[row] += static_cast<double>(x) * x;
-    }
-  });
-  std::vector<double> sorted = norms;
-  std::ranges::sort(sorted);
-  for (int64_t row = 0; row < std::ssize(norms); ++row) {
-    const double limit = kMostMedians * sorted[sorted.size() / 2];
+  const std::vector<double> energies = relative_energies(samples.inputs);
+  for (int64_t row = 0; row < std::ssize(energies); ++row) {
     for (Tensor* part : {&samples.inputs, &samples.input_errors, &samples.residual_errors}) {
-      if (*part && limit > 0 && norms[row] > limit) {
-        const auto factor = static_cast<float>(std::sqrt(limit / norms[row]));
+      if (*part && energies[row] > kMostMedians) {
+        const auto factor = static_cast<float>(std::sqrt(kMostMedians / energies[row]));
         float* own = part->data<float>() + row * part->shape()[1];
-        context.kernels.binary(Binary::kMul, own, 1, &factor, 0, part->shape()[1], own);
+        kernels.binary(Binary::kMul, own, 1, &factor, 0, part->shape()[1], own);
       }
     }
   }
@@ -61,7 +52,7 @@ Gptq::Gptq(const Context& context, LayerSamples samples, int64_t outputs)
       stride_(padded_stride(size_)),
       order_(size_),
       upper_(size_ * stride_) {
-  limit_large_samples(context, samples_);
+  limit_large_samples(context.kernels, samples_);
   const WeightView<float> inputs = view_of(samples_.inputs);
   std::vector<double> energies(size_);
   for (int64_t sample = 0; sample < inputs.depth; ++sample) {

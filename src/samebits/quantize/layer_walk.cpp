@@ -105,8 +105,7 @@ std::string sharing_key(const Graph& graph, const Rewrite& rewrite, const LayerJ
   const Layer& owner = job.layer.table ? rewrite.jobs[*job.layer.table].layer : job.layer;
   const bool is_own = (job.layer.op == "conv" || job.layer.table) && job.rule.act_static_scale;
   return concat(is_own ? job.layer.name : "", ' ', graph.nodes[owner.node].op, ' ',
-                owner.weight(graph), ' ', job.rule.weight_format->name, ' ', job.rule.tile_size,
-                ' ', job.rule.weight_method.text(), ' ', job.rule.rotate.value_or(false));
+                owner.weight(graph), ' ', weight_recipe(job.rule));
 }
 
 class LayerWalk {
@@ -139,6 +138,15 @@ class LayerWalk {
         (cures_.smoothing || cures_.bias_correction || cures_.feedback_for_int4 ||
          cures_.feedback_for_int8)) {
       cure(samples);
+    }
+    // Layers that read one tensor share a rotation, with samples or without.
+    for (auto [input, group] : siblings_) {
+      std::erase_if(group, [](const LayerJob* job) {
+        return job->result || !job->rule.rotate.value_or(false);
+      });
+      if (!group.empty()) {
+        quantize(group, [] { return LayerSamples(); });
+      }
     }
     for (LayerJob* job : jobs_) {
       finish_without_samples(job);

@@ -282,25 +282,31 @@ std::vector<Layer> find_layers(const Context& context, Graph& graph) {
   std::set<std::string> names;
   for_each_graph(graph, [&](Graph& own, size_t number) {
     expose_layers(context, own);
+    const size_t first = layers.size();
     for (Layer& layer : LayerFinder(own, names).find(context.pool)) {
       layer.graph = number;
       if (layer.refusal.empty()) {
         layer.refusal = obstacle_in(context, layer.rows(own), layer.op == "embedding");
-        layer.float_bytes = size_of(layer.rows(own).stored.dtype());
+        const WeightRows weight = layer.rows(own);
+        layer.float_bytes = size_of(weight.stored.dtype());
+        layer.elements = weight.stored.data();
+        layer.sharing = {layer.elements, weight.is_swapped};
       }
       layers.push_back(std::move(layer));
+    }
+    for (Layer& layer : std::span(layers).subspan(first)) {
+      layer.sharing = layer.table ? layers[first + *layer.table].sharing : layer.sharing;
     }
   });
   return layers;
 }
 
-int64_t count_weights(const Graph& graph, std::span<const Layer> layers) {
-  std::set<ValueId> counted;
+int64_t count_weights(std::span<const Layer> layers) {
+  std::set<const std::byte*> counted;
   int64_t count = 0;
   for (const Layer& layer : layers) {
-    const bool is_shared =
-        layer.graph == 0 && layer.refusal.empty() && !counted.insert(layer.weight(graph)).second;
-    count += is_shared || layer.table ? 0 : layer.shape.count();
+    const std::byte* elements = layer.sharing.first;
+    count += elements == nullptr || counted.insert(elements).second ? layer.shape.count() : 0;
   }
   return count;
 }
@@ -383,6 +389,10 @@ Rule fit_rule(const Layer& layer, Rule rule) {
           "the act_calibration_method '", rule.act_method.text(),
           "': without act_static_scale it must be absmax or minmax");
   return rule;
+}
+
+std::string weight_recipe(const Rule& rule) {
+  return concat(weights_text(rule), ' ', rule.weight_method.text());
 }
 
 int64_t input_tile_size(const Layer& layer, const Rule& rule) {

@@ -28,8 +28,11 @@ struct Layer {
   bool is_depthwise = false;
   // The number that for_each_graph() gives the layer's graph. The indices above count within it.
   size_t graph = 0;
-  // The size of one of its weights in the float model.
+  // The size of one of its weights in the float model, and where they lie there.
   int64_t float_bytes = 4;
+  const std::byte* elements = nullptr;
+  // Equal for layers, in any graph, that can share one quantized weight.
+  std::pair<const std::byte*, bool> sharing = {};
 };
 
 // Visits the graph, and then the bodies of its nodes at any depth, each with its number.
@@ -38,9 +41,8 @@ void for_each_graph(Graph& graph, FunctionRef<void(Graph&, size_t)> visit);
 // The layers of all those graphs, in order. Changes the graphs as layer_forms.h describes.
 std::vector<Layer> find_layers(const Context& context, Graph& graph);
 
-// The weights of all the layers, with those that several share counted once. `graph` is the
-// outermost one.
-int64_t count_weights(const Graph& graph, std::span<const Layer> layers);
+// The weights of all the layers, with those that several share counted once.
+int64_t count_weights(std::span<const Layer> layers);
 
 // The formats that a model's weights can take: int8, then every other of at most 8 bits.
 std::vector<const Format*> weight_formats();
@@ -53,6 +55,8 @@ Rule default_rule(const Layer& layer, const Rule& options);
 // it.
 Rule fit_rule(const Layer& layer, Rule rule);
 
+// Equal for rules that make the same quantized weight of the same float one.
+std::string weight_recipe(const Rule& rule);
 // How many of a linear layer's inputs share a scale, if they are quantized dynamically.
 int64_t input_tile_size(const Layer& layer, const Rule& rule);
 // How a rule without act_static_scale scales each token.

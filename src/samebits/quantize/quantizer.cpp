@@ -111,7 +111,8 @@ std::vector<double> Quantizer::layer_losses(const Context& context, std::span<co
                                             const Cures& cures, const Probes& probes,
                                             const OnProgress& progress) {
   const StandardFloatMode mode;
-  const std::vector<Rule> rules = std::exchange(rules_, {});
+  std::vector<Rule> rules = std::exchange(rules_, {});
+  std::ranges::replace_if(rules, &Rule::act_static_scale, Rule());
   Rewrite rewrite;
   for (size_t index = 0; index < rules.size() && layers_[index].graph == 0; ++index) {
     rewrite.jobs.push_back({layers_[index], rules[index]});

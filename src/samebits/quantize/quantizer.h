@@ -23,7 +23,7 @@ class Quantizer {
   Quantizer(const Context& context, Graph graph, std::string_view name);
 
   const std::vector<Layer>& layers() const { return layers_; }
-  int64_t weight_count() const { return count_weights(floats_, layers_); }
+  int64_t weight_count() const { return count_weights(layers_); }
   // Takes a rule for each layer, and throws as fit_rule() does.
   void choose(const Context& context, std::vector<Rule> rules);
 
@@ -37,8 +37,8 @@ class Quantizer {
   BitBudget bit_budget(std::vector<Rule> rules, const std::vector<bool>& is_fixed) const {
     return {floats_, layers_, std::move(rules), is_fixed};
   }
-  // In place of quantize(): each layer's loss under its rule, as measure_losses() gives it. The
-  // rules have no static activations. Progress goes through the layers twice.
+  // In place of quantize(): each layer's loss under its rule, as measure_losses() gives it. Static
+  // layers stay in float. Progress goes through the layers twice.
   std::vector<double> layer_losses(const Context& context, std::span<const Feeds> samples,
                                    const Cures& cures, const Probes& probes,
                                    const OnProgress& progress);

@@ -6,6 +6,7 @@
 
 #include "samebits/base/mix.h"
 #include "samebits/ops/hadamard.h"
+#include "samebits/quantize/smoothing.h"
 
 namespace samebits {
 
@@ -14,24 +15,22 @@ namespace {
 constexpr int64_t kSampledOutputs = 512;
 constexpr double kMostMedians = 16;
 
-// Adds each row's squares. A row counts for no more than kMostMedians times the median row, since a
-// language model's first token can be a thousand times as large as the others.
+// Adds each channel's share of the rows' energy, once for each row. No row counts for more than
+// kMostMedians.
 void add_energies(const Tensor& rows, std::vector<double>& energies) {
   const int64_t size = std::ssize(energies);
-  const auto square = [&](int64_t at) {
-    return static_cast<double>(rows.data<float>()[at]) * rows.data<float>()[at];
-  };
-  std::vector<double> norms(rows.count() / size);
-  for (int64_t at = 0; at < rows.count(); ++at) {
-    norms[at / size] += square(at);
-  }
-  std::vector<double> sorted = norms;
-  std::ranges::sort(sorted);
-  for (int64_t row = 0; row < std::ssize(norms); ++row) {
-    const double divisor = std::max(norms[row] / kMostMedians, sorted[sorted.size() / 2]);
-    for (int64_t k = 0; divisor > 0 && k < size; ++k) {
-      energies[k] += square(row * size + k) / divisor;
+  const std::vector<double> sizes = relative_energies(rows);
+  std::vector<double> own(size);
+  for (int64_t row = 0; row < std::ssize(sizes); ++row) {
+    const double share = 1 / std::max(sizes[row] / kMostMedians, 1.0);
+    for (int64_t k = 0; k < size; ++k) {
+      const double x = rows.data<float>()[row * size + k];
+      own[k] += x * x * share;
     }
+  }
+  const double total = std::accumulate(own.begin(), own.end(), 0.0);
+  for (int64_t k = 0; total > 0 && k < size; ++k) {
+    energies[k] += own[k] / total * static_cast<double>(sizes.size());
   }
 }
 

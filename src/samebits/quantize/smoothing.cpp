@@ -22,6 +22,8 @@ constexpr double kUniform = 12;
 constexpr double kWorthwhile = 0.9;
 // A channel counts as at least this share of the mean size, since other data may use it more.
 constexpr double kSmallestShare = 0.5;
+// A sample with more times the median energy would shift the mean away from all the others.
+constexpr double kMostEnergyInMean = 1e4;
 
 // A mean to which no value adds more than the median, so that one outlier cannot lift the floor
 // above all the other channels.
@@ -192,16 +194,37 @@ std::vector<float> gains_for(const std::vector<double>& inputs, const std::vecto
 
 }  // namespace
 
+std::vector<double> relative_energies(const Tensor& rows) {
+  const int64_t size = rows.shape()[1];
+  std::vector<double> energies(rows.shape()[0]);
+  for (int64_t row = 0; row < std::ssize(energies); ++row) {
+    for (const float x : std::span(rows.data<float>() + row * size, size)) {
+      energies[row] += static_cast<double>(x) * x;
+    }
+  }
+  std::vector<double> sorted = energies;
+  std::erase(sorted, 0.0);
+  std::ranges::sort(sorted);
+  for (double& energy : energies) {
+    energy /= sorted.empty() ? 1 : sorted[sorted.size() / 2];
+  }
+  return energies;
+}
+
 std::vector<float> column_means(const Tensor& inputs) {
   const int64_t size = inputs.shape()[1];
+  const std::vector<double> energies = relative_energies(inputs);
   std::vector<double> sums(size);
-  for (int64_t row = 0; row < inputs.count(); row += size) {
-    std::transform(sums.begin(), sums.end(), inputs.data<float>() + row, sums.begin(),
-                   std::plus<>());
+  double count = 0;
+  for (int64_t row = 0; row < std::ssize(energies); ++row) {
+    if (energies[row] <= kMostEnergyInMean) {
+      std::transform(sums.begin(), sums.end(), inputs.data<float>() + row * size, sums.begin(),
+                     std::plus<>());
+      ++count;
+    }
   }
   std::vector<float> means(size);
-  std::transform(sums.begin(), sums.end(), means.begin(),
-                 [&](double sum) { return sum / static_cast<double>(inputs.shape()[0]); });
+  std::transform(sums.begin(), sums.end(), means.begin(), [&](double sum) { return sum / count; });
   return means;
 }
 

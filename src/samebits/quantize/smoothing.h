@@ -12,7 +12,10 @@ struct Smoothing {
   std::vector<float> gain;
 };
 
-// The mean of each column of [samples, columns].
+// Each row's sum of squares, over that of the median row that is not zero. A language model's first
+// token can have a million.
+std::vector<double> relative_energies(const Tensor& rows);
+// The mean of each column of [samples, columns], without the few samples that dwarf the others.
 std::vector<float> column_means(const Tensor& inputs);
 
 // Chooses one smoothing for all the layers that read `inputs`. It tries several strengths on a

@@ -17,16 +17,18 @@ bool is_lookup(const Node& node) { return node.op == "Embedding" || node.op == "
 StandIns::StandIns(const Context& context, const Graph& floats, std::span<const LayerJob> jobs,
                    LayerwiseRun& run)
     : context_(context), run_(run) {
-  std::map<std::pair<const std::byte*, bool>, const LayerJob*> by_elements;
+  std::map<std::tuple<const std::byte*, bool, bool>, const LayerJob*> by_elements;
   for (const LayerJob& job : jobs) {
     if (job.rule.weight_format != nullptr && job.layer.op != "conv" && !job.rule.act_static_scale) {
-      by_elements[{job.layer.rows(floats).stored.data(), job.layer.op == "embedding"}] = &job;
+      const bool is_transposed = floats.values[job.layer.weight(floats)].is_transposed;
+      by_elements[{job.layer.elements, is_transposed, job.layer.op == "embedding"}] = &job;
     }
   }
   const auto job_of = [&](const Node& node, ValueId weight) {
     const Value& value = run.graph().values[weight];
-    const auto found = by_elements.find(
-        {value.weight ? value.weight->storage().data() : value.constant.data(), is_lookup(node)});
+    const auto found =
+        by_elements.find({value.weight ? value.weight->storage().data() : value.constant.data(),
+                          value.is_transposed, is_lookup(node)});
     return found != by_elements.end() ? found->second : nullptr;
   };
   for (const Node& node : run.graph().nodes) {
@@ -62,6 +64,9 @@ void StandIns::supply_product(const Node& node, size_t output, const LayerJob& j
   const QuantizedLayer& result = *job.result;
   const LinearLayer own = layers_of(node)[output];
   const int64_t columns = result.weight->shape()[0];
+  if (own.bias != kNoValue && run_.tensor(own.bias, 0).count() != columns) {
+    return;
+  }
   std::vector<float> bias(result.offsets.begin(), result.offsets.end());
   bias.resize(columns);
   if (own.bias != kNoValue) {

@@ -75,8 +75,8 @@ def test_mistakes_get_one_message(tmp_path, minilm_int8, texts):
         samebits("embed", minilm_int8, texts, "-o", minilm_int8 / "model.onnx"), "also an input"
     )
     assert_one_message(samebits("inspect", "~nobody-here/m.onnx"), "no file or folder")
-    usage = samebits("quantize", minilm_int8, "-o", tmp_path / "o", "--weights", "int3")
-    assert usage.returncode == 2 and "int3" in usage.stderr and "Traceback" not in usage.stderr
+    usage = samebits("quantize", minilm_int8, "-o", tmp_path / "o", "--weights", "int9")
+    assert usage.returncode == 2 and "int9" in usage.stderr and "Traceback" not in usage.stderr
 
 
 def test_an_output_named_for_another_format_is_refused(tmp_path, minilm_int8, texts, monkeypatch):

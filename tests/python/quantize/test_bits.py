@@ -11,7 +11,8 @@ import pytest
 import checkpoints
 import samebits as sb
 from samebits.quantizer import journal
-from support import assert_same_bytes, build, cosine, normal, operators, peer_run, samebits
+from samebits.quantizer.reports import sentences
+from support import MINILM, assert_same_bytes, build, cosine, normal, operators, peer_run, samebits
 
 TEXTS = [" ".join(str(i * i % checkpoints.VOCABULARY) for i in range(140))] * 4
 
@@ -164,7 +165,8 @@ def test_rules_keep_their_layers_beside_bits(two_paths, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gpt2-untied"])
 def test_a_table_in_a_trellis_is_stored_once_and_runs_elsewhere(tmp_path, name):
     folder = checkpoints.save(name, tmp_path / name)
-    rule = sb.Rule(weight_qtype="trellis5", act_qtype="int8")
+    # Float activations, since two runtimes may round one near a tie differently.
+    rule = sb.Rule(weight_qtype="trellis5")
     report = sb.quantize_model(folder, tmp_path / "out", data=TEXTS, rules=rule)
     assert report.to_dict()["kl_mean"] < 0.05 and report.to_dict()["top1"] > 0.7
     sizes = [tensor.dims for tensor in onnx.load(report.output).graph.initializer]
@@ -178,7 +180,43 @@ def test_a_table_in_a_trellis_is_stored_once_and_runs_elsewhere(tmp_path, name):
     ids = np.arange(20)[None]
     feeds |= {"input_ids": ids, "position_ids": ids, "attention_mask": ids * 0 + 1}
     ours, theirs = session.run(["logits"], feeds)[0], peer_run(report.output, feeds)[0]
-    assert cosine(ours, theirs).min() > 0.999
+    assert cosine(ours, theirs).min() > 0.999999
+
+
+def test_a_dead_output_does_not_harm_the_others_of_its_trellis(save, tmp_path):
+    u, v, x = normal(64, 128) / 8, normal(128, 128) / 11, normal(3000, 64)
+    v[:, 0] = 0
+    text = "(float[n, 64] x) => (float[] y) { a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = Add(a, b) }"
+    report = sb.quantize_model(
+        save(build(text, u=u, v=v)), tmp_path / "q.onnx", "trellis4", data=[{"x": x}]
+    )
+    errors = np.square(outputs_of(report, x) - x @ u - np.maximum(x @ u, 0) @ v).mean(0)
+    assert errors[16::16].mean() < 1.3 * errors[17::16].mean()
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [],
+        [sb.Rule(op_names="embedding")],
+        [sb.Rule("head", weight_qtype="int8", rotate=True), sb.Rule(op_names="embedding", weight_qtype="int8")],
+        [sb.Rule("head", weight_qtype="uint4"), sb.Rule(op_names="embedding", weight_qtype="uint4", tile_size=64)],
+        [sb.Rule("n0", weight_qtype="int8", act_qtype="uint8", act_static_scale=True, act_calibration_method="fixed,3")],
+    ],
+)  # fmt: skip
+def test_a_file_is_no_larger_than_its_bits(save, tmp_path, rules):
+    narrow = " ".join(f"[n{i}] s{i} = MatMul(x, w{i})" for i in range(12))
+    outputs = ", ".join(f"float[] s{i}" for i in range(12))
+    text = f"""(int64[n] ids) => (float[] y, {outputs})
+        {{ x = Gather(table, ids) t = Transpose(table) [head] y = MatMul(x, t) {narrow} }}"""
+    weights = {f"w{i}": normal(2048, 8, seed=i) for i in range(12)}
+    source = save(build(text, table=normal(128, 2048), **weights))
+    with pytest.raises(ValueError, match="can have from") as caught:
+        sb.quantize_model(source, tmp_path / "q.onnx", bits=0, rules=rules)
+    bits = float(str(caught.value).split("from ")[1].split()[0]) + 0.5
+    for data in (None, [{"ids": np.arange(100)}]):
+        report = sb.quantize_model(source, tmp_path / "q.onnx", data=data, bits=bits, rules=rules)
+        assert bits - 1 < report.bits <= bits
 
 
 def test_a_language_model_writes_its_own_text_from_the_seed(llama, tmp_path):
@@ -188,6 +226,24 @@ def test_a_language_model_writes_its_own_text_from_the_seed(llama, tmp_path):
         return Path(report.output).read_bytes()
 
     assert quantized("a", threads=1) == quantized("b", threads=3) != quantized("c", seed=1)
+
+
+def test_the_choice_of_formats_is_the_same_on_every_machine(llama, tmp_path, machines):
+    files = set()
+    for _ in machines():
+        report = sb.quantize_model(llama, tmp_path / "q.onnx", bits=30, data=TEXTS, check_samples=1)
+        files.add(Path(report.output).read_bytes())
+    assert len(files) == 1 and len({layer.weights for layer in report.layers}) > 2
+
+
+def test_an_embedder_in_int8_has_its_worst_layers_rotated(minilm_int8, tmp_path):
+    plain = sb.quantize_model(MINILM, tmp_path / "plain", cures="smooth,bias", check_samples=1)
+    texts = sentences.checking_texts()
+    exact, before, after = (
+        sb.Embedder(x).encode(texts) for x in (MINILM, plain.output, minilm_int8)
+    )
+    assert 1 - cosine(after, exact).mean() < min(0.7 * (1 - cosine(before, exact).mean()), 0.0007)
+    assert 1 <= operators(sb.Session(minilm_int8)).count("Hadamard") <= 6
 
 
 def test_the_command_reports_bits_and_divergence(llama, tmp_path):

@@ -10,7 +10,7 @@ import samebits as sb
 from samebits import _core
 from support import assert_same_bytes, build, normal, peer_run
 
-GROUPED = [found for found in _core.weight_formats() if found.group_size]
+GROUPED = [found for found in _core.weight_formats() if found.group_size and found.is_integer]
 
 
 def product(weight):
@@ -69,10 +69,16 @@ def test_a_transposed_float16_weight_is_quantized_like_its_values(save, tmp_path
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
-        (100, {}, "int4 in tiles of 32: its 100 inputs .* of 32; it can take int8 without tiles$"),
-        (64, {"act_static_scale": True}, "static activations .*; it can take int8 without tiles$"),
-        (64, {"tile_size": 48}, "tile_size is 48.*int8 without tiles, or int4 in tiles of 32"),
-        (64, {"weight_qtype": "e4m3"}, "float8_e4m3fn .*int8 without tiles, or int4 in tiles"),
+        (
+            100,
+            {},
+            "int4 in tiles of 32: its 100 inputs .* of 32; .* take int8, uint8, float8_e4m3fn, float8_e5m2$",
+        ),
+        (64, {"act_static_scale": True}, "static activations .*; .* take int8, uint8$"),
+        (64, {"tile_size": 48}, "tile_size is 48.* own tiles it can take int8, int2, int3"),
+        (64, {"weight_qtype": "mxfp4", "tile_size": 64}, "its tile_size is always 32"),
+        (64, {"weight_qtype": "trellis3", "tile_size": 64}, "one scale for each output"),
+        (100, {"weight_qtype": "int8", "rotate": True}, "rotated int8 .* not a multiple of 32"),
         (64, {"act_qtype": "int4"}, "int4 activations; it can take int8 or uint8"),
     ],
 )

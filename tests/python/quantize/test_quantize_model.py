@@ -132,8 +132,8 @@ def test_refusals_write_nothing(save, tmp_path, minilm_int8):
         sb.quantize_model(minilm_int8, output)
     with pytest.raises(sb.ModelError, match="NaN or infinity"):
         sb.quantize_model(broken, output)
-    with pytest.raises(ValueError, match="weights is 'int3'"):
-        sb.quantize_model(source, output, "int3")
+    with pytest.raises(ValueError, match="weights is 'int9'"):
+        sb.quantize_model(source, output, "int9")
     with pytest.raises(ValueError, match="'x' is missing"):
         sb.quantize_model(source, output, data=[{}])
     with pytest.raises(OSError, match=r"cannot read .*absent\.txt"):

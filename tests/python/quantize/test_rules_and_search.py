@@ -47,7 +47,7 @@ def test_a_rules_file_from_windows_reads_the_same(save, tmp_path, encoding):
         ("[[rule]]\nmodule_path = '*mid*'", r"not a regular expression.*write \.\* for any text"),
         ('[[rule]]\nmodule_path = "a\\.b"', "backslash in single quotes"),
         ("[[rule]]\nact_static_scale = 'true'", "true or false, without quotes"),
-        ("[[rule]]\nweight_qtype = 'int3'", "is 'int3'; it must be 'int8', 'int4'.* or 'float'"),
+        ("[[rule]]\nweight_qtype = 'int9'", "is 'int9'; it must be 'int8', 'int2'.* or 'float'"),
         ("[[rule]]\nact_qtype = 'float32'", "it must be 'int8', 'uint8' or 'float'"),
         ("[[rule]]\nact_qtype = 'int8'", "'first'.*need quantized weights"),
         ("[[rule]]\nweight_qtype = 'int8'\ntile_size = 20", "tile_size is 20.*multiple of 32"),

@@ -40,7 +40,7 @@ for backend in sb.backends():
     os.environ["SAMEBITS_BACKEND"] = backend
     for threads in 1, 2, 5:
         sb.set_num_threads(threads)
-        sb.quantize_model({str(minilm)!r}, path, check_samples=1)
+        sb.quantize_model({str(minilm)!r}, path, cures="smooth,bias", check_samples=1)
         results = [sb.Session(m, threads).run(None, feeds)[0] for m in (path, {str(minilm)!r})]
         print(backend, *(hashlib.sha256(r).hexdigest() for r in (path.read_bytes(), *results)))
 """)

@@ -76,7 +76,7 @@ def test_nf4_equals_qwix():
 
 # The errors of Lloyd and Max's quantizers, which are the best tables for a normal distribution.
 @pytest.mark.parametrize(
-    ("name", "best_table"), zip(TRELLISES, [0.1175, 0.03455, 0.0095, 0.0025], strict=True)
+    ("name", "best_table"), [*zip(TRELLISES, [0.1175, 0.03455, 0.0095, 0.0025], strict=True)]
 )
 def test_a_trellis_loses_less_than_any_table_of_its_bits(name, best_table):
     x = normal(1100, 256) * np.exp(normal(1100, 1))
@@ -171,10 +171,17 @@ def test_a_reserved_code_is_refused(tmp_path, name, part, code, message):
 @pytest.mark.parametrize("name", TABLES + TRELLISES)
 def test_zeros_and_extreme_sizes_stay_finite(name):
     x = normal(40, 70)
-    x[0], x[1], x[2], x[3, 5] = 0, x[1] * 1e-42, x[2] * 1e37, 1e4
+    x[0], x[1], x[2], x[3, 5] = 0, x[1] * 1e-42, np.sign(x[2]) * 3.4e38, 1e4
     kept = sb.quantize(x, name, axis=0).dequantize()
     assert np.isfinite(kept).all() and np.abs(kept[:2]).max() < 1e-30
     assert sb.quantize(x[:0], name, axis=0).dequantize().shape == (0, 70)
+
+
+def test_the_integer_operators_refuse_float8():
+    q = sb.quantize(normal(2, 3, 4, 4), "e4m3")
+    for call in (lambda: sb.add(q, q), lambda: sb.activation(q, "relu"), lambda: sb.max_pool(q, 2)):
+        with pytest.raises(TypeError, match="is float8_e4m3fn; an integer operator takes"):
+            call()
 
 
 def test_rows_of_blocks_can_be_taken():

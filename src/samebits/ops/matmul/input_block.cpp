@@ -36,8 +36,8 @@ QuantizedRows::QuantizedRows(const QTensor& x, const PackedWeight& weight)
     : x(x), rows(x.shape().count(0, x.shape().rank() - 1)) {
   if (!weight.input()) {
     throw TypeError(
-        "x is a QTensor and the weight is float; quantize the weight to integers, or pass "
-        "x.dequantize()");
+        "x is a QTensor and the weight is float, or of a format that is multiplied in floats; "
+        "quantize the weight to integers, or pass x.dequantize()");
   }
   if (!x.format().is_integer() || x.format().bits > 8 || x.has_float_zero_point()) {
     throw TypeError("x is ", x.format().name,
