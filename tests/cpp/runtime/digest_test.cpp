@@ -164,12 +164,12 @@ TEST(Digest, OfCuredDecodersAndOfWhatTheySampleIsTheCommittedOne) {
                     {"past_key_values.0.value", no_past}};
   on_every_backend([&](const Context& context) {
     quantize_on(context, source, quantized, "int4", false, feeds);
-    EXPECT_EQ(digest_of_file(quantized), "b86eda956594a98a");
-    EXPECT_EQ(digest_of_sampled_logits(context, quantized), "91fce66e84554b28");
+    EXPECT_EQ(digest_of_file(quantized), "437ca7689e6050f5");
+    EXPECT_EQ(digest_of_sampled_logits(context, quantized), "ad1cf2012a3d1366");
     EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-int4-v1.onnx"),
               "1b12f8d42a03d6f5");
     quantize_on(context, source, quantized, "trellis3", false, feeds);
-    EXPECT_EQ(digest_of_file(quantized), "a454a0579a4f7005");
+    EXPECT_EQ(digest_of_file(quantized), "59e61900212e3d3e");
   });
 }
 

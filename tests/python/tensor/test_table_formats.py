@@ -97,10 +97,10 @@ def test_a_trellis_decodes_as_the_docs_say():
 
 @pytest.mark.parametrize("name", [*TRELLISES, "mxfp4"])
 def test_a_product_with_levels_is_exact_everywhere(machines, name):
-    weight, x = normal(1130, 200), normal(67, 200)
+    weight, x = normal(1130, 300), normal(67, 300)
     q = sb.quantize(weight, name)
-    tile = q.tile_size or 200
-    scales = np.repeat(q.scale.reshape(1130, -1), tile, 1)[:, :200] / (2 if name == "mxfp4" else 1)
+    tile = q.tile_size or 300
+    scales = np.repeat(q.scale.reshape(1130, -1), tile, 1)[:, :300] / (2 if name == "mxfp4" else 1)
     levels = np.rint(q.dequantize() / scales).astype(np.int64)
     expected = tiled_product(x, levels, scales, tile, "absmax")
     for _ in machines():

@@ -25,16 +25,15 @@ struct QuadPair {
   I32 high;
 };
 
-// A panel of a trellis. Its parities come from earlier panels, at the same place in each.
+// Decodes a piece of a trellis. Its parities come from earlier panels, at the same place in each.
 template <int Bits>
-class TrellisPanel {
+class TrellisDecoder {
  public:
-  TrellisPanel(const PackedMatrix& matrix, int64_t panel)
-      : words_(panel_of<int32_t>(matrix, panel)) {
+  explicit TrellisDecoder(const TrellisPiece& piece) : words_(piece.words) {
     for (int tap = 0; tap < kTrellisTapCount; ++tap) {
       alignas(64) static constexpr int32_t kZeros[kGroupWords] = {};
-      const bool exists = panel % (kTrellisOutputs / kLanes) >= kTrellisTaps[tap];
-      earlier_[tap] = exists ? panel_of<int32_t>(matrix, panel - kTrellisTaps[tap]) : kZeros;
+      const bool exists = piece.place >= kTrellisTaps[tap];
+      earlier_[tap] = exists ? words_ - kTrellisTaps[tap] * piece.groups * kGroupWords : kZeros;
       reach_[tap] = exists ? -1 : 0;
     }
   }
@@ -83,8 +82,6 @@ class TrellisPanel {
               finish(Count<3 - Quad>{}, found.high, high)};
     }
   }
-
-  const int32_t* words(int64_t group) const { return words_ + group * kGroupWords; }
 
  private:
   static constexpr int64_t kGroupWords = int64_t{Bits} * kLanes;

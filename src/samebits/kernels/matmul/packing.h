@@ -127,9 +127,11 @@ inline void pack_int8(const PackedMatrix& matrix, int64_t first_panel, WeightVie
 }
 
 // One panel of kCodes, from the source's `column` on.
-inline void pack_planes(WeightView<void> source, int64_t column, int bits, int8_t flip,
-                        int32_t* to) {
+inline void pack_planes(WeightView<void> source, int64_t column, int8_t flip,
+                        const PackedMatrix& matrix, int64_t panel) {
+  const int bits = matrix.bits;
   for (int64_t k = 0; k < source.depth; k += kGroupDepth) {
+    int32_t* to = group_words(matrix, panel, k / kGroupDepth);
     alignas(64) int32_t quads[kGroupQuads][kLanes];
     fill_step(source, k, column, flip, reinterpret_cast<int8_t*>(quads[0]));
     fill_step(source, k + kInt8Step, column, flip, reinterpret_cast<int8_t*>(quads[kQuadsPerStep]));
@@ -179,7 +181,7 @@ inline void pack(const PackedMatrix& matrix, int64_t column, WeightView<void> so
   for (int64_t done = 0; done < source.columns; done += kLanes) {
     const int64_t panel = (column + done) / kLanes;
     if (matrix.kind == WeightKind::kCodes) {
-      pack_planes(source, done, matrix.bits, flip, panel_of<int32_t>(matrix, panel));
+      pack_planes(source, done, flip, matrix, panel);
     } else if (matrix.kind == WeightKind::kFloat32) {
       pack_floats(source, done, panel_of<float>(matrix, panel));
     } else {
@@ -239,7 +241,7 @@ inline int64_t scratch_bytes(const PackedMatrix& matrix, int64_t rows) {
   if (matrix.kind == WeightKind::kInt8) {
     return int8_scratch_bytes(matrix, rows);
   }
-  if (matrix.levels != nullptr && matrix.levels->is_trellis) {
+  if (is_trellis(matrix)) {
     return (matrix.depth + 2 * kQuadBytes) * larger(rows, int64_t{kBundleLanes} * 4);
   }
   return matrix.kind == WeightKind::kFloat32 ? 0 : matrix.depth * kBundleLanes * 4;

@@ -6,6 +6,10 @@
 //   floats   [panel][depth][16]
 //   kInt8    [panel][16] sums of the columns, then [panel][quad], then the backend's own notes
 //   kCodes   [panel][group][bits] vectors, which hold a group's eight quads as bit planes
+//   trellis  [chain of 64 panels][slice of 8 groups][panel][group][bits], as kCodes otherwise
+//
+// A trellis reads each group again for three later panels. In slices, it is then still in the
+// first-level cache, which doubles the speed of reading from memory.
 //
 // A code of kCodes is stored less its format's lowest. Its bits are split into planes of 8, 4, 2
 // and 1 bits, the widest for the lowest bits: 6 bits are a plane of 4 and a plane of 2. A plane of
@@ -21,6 +25,8 @@ inline constexpr int64_t kQuadBytes = kQuad * kPanelColumns;
 // The int8 product's loop is unrolled by a step, so kInt8 panels are padded to whole steps.
 inline constexpr int64_t kQuadsPerStep = kInt8Step / kQuad;
 inline constexpr int kGroupQuads = kGroupDepth / kQuad;
+inline constexpr int64_t kChainPanels = kTrellisOutputs / kPanelColumns;
+inline constexpr int64_t kSliceGroups = 8;
 
 struct Half {
   uint16_t bits;
@@ -58,6 +64,35 @@ template <typename T>
 T* panel_of(const PackedMatrix& matrix, int64_t panel) {
   return reinterpret_cast<T*>(static_cast<char*>(matrix.data) + panel_offset(matrix, panel));
 }
+inline bool is_trellis(const PackedMatrix& matrix) {
+  return matrix.levels != nullptr && matrix.levels->is_trellis;
+}
+
+// One panel's part of a trellis' slice. The chain's other panels lie before and after it.
+struct TrellisPiece {
+  // `first_group` is a multiple of kSliceGroups.
+  TrellisPiece(const PackedMatrix& matrix, int64_t panel, int64_t first_group)
+      : place(panel & (kChainPanels - 1)),
+        groups(smaller(kSliceGroups, groups_of(matrix) - first_group)) {
+    const int64_t chain = panel - place;
+    const int64_t panels = smaller(kChainPanels, vectors_for(matrix.columns) - chain);
+    const int64_t before = chain * groups_of(matrix) + first_group * panels + place * groups;
+    words = static_cast<int32_t*>(matrix.data) + before * matrix.bits * kLanes;
+  }
+
+  int64_t place;  // in its chain
+  int64_t groups;
+  int32_t* words;
+};
+
+// The bit planes of a group of kCodes.
+inline int32_t* group_words(const PackedMatrix& matrix, int64_t panel, int64_t group) {
+  const int64_t first = is_trellis(matrix) ? group / kSliceGroups * kSliceGroups : 0;
+  int32_t* words = is_trellis(matrix) ? TrellisPiece(matrix, panel, first).words
+                                      : panel_of<int32_t>(matrix, panel);
+  return words + (group - first) * matrix.bits * kLanes;
+}
+
 inline int32_t* column_sums_of(const PackedMatrix& matrix) {
   return static_cast<int32_t*>(matrix.data);
 }

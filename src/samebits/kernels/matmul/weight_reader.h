@@ -22,18 +22,18 @@ class QuadReader {
 
  private:
   [[gnu::noinline, gnu::flatten]] void unpack(int64_t group) {
-    if (levels_ != nullptr && levels_->is_trellis) {
+    if (levels_ != nullptr && is_trellis(matrix_)) {
       return with_trellis_bits(matrix_, [&]<int Bits>(Count<Bits>) {
-        const TrellisPanel<Bits> panel(matrix_, panel_);
-        const typename TrellisPanel<Bits>::Tables tables(*levels_);
+        const TrellisDecoder<Bits> decoder({matrix_, panel_, group - group % kSliceGroups});
+        const typename TrellisDecoder<Bits>::Tables tables(*levels_);
         unrolled<kGroupQuads / 2>([&]<int Quad>(Count<Quad>) {
-          const QuadPair pair = panel.template pair<Quad>(group, tables);
+          const QuadPair pair = decoder.template pair<Quad>(group % kSliceGroups, tables);
           store(quads_[Quad], pair.low);
           store(quads_[Quad + kGroupQuads / 2], pair.high);
         });
       });
     }
-    const int32_t* words = words_ + group * matrix_.bits * kLanes;
+    const int32_t* words = group_words(matrix_, panel_, group);
     with_count<8>(matrix_.bits, [&]<int Bits>(Count<Bits>) {
       unrolled<kGroupQuads>(
           [&]<int Quad>(Count<Quad>) { store(quads_[Quad], load_quad<Bits, Quad>(words)); });
@@ -50,7 +50,6 @@ class QuadReader {
   const PackedMatrix& matrix_;
   int64_t panel_;
   const Levels* levels_;
-  const int32_t* words_ = panel_of<int32_t>(matrix_, panel_);
   int64_t group_ = -1;
 };
 
