@@ -49,12 +49,12 @@ def tokenizer():
     )
 
 
-def save(name, folder, dtype=torch.float32, **options):
+def save(name, folder, dtype=torch.float32, sizes=None, **options):
     """Returns the model in float32, with no bias or gain left at its neutral value."""
     torch.manual_seed(0)
     family, settings = CONFIGS[name]
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **settings)
+        transformers.AutoConfig.for_model(family, **settings | (sizes or {}))
     )
     with torch.no_grad():
         for parameter in model.parameters():

@@ -32,6 +32,9 @@ def readers_files(tmp_path_factory):
     tiny.image_classifier(folder / "microsoft/resnet-50")
     tiny.image_classifier(folder / "timm/resnet18.a1_in1k")
     decoders.save("llama", folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    # Large enough for its graph to take a small share of its bits.
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}
+    decoders.save("llama", folder / "HuggingFaceTB/SmolLM2-360M-Instruct", sizes=sizes)
     texts = tiny.texts(40)
     (folder / "texts.txt").write_text("\n".join(texts))
     records = "\n".join(json.dumps({"text": text}) for text in texts)

@@ -121,7 +121,10 @@ def test_awkward_layers_stay_sound(save, tmp_path, weights, flaw):
     assert report.layers[0].weights == ("int8" if flaw == "odd rows" else weights)
     if flaw == "huge activations":
         held_out[:, 8] *= 1e3
-    assert cosine(outputs_of(report, held_out), held_out @ weight).min() > 0.9
+    exact = held_out @ weight
+    errors, sizes = np.linalg.norm([outputs_of(report, held_out) - exact, exact], axis=2)
+    # Beside a huge channel, a row may be tiny by chance. It is judged at the usual size.
+    assert (errors / np.maximum(sizes, np.median(sizes))).max() < 0.43
 
 
 def test_bits_go_to_the_layers_that_matter(two_paths, tmp_path):
@@ -216,7 +219,8 @@ def test_a_file_is_no_larger_than_its_bits(save, tmp_path, rules):
     bits = float(str(caught.value).split("from ")[1].split()[0]) + 0.5
     for data in (None, [{"ids": np.arange(100)}]):
         report = sb.quantize_model(source, tmp_path / "q.onnx", data=data, bits=bits, rules=rules)
-        assert bits - 1 < report.bits <= bits
+        # The docs say how many bytes may go unused.
+        assert 0 <= report.output_bytes * (bits / report.bits - 1) < 100_000
 
 
 def test_a_language_model_writes_its_own_text_from_the_seed(llama, tmp_path):
