@@ -31,8 +31,8 @@ Row = dict[str, Any]
 
 # For each model: our sizes, and llama.cpp's types around them.
 MODELS = {
-    "SmolLM2-360M": ((4.5, 3.5), ("Q2_K", "IQ3_XS", "IQ4_XS", "IQ4_NL", "Q4_K_S", "Q4_K_M")),
-    "SmolLM2-1.7B": ((4.5, 3.5, 2.5), ("IQ2_S", "Q2_K", "IQ3_S", "IQ4_NL", "Q4_K_S")),
+    "SmolLM2-360M": ((4.5, 3.5), ("Q2_K", "IQ3_XS", "IQ4_NL", "Q4_K_M")),
+    "SmolLM2-1.7B": ((4.5, 3.5, 2.5), ("IQ2_S", "IQ3_S", "IQ4_NL", "Q4_K_S")),
 }
 _WINDOW = 512
 _WINDOWS = 4

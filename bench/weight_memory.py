@@ -48,7 +48,7 @@ def checkpoint_memory(work: Path, folder: Path | None = None) -> list[dict[str, 
     quantize: list[str | Path] = [sys.executable, "-m", "samebits", "quantize", folder]
     peaks = {
         "`quantize --weights int4 --cures smooth,bias`, without mapped files": _peak_unmapped_mb(
-            [*quantize, "--weights", "int4", "--cures", "smooth,bias", "-o", work / "checkpoint-int4"]
+            [*quantize, "--weights=int4", "--cures=smooth,bias", "-o", work / "checkpoint-int4"]
         ),
         "`Generator` in bfloat16, with mapped files": probe("generate", folder, 16)["peak_mb"],
     }

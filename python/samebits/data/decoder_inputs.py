@@ -29,7 +29,7 @@ def window_size(model: Model) -> int:
 
 
 def feeds_for(ids: Array, inputs: Sequence[Port], past: int = 0) -> dict[str, Array]:
-    """`ids` is [batch, tokens]. The cache is empty, so the caller replaces it if there is a past."""
+    """`ids` is [batch, tokens]. The cache is empty: a caller with a past replaces it."""
     rows, tokens = ids.shape
     known = {
         "input_ids": ids,

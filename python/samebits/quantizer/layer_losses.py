@@ -14,7 +14,7 @@ from samebits.rules.rule import Rule, resolve
 # The layers are fitted to the start of the samples, and probed from two later places.
 _FITTED_TOKENS = 2048
 _PROBE_TOKENS = 64
-# A rotation takes time in every run, so no more layers get one than keep the lost cosine under this.
+# A rotation takes time in every run, so layers get one only until the lost cosine is under this.
 _ENOUGH = 6e-4
 # About what a rotation leaves of an int8 layer's loss.
 _LEFT_AFTER_ROTATING = 0.1

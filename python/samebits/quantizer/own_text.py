@@ -71,6 +71,6 @@ def own_text(samples: Samples, seed: int, journal: Journal, progress: OnStage) -
 
 
 def with_varied_text(samples: Samples) -> list[Batch]:
-    """The start of the user's texts, and a built-in page of code, mathematics and other languages."""
+    """The user's first texts, and a built-in page of code, mathematics and other languages."""
     text = resources.files(__package__).joinpath("varied.txt").read_text("utf-8")
     return [*samples.first, *samples.built_in([text])]

@@ -62,8 +62,8 @@ def _check_options(
         weights != "int8" or activations == "static" or min_cosine is not None
     ):
         raise InvalidValueError(
-            "bits chooses each layer's format, so it does not go with weights, min_cosine or static "
-            "activations; use rules to set single layers"
+            "bits chooses each layer's format, so it does not go with weights, min_cosine or "
+            "static activations; use rules to set single layers"
         )
     if min_cosine is not None and not 0 < as_float(min_cosine, "min_cosine") <= 1:
         raise InvalidValueError(f"min_cosine is {min_cosine}; it must be above 0 and at most 1")

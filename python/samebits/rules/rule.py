@@ -147,7 +147,8 @@ class QtRule(Rule):
         for name in ("weight_qtype", "act_qtype", "bwd_qtype"):
             if (qtype := getattr(self, name)) and not _core.rule_format(qtype, name).is_trainable:
                 raise InvalidValueError(
-                    f"{name} is {qtype!r}; training takes int2 to int8, uint2 to uint8, e4m3 and e5m2"
+                    f"{name} is {qtype!r}; training takes int2 to int8, uint2 to uint8, "
+                    "e4m3 and e5m2"
                 )
         if self.rotate:
             raise InvalidValueError("rotate is True, but training does not rotate its layers")

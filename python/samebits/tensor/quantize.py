@@ -39,8 +39,8 @@ def quantize(
     into tiles with a scale each; the last tile may be short. `calibration` is "absmax[,f]",
     "minmax[,f]", "rms,f", "fixed,b", "fixed,lo,hi", "percentile,p" or "mse".
 
-    `dtype` is an integer type, nf4, mxfp4, mxfp8, nvfp4, e4m3, e5m2, or trellis2 to trellis5. A matrix
-    gets the only grouping that an MX format, nvfp4 or a trellis has without asking for it.
+    `dtype` is an integer type, nf4, mxfp4, mxfp8, nvfp4, e4m3, e5m2, or trellis2 to trellis5.
+    A matrix gets the only grouping that an MX format, nvfp4 or a trellis has without asking for it.
     """
     values, layout = as_floats(x, "x"), as_layout(dtype, axis, tile_size)
     method = as_text(calibration, "calibration")

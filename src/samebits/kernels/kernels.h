@@ -24,7 +24,7 @@ inline constexpr int kGroupLevelBits = 5;
 inline constexpr int64_t kTrellisOutputs = 1024;
 // The top bits of the codes that lie this many links back add up to a code's parity.
 inline constexpr int kTrellisTapCount = 3;
-inline constexpr int kTrellisTaps[kTrellisTapCount] = {1, 3, 5};
+constexpr int kTrellisTaps[kTrellisTapCount] = {1, 3, 5};
 // The order of the two Hadamard matrices of a rotation.
 inline constexpr int64_t kHadamardOrder = 32;
 // Attention handles this many queries at a time.

@@ -15,6 +15,8 @@ from samebits.quantizer.reports import sentences
 from support import MINILM, assert_same_bytes, build, cosine, normal, operators, peer_run, samebits
 
 TEXTS = [" ".join(str(i * i % checkpoints.VOCABULARY) for i in range(140))] * 4
+TRELLISES = ["trellis2", "trellis3", "trellis4", "trellis5"]
+TABLES = ["nf4", "mxfp4", "mxfp8", "nvfp4", "e4m3", "e5m2"]
 
 
 def product(weight):
@@ -44,9 +46,7 @@ def llama(tmp_path):
     return checkpoints.save("llama", tmp_path / "llama")
 
 
-@pytest.mark.parametrize(
-    "weights", ["trellis2", "trellis3", "trellis4", "trellis5", "nf4", "mxfp4", "mxfp8", "nvfp4", "e4m3", "e5m2", "uint3", "uint8"]
-)  # fmt: skip
+@pytest.mark.parametrize("weights", [*TRELLISES, *TABLES, "uint3", "uint8"])
 def test_onnx_runtime_decodes_each_format_and_every_backend_agrees(save, tmp_path, weights):
     weight, x = normal(96, 1100), normal(70, 96)
     source = save(product(weight))
@@ -100,8 +100,9 @@ def test_a_layer_makes_up_for_the_error_of_the_one_before(save, tmp_path):
 
 @pytest.mark.parametrize("weights", ["trellis3", "uint3", "nf4"])
 @pytest.mark.parametrize(
-    "flaw", ["dead", "singular", "all zero", "huge activations", "huge weights", "few samples", "odd rows"]
-)  # fmt: skip
+    "flaw",
+    ["dead", "singular", "all zero", "huge activations", "huge weights", "few samples", "odd rows"],
+)
 def test_awkward_layers_stay_sound(save, tmp_path, weights, flaw):
     size = 100 if flaw == "odd rows" else 128
     weight, x, held_out = normal(size, 90), normal(200, size), normal(50, size)
@@ -189,7 +190,8 @@ def test_a_table_in_a_trellis_is_stored_once_and_runs_elsewhere(tmp_path, name):
 def test_a_dead_output_does_not_harm_the_others_of_its_trellis(save, tmp_path):
     u, v, x = normal(64, 128) / 8, normal(128, 128) / 11, normal(3000, 64)
     v[:, 0] = 0
-    text = "(float[n, 64] x) => (float[] y) { a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = Add(a, b) }"
+    text = """(float[n, 64] x) => (float[] y)
+        { a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = Add(a, b) }"""
     report = sb.quantize_model(
         save(build(text, u=u, v=v)), tmp_path / "q.onnx", "trellis4", data=[{"x": x}]
     )
@@ -202,11 +204,25 @@ def test_a_dead_output_does_not_harm_the_others_of_its_trellis(save, tmp_path):
     [
         [],
         [sb.Rule(op_names="embedding")],
-        [sb.Rule("head", weight_qtype="int8", rotate=True), sb.Rule(op_names="embedding", weight_qtype="int8")],
-        [sb.Rule("head", weight_qtype="uint4"), sb.Rule(op_names="embedding", weight_qtype="uint4", tile_size=64)],
-        [sb.Rule("n0", weight_qtype="int8", act_qtype="uint8", act_static_scale=True, act_calibration_method="fixed,3")],
+        [
+            sb.Rule("head", weight_qtype="int8", rotate=True),
+            sb.Rule(op_names="embedding", weight_qtype="int8"),
+        ],
+        [
+            sb.Rule("head", weight_qtype="uint4"),
+            sb.Rule(op_names="embedding", weight_qtype="uint4", tile_size=64),
+        ],
+        [
+            sb.Rule(
+                "n0",
+                weight_qtype="int8",
+                act_qtype="uint8",
+                act_static_scale=True,
+                act_calibration_method="fixed,3",
+            )
+        ],
     ],
-)  # fmt: skip
+)
 def test_a_file_is_no_larger_than_its_bits(save, tmp_path, rules):
     narrow = " ".join(f"[n{i}] s{i} = MatMul(x, w{i})" for i in range(12))
     outputs = ", ".join(f"float[] s{i}" for i in range(12))

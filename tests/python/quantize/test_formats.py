@@ -72,7 +72,8 @@ def test_a_transposed_float16_weight_is_quantized_like_its_values(save, tmp_path
         (
             100,
             {},
-            "int4 in tiles of 32: its 100 inputs .* of 32; .* take int8, uint8, float8_e4m3fn, float8_e5m2$",
+            "int4 in tiles of 32: its 100 inputs .* of 32; "
+            ".* take int8, uint8, float8_e4m3fn, float8_e5m2$",
         ),
         (64, {"act_static_scale": True}, "static activations .*; .* take int8, uint8$"),
         (64, {"tile_size": 48}, "tile_size is 48.* own tiles it can take int8, int2, int3"),
