@@ -32,7 +32,7 @@ Row = dict[str, Any]
 # For each model: our sizes, and llama.cpp's types around them.
 MODELS = {
     "SmolLM2-360M": ((4.5, 3.5), ("Q2_K", "IQ3_XS", "IQ4_NL", "Q4_K_M")),
-    "SmolLM2-1.7B": ((4.5, 3.5, 2.5), ("IQ2_S", "IQ3_S", "IQ4_NL", "Q4_K_S")),
+    "SmolLM2-1.7B": ((4.6, 3.5, 2.5), ("IQ2_S", "IQ3_S", "IQ4_NL", "Q4_K_S")),
 }
 _WINDOW = 512
 _WINDOWS = 4
@@ -168,7 +168,7 @@ class LowBitBench:
         for _ in range(rounds):
             reading.append(median(timeit.repeat(weights.max, number=1, repeat=5)))
             for kind, engine in engines.items():
-                seconds = []
+                seconds: list[float] = []
                 for tokens in [prompt, *([token] for token in following[:_DECODED])]:
                     if len(seconds) < 2:  # decoding starts from an empty cache too
                         engine.restart()

@@ -65,10 +65,8 @@ Ints sample_tokens(const Context& context, const Tensor& logits, uint64_t seed, 
   return tokens;
 }
 
-}  // namespace
-
-void bind_quantizer(nb::module_& module) {
-  using Batches = const std::vector<Feeds>&;
+// What the quantizer takes and gives.
+void bind_quantizer_types(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Layer>(module, "Layer")
       .def_prop_ro("name", [](const Layer& layer) { return text(layer.name); })
@@ -118,6 +116,14 @@ void bind_quantizer(nb::module_& module) {
       .def_ro("outlier_channel", &LayerError::outlier_channel)
       .def_ro("weight_outlier", &LayerError::weight_outlier)
       .def_ro("uses", &LayerError::uses);
+}
+
+}  // namespace
+
+void bind_quantizer(nb::module_& module) {
+  using Batches = const std::vector<Feeds>&;
+  using namespace nb::literals;
+  bind_quantizer_types(module);
   nb::class_<ModelQuantizer>(module, "ModelQuantizer")
       .def("__init__", with_context([](const Context& context, ModelQuantizer* self,
                                        LoadedModel& source, const std::string& name) {

@@ -2,12 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 
 from samebits import _core
 from samebits.quantizer.reports.layers import first_tokens
 from samebits.quantizer.reports.ports import Ports
-from samebits.quantizer.reports.progress import OnStage
+from samebits.quantizer.reports.progress import OnStage, steps_of
 from samebits.quantizer.writer import Writer
 from samebits.rules.rule import Rule, resolve
 
@@ -36,7 +35,7 @@ def measure_losses(
         first_tokens(ports, batches, _FITTED_TOKENS),
         write.cures,
         _core.Probes(probes, ["logits"] if is_language else ports.outputs, is_language),
-        partial(progress, "measuring layers"),
+        steps_of("measuring layers", progress),
     )
 
 

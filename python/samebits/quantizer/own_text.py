@@ -51,7 +51,8 @@ def _write_texts(ports: Ports, seed: int, progress: OnStage) -> list[list[int]]:
     outputs = ["logits", *(name.replace("past_key_values", "present") for name in pasts)]
     step = _texts_at_once(ports, length)
     for first in range(0, _TEXTS, step):
-        own, cache = texts[first : first + step], {}
+        own = texts[first : first + step]
+        cache: Batch = {}
         for position in range(length - 1):
             progress("writing text", first * length + position * len(own), _TEXTS * length)
             ids = np.array([[text[position]] for text in own])

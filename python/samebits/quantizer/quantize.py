@@ -200,7 +200,8 @@ def quantize_model(
                 write.fitting = own_text(samples, seed, journal, progress)
             elif has_gptq and samples.ports.is_decoder and samples.ports.tokenizer:
                 write.fitting = with_varied_text(samples)
-            summary, curve = None, []
+            summary = None
+            curve: list[tuple[float, float]] = []
             if sizing:
                 chosen, curve = sizing.run(samples.ports, journal, progress)
             elif rotates:
@@ -224,10 +225,8 @@ def quantize_model(
                 curve=curve,
                 seed=seed if writes_text else None,
             )
-            del (
-                write,
-                sizing,
-            )  # they may hold a copy of the float weights, which the check opens again
+            # They may hold a copy of the float weights, which the check opens again.
+            del write, sizing
             report = with_outputs(report, quantized, samples, budget, progress)
             if examine or report.verdict == "collapsed":
                 report = with_layers(report, quantized, samples, progress, traces_all=examine)

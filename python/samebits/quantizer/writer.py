@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from samebits import _core
 from samebits.models.model import Model
 from samebits.quantizer.journal import Journal
 from samebits.quantizer.reports.data import Batch, Samples
-from samebits.quantizer.reports.progress import OnStage
+from samebits.quantizer.reports.progress import OnStage, steps_of
 from samebits.quantizer.reports.report import Layer, Report
 from samebits.rules.rule import Rule, resolve
 
@@ -56,7 +55,7 @@ class Writer:
             self._model.path,
             self.fitting,
             self.cures,
-            partial(progress or (lambda *_: None), "quantizing"),
+            steps_of("quantizing", progress),
             journal.for_layers(rules, self.fitting) if journal else _core.Journal(),
         )
         each = zip(self.layers, rules, result.cures, result.weight_bytes, strict=True)

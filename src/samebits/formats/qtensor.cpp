@@ -123,7 +123,7 @@ void check_grouping(const Format& format, const Grouping& grouping) {
 
 void check_reserved_codes(const QTensor& q) {
   const Format& format = q.format();
-  const uint8_t* codes = q.storage().data<uint8_t>();
+  const auto* codes = q.storage().data<uint8_t>();
   // Every code of four bits has a value.
   for (int64_t at = 0; format.table != nullptr && !format.is_packed() && at < q.shape().count();
        ++at) {

@@ -138,7 +138,7 @@ Function make_decoder(const Format& format) {
     for (Node node : make_unpack("", false).nodes) {
       for (std::vector<std::string>* names : {&node.inputs, &node.outputs}) {
         for (std::string& name : *names) {
-          name = name == "bytes" || name == "shape" || name == "bits" ? name : "unpack_" + name;
+          name.insert(0, name == "bytes" || name == "shape" || name == "bits" ? "" : "unpack_");
         }
       }
       function.nodes.push_back(std::move(node));

@@ -70,12 +70,12 @@ int64_t graph_bytes(const Graph& graph, std::set<const std::byte*>& counted) {
 
 BitBudget::BitBudget(const Graph& graph, std::span<const Layer> layers, std::vector<Rule> rules,
                      const std::vector<bool>& is_fixed)
-    : rules_(std::move(rules)), weights_(count_weights(layers)), fixed_bytes_(kFunctionBytes) {
+    : rules_(std::move(rules)), weights_(count_weights(layers)) {
   if (rules_.size() != layers.size() || is_fixed.size() != layers.size()) {
     throw ValueError("there are ", rules_.size(), " rules for ", layers.size(), " layers");
   }
   std::set<const std::byte*> counted;
-  fixed_bytes_ += graph_bytes(graph, counted);
+  fixed_bytes_ += kFunctionBytes + graph_bytes(graph, counted);
   // Float weights leave the file once no layer reads them.
   for (size_t index = 0; index < layers.size(); ++index) {
     if (rules_[index].weight_format == nullptr) {

@@ -50,7 +50,7 @@ class BitBudget {
   std::vector<Unit> units_;
   int64_t weights_;
   // Of all that no choice changes.
-  int64_t fixed_bytes_;
+  int64_t fixed_bytes_ = 0;
 };
 
 }  // namespace samebits

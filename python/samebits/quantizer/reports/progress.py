@@ -11,6 +11,16 @@ from samebits._base.errors import check_type, log
 OnStage = Callable[[str, int, int | None], object]
 
 
+def steps_of(stage: str, progress: OnStage | None) -> Callable[[int, int], None]:
+    """What the core calls during one stage."""
+
+    def report(done: int, total: int) -> None:
+        if progress:
+            progress(stage, done, total)
+
+    return report
+
+
 def as_progress(progress: OnStage | None) -> OnStage:
     check_type("progress", progress, Callable | None, "a function, or None")
     return (lambda *_: None) if progress is None else progress
