@@ -21,7 +21,8 @@ void note(NodeSummary& summary, bool is_present, std::string_view step) {
 NodeSummary summary_for(const Value& value, bool is_integer) {
   NodeSummary summary{std::string(name_of(value.dtype)), {}};
   if (value.weight && is_integer) {
-    summary.precision = concat("int", value.weight->format().bits);
+    const Format& format = value.weight->format();
+    summary.precision = format.is_integer() ? concat("int", format.bits) : concat(format.name);
   } else if (value.weight && value.weight->format().unpacked != value.dtype) {
     summary.fused.push_back(concat(value.weight->format().name, " weights"));
   }

@@ -61,6 +61,8 @@ def test_onnx_runtime_decodes_each_format_and_every_backend_agrees(save, tmp_pat
         session = sb.Session(report.output, 3, backend=backend)
         assert_same_bytes(session.run(None, {"x": x[:1]})[0], y[:1])
     assert operators(session) == ["Hadamard"] * ("trellis" in weights) + ["Linear"]
+    if weights in [*TRELLISES, "mxfp4"]:
+        assert weights in samebits("inspect", report.output).stdout
     (layer,) = sb.compare(source, report.output, [{"x": x}]).layers
     assert layer.weights == report.layers[0].weights == sb.Rule(weight_qtype=weights).weight_qtype
 
