@@ -39,7 +39,9 @@ _WINDOWS = 4
 _CALIBRATION_WINDOW = 256
 _CALIBRATION_TOKENS = 8192
 _MODULES = ("argparse", "difflib", "shutil", "tarfile")
-_DECODED = 32
+_DECODED = 16
+# One prompt can take llama.cpp half a minute.
+_ROUNDS_FOR_A_PREFILL = 5
 # llama.cpp's files within this share of one another's size count as equally large.
 _SAME_SIZE = 1.02
 
@@ -54,6 +56,17 @@ def _source_code(module: str) -> str:
     """From the middle of a module of Python's library, which is past its long first comment."""
     text = inspect.getsource(import_module(module))
     return text[text.index("\n", len(text) // 2) + 1 :]
+
+
+def _seconds_a_token(engine: Engine, steps: list[list[int]]) -> float:
+    """The median over the steps, from an empty cache."""
+    engine.restart()
+    seconds = []
+    for tokens in steps:
+        start = time.perf_counter()
+        engine.feed(tokens, 1)
+        seconds.append((time.perf_counter() - start) / len(tokens))
+    return median(seconds)
 
 
 class LowBitBench:
@@ -165,18 +178,12 @@ class LowBitBench:
         # Each decoded token reads all the weights.
         weights, reading = np.ones(int(row["mb"] * 1e6) // 8, np.int64), []
         prompt, following = self._judged["wikitext"][:2]
-        for _ in range(rounds):
+        for number in range(rounds):
             reading.append(median(timeit.repeat(weights.max, number=1, repeat=5)))
             for kind, engine in engines.items():
-                seconds: list[float] = []
-                for tokens in [prompt, *([token] for token in following[:_DECODED])]:
-                    if len(seconds) < 2:  # decoding starts from an empty cache too
-                        engine.restart()
-                    start = time.perf_counter()
-                    engine.feed(tokens, 1)
-                    seconds.append((time.perf_counter() - start) / len(tokens))
-                prefill[kind].append(seconds[0])
-                decode[kind].append(median(seconds[1:]))
+                if number % _ROUNDS_FOR_A_PREFILL == 0:
+                    prefill[kind].append(_seconds_a_token(engine, [prompt]))
+                decode[kind].append(_seconds_a_token(engine, [[x] for x in following[:_DECODED]]))
         return {
             "model": self.name,
             "bits": bits,
