@@ -40,8 +40,6 @@ _CALIBRATION_WINDOW = 256
 _CALIBRATION_TOKENS = 8192
 _MODULES = ("argparse", "difflib", "shutil", "tarfile")
 _DECODED = 16
-# One prompt can take llama.cpp half a minute.
-_ROUNDS_FOR_A_PREFILL = 5
 # llama.cpp's files within this share of one another's size count as equally large.
 _SAME_SIZE = 1.02
 
@@ -178,11 +176,10 @@ class LowBitBench:
         # Each decoded token reads all the weights.
         weights, reading = np.ones(int(row["mb"] * 1e6) // 8, np.int64), []
         prompt, following = self._judged["wikitext"][:2]
-        for number in range(rounds):
+        for _ in range(rounds):
             reading.append(median(timeit.repeat(weights.max, number=1, repeat=5)))
             for kind, engine in engines.items():
-                if number % _ROUNDS_FOR_A_PREFILL == 0:
-                    prefill[kind].append(_seconds_a_token(engine, [prompt]))
+                prefill[kind].append(_seconds_a_token(engine, [prompt]))
                 decode[kind].append(_seconds_a_token(engine, [[x] for x in following[:_DECODED]]))
         return {
             "model": self.name,
