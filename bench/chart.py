@@ -54,7 +54,8 @@ def draw_curve(result: Mapping[str, Any], path: Path) -> None:
                 [x for x in result["llama_losses"] if x["model"] == model],
             ),
         ):
-            points = np.reshape(sorted((row["mb"], row["wikitext"]) for row in rows), (-1, 2))
+            ordered = sorted(rows, key=lambda row: (row["mb"], -row["wikitext"]))
+            points = np.reshape([(row["mb"], row["wikitext"]) for row in ordered], (-1, 2))
             axes.semilogy(*points.T, style, color=colour, label=label, markersize=4)
         axes.set(title=model, xlabel="MB", ylabel="KL divergence on WikiText")
         axes.yaxis.set_major_formatter("{x:g}")
