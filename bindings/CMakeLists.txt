@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
-target_link_libraries(_core PRIVATE samebits)
+target_link_libraries(_core PRIVATE samebits ${CMAKE_DL_LIBS})
 samebits_set_flags(_core)
 samebits_unite(_core ${binding_sources})
 install(TARGETS _core LIBRARY DESTINATION samebits)
@@ -17,7 +17,7 @@ install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_core.pyi" DESTINATION samebits)
 if(SAMEBITS_TESTS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # The same module with the emulated backends added, for tests on a CPU without VNNI.
   nanobind_add_module(core_with_emulation NB_SUPPRESS_WARNINGS $<TARGET_OBJECTS:_core>)
-  target_link_libraries(core_with_emulation PRIVATE emulated_backends samebits)
+  target_link_libraries(core_with_emulation PRIVATE emulated_backends samebits ${CMAKE_DL_LIBS})
   set_target_properties(core_with_emulation PROPERTIES
     OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/emulated")
 endif()

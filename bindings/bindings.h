@@ -40,15 +40,18 @@ using DescribedPorts =
     nb::typed<nb::list, std::tuple<std::string, std::string, std::optional<DescribedShape>>>;
 DescribedPorts describe_ports(const Graph& graph, const std::vector<Port>& ports);
 
-// The threads and the kernels for calls outside a Session. Call these two with the GIL held.
+// The threads and the kernels for calls outside a Session. XLA's threads call these two too.
 std::shared_ptr<ThreadPool> eager_pool();
 const Kernels& backend_or_default(const std::optional<std::string>& name);
+// Empty unless samebits.torch has been imported. Call it with the GIL held.
+ThreadLender thread_lender();
 
 // Calls body(context) without the GIL.
 template <typename Body>
 auto compute(Body body, const std::optional<std::string>& backend = {}) {
   const std::shared_ptr<ThreadPool> pool = eager_pool();
   const Context context{backend_or_default(backend), *pool};
+  const BorrowingScope borrowing(thread_lender());
   const nb::gil_scoped_release released;
   return body(context);
 }
@@ -68,6 +71,7 @@ auto with_context(Lambda lambda) {
 
 void allow_interrupts();
 void bind_calibration(nb::module_& module);
+void bind_conversion(nb::module_& module);
 void bind_rules(nb::module_& module);
 void bind_tasks(nb::module_& module);
 void bind_graphs(nb::module_& module);
@@ -77,6 +81,7 @@ void bind_operators(nb::module_& module);
 void bind_quantizer(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_training(nb::module_& module);
+void bind_xla(nb::module_& module);
 
 }  // namespace samebits
 

@@ -1,6 +1,9 @@
 // The backends, the threads of eager calls, and measurements of the CPU's peak speed.
+#include <dlfcn.h>
+
 #include "bindings.h"
 #include "samebits/base/cpu.h"
+#include "samebits/base/fork.h"
 #include "samebits/kernels/backends.h"
 #include "samebits/ops/fingerprint.h"
 #include "samebits/ops/matmul/packed_weight.h"
@@ -9,15 +12,35 @@ namespace samebits {
 
 namespace {
 
-std::shared_ptr<ThreadPool>& pool_slot() {
-  static std::shared_ptr<ThreadPool> pool;
-  return pool;
+// Puts `pool` in the shared pool's place, if `replaces` or if there is none, and returns what is
+// there. No pool is started or stopped under the lock.
+std::shared_ptr<ThreadPool> shared_pool(std::shared_ptr<ThreadPool> pool, bool replaces = false) {
+  static std::shared_ptr<ThreadPool> slot;
+  const std::lock_guard lock(fork_safe_mutex());
+  if (replaces || !slot) {
+    std::swap(slot, pool);
+  }
+  return slot;
 }
 
 // While it is set, the calling thread's eager calls use it in place of the shared pool.
 std::shared_ptr<ThreadPool>& own_pool_slot() {
   thread_local std::shared_ptr<ThreadPool> pool;
   return pool;
+}
+
+// An OpenMP runtime hangs in a forked child, so the lender serves only the process that found it.
+std::pair<ThreadLender, int> found_lender;
+
+// `library` is loaded already. Without OpenMP among what it links to, nothing changes.
+void borrow_threads_of(const std::filesystem::path& library) {
+  void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  void* run = handle != nullptr ? dlsym(handle, "GOMP_parallel") : nullptr;
+  if (void* threads = run != nullptr ? dlsym(handle, "omp_get_max_threads") : nullptr) {
+    found_lender = {{reinterpret_cast<decltype(ThreadLender::run)>(run),
+                     reinterpret_cast<decltype(ThreadLender::threads)>(threads)},
+                    fork_generation()};
+  }
 }
 
 // Returns the number that was set before.
@@ -58,10 +81,12 @@ std::shared_ptr<ThreadPool> eager_pool() {
   if (own_pool_slot()) {
     return own_pool_slot();
   }
-  if (!pool_slot()) {
-    pool_slot() = std::make_shared<ThreadPool>(default_thread_count());
-  }
-  return pool_slot();
+  const std::shared_ptr<ThreadPool> pool = shared_pool(nullptr);
+  return pool ? pool : shared_pool(std::make_shared<ThreadPool>(default_thread_count()));
+}
+
+ThreadLender thread_lender() {
+  return found_lender.second == fork_generation() ? found_lender.first : ThreadLender();
 }
 
 const Kernels& backend_or_default(const std::optional<std::string>& name) {
@@ -76,7 +101,8 @@ void bind_machine(nb::module_& module) {
   module.def("cpu_name", cpu_name);
   module.def("num_threads", [] { return eager_pool()->threads(); });
   module.def("set_num_threads",
-             [](int64_t threads) { pool_slot() = std::make_shared<ThreadPool>(threads); });
+             [](int64_t threads) { shared_pool(std::make_shared<ThreadPool>(threads), true); });
+  module.def("borrow_threads_of", borrow_threads_of);
   module.def("exchange_own_threads", exchange_own_threads, nb::arg("threads").none());
   module.def("fingerprint",
              [](const std::string& backend) { return compute(arithmetic_fingerprint, backend); });

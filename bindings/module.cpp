@@ -48,5 +48,7 @@ NB_MODULE(_core, module) {
   samebits::bind_graphs(module);
   samebits::bind_models(module);
   samebits::bind_quantizer(module);
+  samebits::bind_conversion(module);
+  samebits::bind_xla(module);
   samebits::bind_tasks(module);
 }

@@ -1,7 +1,10 @@
 // The eager operators.
 #include "bindings.h"
+#include "samebits/base/recycling.h"
+#include "samebits/ops/attention/attention.h"
 #include "samebits/ops/cast.h"
 #include "samebits/ops/matmul/linear.h"
+#include "samebits/ops/quantize.h"
 #include "samebits/runtime/eager.h"
 
 namespace samebits {
@@ -35,6 +38,42 @@ EagerOperand call_operator(const Context& context, const std::string& op,
   return run_eagerly(context, op, operands, {attributes.begin(), attributes.end()}, output);
 }
 
+// As the Attention node, but no axis of the query, the key or the value is broadcast.
+Tensor attend(const Context& context, const Tensor& query, const Tensor& key, const Tensor& value,
+              const std::optional<Tensor>& mask, float scale) {
+  const RecyclingScope recycling;
+  const Shape& q = query.shape();
+  const Shape& k = key.shape();
+  const auto is_usable = [](const Tensor& x) {
+    return x.dtype() == DType::kFloat32 && x.rank() == 4 && x.count() > 0;
+  };
+  bool fits = is_usable(query) && is_usable(key) && is_usable(value) &&
+              (!mask || is_usable(*mask)) && k == Shape{q[0], k[1], k[2], q[3]} &&
+              q[2] % k[2] == 0 && value.shape() == Shape{k[0], k[1], k[2], value.shape()[3]};
+  for (int axis = 0; fits && mask && axis < 4; ++axis) {
+    const int64_t size = mask->shape()[axis];
+    fits = size == 1 || size == Shape{q[0], q[2], q[1], k[1]}[axis];
+  }
+  if (!fits) {
+    throw ValueError("the query ", q, ", the key ", k, ", the value ", value.shape(),
+                     " and the mask do not fit each other");
+  }
+  Tensor output(DType::kFloat32, {q[0], q[1], q[2], value.shape()[3]});
+  attention(context, {query, key, value, mask.value_or(Tensor()), scale, true, q[2] / k[2]}, output);
+  return output;
+}
+
+Tensor gelu_of(const Context& context, const Tensor& x, bool uses_tanh) {
+  const RecyclingScope recycling;
+  const Tensor input = as_float32(context, x, "x");
+  Tensor output(DType::kFloat32, x.shape());
+  context.pool.for_ranges(x.count(), 1, [&](int64_t begin, int64_t end) {
+    context.kernels.unary(uses_tanh ? Unary::kGeluTanh : Unary::kGelu, input.data<float>() + begin,
+                          end - begin, output.data<float>() + begin);
+  });
+  return output;
+}
+
 }  // namespace
 
 void bind_operators(nb::module_& module) {
@@ -50,6 +89,8 @@ void bind_operators(nb::module_& module) {
       .def("__call__", with_context(on_floats))
       .def("codes_to_floats", with_context(on_codes))
       .def("codes_to_codes", with_context(to_codes));
+  module.def("attention", with_context(attend));
+  module.def("gelu", with_context(gelu_of));
   module.def("run_eagerly", with_context(call_operator));
 }
 

@@ -22,6 +22,22 @@ void make_quantization(Quantization* self, std::string_view dtype, const Ints& s
                           cast(alone, scale, DType::kFloat32), zeros, prefix);
 }
 
+// The reverse of int_repr(), scale() and zero_point(), for any format.
+QTensor from_parts(const Context& context, std::string_view dtype, Optional axis,
+                   Optional tile_size, float tensor_scale, const Tensor& codes, const Tensor& scale,
+                   const Tensor& zero_point) {
+  const Format& format = quantized_format(dtype);
+  Tensor stored = as_float32(context, scale, "scale");
+  if (const CodeTable* table = format.scale_table) {
+    const Tensor values = std::exchange(stored, Tensor(DType::kUInt8, scale.shape()));
+    std::transform(values.data<float>(), values.data<float>() + values.count(),
+                   stored.data<uint8_t>(),
+                   [&](float x) { return table->nearest(x / tensor_scale); });
+  }
+  const Grouping grouping(codes.shape(), {axis, tile_size});
+  return from_codes(context, codes, {format, grouping, stored, zero_point, "", tensor_scale});
+}
+
 QTensor calibrate_and_quantize(const Context& context, const Tensor& x, std::string_view dtype,
                                Optional axis, Optional tile_size, std::string_view calibration) {
   return quantize(context, x, quantized_format(dtype), {axis, tile_size}, calibration);
@@ -38,6 +54,7 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro("axis", [](const Quantization& q) { return q.grouping().granularity().axis; })
       .def_prop_ro("tile_size",
                    [](const Quantization& q) { return q.grouping().granularity().tile_size; })
+      .def_prop_ro("tensor_scale", &Quantization::tensor_scale)
       .def("scale", [](const Quantization& q) { return q.float_scales().clone(); })
       .def("zero_point", [](const Quantization& q) { return q.zero_point().clone(); });
 
@@ -65,6 +82,8 @@ void bind_tensors(nb::module_& module) {
   module.def("from_storage", [](const Tensor& storage, const Quantization& quantization) {
     return QTensor(quantization, storage.clone());
   });
+  module.def("from_parts", with_context(from_parts));
+  module.def("from_floats", QTensor::of_floats);
   module.def("from_codes", with_context(from_codes));
   module.def("calibrate_and_quantize", with_context(calibrate_and_quantize));
   module.def("to_numpy", [](const Tensor& x) { return x.clone(); });

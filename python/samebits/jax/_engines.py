@@ -1,25 +1,20 @@
-"""The engine for JAX's default backend: the core on the CPU, else JAX's own operations.
+"""The engine for JAX's default backend: the core on the CPU, else JAX's own operations."""
 
-The core is reached by a callback. XLA's foreign function interface would tie the build to the
-headers of one jaxlib, since its version is still 0.
-"""
-
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.experimental.buffer_callback import buffer_callback
 
-from samebits.rules.rule import LHS, RHS, QtRule
-from samebits.training.core import CoreEngine
+from samebits import _core
+from samebits.jax import _ffi as ffi
+from samebits.rules.rule import LHS, RHS
 from samebits.training.device import DeviceEngine
-from samebits.training.layers import check_calibrated
 from samebits.training.product import SAVED_DTYPES, Product, Saved
 
+_SIDES = ("lhs", "rhs")
 _BATCHED_ROWS = (((2,), (2,)), ((0,), (0,)))
 
 
@@ -41,6 +36,9 @@ class JaxArrays:
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Any:
         return jnp.zeros(shape, dtype)
 
+    def floats(self, values: Sequence[float]) -> Any:
+        return jnp.array(values, jnp.float32)
+
     def divide(self, a: Any, b: Any) -> Any:
         """The barrier hides constants and other divisions, which XLA would regroup."""
         pair = jnp.broadcast_arrays(jnp.asarray(a, jnp.float32), jnp.asarray(b, jnp.float32))
@@ -56,59 +54,61 @@ class JaxArrays:
         return rows
 
 
-def _call(function: Callable[..., Any], results: Any, *arguments: Any) -> Any:
-    """pure_callback would copy the arguments on XLA's threads, and can deadlock with few cores."""
-
-    def fill(_: Any, buffers: Any, *inputs: Any) -> None:
-        arrays = function(*jax.tree.map(np.asarray, inputs))
-        for buffer, array in zip(jax.tree.leaves(buffers), jax.tree.leaves(arrays), strict=True):
-            np.asarray(buffer)[...] = array
-
-    return buffer_callback(fill, results, vmap_method="sequential")(*arguments)
+def _described(product: Product) -> dict[str, Any]:
+    layout = "transposed" if product.is_transposed else ""
+    return {"rule": product.resolved().text, "geometry": product.geometry, "layout": layout}
 
 
-def _floats(*shape: int) -> Any:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
+def _shape_in_memory(product: Product, side: int) -> tuple[int, ...]:
+    shape = product.shape(side)
+    return (shape[0], shape[2], shape[1]) if side == RHS and product.is_transposed else shape
 
 
-def _saved(product: Product, side: int) -> Saved:
-    parts = zip(product.saved_shapes(side), SAVED_DTYPES, strict=True)
-    return Saved(*(shape and jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in parts))
+class CoreEngine:
+    def forward(self, product: Product, lhs: Any, rhs: Any, sizes: Any, act_range: Any) -> Any:
+        outputs = {"output": ffi.floats(*product.output_shape())}
+        for side, prefix in enumerate(_SIDES):
+            parts = zip(Saved._fields, product.saved_shapes(side), SAVED_DTYPES, strict=True)
+            for name, shape, dtype in parts:
+                outputs[f"{prefix}_{name}"] = shape and jax.ShapeDtypeStruct(shape, dtype)
+        inputs = {"lhs": lhs, "rhs": rhs, "sizes": sizes, "act_range": act_range}
+        results = ffi.call("forward", outputs, inputs, **_described(product))
+        saved = (Saved(*(results.get(f"{x}_{name}") for name in Saved._fields)) for x in _SIDES)
+        return results["output"], *saved
 
+    def backward(
+        self, product: Product, side: int, gradient: Any, saved: Saved, sizes: Any, key: Any
+    ) -> Any:
+        shapes = {
+            _SIDES[x]: jnp.zeros((*_shape_in_memory(product, x), 0), "int8") for x in (LHS, RHS)
+        }
+        inputs = {"gradient": gradient, **saved._asdict(), "sizes": sizes, "key": key, **shapes}
+        output = ffi.floats(*_shape_in_memory(product, side))
+        return ffi.call_for("backward", output, inputs, side=_SIDES[side], **_described(product))
 
-class _CallbackEngine:
-    def forward(self, product: Product, *arrays: Any) -> Any:
-        results = _floats(*product.output_shape()), _saved(product, LHS), _saved(product, RHS)
-        return _call(partial(CoreEngine().forward, product), results, *arrays)
+    def batch_range(self, rule: _core.Rule, x: Any) -> Any:
+        return ffi.call_for("batch_range", ffi.floats(2), {"x": x}, rule=rule.text)
 
-    def backward(self, product: Product, side: int, *arrays: Any) -> Any:
-        function = partial(CoreEngine().backward, product, side)
-        return _call(function, _floats(*product.shape(side)), *arrays)
+    def moved_range(self, ends: Any, batches: Any, seen: Any) -> Any:
+        inputs = {"ends": ends, "batches": batches, "seen": seen}
+        return ffi.call_for("moved_range", ffi.floats(2), inputs)
 
-    def batch_range(self, rule: QtRule, x: Any) -> Any:
-        return _call(partial(CoreEngine().batch_range, rule), _floats(2), x)
-
-    def moved_range(self, *arrays: Any) -> Any:
-        return _call(CoreEngine().moved_range, _floats(2), *arrays)
-
-    def calibrated_range(self, name: str, *arrays: Any) -> Any:
-        def checked(ends: Any, batches: Any) -> Any:
-            check_calibrated(name, int(batches))
-            return ends
-
-        return _call(checked, _floats(2), *arrays)
+    def required(self, message: str, x: Any, holds: Any) -> Any:
+        inputs = {"x": x, "holds": holds.astype(jnp.int32)}
+        return ffi.call_for("require", ffi.floats(*x.shape), inputs, message=message)
 
 
 def uses_core() -> bool:
-    return bool(jax.default_backend() == "cpu")
+    chosen = jax.config.jax_default_device
+    return bool(getattr(chosen, "platform", chosen or jax.default_backend()) == "cpu")
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(on_core: bool, method: str, settings: tuple[Any, ...], *arrays: Any) -> Any:
-    engine = _CallbackEngine() if on_core else DeviceEngine(JaxArrays())
+    engine = CoreEngine() if on_core else DeviceEngine(JaxArrays())
     return getattr(engine, method)(*settings, *arrays)
 
 
-def run(method: str, settings: tuple[Any, ...], *arrays: Any) -> Any:
+def run(method: str, settings: tuple[Any, ...], *arrays: Any, needs_device: bool = False) -> Any:
     """Calls an engine's method, compiled once for each of its leading, hashable `settings`."""
-    return _run(uses_core(), method, settings, *arrays)
+    return _run(uses_core() and not needs_device, method, settings, *arrays)

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
+from samebits import _core
 from samebits.jax._engines import run
 from samebits.rules.rule import QtRule
-from samebits.training.layers import check_calibrated, has_fixed_range
+from samebits.training.layers import check_calibrated, has_fixed_range, never_calibrated
+from samebits.training.product import range_rule
 
 
 def _in_use(ends: Any, batches: Any, seen: Any) -> Any:
@@ -18,7 +20,7 @@ def _in_use(ends: Any, batches: Any, seen: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _advancer(rule: QtRule) -> Any:
+def _advancer(rule: _core.Rule) -> Any:
     @custom_vmap
     def advance(x: Any, ends: Any, batches: Any) -> tuple[Any, ...]:
         seen = run("batch_range", (rule,), x)
@@ -40,13 +42,18 @@ def _advancer(rule: QtRule) -> Any:
 
 def advance_range(rule: QtRule, x: Any, ends: Any, batches: Any) -> Any:
     """The range to quantize x with, and the new `ends` and `batches`."""
-    return _advancer(rule)(x, ends, batches)
+    return _advancer(range_rule(rule, x.ndim > 2))(x, ends, batches)
 
 
 def stored_range(rule: QtRule, name: str, x: Any, ends: Any, batches: Any) -> Any:
     if has_fixed_range(rule) or x.size == 0:
-        return _in_use(ends, batches, run("batch_range", (rule,), x))
+        return _in_use(ends, batches, run("batch_range", (range_rule(rule, x.ndim > 2),), x))
+    return calibrated(name, ends, batches)
+
+
+def calibrated(name: str, ends: Any, batches: Any) -> Any:
+    """`ends`, or an error if no batch has made them."""
     if isinstance(batches, jax.core.Tracer):
-        return run("calibrated_range", (name,), ends, batches)
+        return run("required", (never_calibrated(name),), ends, batches > 0)
     check_calibrated(name, int(batches))
     return ends

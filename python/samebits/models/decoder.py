@@ -144,14 +144,17 @@ class DecoderLayers(Layers):
         )
         return self.op("Reshape", attended, [0, 0, heads.queries * heads.size])
 
+    def head(self, module: str, hidden: Value) -> Value:
+        table = self._tied_table
+        weight = self.matrix(module, True) if table is None else self.graph.add_transposed(table)
+        return self.op("MatMul", hidden, weight, name=module)
+
     def add_outputs(self, hidden: Value) -> None:
         if not self._generates:
             width = self.graph.shape(hidden)[-1]
             self.graph.add_output("last_hidden_state", hidden, [_BATCH, _TOKENS, width])
             return
-        table = self._tied_table
-        head = self.matrix(_HEAD, True) if table is None else self.graph.add_transposed(table)
-        logits = self.op("MatMul", hidden, head, name=_HEAD)
+        logits = self.head(_HEAD, hidden)
         self.graph.add_output("logits", logits, [_BATCH, _TOKENS, self.graph.shape(logits)[-1]])
         for name, present in self._presents.items():
             _, heads, _, size = self.graph.shape(present)

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import shutil
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
@@ -21,16 +20,14 @@ from samebits._base.errors import (
 from samebits._base.files import (
     check_not_an_input,
     check_replaceable,
-    publish,
     staging_folder,
-    writing,
 )
 from samebits._base.machine import using_threads
 from samebits.data.samples import Data
-from samebits.hub.layout import companions_in
-from samebits.models.model import Model, open_model
+from samebits.models.model import open_model
 from samebits.quantizer import journal as journals
 from samebits.quantizer.bits import BitSearch
+from samebits.quantizer.folders import check_folder, publish_folder
 from samebits.quantizer.layer_losses import with_rotations
 from samebits.quantizer.layer_rules import default_rules, matched_rules, named_rules
 from samebits.quantizer.own_text import own_text, with_varied_text
@@ -72,22 +69,6 @@ def _check_options(
         raise InvalidValueError(f"{option} data to calibrate on (--data): {_NEEDS_DATA}")
 
 
-def _companions_for(files: Model, folder: Path) -> dict[Path, Path]:
-    with writing(folder):
-        is_file = folder.exists() and not folder.is_dir()
-    if is_file:
-        raise InvalidValueError(
-            f"the output '{folder}' is a file; name a folder, or a file that ends in .onnx"
-        )
-    companions = files.companions()
-    if foreign := sorted(companions_in(folder) - companions.keys()):
-        raise InvalidValueError(
-            f"'{folder}' holds another model's {', '.join(map(str, foreign))}, which would be "
-            "applied to this one; choose another folder, or remove that"
-        )
-    return companions
-
-
 def _can_write_text(samples: Samples) -> bool:
     ports = samples.ports
     return samples.source == "built-in sentences" and ports.is_decoder and "logits" in ports.outputs
@@ -123,13 +104,6 @@ def _chosen_cures(cures: str | Iterable[str] | None, samples: Samples) -> tuple[
     if not has_text and (gptq or ((smooth or bias or rotate) and not samples.first)):
         raise InvalidValueError(f"these cures need data (--data): {_NEEDS_DATA}")
     return _core.Cures(smooth=smooth, bias=bias, gptq=gptq, gptq_for_int8=gptq), rotate
-
-
-def _publish_all(staged: Path, model: Path) -> None:
-    """Moves the model last, so that the folder does not look complete before it is."""
-    written = [path for path in staged.rglob("*") if path.is_file()]
-    written.sort(key=lambda path: path == staged / model.name)
-    publish({path: model.parent / path.relative_to(staged) for path in written})
 
 
 def quantize_model(
@@ -179,7 +153,9 @@ def quantize_model(
         files = open_model(source, revision)
         is_file = target.suffix.lower() == ".onnx"
         model = target if is_file else target / "model.onnx"
-        companions = {} if is_file else _companions_for(files, target)
+        companions = {} if is_file else files.companions()
+        if not is_file:
+            check_folder(target, companions.keys())
         check_replaceable(model)
         check_not_an_input(model, files.path)
         samples = Samples(data, Ports(files), column, pair_column)
@@ -234,7 +210,7 @@ def quantize_model(
                 (staged / companion).parent.mkdir(exist_ok=True)
                 shutil.copyfile(original, staged / companion)
             files.check_unchanged()
-            _publish_all(staged, model)
+            publish_folder(staged, model)
         journal.discard()
     if bits is not None and (report.bits or 0) > bits:
         log.warning(

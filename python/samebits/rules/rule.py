@@ -4,17 +4,18 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from samebits import _core
-from samebits._base.arrays import as_optional_int, as_text
+from samebits._base.arrays import as_int, as_optional_int, as_text
 from samebits._base.errors import InvalidTypeError, InvalidValueError, check_type, check_value
+from samebits.rules.qwix import options_of_qwix
 
-OP_NAMES = ("linear", "conv", "ragged_dot", "embedding")
+OP_NAMES = ("linear", "conv", "ragged_dot", "embedding", "einsum", "attention", "recurrent")
 _ALIASES = {"fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"}
 _NAMES_SHOWN = 8
 # The two operands of a product, as the core numbers them: the activation and the weight.
@@ -41,7 +42,9 @@ def _check_method(operand: _core.OperandRule, name: str) -> None:
         )
 
 
-def _tile_size(value: Any, name: str) -> int | None:
+def _tile_size(value: Any, name: str, takes_fractions: bool) -> int | float | None:
+    if takes_fractions and isinstance(value, float) and 0 < value < 1:
+        return value
     if isinstance(value, bool):
         raise InvalidTypeError(f"{name} is {value}; it must be an integer")
     size = as_optional_int(value, name)
@@ -63,9 +66,10 @@ def _op_names(value: Any) -> tuple[str, ...]:
 class Rule:
     """How to quantize the layers whose whole name matches the expression `module_path`.
 
-    `op_names` narrows that to some of linear, conv, ragged_dot and embedding. A type of None means
-    float. Of several rules, the first that matches a layer wins. `rotate` turns a layer's input and
-    weight by a Hadamard transform, which removes their outliers; None does so for a trellis.
+    `op_names` narrows that to some of linear, conv, ragged_dot, embedding, einsum, attention and
+    recurrent. A type of None means float. Of several rules, the first that matches a layer wins.
+    `rotate` turns a layer's input and weight by a Hadamard transform, which removes their outliers;
+    None does so for a trellis.
     """
 
     module_path: str = ".*"
@@ -100,7 +104,7 @@ class Rule:
             if field.name.endswith("_qtype"):
                 self._set(field.name, _qtype(value, field.name))
             elif field.name.endswith("tile_size"):
-                self._set(field.name, _tile_size(value, field.name))
+                self._set(field.name, _tile_size(value, field.name, isinstance(self, QtRule)))
             elif field.name.endswith("_calibration_method"):
                 as_text(value, field.name)
             elif isinstance(field.default, bool) and not isinstance(value, bool):
@@ -131,6 +135,8 @@ class QtRule(Rule):
     `bwd_qtype` quantizes the gradient, and `bwd_weight_grad_tile_size` gives it a scale for each
     tile of rows where it makes the weight's gradient. With `clip_gradients`, values outside their
     calibrated range get no gradient. `disable_channelwise_axes` leaves one scale for each tensor.
+    A tile size may be a fraction of its axis. docs/training.md explains the last three options,
+    which are Qwix's ways.
     """
 
     bwd_qtype: str | None = None
@@ -139,19 +145,24 @@ class QtRule(Rule):
     bwd_stochastic_rounding: bool = False
     disable_channelwise_axes: bool = False
     clip_gradients: bool = True
+    use_original_residuals: bool = False
+    act_batch_axes: Sequence[int] | None = None
+    like_qwix: bool = False
+
+    @classmethod
+    def from_qwix(cls, rule: Any) -> Self:
+        """The rule under which a model computes what it does under Qwix's QtProvider."""
+        return cls(**options_of_qwix(rule))
 
     def __post_init__(self) -> None:
         if str(self.bwd_stochastic_rounding) == "uniform":
             self._set("bwd_stochastic_rounding", True)  # as Qwix spells it
         super().__post_init__()
-        for name in ("weight_qtype", "act_qtype", "bwd_qtype"):
-            if (qtype := getattr(self, name)) and not _core.rule_format(qtype, name).is_trainable:
-                raise InvalidValueError(
-                    f"{name} is {qtype!r}; training takes int2 to int8, uint2 to uint8, "
-                    "e4m3 and e5m2"
-                )
-        if self.rotate:
-            raise InvalidValueError("rotate is True, but training does not rotate its layers")
+        _check_groups(self)
+        if (axes := self.act_batch_axes) is not None:
+            check_type("act_batch_axes", axes, tuple | list, "a tuple of axes, or None")
+            check_value("act_batch_axes", axes, self.act_static_scale, "None without static scales")
+            self._set("act_batch_axes", tuple(as_int(axis, "a batch axis") for axis in axes))
         for name in ("bwd_weight_grad_tile_size", "bwd_stochastic_rounding"):
             if getattr(self, name) and self.bwd_qtype is None:
                 raise InvalidValueError(f"{name} is set, but bwd_qtype is None")
@@ -165,9 +176,33 @@ class QtRule(Rule):
         self._set("_text", json.dumps(self._changed_options()))
 
 
+def _check_groups(rule: QtRule) -> None:
+    """Some formats prescribe which values share a scale."""
+    own = resolve(rule)
+    for name, tiles in (
+        ("weight_qtype", "tile_size"),
+        ("act_qtype", "tile_size"),
+        ("bwd_qtype", "bwd_weight_grad_tile_size"),
+    ):
+        format, size = getattr(own, name), getattr(rule, tiles)
+        if format and format.has_blocks:
+            wanted = f"None or {format.group_size}, the block of {format.name}"
+            check_value(tiles, size, size in (None, format.group_size), wanted)
+        if format and format.is_trellis:
+            is_weight = name == "weight_qtype"
+            check_value(name, format.name, is_weight, "another type, as a trellis is for weights")
+            for option in ("tile_size", "disable_channelwise_axes", "weight_calibration_method"):
+                is_default = option not in rule._changed_options()
+                wanted = f"left out, since {format.name} chooses a scale for each output"
+                check_value(option, getattr(rule, option), is_default, wanted)
+
+
 @functools.lru_cache(maxsize=1024)
 def resolve(rule: Rule) -> _core.Rule:
-    """The core's record of a rule, with its formats and methods looked up. Do not change it."""
+    """The core's record of a rule, with its formats and methods looked up. Do not change it.
+
+    A fractional tile size depends on the operands, and counts as none here.
+    """
     resolved = _core.Rule()
     for name, value in rule._changed_options().items():
         if name.endswith("_qtype"):
@@ -175,7 +210,7 @@ def resolve(rule: Rule) -> _core.Rule:
         elif name.endswith("_calibration_method"):
             setattr(resolved, name, _core.CalibrationMethod(value, name))
         elif name.endswith("tile_size"):
-            setattr(resolved, name, min(value, LARGEST_TILE))
+            setattr(resolved, name, int(min(value, LARGEST_TILE)))
         elif hasattr(resolved, name):
             setattr(resolved, name, value)
     return resolved
@@ -199,18 +234,25 @@ def some_names(names: Sequence[str]) -> str:
     return ", ".join(repr(name) for name in names[:_NAMES_SHOWN]) + more
 
 
-def assign_rules(rules: Sequence[Rule], layers: Sequence[tuple[str, str]]) -> list[int | None]:
-    """For each (name, op), the number of the first rule that matches. Every rule must win one."""
+def matches(rule: Rule, name: str, op: str) -> bool:
+    return op in (rule.op_names or OP_NAMES) and bool(re.fullmatch(rule.module_path, name))
 
-    def matches(rule: Rule, name: str, op: str) -> bool:
-        return op in (rule.op_names or OP_NAMES) and bool(re.fullmatch(rule.module_path, name))
 
+def assign_rules(
+    rules: Sequence[Rule],
+    layers: Sequence[tuple[str, str]],
+    matches: Callable[[Any, str, str], bool] = matches,
+) -> list[int | None]:
+    """For each (name, op), the number of the first rule that matches.
+
+    Every rule must win one, unless it is Qwix's, which allows rules that are not used.
+    """
     winners = [
         next((index for index, rule in enumerate(rules) if matches(rule, *layer)), None)
         for layer in layers
     ]
     for index, rule in enumerate(rules):
-        if index in winners:
+        if index in winners or getattr(rule, "like_qwix", False):
             continue
         if any(matches(rule, *layer) for layer in layers):
             reason = "an earlier rule takes every layer that it would"

@@ -8,6 +8,7 @@ from samebits import _core
 from samebits._base.arrays import Array, as_int
 from samebits._base.errors import InvalidTypeError
 from samebits.tensor import indexing, torch_tensors
+from samebits.tensor.leaves import Leaves
 
 # repr() shows only the least and the greatest of more parameters than this.
 _SHOWN_PARAMETERS = 6
@@ -33,49 +34,68 @@ class QTensor:
     For integers, x = (code - zero_point) * scale. Other formats give x = the code's value * scale.
     Make one with quantize, quantize_per_tensor, quantize_per_channel or as_quantized_tensor.
     Indexing, reshape and transpose work wherever the parameters can follow the codes.
+
+    Once samebits.torch or samebits.jax is imported, it is a pytree of its codes, its scales and its
+    zero points. Inside a transformed function, those and dequantize() are the framework's arrays.
     """
 
-    __slots__ = ("_core",)
+    # One that a framework has put together from a pytree's leaves has those instead of a core.
+    __slots__ = ("_held",)
 
     def __init__(self, core: Any) -> None:
         if not isinstance(core, _core.QTensor):
             raise InvalidTypeError("a QTensor is made by samebits.quantize, not directly")
-        self._core: _core.QTensor = core
+        self._held: _core.QTensor | Leaves = core
+
+    @property
+    def _core(self) -> _core.QTensor:
+        held = self._held
+        return held.to_core() if isinstance(held, Leaves) else held
+
+    def _leaves(self) -> Leaves:
+        held = self._held
+        return held if isinstance(held, Leaves) else Leaves.of_core(held)
+
+    @classmethod
+    def _of_leaves(cls, leaves: Leaves) -> "QTensor":
+        tensor = cls.__new__(cls)
+        tensor._held = leaves
+        return tensor
 
     @property
     def dtype(self) -> str:
-        return self._core.dtype
+        return self._held.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._core.shape)
+        return tuple(self._held.shape)
 
     @property
     def axis(self) -> int | None:
         """The axis whose indices have parameters of their own, if there is one."""
-        return self._core.axis
+        return self._held.axis
 
     @property
     def tile_size(self) -> int | None:
         """The length of the tiles that split the last axis, if it is split."""
-        return self._core.tile_size
+        return self._held.tile_size
 
     @property
     def scale(self) -> Array:
         """float32, of shape (), [channels] or [channels, tiles]."""
-        return self._core.scale()
+        return self._held.scale()
 
     @property
     def zero_point(self) -> Array:
         """int32, or float32 if it was given as floats; of the scale's shape."""
-        return self._core.zero_point()
+        return self._held.zero_point()
 
     def int_repr(self) -> Array:
         """The codes, one to an element. Codes of fewer than 8 bits come as int8 or uint8."""
-        return self._core.int_repr()
+        return self._held.int_repr()
 
     def dequantize(self) -> Array:
-        return self._core.dequantize()
+        return self._held.dequantize()
 
     @property
     def ndim(self) -> int:
@@ -120,9 +140,11 @@ class QTensor:
         return _core.item_to_bytes(self._core)
 
     def __setstate__(self, state: bytes) -> None:
-        self._core = _core.item_from_bytes(state)
+        self._held = _core.item_from_bytes(state)
 
     def __repr__(self) -> str:
+        if isinstance(self._held, Leaves):
+            return f"QTensor({self._held})"
         values = np.array2string(
             self.dequantize(), precision=4, separator=", ", prefix="QTensor(", threshold=100
         )

@@ -1,9 +1,11 @@
 """Makes quantized tensors from floats or from codes, and turns codes back into floats."""
 
+import sys
 from typing import Any
 
 from samebits import _core
 from samebits._base.arrays import Array, as_floats, as_int, as_integers, as_text
+from samebits._base.errors import InvalidTypeError
 from samebits.tensor.parameters import as_layout, make_quantization
 from samebits.tensor.qtensor import QTensor
 
@@ -79,5 +81,9 @@ def as_quantized_tensor(
 def dequantize_linear(
     codes: Any, scale: Any, zero_point: Any, axis: int | None = None, tile_size: int | None = None
 ) -> Array:
-    """(codes - zero_point) * scale, as float32."""
+    """(codes - zero_point) * scale, as float32. samebits.torch and samebits.jax have traceable ones."""
+    if (torch := sys.modules.get("torch")) and torch.is_tensor(codes) and torch.jit.is_tracing():
+        raise InvalidTypeError(
+            "a trace would freeze this result; call samebits.torch.dequantize_linear instead"
+        )
     return as_quantized_tensor(codes, scale, zero_point, axis, None, tile_size).dequantize()

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils.dlpack import to_dlpack
 
+from samebits import _core
 from samebits.training.core import CoreEngine
 from samebits.training.device import DeviceEngine
 from samebits.training.operators import check_group_sizes
@@ -16,6 +19,8 @@ from samebits.training.product import Saved
 _FEWEST_ROWS, _MULTIPLE = 16, 8
 # float32 holds any sum of this many products of int8 codes.
 _EXACT_DEPTH = 1024
+
+_core.borrow_threads_of(torch._C.__file__)
 
 
 class TorchArrays:
@@ -38,6 +43,9 @@ class TorchArrays:
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Any:
         return torch.zeros(shape, dtype=getattr(torch, dtype), device=self._device)
+
+    def floats(self, values: Any) -> Any:
+        return torch.tensor(values, dtype=torch.float32, device=self._device)
 
     def divide(self, a: Any, b: Any) -> Any:
         a, b = (x if torch.is_tensor(x) else self.zeros((), "float32") + x for x in (a, b))
@@ -84,8 +92,13 @@ def as_numpy(x: torch.Tensor) -> Any:
     return np.from_dlpack(x.detach().cpu().resolve_neg().contiguous())
 
 
-def run(device: torch.device, method: str, *arguments: Any) -> Any:
-    if not uses_core(device):
+def for_core(x: Tensor | None) -> Any:
+    """A CPU tensor as one argument of one call of the core, in far less time than as_numpy."""
+    return None if x is None else to_dlpack(x.detach().resolve_neg())
+
+
+def run(device: torch.device, method: str, *arguments: Any, needs_device: bool = False) -> Any:
+    if needs_device or not uses_core(device):
         return _mapped(getattr(DeviceEngine(TorchArrays(device)), method)(*arguments), _dense)
     arrays = _mapped(arguments, as_numpy)
     return _mapped(getattr(CoreEngine(), method)(*arrays), lambda x: torch.from_numpy(_dense(x)))

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -18,45 +17,9 @@ from samebits.hub.layout import VOCABULARIES
 from samebits.models.export import MESSAGES
 from samebits.models.model import Model
 from samebits.models.weight_files import weights_in
-from samebits.runtime.session import Session
+from samebits.torch._network import HEADS, TRACED, Network, check_export, example_for
 
 _OPSET = 20
-# The outputs of the classes whose head is exported. Any other class gives its encoder's.
-_HEADS = {
-    "ForSequenceClassification": ["logits"],
-    "ForTokenClassification": ["logits"],
-    "ForImageClassification": ["logits"],
-    "ForImageClassificationWithTeacher": ["logits"],
-    "ForQuestionAnswering": ["start_logits", "end_logits"],
-}
-# An export is traced on one batch and checked on another; these are their texts' lengths.
-_TRACED, _CHECKED = (7, 4), (5, 9, 3)
-# The allowed error over the largest output. Rounding stays far below, and a wrong graph far above.
-_TOLERANCE = 1e-2
-
-
-class _Network(torch.nn.Module):
-    """Takes and returns plain tensors, in the order of `inputs` and `outputs`."""
-
-    def __init__(
-        self, model: Any, inputs: list[str], outputs: list[str], *image_shape: int
-    ) -> None:
-        super().__init__()
-        self.model, self.inputs, self.outputs, self.image_shape = (
-            model,
-            inputs,
-            outputs,
-            image_shape,
-        )
-        self.notes: list[str] = []
-        self.eval()
-
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        named = zip(self.inputs[1:], tensors[1:], strict=True)
-        result = self.model(tensors[0], **dict(named))
-        if isinstance(result, torch.Tensor):
-            return (result,)
-        return tuple(result[name] for name in self.outputs)
 
 
 def _read_weights(source: Path) -> dict[str, Any]:
@@ -87,13 +50,13 @@ def _name_imagenet_classes(exported: Model, classes: int) -> list[str]:
     return [f"the model names no labels; by its tag and size they are timm's for {subset}"]
 
 
-def _load_timm(source: Path, exported: Model) -> _Network:
+def _load_timm(source: Path, exported: Model) -> Network:
     import timm
 
     model = timm.create_model(f"local-dir:{source}", pretrained=False, exportable=True)
     _check_complete(model.load_state_dict(_read_weights(source), strict=False).missing_keys)
     outputs = ["logits" if model.num_classes else "features"]
-    network = _Network(model, ["pixel_values"], outputs, *model.pretrained_cfg["input_size"])
+    network = Network(model, ["pixel_values"], outputs, *model.pretrained_cfg["input_size"])
     network.notes = _name_imagenet_classes(exported, model.num_classes)
     return network
 
@@ -105,7 +68,7 @@ def _choose_class(config: Any, exported: Model) -> tuple[Any, list[str]]:
     found: Any = getattr(transformers, name, None)
     is_model = transformers.PreTrainedModel in getattr(found, "__mro__", ())
     named = found if is_model else None
-    for ending, outputs in _HEADS.items():
+    for ending, outputs in HEADS.items():
         if name.endswith(ending):
             if named is None:
                 raise ModelError(f"transformers has no {name}, and no repository's code is run")
@@ -130,7 +93,7 @@ def _text_inputs(model: Any, source: Path, exported: Model) -> list[str]:
     return [name for name in wanted if name in inspect.signature(model.forward).parameters]
 
 
-def _image_shape(config: Any, exported: Model) -> tuple[int, ...]:
+def image_shape(config: Any, exported: Model) -> tuple[int, ...]:
     try:
         recipe = read_image_recipe(exported)
     except ModelError:
@@ -141,7 +104,7 @@ def _image_shape(config: Any, exported: Model) -> tuple[int, ...]:
     return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
 
 
-def _load_transformers(source: Path, exported: Model) -> _Network:
+def _load_transformers(source: Path, exported: Model) -> Network:
     import transformers
 
     stated = exported.config()
@@ -167,42 +130,26 @@ def _load_transformers(source: Path, exported: Model) -> _Network:
     unused = ("pooler.",) if outputs == ["last_hidden_state"] else ()
     _check_complete([key for key in report["missing_keys"] if not key.startswith(unused)])
     if model.main_input_name == "pixel_values":
-        return _Network(model, ["pixel_values"], outputs, *_image_shape(config, exported))
+        return Network(model, ["pixel_values"], outputs, *image_shape(config, exported))
     if model.main_input_name != "input_ids":
         raise ModelError(f"it takes {model.main_input_name}; only texts and images are exported")
-    return _Network(model, _text_inputs(model, source, exported), outputs)
+    return Network(model, _text_inputs(model, source, exported), outputs)
 
 
-def _example(network: _Network, lengths: tuple[int, ...]) -> tuple[Any, ...]:
-    generator = torch.Generator().manual_seed(0)
-    if network.image_shape:
-        return (torch.randn((len(lengths), *network.image_shape), generator=generator),)
-    config = network.model.config
-    positions, ends = torch.arange(max(lengths)), torch.tensor(lengths)[:, None]
-    mask = (positions < ends).long()
-    ids = torch.randint(config.vocab_size // 2, config.vocab_size, mask.shape, generator=generator)
-    # Some heads read the last token, which they find by these two ids.
-    for special, where in (("pad", positions >= ends), ("eos", positions == ends - 1)):
-        if isinstance(value := getattr(config, f"{special}_token_id", None), int):
-            ids[where] = value
-    tensors = {"input_ids": ids, "attention_mask": mask, "token_type_ids": positions % 2 * mask}
-    return tuple(tensors[name] for name in network.inputs)
-
-
-def _write(network: _Network, path: Path, dynamo: bool) -> None:
+def _write(network: Network, path: Path, dynamo: bool) -> None:
     axes = {0: "batch"} if network.image_shape else {0: "batch", 1: "tokens"}
     free: dict[str, Any] = {"dynamic_shapes": (tuple(axes for _ in network.inputs),)}
     if not dynamo:
         named = dict.fromkeys(network.outputs, axes) | dict.fromkeys(network.inputs, axes)
         with torch.no_grad():
-            results = network(*_example(network, _TRACED))
+            results = network(*example_for(network, TRACED))
         for name, result in zip(network.outputs, results, strict=True):
-            if result.shape[1] != max(_TRACED):
+            if result.shape[1] != max(TRACED):
                 named[name] = {0: "batch"}
         free = {"dynamic_axes": named}
     torch.onnx.export(
         network,
-        _example(network, _TRACED),
+        example_for(network, TRACED),
         str(path),
         input_names=network.inputs,
         output_names=network.outputs,
@@ -211,19 +158,6 @@ def _write(network: _Network, path: Path, dynamo: bool) -> None:
         verbose=False,
         **free,
     )
-
-
-def _check(network: _Network, path: Path) -> None:
-    """Tracing can silently freeze a size or a mask, so this runs the export on another batch."""
-    example = _example(network, _CHECKED)
-    with torch.no_grad():
-        expected = network(*example)
-    actual = Session(path).run(None, dict(zip(network.inputs, example, strict=True)))
-    for name, ours, tensor in zip(network.outputs, actual, expected, strict=True):
-        theirs = tensor.numpy()
-        bound = _TOLERANCE * np.abs(theirs).max()
-        if ours.shape != theirs.shape or not np.abs(ours - theirs).max() <= bound:
-            raise ModelError(f"the exported '{name}' differs from PyTorch's, or is not finite")
 
 
 def _reason(error: Exception) -> str:
@@ -245,7 +179,7 @@ def export_folder(source: Path, folder: Path) -> list[str]:
     for dynamo in (False, True):
         try:
             _write(network, exported.path, dynamo)
-            _check(network, exported.path)
+            check_export(network, exported.path)
         except Exception as error:  # the exporters raise all kinds
             if full_disk_behind(error):
                 raise

@@ -1,4 +1,4 @@
-"""The three operators on PyTorch's tensors."""
+"""The quantized products on PyTorch's tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,8 +34,12 @@ class Call(operators.Call[Tensor]):
             operators.check_range_shape(self._range)
 
     def product(self, lhs: Any, rhs: Any, sizes: Any, geometry: tuple[int, ...]) -> Any:
-        arrays = (lhs.float(), rhs.float(), sizes, self._range, self._key)
+        ends = self.range_for(lhs, rhs, geometry)
+        arrays = (lhs.float(), rhs.float(), sizes, ends, self._key)
         return differentiable_product(*arrays, rule_text(self.rule), geometry)
+
+    def range_for(self, lhs: Tensor, rhs: Tensor, geometry: tuple[int, ...]) -> Tensor | None:
+        return self._range
 
     def permute(self, x: Any, order: Sequence[int]) -> Any:
         return x if list(order) == list(range(x.ndim)) else x.permute(order)
@@ -61,5 +65,6 @@ class Call(operators.Call[Tensor]):
 
 
 dot_general_qt = Call.dot_general_qt
+einsum_qt = Call.einsum_qt
 conv_general_qt = Call.conv_general_qt
 ragged_dot_qt = Call.ragged_dot_qt

@@ -39,7 +39,11 @@ def product_qt(
     They are returned as a tuple, because PyTorch handles a list of results far more slowly.
     """
     product = _product(rule, geometry, lhs.shape, rhs.shape)
-    output, left, right = run(lhs.device, "forward", product, lhs, rhs, sizes, act_range)
+    arrays, has_row_ranges = (
+        (lhs, rhs, sizes, act_range),
+        act_range is not None and act_range.ndim > 1,
+    )
+    output, left, right = run(lhs.device, "forward", product, *arrays, needs_device=has_row_ranges)
     return (output, *[lhs.new_empty(0) if part is None else part for part in (*left, *right)])
 
 
@@ -99,7 +103,7 @@ def _backward(ctx: Any, gradient: Any, *_: Any) -> tuple[Any, ...]:
     if gradient is None:
         return (None,) * 7
     operator: Any = product_qt_backward
-    if _is_transformed():
+    if is_transformed():
         operator = _Gradient.apply
     elif torch.is_grad_enabled() and not gradient.requires_grad:
         # The saved codes have no history, so a second derivative would silently leave them out.
@@ -111,7 +115,7 @@ def _backward(ctx: Any, gradient: Any, *_: Any) -> tuple[Any, ...]:
     return (*results, None, None, None, None, None)
 
 
-def _refuse_derivative(*_: Any) -> NoReturn:
+def refuse_derivative(*_: Any) -> NoReturn:
     raise InvalidValueError(
         "a quantized product has only first derivatives, in reverse mode; gradients of gradients "
         "and forward-mode derivatives need a layer that is left in float"
@@ -120,7 +124,7 @@ def _refuse_derivative(*_: Any) -> NoReturn:
 
 product_qt.register_autograd(_backward, setup_context=_save)
 product_qt.register_vmap(partial(one_by_one, product_qt))
-product_qt_backward.register_autograd(_refuse_derivative)
+product_qt_backward.register_autograd(refuse_derivative)
 product_qt_backward.register_vmap(partial(one_by_one, product_qt_backward))
 
 
@@ -130,22 +134,22 @@ class _Product(torch.autograd.Function):
     forward = staticmethod(lambda *inputs: product_qt(*inputs))
     setup_context = staticmethod(_save)
     backward = staticmethod(_backward)
-    jvp = staticmethod(_refuse_derivative)
+    jvp = staticmethod(refuse_derivative)
     vmap = staticmethod(lambda *inputs: one_by_one(_Product.apply, *inputs))
 
 
 class _Gradient(torch.autograd.Function):
     forward = staticmethod(lambda *inputs: product_qt_backward(*inputs))
     setup_context = staticmethod(lambda *_: None)
-    backward = jvp = staticmethod(_refuse_derivative)
+    backward = jvp = staticmethod(refuse_derivative)
     vmap = staticmethod(lambda *inputs: one_by_one(_Gradient.apply, *inputs))
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def differentiable_product(*inputs: Any) -> Any:
     """product_qt's output, under whichever kind of differentiation is at work."""
-    operator: Any = _Product.apply if _is_transformed() else product_qt
+    operator: Any = _Product.apply if is_transformed() else product_qt
     return operator(*inputs)[0]

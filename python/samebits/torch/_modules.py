@@ -1,8 +1,5 @@
 """Gives a model's layers a quantized forward pass, and leaves the rest of each layer as it is."""
 
-import functools
-import inspect
-import sys
 from typing import Any, TypeVar
 
 import torch
@@ -10,31 +7,53 @@ from torch import Tensor, nn
 
 from samebits._base.errors import InvalidValueError, check_type
 from samebits.rules.rule import QtRule
+from samebits.torch._classes import (
+    Layer,
+    Mode,
+    _do_nothing,  # noqa: F401 (pickles of samebits 0.1.0 name it here)
+    avoid_fused_paths,
+    blank_layer,
+    count_parameters,
+    describe_modules,
+    find_layers,
+    float_class,
+    rebased,
+    standard_form,
+)
+from samebits.torch._forms import Part
 from samebits.torch._layer import STATE
-from samebits.training.layers import choose_rules, layer_words
+from samebits.training.layers import Choice, check_fits, layer_words, spans_rows
 from samebits.training.product import rule_text
 
 Model = TypeVar("Model", bound=nn.Module)
-# These modules of PyTorch give a layer a subclass that they make on the spot.
-_SUBCLASS_MAKERS = ("torch.nn.utils.parametrize", "torch.distributed.")
 
 
-class QtLayer:
-    """A mixin that comes before a layer's own class. TorchScript can compile its forward pass.
+class QtCompound(Mode):
+    prefix = "Qt"
+
+
+class QtLayer(Mode):
+    """The mode of a product that trains. TorchScript can compile it.
 
     The layer's state_dict gains entries only if its rule has a static range or stochastic rounding.
     """
 
-    op_name: str
-    float_class: type
+    prefix = "Qt"
     rule: QtRule
-    # What the float class has.
+    # What the form and the float class have.
+    matrix: Any
     weight: Tensor
-    bias: Tensor | None
+    padding_idx: int | None
+    max_norm: float | None
+    norm_type: float
+    scale_grad_by_freq: bool
+    sparse: bool
     training: bool
     _buffers: dict[str, Any]
 
-    def _adopt(self, rule: QtRule, name: str, words: tuple[int, ...], sync_ranges: bool) -> None:
+    def _adopt(
+        self, rule: QtRule, name: str, words: tuple[int, ...], sync_ranges: bool, device: Any
+    ) -> None:
         self.rule, self._sync_ranges = rule, sync_ranges
         is_static, is_stochastic = rule.act_static_scale, rule.bwd_stochastic_rounding
         # torch.compile would compile each of a model's blocks anew if these were not tensors.
@@ -43,24 +62,34 @@ class QtLayer:
         self._words = (
             torch.tensor(words, dtype=torch.int32, device="cpu") if is_stochastic else None
         )
-        # Reading a parametrized weight can change it, as spectral_norm does.
-        held = [*self.parameters()] or [self.weight]  # type: ignore[attr-defined]
         for buffer, is_wanted in zip(STATE, (is_static, is_static, is_stochastic), strict=True):
             if not is_wanted:
                 self._buffers.pop(buffer, None)
             elif buffer not in self._buffers:
-                self._buffers[buffer] = _blank_state(buffer, held[0].device)
+                self._buffers[buffer] = _blank_state(buffer, device)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "rule":  # the forward pass reads it as text, which TorchScript can hold
             self._rule_text = rule_text(value)
+            self._spans_rows = spans_rows(value)
         super().__setattr__(name, value)
 
-    def _run(self, input: Tensor, weight: Tensor, window: list[int]) -> Tensor:
+    def _operand(self) -> Tensor:
+        matrix: Tensor = self.matrix()
+        return matrix
+
+    def _multiply(
+        self,
+        input: Tensor,
+        operand: Tensor,
+        bias: Tensor | None,
+        window: list[int],
+        sizes: Tensor | None = None,
+    ) -> Tensor:
         output: Tensor = torch.ops.samebits.layer_qt(
             input,
-            weight,
-            self.bias,
+            operand,
+            bias,
             window,
             self._rule_text,
             self.act_range if hasattr(self, "act_range") else None,
@@ -70,8 +99,20 @@ class QtLayer:
             self._words,
             self.training,
             self._sync_ranges,
+            sizes,
         )
         return output
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        """Only the rows that are read are rounded, unless the rule ties a row to others."""
+        padding, by_frequency = self.padding_idx, self.scale_grad_by_freq
+        rows = nn.functional.embedding(
+            ids, self.weight, padding, self.max_norm, self.norm_type, by_frequency, self.sparse
+        )
+        if not self._spans_rows:
+            return torch.ops.samebits.table_qt(rows, self._rule_text)
+        table = torch.ops.samebits.table_qt(self.weight, self._rule_text)
+        return nn.functional.embedding(ids, table, padding, scale_grad_by_freq=by_frequency)
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         """The state follows the model's device and nothing else.
@@ -88,22 +129,21 @@ class QtLayer:
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A checkpoint of the float model loads too, and the state then starts afresh."""
         given = [x for key, x in state.items() if key.startswith(prefix) and torch.is_tensor(x)]
-        for name in self._buffers.keys() & STATE if given else ():
-            blank = _blank_state(name, given[0].device)
+        for name in self._buffers.keys() & STATE if given or isinstance(self, Part) else ():
+            blank = _blank_state(name, (given or [self._buffers[name]])[0].device)
             state[prefix + name] = state.get(prefix + name, blank).to(blank.dtype)
+            if self.rule.act_batch_axes is not None:  # its shape follows the inputs
+                self._buffers[name].resize_(state[prefix + name].shape)
         super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         own = super().extra_repr()  # type: ignore[misc]
         return f"{own}{', ' if own else ''}rule={self.rule!r}"
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank_layer, (self.float_class,), self.__getstate__()
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
         if "_key_words" in state:  # an earlier release's pickle
-            self._adopt(self.rule, "", vars(self).pop("_key_words"), self._sync_ranges)
+            self._adopt(self.rule, "", vars(self).pop("_key_words"), self._sync_ranges, "cpu")
 
 
 def _blank_state(name: str, device: torch.device) -> Tensor:
@@ -112,148 +152,71 @@ def _blank_state(name: str, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=torch.int64, device=device)
 
 
-class QtLinear(QtLayer):
-    op_name = "linear"
-
-    def matrix(self) -> Tensor:
-        """[outputs, inputs]"""
-        return self.weight
-
-    def forward(self, input: Tensor) -> Tensor:
-        no_window: list[int] = []
-        return self._run(input, self.matrix(), no_window)
-
-
-class QtTransposedLinear(QtLinear):
-    """Hugging Face's Conv1D, which is a linear layer with its weight as [inputs, outputs]."""
-
-    def matrix(self) -> Tensor:
-        return self.weight.t()
-
-    def forward(self, x: Tensor) -> Tensor:  # x, as Conv1D names it
-        no_window: list[int] = []
-        return self._run(x, self.matrix(), no_window)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.weight.shape[1]} outputs, rule={self.rule!r})"
-
-
-class QtConv(QtLayer):
-    op_name = "conv"
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-    padding_mode: str
-    _reversed_padding_repeated_twice: list[int]
-
-    def zero_padding(self) -> list[tuple[int, int]]:
-        ends = self._reversed_padding_repeated_twice
-        pairs = [(ends[at], ends[at + 1]) for at in range(len(ends) - 2, -1, -2)]
-        return pairs if self.padding_mode == "zeros" else [(0, 0) for _ in pairs]
-
-    def padded(self, x: Tensor) -> Tensor:
-        """x with its padding, unless that is zeros, which the product adds by itself."""
-        if self.padding_mode == "zeros":
-            return x
-        return nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
-
-    def forward(self, input: Tensor) -> Tensor:
-        window, strides, dilations = [self.groups], list(self.stride), list(self.dilation)
-        for axis, (before, after) in enumerate(self.zero_padding()):
-            window += [strides[axis], dilations[axis], before, after]
-        return self._run(self.padded(input), self.weight, window)
-
-
-def _mixin_for(kind: type) -> type[QtLayer] | None:
-    """The mixin for a class that computes as a standard layer does; None for any other class."""
-    mixins: dict[Any, type[QtLayer]] = {nn.Linear: QtLinear, nn.Conv1d: QtConv, nn.Conv2d: QtConv}
-    if hugging_face := sys.modules.get("transformers.pytorch_utils"):
-        mixins[hugging_face.Conv1D] = QtTransposedLinear
-    for standard, mixin in mixins.items():
-        methods = (name for name in ("forward", "_conv_forward") if hasattr(standard, name))
-        if issubclass(kind, standard):
-            return mixin if all(getattr(kind, m) is getattr(standard, m) for m in methods) else None
-    return None
-
-
-@functools.cache
-def _quantized_class(kind: type) -> Any:
-    mixin: Any = _mixin_for(kind)
-    # TorchScript reads the first annotations that it finds, and cannot compile the mixin's.
-    members = {"float_class": kind, "__annotations__": inspect.get_annotations(kind)}
-    return type(f"Qt{kind.__name__}", (mixin, kind), members)
-
-
 def _blank_layer(kind: type) -> Any:
-    return object.__new__(_quantized_class(kind))
+    """Pickles of samebits 0.1.0 call this."""
+    return blank_layer(QtLayer, standard_form(kind), kind)
 
 
-def _float_class(kind: type) -> type:
-    """A layer's own class, under those that samebits and PyTorch have put over it."""
-    if kind.__module__.startswith(_SUBCLASS_MAKERS):
-        return _float_class(kind.__bases__[-1])
-    return getattr(kind, "float_class", kind)
+def drop_rule(product: Any) -> None:
+    """Removes all that QtLayer has added, but not the class."""
+    for name in STATE:
+        product._buffers.pop(name, None)
+    for name in ("rule", "_rule_text", "_spans_rows", "_sync_ranges", "_name", "_words"):
+        vars(product).pop(name, None)
 
 
-def _rebased(kind: type, base: type) -> type:
-    """`base`, under any classes that PyTorch has made for `kind`, which it expects first."""
-    if not kind.__module__.startswith(_SUBCLASS_MAKERS):
-        return base
-    *mixins, former = kind.__bases__
-    inner = _rebased(former, base)
-    name = kind.__name__.removesuffix(former.__name__) + inner.__name__
-    return type(name, (*mixins, inner), dict(vars(kind)))
+def _check(layer: Layer, rule: QtRule) -> None:
+    layer.check_changeable()
+    for part in layer.part_names() if layer.op != "conv" else ():
+        check_fits(layer.product_name(part), rule, lambda own=part: layer.matrices()[own].shape[-1])
 
 
-def _find_layers(model: nn.Module) -> list[tuple[str, Any, type[QtLayer]]]:
-    # Attention reads its out_proj's weight without calling it, so no rule could take effect there.
-    unused = {id(m.out_proj) for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-    return [
-        (name, module, mixin)
-        for name, module in model.named_modules()
-        if id(module) not in unused and (mixin := _mixin_for(_float_class(type(module))))
-    ]
+def _apply_rule(layer: Layer, rule: QtRule | None, seed: int, sync_ranges: bool) -> None:
+    module = layer.module
+    if rule is not None:
+        device = next(module.parameters(), None)
+        device = (module.weight if device is None else device).device
+        layer.set_modes(QtLayer, QtCompound)
+        for part, product in layer.products().items():
+            name = layer.product_name(part)
+            product._adopt(rule, name, layer_words(seed, name), sync_ranges, device)
+    elif isinstance(module, Mode):
+        drop_rule(module)
+        module._modules.pop("parts" if layer.is_compound else "", None)
+        module.__class__ = rebased(type(module), float_class(type(module)))
 
 
-def _do_nothing(*_: Any) -> None:
-    """A hook, whose presence keeps PyTorch from a fused kernel that would skip the layers."""
-
-
-def _avoid_fused_paths(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
-        if isinstance(module, nn.TransformerEncoderLayer) and not module._forward_pre_hooks:
-            module.register_forward_pre_hook(_do_nothing)
+def is_converted(layer: Layer) -> bool:
+    return isinstance(layer.module, Mode) and not isinstance(layer.module, QtLayer | QtCompound)
 
 
 def quantize_module(
     model: Model, rules: Any, *, seed: int = 0, sync_ranges: bool = True, quiet: bool = False
 ) -> Model:
-    """Makes the Linear, Conv1d, Conv2d and GPT-2 Conv1D layers that `rules` match train quantized.
+    """Makes the layers that `rules` match train quantized. docs/training.md lists their kinds.
 
     The model is changed in place and returned; its parameters stay the same objects. Unless
-    `quiet`, what each rule matched goes to standard error. `seed` is that of stochastic rounding.
-    With `sync_ranges`, the ranks of a process group agree on static ranges at each training step,
-    so all of them must then call the same layers in the same order.
+    `quiet`, a summary goes to standard error. `seed` is that of stochastic rounding. With
+    `sync_ranges`, the ranks of a process group agree on static ranges at each training step, so all
+    of them must then call the same layers in the same order.
     """
     check_type("model", model, nn.Module, "a torch.nn.Module")
-    layers = _find_layers(model)
-    words = [layer_words(seed, name) for name, _, _ in layers]
-    chosen = choose_rules(rules, [(name, mixin.op_name) for name, _, mixin in layers], quiet)
-    for (name, module, _), rule in zip(layers, chosen, strict=True):
-        if rule and isinstance(module, nn.modules.lazy.LazyModuleMixin):
-            raise InvalidValueError(f"'{name}' is a lazy layer; run the model once first")
-        if rule and "forward" in vars(module):
-            raise InvalidValueError(f"'{name}' has had its forward replaced; quantize before that")
-    for (name, module, _), rule, own_words in zip(layers, chosen, words, strict=True):
-        own_class = _float_class(type(module))
-        if rule is not None:
-            module.__class__ = _rebased(type(module), _quantized_class(own_class))
-            module._adopt(rule, name, own_words, bool(sync_ranges))
-        elif isinstance(module, QtLayer):
-            module._adopt(QtRule(), name, own_words, False)
-            module.__class__ = _rebased(type(module), own_class)
-            del module.rule, module._rule_text, module._sync_ranges, module._name, module._words
-    _avoid_fused_paths(model)
+    layer_words(seed, "")
+    layers = find_layers(model)
+    choice = Choice(rules, describe_modules(model, layers), is_training=True)
+    chosen = [choice.rule_for(layer.rule_name, layer.op) for layer in layers]
+    for layer, rule in zip(layers, chosen, strict=True):
+        if rule and is_converted(layer):
+            raise InvalidValueError(
+                f"'{layer.name}' is converted, so it has no float weight to train; use add_lora, "
+                "or quantize the model from before convert"
+            )
+        if rule:
+            _check(layer, rule)
+    if not quiet:
+        choice.report(count_parameters(model))
+    for layer, rule in zip(layers, chosen, strict=True):
+        if not is_converted(layer):
+            _apply_rule(layer, rule, seed, bool(sync_ranges))
+    avoid_fused_paths(model)
     return model

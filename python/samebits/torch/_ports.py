@@ -9,16 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from samebits._base.errors import InvalidValueError, check_type
+from samebits._base.errors import InvalidValueError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def check_names(keyword: str, names: Any) -> None:
-    if names is not None:
-        check_type(keyword, names, list | tuple, "a list of strings")
-        for index, name in enumerate(names):
-            check_type(f"{keyword}[{index}]", name, str, "a string")
 
 
 def _without_repeats(arguments: Arguments) -> Arguments:

@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.torch._engines import run
+from samebits.rules.rule import LHS
+from samebits.torch._engines import TorchArrays, run
 from samebits.torch._vmap import one_by_one
+from samebits.training import row_ranges
 from samebits.training.layers import check_calibrated, has_fixed_range
-from samebits.training.product import rule_from_text
+from samebits.training.product import Product, range_rule, rule_from_text
+from samebits.training.row_ranges import Rows
 
 
 def _is_recomputing() -> bool:
@@ -41,7 +44,7 @@ def advance_range(
     x: Tensor, ends: Tensor, batches: Tensor, rule: str, training: bool, across_ranks: bool
 ) -> Tensor:
     """The static range to quantize x with. While none has been stored, that is x's own."""
-    seen = run(x.device, "batch_range", rule_from_text(rule), x)
+    seen = run(x.device, "batch_range", range_rule(rule_from_text(rule), x.ndim > 2), x)
     if training and not _is_recomputing():
         if across_ranks and _is_distributed():
             seen[0].neg_()
@@ -50,6 +53,35 @@ def advance_range(
         ends.copy_(run(x.device, "moved_range", ends, batches, seen))
         batches.add_(seen.isfinite().all())
     return torch.where((batches > 0) | (seen[0] > seen[1]), ends, seen)
+
+
+@torch.no_grad()
+def range_of_rows(
+    product: Product,
+    x: Tensor,
+    rows: Rows,
+    state: tuple[Tensor, Tensor],
+    name: str,
+    training: bool,
+    across_ranks: bool,
+) -> Any:
+    """Takes the place of those two under act_batch_axes. The first batch gives `ends` its shape."""
+    xp, (ends, batches) = TorchArrays(x.device), state
+    if x.numel() == 0:
+        return ends.new_zeros(2)
+    seen = row_ranges.seen_range(xp, product, LHS, x, rows)
+    if batches > 0:
+        row_ranges.check_same_shape(name, ends.shape, seen.shape)
+    if training and not _is_recomputing():
+        if across_ranks and _is_distributed():
+            torch.distributed.all_reduce(seen)
+            seen /= torch.distributed.get_world_size()
+        moved, count = row_ranges.averaged_range(xp, ends.resize_as_(seen), batches, seen)
+        ends.copy_(moved)
+        batches.copy_(count)
+    elif not training and not has_fixed_range(product.rule):
+        check_calibrated(name, int(batches))
+    return row_ranges.for_each_row(xp, ends.clone() if batches > 0 else seen, rows)
 
 
 def _mapped_range(operator: Any, info: Any, axes: Sequence[Any], *inputs: Any) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from samebits import _core
-from samebits.rules.rule import LHS, RHS, QtRule, resolve
+from samebits.rules.rule import LHS, RHS
 from samebits.training import device_codes as codes
 from samebits.training.device_codes import Arrays, Operand
 from samebits.training.product import SAVED_DTYPES, Product, Saved, WindowAxis
@@ -120,7 +120,7 @@ class _Backward:
         rows = product.matrix(1 - side)[0]
         self._fold = self._requantized = None
         if saved.scale is None:
-            self._other = Operand(saved.values)
+            self._other = Operand(_rotated(xp, product.resolved(), saved.values))
             self._requantized = requantized if requantized.format else None
         else:
             self._other = Operand(
@@ -199,18 +199,31 @@ class _Backward:
 
 
 def _is_empty(product: Product) -> bool:
-    return 0 in (*product.lhs_shape, *product.rhs_shape, *product.output_shape())
+    lhs_shape = () if product.is_table else product.lhs_shape
+    return 0 in (*lhs_shape, *product.rhs_shape, *product.output_shape())
+
+
+def _rotated(xp: Arrays, rule: _core.Rule, x: Any, is_back: bool = False) -> Any:
+    return codes.rotate(xp, x, is_back) if rule.is_rotated else x
 
 
 class DeviceEngine:
+    """Beyond what CoreEngine takes, `act_range` may be [2, rows, tiles], and a pair of lhs's range
+    and rhs's.
+    """
+
     def __init__(self, xp: Arrays) -> None:
         self._xp = xp
 
     def _quantize(self, product: Product, side: int, x: Any, ends: Any) -> tuple[Operand, Saved]:
-        xp = self._xp
+        xp, resolved = self._xp, product.resolved()
         rows, depth = product.matrix(side)
-        rule = _core.forward_rule(product.resolved(), side)
-        operand, outside = codes.quantize(xp, x.reshape(1, rows, depth), rule, ends)
+        rule = _core.forward_rule(resolved, side)
+        x = _rotated(xp, resolved, x.reshape(1, rows, depth))
+        if ends is not None and ends.ndim > 1:
+            ends = ends[:, None, :, :, None]
+        keeps_mask = rule.keeps_mask or (ends is not None and resolved.clip_gradients)
+        operand, outside = codes.quantize(xp, x, rule, ends, keeps_mask=keeps_mask)
         flat = operand.moved(lambda x: x.reshape(rows, -1)[:, :depth])
         mask = (
             None if outside is None else codes.pack_mask(xp, outside.reshape(rows, -1)[:, :depth])
@@ -228,9 +241,13 @@ class DeviceEngine:
         if _is_empty(product):
             output = xp.zeros(product.output_shape(), "float32")
             return output, self._blank(product, LHS), self._blank(product, RHS)
+        lhs_range, rhs_range = act_range if isinstance(act_range, tuple) else (act_range, None)
+        weights, right = self._quantize(product, RHS, rhs, rhs_range)
+        if product.is_table:
+            rows = codes.dequantize(xp, weights).reshape(rhs.shape[1], -1)[:, : rhs.shape[2]]
+            return _rotated(xp, product.resolved(), rows, is_back=True), Saved(), right
         groups = _Groups(xp, product, sizes)
-        inputs, left = self._quantize(product, LHS, groups.without_unused(lhs), act_range)
-        weights, right = self._quantize(product, RHS, rhs, None)
+        inputs, left = self._quantize(product, LHS, groups.without_unused(lhs), lhs_range)
         inputs, weights = codes.alike(xp, inputs, _in_groups(weights, product.groups))
         if product.is_conv:
             patches = _patches(xp, inputs, product.axes(), product.groups)
@@ -245,25 +262,28 @@ class DeviceEngine:
         xp = self._xp
         if _is_empty(product):
             return xp.zeros(product.shape(side), "float32")
-        job = _Backward(xp, product, side, saved, key)
-        if product.is_conv:
+        if product.is_table:
+            result = _rotated(xp, product.resolved(), gradient)
+        elif product.is_conv:
+            job = _Backward(xp, product, side, saved, key)
             result = (job.of_images, job.of_filters)[side](gradient)
         else:
+            job = _Backward(xp, product, side, saved, key)
             result = (job.of_inputs, job.of_weights)[side](gradient, _Groups(xp, product, sizes))
         if saved.mask is not None:
             rows, depth = product.matrix(side)
             outside = codes.unpack_mask(xp, saved.mask, depth)
             result = xp.np.where(outside, 0.0, result.reshape(rows, depth))
-        return result.reshape(product.shape(side))
+        return _rotated(xp, product.resolved(), result.reshape(product.shape(side)), is_back=True)
 
-    def batch_range(self, rule: QtRule, x: Any) -> Any:
+    def batch_range(self, rule: _core.Rule, x: Any) -> Any:
         xp = self._xp
         widest = (xp.cast(xp.arange(2), "float32") - 0.5) * math.inf
         if 0 in x.shape:
             return -widest
-        whole = x.reshape(1, 1, 1, -1)
+        whole = _rotated(xp, rule, x).reshape(1, 1, 1, -1)
         count = xp.np.full_like(whole[..., :1], whole.shape[3])
-        operand = _core.forward_rule(resolve(rule), LHS)
+        operand = _core.forward_rule(rule, LHS)
         ends = xp.np.concatenate(codes.calibrate(xp, whole, operand, count), axis=0).reshape(2)
         return xp.np.where(xp.np.all(xp.np.isfinite(x)), ends, widest)
 
@@ -273,6 +293,6 @@ class DeviceEngine:
         moved = np.where(batches > 0, ends + self._xp.divide(seen - ends, parts), seen)
         return np.where(np.all(np.isfinite(seen)), moved, ends)
 
-    def calibrated_range(self, name: str, ends: Any, batches: Any) -> Any:
-        """A traced program on a device cannot raise an error, so a missing range gives NaN."""
-        return self._xp.np.where(batches > 0, ends, math.inf)
+    def required(self, message: str, x: Any, holds: Any) -> Any:
+        """A traced program on a device cannot raise an error, so x is spoiled instead."""
+        return self._xp.np.where(holds, x, math.nan)

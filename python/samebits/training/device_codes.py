@@ -4,10 +4,13 @@ This module follows train/operand.cpp and train/product.cpp.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import numpy
+
+from samebits import _core
 from samebits._base.errors import InvalidValueError
 from samebits._core import Format, OperandRule
 from samebits.training.product import MASK_BITS
@@ -15,6 +18,10 @@ from samebits.training.product import MASK_BITS
 _SMALLEST_SCALE = 2.0**-126
 # int32 holds this many products of codes, whatever their zero points.
 _CHUNK_DEPTH = 32768
+_FP8 = {"mxfp8": "float8_e4m3fn"}
+_EXPONENT_BITS = 0x7F800000
+_LARGEST_E4M3, _SMALLEST_E4M3 = 448.0, 2.0**-9
+_HADAMARD_ORDER = 32
 _MIXERS = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
 
 
@@ -32,6 +39,7 @@ class Arrays(Protocol):
         """0 to count - 1, in int32."""
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Any: ...
+    def floats(self, values: Sequence[float]) -> Any: ...
     def divide(self, a: Any, b: Any) -> Any:
         """Correctly rounded, and so never through a reciprocal. Either may be a number."""
 
@@ -85,6 +93,23 @@ def noise(xp: Arrays, key: Any, stream: int, shape: tuple[int, int]) -> Any:
     return (xp.cast((bits >> 8) & 0xFFFFFF, "float32") * 2.0**-24 - 0.5).reshape(shape)
 
 
+def _butterflies(xp: Arrays, x: Any, distances: Sequence[int]) -> Any:
+    for distance in distances:
+        pairs = x.reshape(-1, 2, distance)
+        x = xp.np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1).reshape(x.shape)
+    return x
+
+
+def rotate(xp: Arrays, x: Any, is_back: bool) -> Any:
+    """See kernels/hadamard.h."""
+    gain, signs = (xp.floats(part.tolist()) for part in _core.plain_rotation(x.shape[-1]))
+    within = [1, 2, 4, 8, 16]
+    across = [distance * x.shape[-1] // _HADAMARD_ORDER for distance in within]
+    if is_back:
+        return _butterflies(xp, _butterflies(xp, x, across) * signs, within) * gain
+    return _butterflies(xp, _butterflies(xp, x * gain, within) * signs, across)
+
+
 def _root_mean_square(xp: Arrays, x: Any, largest: Any, counts: Any, axes: tuple[int, ...]) -> Any:
     """The squares are of x / largest, so that small gradients do not underflow."""
     unit = xp.widen(xp.np.where(largest > 0, largest, 1.0))
@@ -131,12 +156,37 @@ def _parameters(
     return scale, np.clip(-half - np.round(xp.divide(low, scale)), -half, half - 1)
 
 
+def _block_scales(xp: Arrays, rule: OperandRule, format: Format, values: Any, high: Any) -> Any:
+    """See calib/table_scales.cpp."""
+    np = xp.np
+    if not format.has_tensor_scale:
+        exponents = xp.bitcast(high * 2.0 ** -math.floor(math.log2(format.largest)), "int32")
+        return np.clip(xp.bitcast(exponents & _EXPONENT_BITS, "float32"), _SMALLEST_SCALE, None)
+    bound = np.amax(np.abs(values), axis=(0, 1, 2, 3) if rule.is_weight else (2, 3), keepdims=True)
+    whole = xp.divide(bound, format.largest * _LARGEST_E4M3)
+    whole = np.where(whole < _SMALLEST_SCALE, 1.0, whole)
+    own = np.clip(xp.divide(xp.divide(high, format.largest), whole), _SMALLEST_E4M3, _LARGEST_E4M3)
+    return xp.cast(xp.cast(own, "float8_e4m3fn"), "float32") * whole
+
+
+def _nearest_in_table(xp: Arrays, format: Format, x: Any) -> Any:
+    ladder = sorted({value: format.nearest(value) for value in format.values}.items())
+    codes = xp.np.full_like(x, ladder[0][1])
+    for (below, _), (above, code) in zip(ladder, ladder[1:], strict=False):
+        middle = float(numpy.float32(below + above) / 2)
+        is_above = x >= middle if format.values[format.nearest(middle)] == above else x > middle
+        codes = xp.np.where(is_above, code, codes)
+    return xp.cast(codes, "int8")
+
+
 def _encode(xp: Arrays, format: Format, scaled: Any, zero_point: Any) -> Any:
     if format.is_integer:
         half = 2 ** (format.bits - 1)
         return xp.cast(xp.np.clip(xp.np.round(scaled) + zero_point, -half, half - 1), "int8")
+    if format.bits < 8:
+        return _nearest_in_table(xp, format, scaled)
     clipped = xp.np.clip(scaled, -format.largest, format.largest)
-    return xp.bitcast(xp.cast(clipped, format.name), "int8")
+    return xp.bitcast(xp.cast(clipped, _FP8.get(format.name, format.name)), "int8")
 
 
 def quantize(
@@ -146,12 +196,20 @@ def quantize(
     act_range: Any = None,
     dither: Any = None,
     real: Any = None,
+    keeps_mask: bool = False,
 ) -> tuple[Operand, Any]:
-    """x is [batch, rows, depth], and zero where `real` is false. Also returns the clipping mask."""
+    """x is [batch, rows, depth], and zero where `real` is false. Also returns the clipping mask.
+
+    A format with blocks is dequantized at once, since another operand's tiles may differ.
+    """
     np = xp.np
     values = tiled(xp, x, rule.tile_size)
     if rule.format is None:
         return Operand(values), None
+    if rule.format.is_trellis:
+        raise InvalidValueError(
+            f"{rule.format.name} is searched on the CPU only; on this device use another type"
+        )
     finite = np.all(np.isfinite(values), axis=3, keepdims=True)
     values = np.where(finite, values, 0.0)
     if act_range is None:
@@ -164,6 +222,8 @@ def quantize(
     else:
         low, high = act_range[0], act_range[1]
     scale, zero_point = _parameters(xp, rule.format, rule.is_symmetric, low, high)
+    if rule.format.has_blocks:
+        scale = _block_scales(xp, rule, rule.format, values, high)
     scaled = values * xp.divide(1.0, scale)
     if dither is not None:
         scaled = scaled + tiled(xp, dither, rule.tile_size)
@@ -178,7 +238,9 @@ def quantize(
         xp.cast(np.where(usable, zero_point, 0.0), "int8"),
         not rule.is_symmetric,
     )
-    return operand, (values < low) | (values > high) if rule.keeps_mask else None
+    if rule.format.has_blocks:
+        operand = Operand(dequantize(xp, operand).reshape(*x.shape[:2], 1, -1)[..., : x.shape[2]])
+    return operand, (values < low) | (values > high) if keeps_mask else None
 
 
 def dequantize(xp: Arrays, operand: Operand) -> Any:
@@ -186,8 +248,11 @@ def dequantize(xp: Arrays, operand: Operand) -> Any:
         return operand.values
     if operand.is_integer:
         steps = xp.cast(operand.values, "float32") - xp.cast(operand.zero_point, "float32")
+    elif operand.format.bits < 8:
+        steps = xp.floats(operand.format.values)[xp.cast(operand.values, "int32")]
     else:
-        steps = xp.cast(xp.bitcast(operand.values, operand.format.name), "float32")
+        name = operand.format.name
+        steps = xp.cast(xp.bitcast(operand.values, _FP8.get(name, name)), "float32")
     return steps if operand.scale is None else steps * operand.scale
 
 
@@ -221,7 +286,9 @@ def multiply(xp: Arrays, a: Operand, b: Operand) -> Any:
     np = xp.np
     a, b = alike(xp, a, b)
     if not a.is_integer:
-        return xp.float_product(*(x.values.reshape(*x.values.shape[:2], -1) for x in (a, b)))
+        left, right = (x.values.reshape(*x.values.shape[:2], -1) for x in (a, b))
+        depth = min(left.shape[2], right.shape[2])  # the last tile of either may be filled up
+        return xp.float_product(left[..., :depth], right[..., :depth])
     a, b = (operand.moved(lambda x: np.swapaxes(x, 1, 2)) for operand in (a, b))
     sums, *rest = (
         xp.cast(_exact_sums(xp, a, b, slice(first, first + _CHUNK_DEPTH)), "float32")

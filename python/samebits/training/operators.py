@@ -1,4 +1,4 @@
-"""The three operators: their arguments' checks, and the moves to and from the canonical form.
+"""The operators: their arguments' checks, and the moves to and from the canonical form.
 
 torch.compile and jax.jit trace this module, so it looks at shapes and never at elements.
 """
@@ -11,7 +11,9 @@ from typing import Any, Generic, TypeVar
 from samebits._base.arrays import as_int
 from samebits._base.errors import InvalidTypeError, InvalidValueError, check_value
 from samebits.rules.rule import QtRule, as_qt_rule
-from samebits.training.product import dilated
+from samebits.training.einsum import plan_einsum
+from samebits.training.product import dilated, tile_unit
+from samebits.training.row_ranges import Rows
 
 _MOST_SPATIAL_AXES = 3
 # Larger strides, dilations and paddings could overflow the core's index arithmetic.
@@ -28,6 +30,11 @@ class Call(Generic[Tensor]):
 
     lhs: Any
     rhs: Any
+    # How the canonical form has flattened lhs and rhs. These are set before `product` is called.
+    rows: tuple[Rows, Rows]
+    is_transposed = False
+    # Whether `product` would rather have a dot's rhs as [G, K, N] than pay for transposing it.
+    takes_transposed = False
 
     def __init__(self, lhs: Any, rhs: Any, rule: Any, key: Any, act_range: Any) -> None:
         self.lhs, self.rhs, self.rule = lhs, rhs, as_qt_rule(rule)
@@ -71,6 +78,25 @@ class Call(Generic[Tensor]):
         """
         call = cls(lhs, rhs, rule, key, act_range)
         return call.result(dot_general(call, dimension_numbers))
+
+    @classmethod
+    def einsum_qt(
+        cls,
+        equation: str,
+        lhs: Tensor,
+        rhs: Tensor,
+        rule: QtRule,
+        *,
+        key: Any = None,
+        act_range: Any = None,
+    ) -> Tensor:
+        """`einsum` of an activation and a weight, quantized as `rule` says.
+
+        Tiles cut the contracted axis that comes last in lhs. `key` and `act_range` are as in
+        `dot_general_qt`.
+        """
+        call = cls(lhs, rhs, rule, key, act_range)
+        return call.result(einsum(call, equation))
 
     @classmethod
     def conv_general_qt(
@@ -191,15 +217,36 @@ def dot_general(call: Call[Any], dimension_numbers: Any) -> Any:
     lhs = call.permute(lhs, lhs_batch + lhs_rows + lhs_depth).reshape(
         math.prod(batch + rows), length
     )
-    rhs = call.permute(rhs, rhs_batch + rhs_free + rhs_depth).reshape(
-        groups, math.prod(columns), length
+    call.is_transposed = call.takes_transposed and rhs.ndim - 1 in rhs_free and len(depth) > 0
+    call.rows = (
+        Rows(lhs_batch + lhs_rows, batch + rows, call.lhs.ndim),
+        Rows(rhs_batch + rhs_free, batch + columns, rhs.ndim),
     )
-    depth_unit = math.prod(depth[1:]) if rule.tile_size else 1
-    row_unit = math.prod(rows[1:]) if rule.bwd_weight_grad_tile_size else 1
-    output = call.product(lhs, rhs, None, (depth_unit, row_unit)).reshape(batch + rows + columns)
+    if call.is_transposed:
+        rhs = call.permute(rhs, rhs_batch + rhs_depth + rhs_free)
+        rhs = rhs.reshape(groups, length, math.prod(columns))
+    else:
+        rhs = call.permute(rhs, rhs_batch + rhs_free + rhs_depth)
+        rhs = rhs.reshape(groups, math.prod(columns), length)
+    units = tile_unit(rule.tile_size, depth), tile_unit(rule.bwd_weight_grad_tile_size, rows)
+    output = call.product(lhs, rhs, None, units).reshape(batch + rows + columns)
     order = list(range(output.ndim))
     order[len(batch) : len(batch + rows)] = [len(batch) + lhs_rows.index(axis) for axis in lhs_free]
     return call.permute(output, order)
+
+
+def einsum(call: Call[Any], equation: Any) -> Any:
+    plan = plan_einsum(equation, call.lhs.shape, call.rhs.shape, call.rule.like_qwix)
+    call.lhs, call.rhs = [
+        x.sum(axes) if axes else x
+        for x, axes in zip((call.lhs, call.rhs), plan.summed, strict=True)
+    ]
+    return call.permute(dot_general(call, plan.dimension_numbers), plan.order)
+
+
+def round_table(call: Call[Any]) -> Any:
+    """rhs, a matrix, with the values that its rows have as a weight. lhs is an empty matrix."""
+    return call.product(call.lhs, call.rhs.reshape(1, *call.rhs.shape), None, ())
 
 
 def ragged_dot(call: Call[Any], group_sizes: Any) -> Any:
@@ -213,7 +260,15 @@ def ragged_dot(call: Call[Any], group_sizes: Any) -> Any:
             f"lhs, rhs and group_sizes have the shapes {tuple(lhs.shape)}, {tuple(rhs.shape)} and "
             f"{tuple(group_sizes.shape)}; they must be [M, K], [G, K, N] and [G]"
         )
-    return call.product(lhs, call.permute(rhs, (0, 2, 1)), group_sizes, (1, 1))
+    rule, (groups, depth, columns) = call.rule, rhs.shape
+    units = (
+        tile_unit(rule.tile_size, [depth]),
+        tile_unit(rule.bwd_weight_grad_tile_size, lhs.shape[:1]),
+    )
+    call.is_transposed = call.takes_transposed
+    call.rows = Rows((0,), lhs.shape[:1], 2), Rows((0, 2), (groups, columns), 3)
+    matrices = rhs if call.is_transposed else call.permute(rhs, (0, 2, 1))
+    return call.product(lhs, matrices, group_sizes, units)
 
 
 def check_group_sizes(sizes: Sequence[int], rows: int) -> None:
@@ -315,4 +370,5 @@ def conv_general(
         geometry += [strides[axis], dilations[axis], spreads[axis], *pads[axis]]
     lhs_order, rhs_order, output_order = [(spec[0], *spec[2:], spec[1]) for spec in specs]
     lhs, rhs = call.permute(lhs, lhs_order), call.permute(rhs, rhs_order)
+    call.rows = Rows(lhs_order[:1], lhs.shape[:1], lhs.ndim), Rows((), (), rhs.ndim)
     return call.permute(call.product(lhs, rhs, None, tuple(geometry)), _inverse(output_order))

@@ -6,6 +6,7 @@
 #include <exception>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "samebits/base/checked.h"
@@ -25,6 +26,8 @@ constexpr int64_t kMinTaskCost = 16384;
 // Nothing interrupts a task, so none may take long.
 constexpr int64_t kMaxTaskCost = int64_t{1} << 25;
 constexpr int64_t kTasksPerThread = 4;
+
+thread_local ThreadLender own_lender;
 
 void relax() {
 #if defined(__x86_64__)
@@ -103,13 +106,21 @@ class ThreadPool::Crew {
 
   bool predates_fork() const { return generation_ != fork_generation(); }
 
-  std::exception_ptr run(int64_t count, const FunctionRef<void(int64_t)>& task) {
+  // `borrowed` of the lender's threads take part too.
+  std::exception_ptr run(int64_t count, const FunctionRef<void(int64_t)>& task, int borrowed = 0) {
     task_ = &task;
     count_ = count;
     failed_index_ = count;
     unfinished_ = count;
     unclaimed_ = count;
     work_bell_.ring();
+    if (borrowed > 0) {
+      const auto help = [](void* crew) {
+        const StandardFloatMode mode;
+        static_cast<Crew*>(crew)->drain();
+      };
+      own_lender.run(help, this, borrowed, 0);
+    }
     drain();
     done_bell_.wait([this] { return unfinished_ == 0; });
     return std::exchange(failure_, nullptr);
@@ -172,6 +183,11 @@ int default_thread_count() {
   return given > 0 ? given : std::min(available_cpus(), kMaxThreads);
 }
 
+BorrowingScope::BorrowingScope(const ThreadLender& lender)
+    : former_(std::exchange(own_lender, lender)) {}
+
+BorrowingScope::~BorrowingScope() { own_lender = former_; }
+
 ThreadPool::ThreadPool(int64_t threads) : threads_(static_cast<int>(threads)) {
   if (threads < 1 || threads > kMaxThreads) {
     throw ValueError("threads is ", threads, "; it must be from 1 to ", kMaxThreads);
@@ -207,7 +223,8 @@ void ThreadPool::run(int64_t count, FunctionRef<void(int64_t)> task) {
   }
   std::exception_ptr failure;
   try {
-    failure = crew().run(count, task);
+    const bool borrows = own_lender.run != nullptr && own_lender.threads() == threads_;
+    failure = borrows ? Crew(0).run(count, task, threads_) : crew().run(count, task);
   } catch (...) {
     failure = std::current_exception();
   }

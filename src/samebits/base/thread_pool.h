@@ -18,6 +18,27 @@ inline constexpr int kMaxThreads = 1024;
 // SAMEBITS_THREADS if it is set, else the CPUs that the process may use.
 int default_thread_count();
 
+// The threads of an OpenMP runtime that the process has anyway, such as PyTorch's. They spin for
+// milliseconds after each job, and so would take the cores from a pool's own workers.
+struct ThreadLender {
+  // GOMP_parallel and omp_get_max_threads.
+  void (*run)(void (*body)(void*), void* argument, unsigned threads, unsigned flags) = nullptr;
+  int (*threads)() = nullptr;
+};
+
+// While it exists, the jobs of its thread run on the lender's threads, if those are as many as the
+// pool's.
+class BorrowingScope {
+ public:
+  explicit BorrowingScope(const ThreadLender& lender);
+  ~BorrowingScope();
+  BorrowingScope(const BorrowingScope&) = delete;
+  BorrowingScope& operator=(const BorrowingScope&) = delete;
+
+ private:
+  ThreadLender former_;
+};
+
 class ThreadPool {
  public:
   explicit ThreadPool(int64_t threads);

@@ -28,9 +28,19 @@ struct Rule {
   bool disable_channelwise_axes = false;
   bool clip_gradients = true;
 
-  // For the quantizer alone: whether the layer's input and weight are rotated first. If it is not
-  // set, those of a trellis are.
+  // Whether the layer's input and weight are rotated first. If it is not set, those of a trellis
+  // are.
   std::optional<bool> rotate = {};
+  // For training: whether an operand that backward gets in float stays in float.
+  bool use_original_residuals = false;
 };
+
+bool is_rotated(const Rule& rule);
+
+// A rule as lines of "name=value", for converted layers and for compiled JAX programs. People store
+// both, so a name never changes. A missing one has its default.
+std::string rule_to_text(const Rule& rule);
+// Throws ValueError for a name or a value that it does not know.
+Rule rule_from_text(std::string_view text);
 
 }  // namespace samebits

@@ -34,25 +34,34 @@ void check_method_suits(const CalibrationMethod& method, const Format& format,
   }
 }
 
+float tensor_scale_for(const Format& format, float bound) {
+  return format.has_tensor_scale
+             ? usable(bound / (format.table->largest * format.scale_table->largest))
+             : 1;
+}
+
+uint8_t block_scale_code(const Format& format, float bound, float tensor_scale) {
+  // MX takes the largest element's exponent from the bound's, which may clip by up to a quarter.
+  const float largest = format.table->largest;
+  const float top = format.has_tensor_scale ? largest : std::ldexp(1.0F, std::ilogb(largest));
+  const uint8_t code = format.scale_table->nearest(bound / top / tensor_scale);
+  return format.scale_table->values[code] > 0 ? code : 1;
+}
+
 Quantization table_scales(const Format& format, const Grouping& grouping, const Tensor& bounds,
                           std::optional<float> tensor_bound) {
   const std::span each(bounds.data<float>(), bounds.count());
-  const float largest = format.table->largest;
-  const CodeTable* table = format.scale_table;
-  Tensor scales(table != nullptr ? DType::kUInt8 : DType::kFloat32, bounds.shape());
-  if (table == nullptr) {
+  const bool has_blocks = format.scale_table != nullptr;
+  Tensor scales(has_blocks ? DType::kUInt8 : DType::kFloat32, bounds.shape());
+  if (!has_blocks) {
     std::ranges::transform(each, scales.data<float>(),
-                           [&](float bound) { return usable(bound / largest); });
+                           [&](float bound) { return usable(bound / format.table->largest); });
     return {format, grouping, scales, no_zero_point()};
   }
-  const float overall = tensor_bound.value_or(each.empty() ? 0 : std::ranges::max(each));
   const float tensor_scale =
-      format.has_tensor_scale ? usable(overall / (largest * table->largest)) : 1;
-  // MX takes the largest element's exponent from the bound's, which may clip by up to a quarter.
-  const float top = format.has_tensor_scale ? largest : std::ldexp(1.0F, std::ilogb(largest));
+      tensor_scale_for(format, tensor_bound.value_or(each.empty() ? 0 : std::ranges::max(each)));
   std::ranges::transform(each, scales.data<uint8_t>(), [&](float bound) {
-    const uint8_t code = table->nearest(bound / top / tensor_scale);
-    return table->values[code] > 0 ? code : 1;
+    return block_scale_code(format, bound, tensor_scale);
   });
   return {format, grouping, scales, no_zero_point(), "", tensor_scale};
 }

@@ -11,7 +11,9 @@ namespace samebits {
 void check_method_suits(const CalibrationMethod& method, const Format& format,
                         std::string_view argument);
 
-// By the rule of the format's owner.
+// By the rule of the format's owner. The first two are for a format with a scale_table.
+float tensor_scale_for(const Format& format, float bound);
+uint8_t block_scale_code(const Format& format, float bound, float tensor_scale);
 Quantization table_scales(const Format& format, const Grouping& grouping, const Tensor& bounds,
                           std::optional<float> tensor_bound);
 Quantization trellis_scales(const Context& context, const Tensor& matrix, const Format& format,

@@ -32,23 +32,35 @@ QTensor quantize_to_trellis(const Context& context, const Tensor& matrix,
   return QTensor::of_codes(quantization, codes);
 }
 
-Tensor dequantize_trellis(const Context& context, const QTensor& q) {
+Tensor trellis_levels(const Context& context, const QTensor& q) {
   const Format& format = q.format();
   const int64_t size = q.shape()[1];
   const Tensor codes = q.codes();
+  Tensor levels(DType::kInt8, q.shape());
+  for_each_index(context.pool, levels.count() > 0 ? q.shape()[0] : 0, size, [&](int64_t row) {
+    const uint8_t* own = codes.data<uint8_t>() + row * size;
+    auto* sums = levels.data<uint8_t>() + row * size;
+    std::fill_n(sums, size, 0);
+    for (const int tap : kTrellisTaps) {
+      if (const int64_t distance = trellis_distance(tap); row % kTrellisOutputs >= distance) {
+        std::transform(sums, sums + size, own - distance * size, sums, std::bit_xor<>());
+      }
+    }
+    std::transform(sums, sums + size, own, sums,
+                   [of_code = format.levels->of_code, top = format.bits - 1](
+                       uint8_t sum, uint8_t code) { return of_code[code] ^ -(sum >> top); });
+  });
+  return levels;
+}
+
+Tensor dequantize_trellis(const Context& context, const QTensor& q) {
+  const int64_t size = q.shape()[1];
+  const Tensor levels = trellis_levels(context, q);
   Tensor output(DType::kFloat32, q.shape());
   for_each_index(context.pool, output.count() > 0 ? q.shape()[0] : 0, size, [&](int64_t row) {
-    const float scale = q.scale_of(row);
-    for (int64_t at = row * size; at < (row + 1) * size; ++at) {
-      const uint8_t* own = codes.data<uint8_t>() + at;
-      int sum = 0;
-      for (const int tap : kTrellisTaps) {
-        const int64_t distance = trellis_distance(tap);
-        sum ^= row % kTrellisOutputs >= distance ? own[-distance * size] : 0;
-      }
-      const int8_t level = format.levels->of_code[*own];
-      output.data<float>()[at] = static_cast<float>(level ^ -(sum >> (format.bits - 1))) * scale;
-    }
+    const int8_t* own = levels.data<int8_t>() + row * size;
+    std::transform(own, own + size, output.data<float>() + row * size,
+                   [scale = q.scale_of(row)](int8_t level) { return level * scale; });
   });
   return output;
 }

@@ -224,8 +224,7 @@ std::string misfit_of(const Layer& layer, const Rule& rule) {
     return concat(layer.op == "conv" ? "a convolution" : "a layer with static activations",
                   " has one scale for each output");
   }
-  const bool is_rotated = rule.rotate.value_or(format.is_trellis());
-  if ((is_rotated || !format.is_integer()) && (layer.op == "conv" || rule.act_static_scale)) {
+  if ((is_rotated(rule) || !format.is_integer()) && (layer.op == "conv" || rule.act_static_scale)) {
     return concat(layer.op == "conv" ? "a convolution" : "a layer with static activations",
                   " takes integers, and no rotation");
   }
@@ -241,7 +240,8 @@ std::string misfit_of(const Layer& layer, const Rule& rule) {
   }
   const int64_t inputs = layer.shape[layer.op == "linear" ? 0 : 1];
   // The last tile may be short, but not a group of the input or a block of a rotation.
-  const int64_t unit = is_rotated ? kHadamardOrder : std::min(format.group_size, kShortestTile);
+  const int64_t unit =
+      is_rotated(rule) ? kHadamardOrder : std::min(format.group_size, kShortestTile);
   return unit > 0 && inputs % unit != 0
              ? concat("its ", inputs, " inputs are not a multiple of ", unit)
              : "";
@@ -376,7 +376,7 @@ Rule fit_rule(const Layer& layer, Rule rule) {
     require(false, weights_text(rule), ": ", misfit, "; with their own tiles it can take ",
             join(fitting));
   }
-  rule.rotate = rule.rotate.value_or(rule.weight_format->is_trellis());
+  rule.rotate = is_rotated(rule);
   check_method_suits(rule.weight_method, *rule.weight_format, "weight_calibration_method");
   require(rule.act_format == nullptr || rule.act_format == &format_of(DType::kInt8) ||
               rule.act_format == &format_of(DType::kUInt8),

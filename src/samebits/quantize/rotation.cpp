@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "samebits/base/mix.h"
-#include "samebits/ops/hadamard.h"
 #include "samebits/quantize/smoothing.h"
 
 namespace samebits {
@@ -45,14 +43,6 @@ std::vector<double> relative(std::vector<double> energies, double floor) {
   return energies;
 }
 
-Tensor rotated(const Context& context, std::span<const float> gain, const float* signs,
-               const Tensor& rows) {
-  Tensor result(DType::kFloat32, rows.shape());
-  hadamard(context, std::span(rows.data<float>(), rows.count()), gain, signs, false,
-           result.data<float>());
-  return result;
-}
-
 }  // namespace
 
 // After the rotation, rounding adds noise in proportion to the product of the two sides' energies.
@@ -70,25 +60,11 @@ Rotation choose_rotation(const Context& context, const Tensor& inputs,
   }
   of_inputs = relative(of_inputs, 1);
   of_weights = relative(of_weights, 0.01);
-  Rotation rotation;
+  Rotation rotation = Rotation::plain(size);
   for (int64_t k = 0; k < size; ++k) {
-    const uint64_t random = mix(k + 1);
-    const auto gain = static_cast<float>(std::sqrt(std::sqrt(of_weights[k] / of_inputs[k])));
-    rotation.gain.push_back((random & 1) != 0 ? -gain : gain);
-    rotation.signs.push_back(((random & 2) != 0 ? -1.0F : 1.0F) / kHadamardOrder);
+    rotation.gain[k] *= static_cast<float>(std::sqrt(std::sqrt(of_weights[k] / of_inputs[k])));
   }
   return rotation;
-}
-
-Tensor rotated_inputs(const Context& context, const Rotation& rotation, const Tensor& inputs) {
-  return rotation && inputs ? rotated(context, rotation.gain, rotation.signs.data(), inputs)
-                            : inputs;
-}
-
-Tensor rotated_weight(const Context& context, const Rotation& rotation, const Tensor& rows) {
-  std::vector<float> inverses(rotation.gain.size());
-  std::ranges::transform(rotation.gain, inverses.begin(), [](float gain) { return 1 / gain; });
-  return rotation ? rotated(context, inverses, rotation.signs.data(), rows) : rows;
 }
 
 }  // namespace samebits

@@ -112,10 +112,7 @@ void StandIns::supply_rows(const Node& node, const LayerJob& job, size_t first) 
       table.read_row(slice_at({table.columns()}, ids.reshaped({ids.count(), 1}), 0, i),
                      y.data<float>() + i * size);
     }
-    if (const Rotation& rotation = result.rotation) {
-      hadamard(context_, std::span(y.data<float>(), y.count()), rotation.gain,
-               rotation.signs.data(), true, y.data<float>());
-    }
+    turn_back(context_, result.rotation, y);
     smooth_inputs({{}, result.smoothing.gain}, y);
     run_.supply(node.outputs[0], index, y);
   }

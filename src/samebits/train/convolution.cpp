@@ -92,8 +92,8 @@ QTensor gather_patches(const Context& context, const QTensor& images, const Wind
 
 // `filters_of(group)` has a row for each of the group's outputs.
 Tensor convolve(const Context& context, const QTensor& images, const ConvGeometry& geometry,
-                FunctionRef<Factor(int64_t)> filters_of) {
-  Tensor output(DType::kFloat32, geometry.output_shape());
+                FunctionRef<Factor(int64_t)> filters_of, const Tensor& memory) {
+  Tensor output = floats_in(memory, geometry.output_shape());
   if (output.count() == 0) {
     return output;
   }
@@ -156,7 +156,8 @@ Tensor image_gradient(const Context& context, const BackwardPass& pass,
       context, factors.gradient().front().values,
       {transposed(geometry.window), geometry.rank, geometry.outputs, geometry.channels,
        geometry.groups},
-      [&](int64_t group) { return Factor::transposed(filters).with_depth(group * depth, depth); });
+      [&](int64_t group) { return Factor::transposed(filters).with_depth(group * depth, depth); },
+      pass.result);
 }
 
 Tensor filter_gradient(const Context& context, const BackwardPass& pass,
@@ -174,7 +175,7 @@ Tensor filter_gradient(const Context& context, const BackwardPass& pass,
   const int64_t channels = geometry.channels / geometry.groups;
   const int64_t outputs = geometry.outputs / geometry.groups;
   const int64_t columns = window.taps() * channels;
-  Tensor result(DType::kFloat32, geometry.filter_shape());
+  Tensor result = floats_in(pass.result, geometry.filter_shape());
   for_each_group(context, geometry.groups, [&](int64_t group) {
     const QTensor patches =
         gather_patches(context, factors.other().front().values, window, {0, window.samples},
@@ -187,8 +188,8 @@ Tensor filter_gradient(const Context& context, const BackwardPass& pass,
 }
 
 void check_geometry(const ConvGeometry& geometry, const Rule& rule) {
-  if (rule.tile_size != 0 || rule.bwd_weight_grad_tile_size != 0) {
-    throw ValueError("a convolution has no tiles, so its rule cannot have a tile size");
+  if (rule.tile_size != 0 || rule.bwd_weight_grad_tile_size != 0 || is_rotated(rule)) {
+    throw ValueError("a convolution has no tiles, so its rule cannot have a tile size or rotate");
   }
   if (geometry.groups < 1 || geometry.channels % geometry.groups != 0 ||
       geometry.outputs % geometry.groups != 0) {
@@ -204,6 +205,27 @@ void check_geometry(const ConvGeometry& geometry, const Rule& rule) {
 
 }  // namespace
 
+ConvGeometry ConvGeometry::of(const Shape& lhs, const Shape& rhs, std::span<const int64_t> steps) {
+  constexpr int64_t kStepsOfAxis = 5;
+  const int rank = lhs.rank() - 2;
+  if (rank < 1 || rank > kMaxWindowRank || rhs.rank() != lhs.rank() ||
+      std::ssize(steps) != 1 + kStepsOfAxis * rank) {
+    throw ValueError("the shapes ", lhs, " and ", rhs, " are no convolution of 1 to ",
+                     kMaxWindowRank, " spatial axes");
+  }
+  ConvGeometry geometry{{.samples = lhs[0]}, rank, lhs.back(), rhs[0], steps[0]};
+  for (int index = 0; index < rank; ++index) {
+    const int64_t* own = &steps[1 + kStepsOfAxis * index];
+    WindowAxis& axis = geometry.window.axes[kMaxWindowRank - rank + index];
+    axis = {lhs[1 + index], 0, rhs[1 + index], own[0], own[1], own[2], own[3], own[4]};
+    const int64_t spread = axis.input > 0 ? (axis.input - 1) * axis.input_dilation + 1 : 0;
+    const int64_t room =
+        spread + axis.pad_before + axis.pad_after - (axis.kernel - 1) * axis.dilation - 1;
+    axis.output = room < 0 || axis.stride < 1 ? 0 : room / axis.stride + 1;
+  }
+  return geometry;
+}
+
 Shape ConvGeometry::image_shape() const {
   return shape_of(*this, window.samples, &WindowAxis::input, channels);
 }
@@ -217,23 +239,41 @@ Shape ConvGeometry::output_shape() const {
 }
 
 ForwardPass conv_forward(const Context& context, const Tensor& lhs, const Tensor& rhs,
-                         const ConvGeometry& geometry, const Rule& rule, const Tensor& act_range) {
+                         const ConvGeometry& geometry, const Rule& rule, const Tensor& act_range,
+                         const ForwardMemory& memory) {
+  const StandardFloatMode mode;
+  const RecyclingScope recycling;
+  check_geometry(geometry, rule);
+  check_floats(rhs, geometry.filter_shape(), "rhs");
+  const Operand filters =
+      quantize_operand(context, rhs.reshaped(as_matrix(rhs.shape())),
+                       OperandRule::of_forward(rule, Side::kRhs), memory.rhs_codes);
+  return conv_forward(context, lhs, filters, geometry, rule, act_range, memory);
+}
+
+ForwardPass conv_forward(const Context& context, const Tensor& lhs, const Operand& filters,
+                         const ConvGeometry& geometry, const Rule& rule, const Tensor& act_range,
+                         const ForwardMemory& memory) {
   const StandardFloatMode mode;
   const RecyclingScope recycling;
   check_geometry(geometry, rule);
   check_floats(lhs, geometry.image_shape(), "lhs");
-  check_floats(rhs, geometry.filter_shape(), "rhs");
-  ForwardPass pass{{},
-                   quantize_operand(context, lhs.reshaped(as_matrix(lhs.shape())),
-                                    OperandRule::of_forward(rule, Side::kLhs, act_range)),
-                   quantize_operand(context, rhs.reshaped(as_matrix(rhs.shape())),
-                                    OperandRule::of_forward(rule, Side::kRhs))};
-  const QTensor images = alike_to(context, pass.lhs.values, rule.weight_format);
-  const QTensor filters = alike_to(context, pass.rhs.values, rule.act_format);
+  if (filters.values.shape() != as_matrix(geometry.filter_shape())) {
+    throw ValueError("the input has ", geometry.channels,
+                     " channels, which the filters do not fit");
+  }
+  ForwardPass pass{
+      {},
+      quantize_operand(context, lhs.reshaped(as_matrix(lhs.shape())),
+                       OperandRule::of_forward(rule, Side::kLhs, act_range), memory.lhs_codes),
+      filters};
+  const QTensor images = alike_to(context, pass.lhs.values, &filters.values.format());
+  const QTensor weights = alike_to(context, filters.values, rule.act_format);
   const int64_t outputs = geometry.outputs / geometry.groups;
-  pass.output = convolve(context, images, geometry, [&](int64_t group) {
-    return Factor::of(filters).with_rows(group * outputs, outputs);
-  });
+  const auto filters_of = [&](int64_t group) {
+    return Factor::of(weights).with_rows(group * outputs, outputs);
+  };
+  pass.output = convolve(context, images, geometry, filters_of, memory.output);
   return pass;
 }
 

@@ -48,8 +48,9 @@ struct Groups {
 
 // Each group of a's rows times factor_for(group), which has `columns` rows.
 Tensor multiply_groups(const Context& context, const Groups& groups, const QTensor& a,
-                       FunctionRef<Factor(int64_t)> factor_for, int64_t columns) {
-  Tensor output(DType::kFloat32, {a.shape()[0], columns});
+                       FunctionRef<Factor(int64_t)> factor_for, int64_t columns,
+                       const Tensor& memory) {
+  Tensor output = floats_in(memory, {a.shape()[0], columns});
   for_each_group(context, groups.count(), [&](int64_t group) {
     multiply(context, Factor::of(a).with_rows(groups.starts[group], groups.sizes[group]),
              factor_for(group), output.data<float>() + groups.starts[group] * columns, columns);
@@ -85,7 +86,8 @@ Tensor lhs_gradient(const Context& context, const BackwardPass& pass, const Grou
                ? Factor::of(weights).with_rows(group * depth, depth)
                : Factor::transposed(weights).with_depth(group * columns, columns);
   };
-  return multiply_groups(context, groups, factors.gradient().front().values, weights_of, depth);
+  return multiply_groups(context, groups, factors.gradient().front().values, weights_of, depth,
+                         pass.result);
 }
 
 Tensor rhs_gradient(const Context& context, const BackwardPass& pass, const Groups& groups) {
@@ -98,7 +100,7 @@ Tensor rhs_gradient(const Context& context, const BackwardPass& pass, const Grou
   }
   factors.set_transposed_gradient(rows, columns, factors.folded_scales());
 
-  Tensor output(DType::kFloat32, pass.shape);
+  Tensor output = floats_in(pass.result, pass.shape);
   for_each_group(context, groups.count(), [&](int64_t group) {
     const auto cut = [&](const Factor& whole) {
       return whole.with_depth(groups.starts[group], groups.sizes[group]);
@@ -118,7 +120,7 @@ Tensor rhs_gradient(const Context& context, const BackwardPass& pass, const Grou
 
 ForwardPass dot_forward(const Context& context, const Tensor& lhs, const Tensor& rhs,
                         std::span<const int64_t> group_sizes, const Rule& rule,
-                        const Tensor& act_range) {
+                        const Tensor& act_range, const ForwardMemory& memory) {
   const StandardFloatMode mode;
   const RecyclingScope recycling;
   if (lhs.rank() != 2 || rhs.rank() != 3) {
@@ -130,17 +132,21 @@ ForwardPass dot_forward(const Context& context, const Tensor& lhs, const Tensor&
   const int64_t depth = lhs.shape()[1];
   check_floats(lhs, lhs.shape(), "lhs");
   check_floats(rhs, {groups.count(), columns, depth}, "rhs");
-  ForwardPass pass{{},
-                   quantize_operand(context, groups.without_unused(lhs),
-                                    OperandRule::of_forward(rule, Side::kLhs, act_range)),
-                   quantize_operand(context, rhs.reshaped({groups.count() * columns, depth}),
-                                    OperandRule::of_forward(rule, Side::kRhs))};
-  const QTensor inputs = alike_to(context, pass.lhs.values, rule.weight_format);
-  const QTensor weights = alike_to(context, pass.rhs.values, rule.act_format);
+  const Rotation rotation = rotation_for(rule, depth);
+  ForwardPass pass{
+      {},
+      quantize_operand(context, rotated_inputs(context, rotation, groups.without_unused(lhs)),
+                       OperandRule::of_forward(rule, Side::kLhs, act_range), memory.lhs_codes),
+      quantize_operand(context, rotated_weight(context, rotation, rhs),
+                       OperandRule::of_forward(rule, Side::kRhs), memory.rhs_codes)};
+  const QTensor integers =
+      has_integer_bytes(rule.act_format) ? as_levels(pass.rhs.values) : pass.rhs.values;
+  const QTensor inputs = alike_to(context, pass.lhs.values, &integers.format());
+  const QTensor weights = alike_to(context, integers, rule.act_format);
   const auto weights_of = [&](int64_t group) {
     return Factor::of(weights).with_rows(group * columns, columns);
   };
-  pass.output = multiply_groups(context, groups, inputs, weights_of, columns);
+  pass.output = multiply_groups(context, groups, inputs, weights_of, columns, memory.output);
   return pass;
 }
 
@@ -162,6 +168,7 @@ Tensor dot_backward(const Context& context, const BackwardPass& pass,
   Tensor result =
       is_lhs ? lhs_gradient(context, pass, groups) : rhs_gradient(context, pass, groups);
   clip_gradient(context, pass.mask, result);
+  turn_back(context, rotation_for(pass.rule, pass.shape.back()), result);
   return result;
 }
 

@@ -5,7 +5,9 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/memory.h"
+#include "samebits/calib/table_scales.h"
 #include "samebits/ops/strided.h"
+#include "samebits/ops/trellis.h"
 
 namespace samebits {
 
@@ -41,16 +43,19 @@ void mark_outside(const float* row, const Tile& tile, const ClipRange& range, ui
 }
 
 // The zero point is that of int8 codes. The scale is NaN if the range is not finite.
-ScaleAndZero byte_parameters(const ClipRange& range, const Format& format) {
+ScaleAndZero byte_parameters(const ClipRange& range, const Format& format, float tensor_scale) {
   if (!std::isfinite(range.symmetric ? range.high : range.high - range.low)) {
     return {NAN, 0};
+  }
+  if (const CodeTable* table = format.scale_table) {
+    return {table->values[block_scale_code(format, range.high, tensor_scale)] * tensor_scale, 0};
   }
   if (format.table != nullptr) {
     const float scale = range.high / format.table->largest;
     return {scale < kSmallestScale ? 1 : scale, 0};
   }
   const ScaleAndZero own = parameters_for(range, format);
-  return {own.scale, own.zero_point - (format.lowest + format.highest + 1) / 2};
+  return {own.scale, own.zero_point - middle_code(format)};
 }
 
 // Rounds x * inverse to nearest, ties to even, and saturates.
@@ -75,22 +80,31 @@ void for_each_strip(const Context& context, const RowSource& x,
   });
 }
 
+// NaN if an element is not finite.
+float largest_magnitude(const Kernels& kernels, const float* x, int64_t count) {
+  float low = 0;
+  float high = 0;
+  kernels.widen_range(x, count, false, &low, &high);
+  return std::isnan(low) ? NAN : std::max(-low, high);
+}
+
 bool shares_ranges(const OperandRule& rule) { return !rule.channelwise && !rule.static_range; }
 
 class Quantizer {
  public:
   Quantizer(const Context& context, const Shape& shape, const OperandRule& rule,
-            std::span<const int64_t> widths, const std::optional<NoiseKey>& noise)
+            std::span<const int64_t> widths, const std::optional<NoiseKey>& noise,
+            const Tensor& codes = {})
       : context_(context), rule_(rule), rows_(shape[0]), depth_(shape[1]), noise_(noise) {
     int64_t first = 0;
     for (const int64_t width : widths) {
       std::vector<Tile> tiles = tiles_of(width, rule.tile_size);
       const Shape parameters{rows_, std::ssize(tiles)};
-      parts_.push_back({first, std::move(tiles), Tensor(DType::kInt8, {rows_, width}),
-                        Tensor(DType::kFloat32, parameters), Tensor(DType::kInt8, parameters),
-                        rule.keeps_mask
-                            ? Tensor::zeros(DType::kUInt8, {rows_, ceil_div(width, kMaskBits)})
-                            : Tensor()});
+      parts_.push_back(
+          {first, std::move(tiles), codes ? codes : Tensor(DType::kInt8, {rows_, width}),
+           Tensor(DType::kFloat32, parameters), Tensor(DType::kInt8, parameters),
+           rule.keeps_mask ? Tensor::zeros(DType::kUInt8, {rows_, ceil_div(width, kMaskBits)})
+                           : Tensor()});
       first += width;
     }
   }
@@ -98,6 +112,13 @@ class Quantizer {
   std::vector<Operand> run(const float* x) {
     if (shares_ranges(rule_)) {
       choose_shared_ranges(x);
+    }
+    if (rule_.format->has_tensor_scale && rule_.is_weight) {
+      float bound = 0;
+      for (int64_t row = 0; row < rows_; ++row) {
+        bound = std::fmax(bound, largest_magnitude(context_.kernels, x + row * depth_, depth_));
+      }
+      tensor_scale_ = tensor_scale_for(*rule_.format, bound);
     }
     context_.pool.for_ranges(rows_, depth_, [&](int64_t begin, int64_t end) {
       quantize_rows(begin, end - begin, x + begin * depth_);
@@ -133,7 +154,7 @@ class Quantizer {
     for (const Part& part : parts_) {
       operands.push_back(
           {byte_codes(*rule_.format, part.codes, part.scale, part.zero_point, rule_.tile_size),
-           part.mask});
+           part.mask, tensor_scale_});
     }
     return operands;
   }
@@ -141,9 +162,13 @@ class Quantizer {
   void quantize_rows(int64_t first, int64_t count, const float* x) {
     std::vector<float> dithered(noise_ ? depth_ : 0);
     for (int64_t row = first; row < first + count; ++row, x += depth_) {
+      const float tensor_scale =
+          rule_.format->has_tensor_scale && !rule_.is_weight
+              ? tensor_scale_for(*rule_.format, largest_magnitude(context_.kernels, x, depth_))
+              : tensor_scale_;
       for (Part& part : parts_) {
         for (int64_t tile = 0; tile < std::ssize(part.tiles); ++tile) {
-          quantize_tile(part, row, x + part.first, tile, dithered.data());
+          quantize_tile(part, row, x + part.first, tile, tensor_scale, dithered.data());
         }
       }
     }
@@ -197,12 +222,13 @@ class Quantizer {
   }
 
   // x is the part's stretch of the row.
-  void quantize_tile(Part& part, int64_t row, const float* x, int64_t index, float* dithered) {
+  void quantize_tile(Part& part, int64_t row, const float* x, int64_t index, float tensor_scale,
+                     float* dithered) {
     const Tile& tile = part.tiles[index];
     const bool has_own_range = shared_.empty() && !rule_.static_range;
     const Seen seen = observe(x, tile, has_own_range ? rule_.method.needs() : Needs::kRangeOnly);
     const ClipRange range = range_for(index, seen);
-    const auto [scale, zero_point] = byte_parameters(range, *rule_.format);
+    const auto [scale, zero_point] = byte_parameters(range, *rule_.format, tensor_scale);
     // Zeros alone would have the scale 1, which folded into a gradient would drown the other rows.
     const bool is_blank = has_own_range && rule_.method.reads_data() && seen.low == seen.high;
     const int64_t group = row * std::ssize(part.tiles) + index;
@@ -230,6 +256,7 @@ class Quantizer {
   int64_t rows_;
   int64_t depth_;
   std::optional<NoiseKey> noise_;
+  float tensor_scale_ = 1;
   // One for each tile of a row; empty if every row has ranges of its own.
   std::vector<ClipRange> shared_;
   std::vector<Part> parts_;
@@ -245,23 +272,50 @@ std::vector<Tile> tiles_of(int64_t depth, int64_t tile_size) {
   return tiles;
 }
 
-QTensor byte_codes(const Format& format, const Tensor& codes, const Tensor& scale,
-                   const Tensor& zero_point, int64_t tile_size) {
-  static const Format& int8 = format_of(DType::kInt8);
-  if (codes.dtype() != DType::kInt8 || codes.rank() != 2 || scale.dtype() != DType::kFloat32 ||
-      zero_point.dtype() != DType::kInt8) {
-    throw ValueError("the saved operand is ", codes.dtype(), codes.shape(),
-                     "; it must be an int8 matrix, with float32 scales and int8 zero points");
+QTensor trellis_operand(const Context& context, const Tensor& matrix, const Format& format) {
+  const int64_t depth = matrix.shape()[1];
+  const Grouping grouping(matrix.shape(), {0, {}});
+  Tensor finite = matrix.clone();
+  Tensor bounds(DType::kFloat32, {matrix.shape()[0]});
+  std::vector<int64_t> spoiled;
+  for (int64_t row = 0; row < bounds.count(); ++row) {
+    float* weights = finite.data<float>() + row * depth;
+    float& bound = bounds.data<float>()[row] = largest_magnitude(context.kernels, weights, depth);
+    if (std::isnan(bound)) {
+      spoiled.push_back(row);
+      std::fill_n(weights, depth, bound = 0);
+    }
   }
-  const bool is_tiled = tile_size > 0 && tile_size < codes.shape()[1];
-  const Grouping grouping(codes.shape(), {0, is_tiled ? std::optional(tile_size) : std::nullopt});
-  return {Quantization::as_stored(format.is_integer() ? int8 : format, grouping, scale, zero_point),
-          codes};
+  const QTensor codes = quantize_to_trellis(
+      context, finite, trellis_scales(context, finite, format, grouping, bounds));
+  Tensor scale = codes.scale();
+  for (const int64_t row : spoiled) {
+    scale.data<float>()[row] = NAN;
+  }
+  return codes;
 }
 
-Operand quantize_operand(const Context& context, const Tensor& x, const OperandRule& rule) {
+Operand quantize_operand(const Context& context, const Tensor& x, const OperandRule& rule,
+                         const Tensor& codes) {
   const Shape matrix{x.shape().count(0, x.rank() - 1), x.shape().back()};
-  return quantize_parts(context, x.reshaped(matrix), rule, std::array{matrix[1]}).front();
+  if (rule.format == nullptr) {
+    return {QTensor::of_floats(x.reshaped(matrix))};
+  }
+  if (!rule.format->is_trellis()) {
+    return Quantizer(context, matrix, rule, std::array{matrix[1]}, {}, codes)
+        .run(x.data<float>())
+        .front();
+  }
+  Tensor levels = codes ? codes : Tensor(DType::kInt8, matrix);
+  Tensor scale(DType::kFloat32, {matrix[0]});
+  const Shape one{x.rank() > 1 ? x.shape()[x.rank() - 2] : 1, matrix[1]};
+  for (int64_t row = 0; row < matrix[0]; row += one[0]) {
+    const Tensor floats(DType::kFloat32, one, x.data<float>() + row * one[1]);
+    const QTensor own = to_byte_codes(context, trellis_operand(context, floats, *rule.format));
+    std::copy_n(own.storage().data(), one.count(), levels.data() + row * one[1]);
+    std::copy_n(own.scale().data<float>(), one[0], scale.data<float>() + row);
+  }
+  return {byte_codes(*rule.format, levels, scale, Tensor::zeros(DType::kInt8, scale.shape()))};
 }
 
 std::vector<Operand> quantize_parts(const Context& context, const Tensor& x,

@@ -2,10 +2,11 @@
 //
 // While training, every code takes one byte, so integer codes of any width are held as int8. An
 // unsigned format's codes and zero points are moved down together into the signed range, which
-// changes no value. So a symmetric range always has the zero point 0.
+// changes no value. So a symmetric range always has the zero point 0. byte_codes.h has the other
+// formats.
 #pragma once
 #include "samebits/base/function_ref.h"
-#include "samebits/formats/qtensor.h"
+#include "samebits/train/byte_codes.h"
 #include "samebits/train/operand_rule.h"
 
 namespace samebits {
@@ -25,15 +26,17 @@ struct Operand {
   QTensor values;
   // uint8 [rows, depth / 8], lowest bit first: set where an element was outside its range.
   Tensor mask = {};
+  // A factor that the scales of a weight in nvfp4 have in common.
+  float tensor_scale = 1;
 };
 
-// An operand's values from their parts. `codes` is int8 [rows, depth]. Throws ValueError if the
-// parts do not fit each other.
-QTensor byte_codes(const Format& format, const Tensor& codes, const Tensor& scale,
-                   const Tensor& zero_point, int64_t tile_size = 0);
+// x is float32, and its rows run along its last axis. A trellis starts anew in each matrix of x.
+// `codes`, if it is given, is the int8 matrix that they are written to.
+Operand quantize_operand(const Context& context, const Tensor& x, const OperandRule& rule,
+                         const Tensor& codes = {});
 
-// x is float32, and its rows run along its last axis.
-Operand quantize_operand(const Context& context, const Tensor& x, const OperandRule& rule);
+// One matrix of such an operand, with its codes packed. A row that is not finite has the scale NaN.
+QTensor trellis_operand(const Context& context, const Tensor& matrix, const Format& format);
 
 // A float32 matrix that is made `strip` rows at a time, so that the rows are still in the cache
 // when they are quantized. fill(first, count, to) writes them, on any thread.

@@ -25,6 +25,11 @@ bool covers_all(const CalibrationMethod& method) {
   return (method.name() == "absmax" || method.name() == "minmax") && method.factor() >= 1;
 }
 
+// A format with blocks has no other tiles.
+int64_t tile_size_for(const Format* format, int64_t asked) {
+  return format != nullptr && format->scale_table != nullptr ? format->group_size : asked;
+}
+
 }  // namespace
 
 OperandRule OperandRule::of_forward(const Rule& rule, Side side, const Tensor& act_range) {
@@ -32,6 +37,8 @@ OperandRule OperandRule::of_forward(const Rule& rule, Side side, const Tensor& a
   OperandRule own{is_lhs ? rule.act_format : rule.weight_format,
                   is_lhs ? rule.act_method : rule.weight_method, rule.tile_size,
                   !rule.disable_channelwise_axes, is_lhs && rule.act_static_scale};
+  own.tile_size = tile_size_for(own.format, own.tile_size);
+  own.is_weight = !is_lhs;
   own.keeps_mask =
       rule.clip_gradients && own.format != nullptr && (own.is_static || !covers_all(own.method));
   if (own.is_static && act_range) {
@@ -49,15 +56,18 @@ OperandRule OperandRule::of_forward(const Rule& rule, Side side, const Tensor& a
 }
 
 OperandRule OperandRule::of_gradient(const Rule& rule, Side side) {
-  return {rule.bwd_format, rule.bwd_method, side == Side::kRhs ? rule.bwd_weight_grad_tile_size : 0,
+  return {rule.bwd_format, rule.bwd_method,
+          tile_size_for(rule.bwd_format, side == Side::kRhs ? rule.bwd_weight_grad_tile_size : 0),
           !rule.disable_channelwise_axes};
 }
 
 OperandRule OperandRule::of_requantized(const Rule& rule, Side side) {
   const OperandRule gradient = of_gradient(rule, side);
   const Format* other = side == Side::kLhs ? rule.weight_format : rule.act_format;
-  return {.format = gradient.format != nullptr ? other : nullptr,
-          .tile_size = gradient.tile_size,
+  const bool stays_float = gradient.format == nullptr || rule.use_original_residuals ||
+                           (other != nullptr && other->is_trellis());
+  return {.format = stays_float ? nullptr : other,
+          .tile_size = tile_size_for(other, gradient.tile_size),
           .channelwise = gradient.channelwise};
 }
 
@@ -69,15 +79,20 @@ bool OperandRule::is_symmetric() const {
   return format == nullptr || method.choose({sample[0], sample[1], summary, *format}).symmetric;
 }
 
+Rotation rotation_for(const Rule& rule, int64_t depth) {
+  return is_rotated(rule) ? Rotation::plain(depth) : Rotation();
+}
+
 Tensor batch_range(const Context& context, const Tensor& x, const Rule& rule) {
   const StandardFloatMode mode;
   if (rule.act_format == nullptr) {
     throw ValueError("act_qtype is None, so the activations have no range");
   }
-  const Tensor values = as_float32(context, x, "lhs");
+  Tensor values = as_float32(context, x, "lhs");
   if (values.count() == 0) {
     return range_of(INFINITY, -INFINITY);
   }
+  values = rotated_inputs(context, rotation_for(rule, x.rank() > 0 ? x.shape().back() : 1), values);
   float low = 0;
   float high = 0;
   context.kernels.widen_range(values.data<float>(), values.count(), false, &low, &high);

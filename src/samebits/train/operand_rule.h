@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "samebits/calib/rule.h"
+#include "samebits/ops/hadamard.h"
 
 namespace samebits {
 
@@ -36,7 +37,12 @@ struct OperandRule {
   bool keeps_mask = false;
   // If it is given, it takes the place of calibration.
   std::optional<ClipRange> static_range = {};
+  // A format's tensor scale spans a whole weight, but only one row of any other operand.
+  bool is_weight = false;
 };
+
+// None, unless the rule rotates. Training has no data to choose a rotation from.
+Rotation rotation_for(const Rule& rule, int64_t depth);
 
 // The range that the rule's method for activations finds in all of x, as [low, high]. That is
 // [-inf, inf] if x is not finite and [inf, -inf] if x is empty, so that the widest of several

@@ -10,10 +10,15 @@ namespace {
 // A strip's rows are few enough to stay in the cache while they fill.
 constexpr int64_t kStripColumns = 32;
 
-// Each of `matrices` float matrices [rows][columns], as [matrices * columns, rows].
+}  // namespace
+
+Tensor floats_in(const Tensor& given, const Shape& shape) {
+  return given ? given.reshaped(shape) : Tensor(DType::kFloat32, shape);
+}
+
 Tensor transposed_matrices(const Context& context, const float* input, int64_t matrices,
-                           int64_t rows, int64_t columns) {
-  Tensor output(DType::kFloat32, {matrices * columns, rows});
+                           int64_t rows, int64_t columns, const Tensor& memory) {
+  Tensor output = floats_in(memory, {matrices * columns, rows});
   const int64_t strips = ceil_div(columns, kStripColumns);
   for_each_index(context.pool, matrices * strips, rows * kStripColumns, [&](int64_t task) {
     const int64_t corner = task / strips * rows * columns;
@@ -24,8 +29,6 @@ Tensor transposed_matrices(const Context& context, const float* input, int64_t m
   });
   return output;
 }
-
-}  // namespace
 
 GradientFactors::GradientFactors(const Context& context, const BackwardPass& pass,
                                  const Shape& other, std::vector<int64_t> part_widths)
@@ -42,7 +45,8 @@ GradientFactors::GradientFactors(const Context& context, const BackwardPass& pas
   }
   if (is_float) {
     requantized_rule_ = OperandRule::of_requantized(pass.rule, pass.side);
-    saved = QTensor::of_floats(saved.codes().reshaped(other));
+    saved = QTensor::of_floats(
+        rotated_inputs(context, rotation_for(pass.rule, other[1]), saved.codes().reshaped(other)));
   } else if (gradient_rule_.format != nullptr) {
     folded_ = saved.scale();
     saved = byte_codes(saved.format(), saved.codes(),

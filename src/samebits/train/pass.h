@@ -6,6 +6,13 @@
 
 namespace samebits {
 
+// For a caller that has the memory for a forward pass' results. Any of it may be absent.
+struct ForwardMemory {
+  Tensor output = {};
+  Tensor lhs_codes = {};
+  Tensor rhs_codes = {};
+};
+
 struct ForwardPass {
   Tensor output;
   Operand lhs;
@@ -25,6 +32,8 @@ struct BackwardPass {
   QTensor other;
   // For stochastic rounding.
   std::optional<NoiseKey> noise = {};
+  // Where the gradient goes, if the caller has the memory.
+  Tensor result = {};
 };
 
 // The two factors of a backward product, alike in type. The axis that they contract consists of
@@ -69,6 +78,13 @@ class GradientFactors {
   std::vector<Operand> other_;
   Tensor folded_;
 };
+
+// `given` with this shape, or else a new float32 tensor.
+Tensor floats_in(const Tensor& given, const Shape& shape);
+
+// Each of `matrices` float matrices [rows][columns], as [matrices * columns, rows].
+Tensor transposed_matrices(const Context& context, const float* input, int64_t matrices,
+                           int64_t rows, int64_t columns, const Tensor& memory = {});
 
 // Throws unless x is float32 of this shape.
 void check_floats(const Tensor& x, const Shape& shape, const char* name);

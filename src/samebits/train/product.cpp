@@ -192,8 +192,7 @@ Factor Factor::with_depth(int64_t first, int64_t count) const {
 }
 
 QTensor alike_to(const Context& context, const QTensor& operand, const Format* other) {
-  const bool are_integers =
-      operand.format().is_integer() && other != nullptr && other->is_integer();
+  const bool are_integers = operand.format().is_integer() && has_integer_bytes(other);
   return are_integers || operand.format().is_plain()
              ? operand
              : QTensor::of_floats(dequantize(context, operand));
