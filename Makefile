@@ -27,7 +27,7 @@ unexport MAKEFLAGS
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test bench models losses lint format clean build build-tests build-sanitized
-.PHONY: clang-test test-threads test-arm test-no-avx fuzz
+.PHONY: clang-test test-threads test-arm test-no-avx test-gpu fuzz
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,11 @@ test: build-tests .venv/test.stamp
 	$(BUILD)/tests/cpp/samebits_tests --gtest_brief=1
 	$(BUILD)/tests/c/c_interface_test
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+# The tests of the training operators' device path, on CUDA. They fail if there is no GPU.
+test-gpu: build .venv/test.stamp .venv/gpu.stamp
+	SAMEBITS_TEST_DEVICE=cuda XLA_PYTHON_CLIENT_PREALLOCATE=false \
+	    JAX_DEFAULT_MATMUL_PRECISION=highest $(BIN)/pytest tests/python/train/test_devices.py
 
 # The sdist, a wheel and a git checkout, each compiled from nothing and run in a clean environment.
 test-packages: .venv/build.stamp

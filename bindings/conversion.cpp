@@ -28,9 +28,11 @@ void make_float_layer(FloatLayer* self, const std::string& origin, const Rule& r
 
 std::vector<Tensor> cure(const Context& context, const std::vector<FloatLayer>& layers,
                          const OptionalTensor& inputs, const OptionalTensor& input_errors,
-                         const Cures& cures) {
-  return each_as_bytes(cure_layers(
-      context, layers, {inputs.value_or(Tensor()), input_errors.value_or(Tensor())}, cures));
+                         const OptionalTensor& residual_errors, const Cures& cures) {
+  return each_as_bytes(cure_layers(context, layers,
+                                   {inputs.value_or(Tensor()), input_errors.value_or(Tensor()),
+                                    residual_errors.value_or(Tensor())},
+                                   cures));
 }
 
 void make_use(LayerUse* self, const std::string& name, const StoredLayer& layer,

@@ -59,7 +59,8 @@ Tensor attend(const Context& context, const Tensor& query, const Tensor& key, co
                      " and the mask do not fit each other");
   }
   Tensor output(DType::kFloat32, {q[0], q[1], q[2], value.shape()[3]});
-  attention(context, {query, key, value, mask.value_or(Tensor()), scale, true, q[2] / k[2]}, output);
+  attention(context, {query, key, value, mask.value_or(Tensor()), scale, true, q[2] / k[2]},
+            output);
   return output;
 }
 

@@ -2,9 +2,12 @@
 
 import copy
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
+
+import samebits as sb
 
 TEMPLATE = (
     "{% for m in messages %}\n<{{ m.role }}>{{ m.content }}{{ eos_token }}\n{% endfor %}\n"
@@ -64,3 +67,11 @@ def save(name, folder, dtype=torch.float32, sizes=None, **options):
     copy.deepcopy(model).to(dtype).save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
     return model.eval()
+
+
+def logits(folder, ids):
+    """Those of Generator: a prompt, and then one token at a time from the cache."""
+    decoder, state = sb.Generator(folder)._core, sb._core.DecoderState()
+    assert decoder.grows_in_place
+    pieces = [ids[:-3], *([token] for token in ids[-3:])]
+    return np.concatenate([decoder.feed(state, piece, len(piece)) for piece in pieces])

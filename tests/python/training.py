@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import samebits as sb
 import samebits.torch as sbt
@@ -41,11 +42,13 @@ class Case:
     def gradient_for(self, output):
         return normal(99, *output.shape) if self.gradient is None else self.gradient
 
-    def on_torch(self, rule, **more):
-        lhs, rhs = (torch.tensor(x, requires_grad=True) for x in (self.lhs, self.rhs))
+    def on_torch(self, rule, device="cpu", **more):
+        lhs, rhs = (
+            torch.tensor(x, device=device, requires_grad=True) for x in (self.lhs, self.rhs)
+        )
         output = getattr(sbt, self.operator)(lhs, rhs, *self.before, rule, **self.options, **more)
-        output.backward(torch.tensor(self.gradient_for(output)))
-        return [x.detach().numpy() for x in (output, lhs.grad, rhs.grad)]
+        output.backward(torch.tensor(self.gradient_for(output), device=device))
+        return [x.detach().cpu().numpy() for x in (output, lhs.grad, rhs.grad)]
 
     def through_jax(self, function):
         import jax
@@ -98,6 +101,22 @@ CASES = {
     "odd conv": conv_case(**ODD_CONV),
     "ragged": ragged_case(),
 }
+
+
+def same_bytes(a, b):
+    """For two tensors, or two pytrees of them."""
+    pairs = list(zip(tree_leaves(a), tree_leaves(b), strict=True))
+    as_bytes = lambda x: np.asarray(x.detach() if torch.is_tensor(x) else x).tobytes()  # noqa: E731
+    return all(x.shape == y.shape and as_bytes(x) == as_bytes(y) for x, y in pairs)
+
+
+def distance(actual, expected):
+    """The size of the difference, over that of what is expected."""
+    a, b = (
+        np.asarray(x.detach() if torch.is_tensor(x) else x, np.float64) for x in (actual, expected)
+    )
+    assert a.shape == b.shape
+    return np.linalg.norm(a - b) / np.linalg.norm(b)
 
 
 def small_model(rule=None, **options):

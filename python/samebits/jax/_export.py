@@ -1,6 +1,7 @@
 """export: writes an NNX or Linen model as a quantized ONNX file."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from samebits.training.batches import Batch
 from samebits.training.exports import check_names, warn_unless_runnable
 
 _FREE_AXES = ("batch", "tokens")
+_SHORTER = re.compile(r"min\((\d+), (tokens\d*)\)")
 
 
 def _as_batch(example_inputs: Any) -> Batch:
@@ -47,11 +49,13 @@ def _input_names(forward: Callable[..., Any], batch: Batch) -> Iterator[str]:
         yield ".".join(filter(None, (name, _name_of(inner))))
 
 
-def _trace(run: Callable[[Batch], Any], batch: Batch, free: int) -> tuple[Any, Any]:
+def _trace(
+    run: Callable[[Batch], Any], batch: Batch, free: int, limits: Sequence[str] = ()
+) -> tuple[Any, Any]:
     """The first axis of each array is free, and so is the second of integers, up to `free` axes."""
     leaves, tree = jax.tree.flatten(batch)
     places = [index for index, x in enumerate(leaves) if hasattr(x, "shape")]
-    scope, symbols, specs = jax.export.SymbolicScope(), dict[tuple[int, int], Any](), []
+    scope, symbols, specs = jax.export.SymbolicScope(limits), dict[tuple[int, int], Any](), []
     for x in (jnp.asarray(np.asarray(leaves[place])) for place in places):
         shape = list(x.shape)
         for axis in range(min(free, x.ndim, 1 if jnp.issubdtype(x.dtype, jnp.floating) else 2)):
@@ -65,7 +69,14 @@ def _trace(run: Callable[[Batch], Any], batch: Batch, free: int) -> tuple[Any, A
         given = dict(zip(places, arrays, strict=True))
         return run(jax.tree.unflatten(tree, [given.get(at, x) for at, x in enumerate(leaves)]))
 
-    return jax.make_jaxpr(call, return_shape=True)(*specs)  # type: ignore[no-any-return]
+    try:
+        return jax.make_jaxpr(call, return_shape=True)(*specs)  # type: ignore[no-any-return]
+    except (TypeError, ValueError) as error:
+        # A model that slices a table of positions works only up to that table's length.
+        found = _SHORTER.search(str(error))
+        if found is None or (limit := f"{found[2]} <= {found[1]}") in limits:
+            raise
+        return _trace(run, batch, free, [*limits, limit])
 
 
 def _named(defaults: Sequence[str], given: Sequence[str] | None) -> list[str]:
@@ -134,7 +145,7 @@ def export(
                 ):
                     raise
                 reason = str(error).strip().partition("\n")[0]
-    if not uses:
+    if not uses and not any(node.op_type.endswith("uantizeLinear") for node in traced.graph.node):
         raise InvalidValueError(
             "the model has no quantized layer; call quantize_module or convert first"
         )

@@ -23,7 +23,10 @@ _PLACES = [
     ),
     *((jnp, name) for name in ("einsum", "take", "dot")),
     # Where conv_transpose and dot_product_attention look for these two.
-    *((sys.modules[f.__module__], f.__name__) for f in (jax.lax.conv_general_dilated, jnp.einsum)),
+    *(
+        (sys.modules[f.__globals__["__name__"]], f.__name__)
+        for f in (jax.lax.conv_general_dilated, jnp.einsum)
+    ),
 ]
 
 

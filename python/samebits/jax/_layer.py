@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from samebits._base.errors import InvalidValueError
-from samebits.jax import _packed as packed
 from samebits.jax._engines import JaxArrays
 from samebits.jax._functions import Call
 from samebits.jax._interception import intercepting
+from samebits.jax._packed import Stored, look_up, multiply
 from samebits.jax._ranges import advance_range, calibrated, stored_range
 from samebits.rules.rule import LHS, RHS, QtRule
 from samebits.training import operators, row_ranges
@@ -58,7 +58,7 @@ class _LayerCall(Call):
             return output
         if layer.packed is not None:
             stored = layer.stored(rhs.shape if lhs.ndim > 2 else rhs.shape[1:])
-            return packed.multiply(stored, geometry, layer.packed, lhs.astype(jnp.float32))
+            return multiply(stored, geometry, layer.packed, lhs.astype(jnp.float32))
         if layer.rule is None and sizes is None and lhs.ndim == 2:
             return (_in_groups(lhs, len(rhs)) @ rhs.mT).reshape(lhs.shape[0], rhs.shape[1])
         self._is_ragged = sizes is not None
@@ -143,8 +143,8 @@ class Layer:
     # False if rhs is an activation too.
     has_weight: bool = True
 
-    def stored(self, shape: Sequence[int]) -> packed.Stored:
-        return packed.Stored(self.name, origin_of(self.rule or _FLOAT), tuple(shape))
+    def stored(self, shape: Sequence[int]) -> Stored:
+        return Stored(self.name, origin_of(self.rule or _FLOAT), tuple(shape))
 
     def _run(self, operator: Callable[[Any], Any], lhs: Any, rhs: Any, dtype: Any) -> Any:
         with intercepting(None):
@@ -235,7 +235,7 @@ class Layer:
         if tap := current_callback():
             tap(self, 0, ids.reshape(-1, 1), None, ())
         if self.packed is not None:
-            return packed.look_up(self.stored(table.shape), self.packed, ids).astype(table.dtype)
+            return look_up(self.stored(table.shape), self.packed, ids).astype(table.dtype)
         if self.rule is None:
             return jnp.take(table, ids, axis=axis)
         if spans_rows(self.rule):
@@ -248,4 +248,4 @@ class Layer:
         if self.packed is not None:
             return self.dot_general(query, transposed_table, numbers)
         table = transposed_table.T if self.rule is None else self._rounded(transposed_table.T)
-        return replace(self, rule=None).dot_general(query, table.T, numbers)
+        return replace(self, rule=_FLOAT).dot_general(query, table.T, numbers)

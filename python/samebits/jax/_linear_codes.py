@@ -58,7 +58,14 @@ quantize_linear_p = _elementwise(
 dequantize_linear_p = _elementwise(
     "dequantize_linear", partial(linear_codes.dequantize, JaxArrays()), lambda: "float32"
 )
-ad.defjvp_zero(quantize_linear_p)
+
+
+def _codes_without_tangent(arrays: Sequence[Any], _: Any, **options: Any) -> tuple[Any, Any]:
+    codes = quantize_linear_p.bind(*arrays, **options)
+    return codes, ad.Zero(jax.typeof(codes).to_tangent_aval())
+
+
+ad.primitive_jvps[quantize_linear_p] = _codes_without_tangent
 ad.defjvp(
     dequantize_linear_p,
     None,

@@ -11,7 +11,10 @@ from samebits import _core
 from samebits.jax import _ffi as ffi
 from samebits.jax._onnx_graph import OnnxGraph, Value
 from samebits.jax._onnx_rules import RULES, UnsupportedError, conv_input
+from samebits.rules.rule import QtRule
 from samebits.training.conversion import naming
+from samebits.training.exports import without_cropping
+from samebits.training.product import Product
 
 # The primitives that only call a jaxpr, and the parameter that holds it.
 _CALLS = {
@@ -37,12 +40,15 @@ def _product(
         return g.layer(_core.LayerUse(name, layer, None, {}, False), x)
     strides, dilations, spreads, before, after = (geometry[1 + field :: 5] for field in range(5))
     first = [0, len(shape) - 1, *range(1, len(shape) - 1)]
-    ends = list(zip(before, after, strict=True))
-    x, pads = conv_input(g, g.transpose(x, first), [shape[axis] for axis in first], ends, spreads)
-    conv = {"strides": strides, "dilations": dilations, "group": geometry[0], "pads": pads}
-    return g.transpose(
-        g.layer(_core.LayerUse(name, layer, None, conv, False), x), np.argsort(first)
-    )
+    pads, skipped = zip(*map(without_cropping, before, after, strides), strict=True)
+    x, ends = conv_input(g, g.transpose(x, first), [shape[axis] for axis in first], pads, spreads)
+    conv = {"strides": strides, "dilations": dilations, "group": geometry[0], "pads": ends}
+    y = g.transpose(g.layer(_core.LayerUse(name, layer, None, conv, False), x), np.argsort(first))
+    if min(*before, *after) >= 0:
+        return y
+    sizes = Product(QtRule(), tuple(geometry), shape, tuple(layer.shape)).output_shape()[1:-1]
+    limits = g.sizes([start + size for start, size in zip(skipped, sizes, strict=True)])
+    return g.node("Slice", y, skipped, limits, first[2:])
 
 
 def _trained_product(g: OnnxGraph, given: dict[str, Any], own: dict[str, Any], shape: Any) -> Any:

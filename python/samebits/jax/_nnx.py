@@ -113,7 +113,7 @@ class NnxHost:
         self, takes_ranges: bool = False, rules: Mapping[str, QtRule] | None = None
     ) -> Callable[[Batch], Any]:
         self._twin = twin = self.copy()
-        for weight in twin.weights():
+        for weight in twin.weights() if takes_ranges or rules else ():
             product = twin._product(weight)
             product.rule = (rules or {}).get(weight.name, product.rule)
         twin._model.eval()
@@ -122,7 +122,13 @@ class NnxHost:
                 product.use_running_average = False
                 for name in [name for name in vars(product) if name.endswith("_batches")]:
                     getattr(product, name)[...] *= 0
-        return lambda batch: twin._model(*batch.arguments, **batch.keywords)
+
+        def run(batch: Batch) -> Any:
+            # A module's variables belong to the trace in which it was made.
+            model = twin._model if takes_ranges else nnx.clone(twin._model)
+            return model(*batch.arguments, **batch.keywords)
+
+        return run
 
     def keep_ranges(self) -> None:
         own = dict(nnx.iter_modules(self._model))

@@ -78,7 +78,7 @@ def probe_of(layer: Any, dtype: Any) -> Probe:
     return Probe("dot_general", (*batch, *inputs), (*batch, *inputs, *outputs), dtype, (numbers,))
 
 
-class Changed:
+class Changed(nnx.Module):
     """Comes before a module's own class, and catches the products of its calls."""
 
     float_class: type

@@ -117,9 +117,9 @@ class Host(Protocol):
     def runner(
         self, takes_ranges: bool = False, rules: Mapping[str, QtRule] | None = None
     ) -> Callable[[Batch], Any]:
-        """Runs a copy in eval mode, in which every layer's product goes through a Layer. With
-        `takes_ranges`, its static ranges start afresh and advance, until keep_ranges. `rules` replace
-        those of the layers that they name.
+        """Runs a copy in eval mode. With `takes_ranges`, its static ranges start afresh and
+        advance, until keep_ranges. `rules` replace those of the layers that they name. With either,
+        a replay's callback sees every layer.
         """
 
     def keep_ranges(self) -> None: ...

@@ -157,12 +157,12 @@ class QtRule(Rule):
     def __post_init__(self) -> None:
         if str(self.bwd_stochastic_rounding) == "uniform":
             self._set("bwd_stochastic_rounding", True)  # as Qwix spells it
-        super().__post_init__()
-        _check_groups(self)
         if (axes := self.act_batch_axes) is not None:
             check_type("act_batch_axes", axes, tuple | list, "a tuple of axes, or None")
             check_value("act_batch_axes", axes, self.act_static_scale, "None without static scales")
             self._set("act_batch_axes", tuple(as_int(axis, "a batch axis") for axis in axes))
+        super().__post_init__()
+        _check_groups(self)
         for name in ("bwd_weight_grad_tile_size", "bwd_stochastic_rounding"):
             if getattr(self, name) and self.bwd_qtype is None:
                 raise InvalidValueError(f"{name} is set, but bwd_qtype is None")

@@ -1,7 +1,8 @@
 """calibrate, and the replay of its batches through which convert learns."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from samebits.torch._engines import as_numpy
 from samebits.torch._functions import Call
 from samebits.torch._layer import STATE, as_batch, run_layer
 from samebits.torch._modules import Model, QtCompound, QtLayer
+from samebits.torch._residuals import Residuals
 from samebits.torch._sites import Place
 from samebits.training.batches import Batch, Calibration, batches_in
 from samebits.training.conversion import Replay, Request, Site, current_callback, replaying
@@ -82,10 +84,13 @@ def calibrate(model: Model, data: Any) -> Model:
 class _ReplayCall(Call):
     site: Site
     source: int
+    residual: Tensor | None
 
     def product(self, lhs: Any, rhs: Any, sizes: Any, geometry: tuple[int, ...]) -> Any:
         counts = None if sizes is None else as_numpy(sizes)
-        output = current_callback()(Request(self.site, as_numpy(lhs.float()), counts, self.source))
+        residual = None if self.residual is None else as_numpy(self.residual.float())
+        request = Request(self.site, as_numpy(lhs.float()), counts, self.source, residual)
+        output = current_callback()(request)
         if output is None:
             return super().product(lhs, rhs, sizes, geometry)
         return torch.from_numpy(output).to(lhs.device)
@@ -96,6 +101,7 @@ class _Replayed(Mode):
 
     prefix = "Replayed"
     site: Site
+    residuals: Residuals
     matrix: Any
 
     def _operand(self) -> Tensor:
@@ -107,25 +113,30 @@ class _Replayed(Mode):
         batch = as_batch(input, operand.shape, bool(window))
         call = _ReplayCall(batch, operand, _FLOAT, None, None)
         call.site, call.source = self.site, input.data_ptr()
+        call.residual = self.residuals.of_layer(self)
         return run_layer(call, input, bias, window, sizes)
 
 
 @contextmanager
 def replayed(model: nn.Module, sites: Mapping[Place, Site]) -> Iterator[Replay]:
-    threads = torch.get_num_threads()
+    threads, caller = torch.get_num_threads(), threading.current_thread()
+    is_first = True
 
     def replay(batch: Batch, callback: Callable[[Request], Array | None]) -> None:
-        # Hundreds of threads may run the model, and each would keep a pool of its own.
-        torch.set_num_threads(1)
-        with replaying(callback):
+        nonlocal is_first
+        if threading.current_thread() is not caller:
+            torch.set_num_threads(1)  # hundreds of threads would each keep a pool of their own
+        watching, is_first = residuals.watching() if is_first else nullcontext(), False
+        with replaying(callback), watching:
             _run(model, pytree.tree_map_only(Tensor, torch.clone, batch))
 
     with restoring(model):
         layers: set[Layer] = {layer for layer, _ in sites if layer.op != "embedding"}
+        residuals = Residuals(model, {x.module for x in layers if x.op == "linear"})
         for layer in layers:
             layer.set_modes(_Replayed, QtCompound)
             for part, product in layer.products().items():
-                product.site = sites[layer, part]
+                product.site, product.residuals = sites[layer, part], residuals
         avoid_fused_paths(model.eval())
         try:
             yield replay

@@ -77,7 +77,8 @@ def _form_of(module: nn.Module) -> Any:
 @functools.cache
 def changed_class(mode: Any, form: type, kind: type) -> Any:
     # TorchScript reads the first annotations that it finds, and cannot compile the mixins'.
-    members = {"float_class": kind, "form": form, "__annotations__": inspect.get_annotations(kind)}
+    annotations = inspect.get_annotations(kind) or {"training": bool}
+    members = {"float_class": kind, "form": form, "__annotations__": annotations}
     return type(mode.prefix + kind.__name__, (mode, form, kind), members)
 
 

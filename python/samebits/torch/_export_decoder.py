@@ -49,7 +49,7 @@ class _TrainedLayers(DecoderLayers):
         }
         floats = dict(model.named_parameters(remove_duplicate=False)) | copies
         tensors = {
-            name.replace(".base_layer", ""): _core.from_floats(as_numpy(parameter))
+            name.replace(".base_layer", ""): _core.from_floats(as_numpy(parameter.float()))
             for name, parameter in floats.items()
         }
         super().__init__(graph, Weights(dict(tensors)), generates=True)
@@ -75,9 +75,11 @@ class _TrainedLayers(DecoderLayers):
         y = super().linear(module, x, is_transposed) if y is None else y
         for down, up, factor in _adapters_of(module, self._model.get_submodule(module)):
             name = f"{module}.lora"
-            inner = self.op("MatMul", x, as_numpy(down.T), name=f"{name}_A")
+            inner = self.op("MatMul", x, as_numpy(down.T.float()), name=f"{name}_A")
             inner = self.op("Mul", inner, np.array(factor, np.float32))
-            y = self.op("Add", y, self.op("MatMul", inner, as_numpy(up.T), name=f"{name}_B"))
+            y = self.op(
+                "Add", y, self.op("MatMul", inner, as_numpy(up.T.float()), name=f"{name}_B")
+            )
         return y
 
     def embedding(self, module: str, ids: Value) -> Value:

@@ -111,7 +111,7 @@ def _export_language_model(model: Any, exported: Model) -> None:
         export_with_cache(model, exported.path)
     ids = torch.arange(7)[None] % model.config.vocab_size
     with torch.no_grad():
-        expected = model(ids).logits[0, -1].numpy()
+        expected = model(ids.to(model.device)).logits[0, -1].float().cpu().numpy()
     decoder = _core.Decoder(exported.graph(), exported.path.name, ids.shape[1], None, None)
     state = _core.DecoderState()
     decoder.feed(state, ids[0, :-1].tolist(), 1)
@@ -124,7 +124,7 @@ def export_folder(model: Any, target: Path, tokenizer: Any) -> None:
     kind, is_decoder = type(model).__name__, model.can_generate()
     heads = [outputs for ending, outputs in HEADS.items() if kind.endswith(ending)]
     is_encoder = model.base_model is model
-    is_known = is_encoder or heads or (is_decoder and not model.config.is_encoder_decoder)
+    is_known = heads or ((is_encoder or is_decoder) and not model.config.is_encoder_decoder)
     if not is_known or model.main_input_name not in ("input_ids", "pixel_values"):
         raise InvalidValueError(
             f"cannot export {kind} to a folder, which is for language models, and for encoders and "

@@ -81,7 +81,7 @@ class ConvForm(Form):
     _reversed_padding_repeated_twice: list[int]
 
     def forward(self, input: Tensor) -> Tensor:
-        ends = self._reversed_padding_repeated_twice
+        ends = list(self._reversed_padding_repeated_twice)
         if self.padding_mode != "zeros":  # the product adds zeros by itself
             input, ends = nn.functional.pad(input, ends, self.padding_mode), [0] * len(ends)
         window, strides, dilations = [self.groups], list(self.stride), list(self.dilation)

@@ -21,7 +21,7 @@ from samebits.torch._forms import BagForm
 from samebits.torch._layer import window_steps
 from samebits.torch._modules import is_converted
 from samebits.torch._sites import frozen_sites
-from samebits.training.exports import STAND_IN, STAND_IN_DOMAIN
+from samebits.training.exports import STAND_IN, STAND_IN_DOMAIN, without_cropping
 from samebits.training.product import dilated
 
 _STAND_IN = f"{STAND_IN_DOMAIN}::{STAND_IN}"
@@ -51,9 +51,6 @@ def exported_products(model: nn.Module) -> dict[nn.Module, Exported]:
         raise InvalidValueError(
             "the model has no quantized layer; call quantize_module or convert first"
         )
-    for name, tensor in model.named_parameters():
-        if tensor.dtype in (torch.float16, torch.bfloat16, torch.float64):
-            raise InvalidTypeError(f"'{name}' is {tensor.dtype}; export model.float()")
     sites = frozen_sites([layer for layer in layers if not is_converted(layer)], "export")
     return {
         product: Exported(
@@ -92,6 +89,13 @@ class StandIns:
 
     def __init__(self, model: nn.Module) -> None:
         self.uses: list[_core.LayerUse] = []
+        for layer in find_layers(model):
+            dtype = (
+                isinstance(layer.module, Mode)
+                and getattr(layer.module, layer.weight_names[0]).dtype
+            )
+            if dtype and dtype != torch.float32:
+                raise InvalidTypeError(f"'{layer.name}' is {dtype}; export model.float()")
         for product, exported in exported_products(model).items():
             vars(product).update(
                 _operand=lambda: None,
@@ -137,17 +141,17 @@ class StandIns:
         outputs, *kernel, _ = exported.stack[0].shape
         groups, (strides, dilations, before, after, spreads) = window_steps(window)
         x = input if input.ndim == len(kernel) + 2 else input.unsqueeze(0)
-        shape = [x.shape[0], outputs]
+        shape, kept, pads = [x.shape[0], outputs], [slice(None)] * 2, []
         for axis, spread in enumerate(spreads):
             x = x if spread == 1 else _with_gaps(x, 2 + axis, spread)
-            room = x.shape[2 + axis] + before[axis] + after[axis]
-            shape.append((room - dilated(kernel[axis], dilations[axis])) // strides[axis] + 1)
-        if min(*before, *after) < 0:
-            cuts = [
-                min(end, 0) for pair in zip(before[::-1], after[::-1], strict=True) for end in pair
-            ]
-            x = nn.functional.pad(x, cuts)
-        pads = [max(end, 0) for end in (*before, *after)]
-        conv = {"strides": strides, "dilations": dilations, "group": groups, "pads": pads}
+            room = x.shape[2 + axis] - dilated(kernel[axis], dilations[axis])
+            own, skipped = without_cropping(before[axis], after[axis], strides[axis])
+            pads.append(own)
+            shape.append((room + sum(own)) // strides[axis] + 1)
+            count = (room + before[axis] + after[axis]) // strides[axis] + 1
+            kept.append(slice(skipped, skipped + count))
+        ends = [pair[end] for end in (0, 1) for pair in pads]
+        conv = {"strides": strides, "dilations": dilations, "group": groups, "pads": ends}
         output = self._node(exported.use(0, conv), x, shape)
+        output = output[tuple(kept)] if min(*before, *after) < 0 else output
         return output if x.ndim == input.ndim else output.squeeze(0)

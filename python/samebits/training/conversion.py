@@ -131,6 +131,8 @@ class Request(NamedTuple):
     sizes: Array | None = None
     # Equal for the products that read one array, while the batch runs.
     source: int = 0
+    # What the model adds to the output, if that is known.
+    residual: Array | None = None
 
     def parts(self, count: int) -> list[Array]:
         sizes = [len(self.x) // count] * count if self.sizes is None else self.sizes
@@ -159,14 +161,16 @@ def current_callback() -> Any:
     return getattr(_replays, "callback", None)
 
 
-def _cure(sites: Sequence[Site], inputs: Sequence[Any] = (), errors: Any = None) -> None:
-    """Several sites read one input. `inputs` has the samples for each of their stack."""
+def _cure(sites: Sequence[Site], inputs: Sequence[Any] = (), errors: Sequence[Array] = ()) -> None:
+    """Several sites read one input. `inputs` has the samples for each of their stack, and
+    `errors` what the float model has more in those inputs, and then in the residual.
+    """
     with naming(sites[0].name):
         stacks = [site.read() for site in sites]
         for index in range(len(stacks[0])):
             sources = [site.source(x[index]) for site, x in zip(sites, stacks, strict=True)]
             samples = inputs[index] if inputs else None
-            layers = _core.cure_layers(sources, samples, errors, _CURES)
+            layers = _core.cure_layers(sources, samples, *(*errors, None, None)[:2], _CURES)
             for site, layer in zip(sites, layers, strict=True):
                 site.layers.append(layer)
 
@@ -268,7 +272,7 @@ class _Walk:
         count, stack = len(self._batches), site.count
         own = {index: request for index, request in requests.items() if index < count}
         group = [site]
-        if stack > 1 or not own:
+        if stack > 1 or not any(len(x.x) for x in own.values()):
             _cure(group, _samples_of(list(own.values()), stack))
         else:
             if site in self._survey.order:
@@ -276,16 +280,26 @@ class _Walk:
                 group += [x for x in known if x is not site and self._is_sibling(site, x)]
             twins = {index: requests.get(index + count) for index in own}
             has_twins = all(x and x.x.shape == own[index].x.shape for index, x in twins.items())
-            streams: list[Any] = [own, twins] if has_twins else [own]
-            inputs, *floats = _finite_rows(*map(self._joined, streams))
-            _cure(group, [inputs], floats[0] - inputs if floats else None)
+            both: list[Any] = [own, twins] if has_twins else [own]
+            streams = [self._joined(x, "x") for x in both]
+            if (
+                has_twins
+                and len(group) == 1
+                and all(x.residual is not None for x in requests.values())
+            ):
+                streams += [self._joined(x, "residual") for x in both]
+            rows = _finite_rows(*streams)
+            _cure(group, rows[:1], [b - a for a, b in zip(rows[::2], rows[1::2], strict=False)])
         self._waiting = [other for other in self._waiting if other not in group]
 
     def _is_sibling(self, site: Site, other: Site) -> bool:
         return self._survey.reads_alike(site, other) and other.count == 1
 
-    def _joined(self, requests: dict[int, Request]) -> Array:
-        return np.concatenate([_unpadded(self._batches[i], own.x) for i, own in requests.items()])
+    def _joined(self, requests: dict[int, Request], part: str) -> Array:
+        arrays = (
+            (i, getattr(x, part).reshape(len(x.x), -1)) for i, x in requests.items() if len(x.x)
+        )
+        return np.concatenate([_unpadded(self._batches[i], x) for i, x in arrays])
 
 
 def _linear(layer: _core.PackedLayer, x: Array) -> Array:

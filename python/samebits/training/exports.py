@@ -17,6 +17,15 @@ def check_names(keyword: str, names: object) -> None:
         check_type(f"{keyword}[{index}]", name, str, "a string")
 
 
+def without_cropping(before: int, after: int, stride: int) -> tuple[tuple[int, int], int]:
+    """A convolution's padding with no negative end, and how many of the first outputs to drop then.
+
+    Cropping the input instead would change its range.
+    """
+    own = before % stride if before < 0 else before
+    return (own, max(after, 0)), (own - before) // stride
+
+
 def warn_unless_runnable(path: Path) -> None:
     try:
         Session(path, threads=1)

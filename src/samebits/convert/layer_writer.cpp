@@ -3,6 +3,7 @@
 #include "samebits/base/float_mode.h"
 #include "samebits/nodes/calibrated_tiles.h"
 #include "samebits/nodes/linear.h"
+#include "samebits/nodes/onnx_dtype.h"
 #include "samebits/nodes/tiled.h"
 #include "samebits/onnx/onnx.h"
 #include "samebits/ops/fingerprint.h"
@@ -24,8 +25,10 @@ std::string export_obstacle(const LayerUse& use) {
                   "' cannot be exported; int2 to int8 and uint2 to uint8 can");
   }
   if (layer.is_conv() && !weights.is_integer()) {
-    return concat("weight_qtype is ", weights.is_plain() ? "None" : concat("'", weights.name, "'"),
-                  ", and a quantized convolution in a file has integer weights");
+    return concat(
+        "weight_qtype ",
+        weights.is_plain() ? "is None" : concat("'", weights.name, "' cannot be exported"),
+        ", and a quantized convolution in a file has integer weights");
   }
   if (layer.is_conv() && input.format != nullptr && !input.is_constant() &&
       !kernel_scaling(input)) {
@@ -58,9 +61,13 @@ Tensor as_two_rows(const Tensor& row) {
   return rows;
 }
 
-// Other runtimes have kernels for int8, so uint8 and a convolution's narrow codes become that.
+// Other runtimes have kernels for int8, so uint8 and a convolution's narrow codes become that. ONNX
+// Runtime's exact mode needs its zero points, even if they are 0.
 QTensor as_int8(const Context& context, const QTensor& weight) {
-  return from_byte_codes(to_byte_codes(context, weight), format_of(DType::kInt8));
+  const QTensor bytes = to_byte_codes(context, weight);
+  return {
+      Quantization::as_stored(bytes.format(), weight.grouping(), bytes.scale(), bytes.zero_point()),
+      bytes.storage()};
 }
 
 // `rows` has one tile. The result has a scale for each index of the axis that its outputs take.
@@ -97,6 +104,10 @@ class LayerWriter::Emitter {
   }
 
   ValueId lookup(ValueId ids) {
+    // In a traced graph, the dtype of the ids may not be known.
+    if (graph_[ids].dtype != DType::kInt64) {
+      ids = graph_.emit("Cast", {ids}, {{"to", onnx_code(DType::kInt64)}});
+    }
     const ValueId rows = named({"Gather", "", {in_tiles(false), ids}, {}, {}});
     return layer_.signs ? rotated(rows, true) : step("Mul", rows, layer_.gain);
   }

@@ -129,6 +129,10 @@ std::vector<StoredLayer> cure_layers(const Context& context, std::span<const Flo
                        own.depth());
     }
   }
+  if (samples.residual_errors &&
+      samples.residual_errors.shape() != Shape{samples.inputs.shape()[0], stored[0].outputs()}) {
+    throw ValueError("its residual has the shape ", samples.residual_errors.shape());
+  }
   quantize_layers(context, graph, group, std::move(samples), cures);
   for (size_t index = 0; index < stored.size(); ++index) {
     const QuantizedLayer& result = *jobs[index].result;
