@@ -21,6 +21,10 @@ def text(key: str, form: str = "") -> Callable[[Row], str]:
     return lambda row: format(row[key], form)
 
 
+def optional(key: str, form: str = "") -> Callable[[Row], str]:
+    return lambda row: format(row[key], form) if key in row else ""
+
+
 def times(key: str) -> Callable[[Row], str]:
     return lambda row: f"{row[key]:.1f}×"
 
@@ -109,9 +113,7 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "MB": text("mb", ".1f"),
             "perplexity": text("perplexity", ".2f"),
             "rise over the unquantized model": text("rise", "+.1%"),
-            "peak memory to quantize, MB": lambda row: (
-                f"{row['peak_mb']:.0f}" if "peak_mb" in row else ""
-            ),
+            "peak memory to quantize, MB": optional("peak_mb", ".0f"),
         },
     ),
     "generation": (
@@ -178,6 +180,47 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "mean cosine": text("cosine_mean", ".5f"),
             "worst cosine": text("cosine_min", ".4f"),
             "speed over int8 with no rotation": ratio("speed"),
+        },
+    ),
+    "converted_accuracy": (
+        "MiniLM converted inside PyTorch: loss",
+        {
+            "int8 from": text("name"),
+            "mean cosine": text("cosine_mean", ".5f"),
+            "worst cosine": text("cosine_min", ".4f"),
+        },
+    ),
+    "converted_speed": (
+        "MiniLM converted inside PyTorch: speed",
+        {
+            "batch": text("shape"),
+            "threads": text("threads"),
+            "ms": text("ms", ".1f"),
+            "speed-up over torchao": ratio("vs_torchao"),
+            "over `quantize_dynamic`": ratio("vs_dynamic"),
+            "the same with `float_kernels`": ratio("kernels"),
+        },
+    ),
+    "distillation": (
+        "SmolLM2-135M at 3 bits: distilling its scales",
+        {
+            "model": text("model"),
+            "KL on WikiText": text("kl", ".4f"),
+            "less than the best without training by": text("removed", ".1%"),
+            "MB": optional("mb", ".1f"),
+            "minutes": optional("minutes", ".0f"),
+            "layers that give the trained bytes": optional("exact"),
+        },
+    ),
+    "adapter_memory": (
+        "SmolLM2-135M: peak memory to train adapters",
+        {
+            "tokens a step": text("tokens"),
+            "gradient checkpointing": lambda row: "yes" if row["checkpointing"] else "no",
+            "float32 base, MB": text("float_mb", ".0f"),
+            "3-bit base, MB": text("converted_mb", ".0f"),
+            "share": text("share", ".0%"),
+            "share with the imports counted": text("whole_share", ".0%"),
         },
     ),
     "products": (

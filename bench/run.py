@@ -38,13 +38,17 @@ _DATA_NEEDED = {
     "llama_losses": [WIKITEXT],
     "low_bit_speed": [WIKITEXT],
     "embedders": [STSB],
+    "converted_accuracy": [STSB],
+    "converted_speed": [STSB],
+    "distillation": [WIKITEXT],
+    "adapter_memory": [WIKITEXT],
 }
 
 
 def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows]]:
     """The function that measures each table. Nothing is downloaded before one is called."""
 
-    # These four import OpenVINO or llama.cpp, which a run without data does not install.
+    # These import peers that a run without data does not install, or has no use for.
     @cache
     def encoder() -> Any:
         from encoder import EncoderBench
@@ -68,6 +72,18 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
         from low_bits import MODELS, LowBitBench
 
         return [LowBitBench(name, data, work) for name in MODELS]
+
+    @cache
+    def converted() -> Any:
+        from converted import ConvertedBench
+
+        return ConvertedBench(data)
+
+    @cache
+    def fine_tuning() -> Any:
+        from fine_tuning import FineTuningBench
+
+        return FineTuningBench(data, work)
 
     thread_counts = sorted({1, _core.num_threads()})
     return {
@@ -94,6 +110,12 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
             for n in thread_counts
         ],
         "embedders": lambda: embedders.measure(data, work, rounds),
+        "converted_accuracy": lambda: converted().accuracy(),
+        "converted_speed": lambda: [
+            row for n in thread_counts for row in converted().speed(n, rounds)
+        ],
+        "distillation": lambda: fine_tuning().distillation(),
+        "adapter_memory": lambda: fine_tuning().adapter_memory(),
         "products": lambda: products.measure(rounds),
         "tensors": lambda: tensors.speed(rounds),
         "table_errors": tensors.table_errors,

@@ -69,7 +69,8 @@ def make_model(text: Text, rule: sb.QtRule | None) -> ExpertModel:
     model = ExpertModel(len(text.alphabet), rule, nnx.Rngs(0))
     if rule is None:
         return model
-    return samebits.jax.quantize_module(model, [replace(rule, module_path="mix|head")])
+    samebits.jax.quantize_module(model, [replace(rule, module_path="mix|head")])
+    return model
 
 
 @nnx.jit

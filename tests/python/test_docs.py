@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-import torch
 from PIL import Image
 from pyarrow import parquet
 
@@ -45,8 +44,6 @@ def readers_files(tmp_path_factory):
     pixels = np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype=np.uint8)
     for name in ("photo.jpg", "photos/a.png"):
         Image.fromarray(pixels).save(folder / name)
-    stored = torch.quantize_per_tensor(torch.ones(3), 0.5, 0, torch.qint8)
-    torch.save({"weight": stored, "bias": torch.ones(3)}, folder / "tensors.pt")
     return folder
 
 

@@ -62,7 +62,7 @@ def _as_jax(batch: Batch) -> Batch:
 
 
 def calibrate(model: Any, data: Any, *, variables: Any = None) -> Any:
-    """As samebits.torch.calibrate. For Linen it takes `variables`, and returns a model and new ones."""
+    """As samebits.torch.calibrate. For Linen it takes `variables`, and also returns new ones."""
     host, kept = host_of(model, variables), Calibration()
     run, sizes = host.runner(takes_ranges=True), list[tuple[int, int]]()
     static = []
@@ -96,7 +96,10 @@ def _sites_of(weight: Weight, rule: QtRule, action: str) -> list[Site]:
             return weight.probe.canonical(kernel.astype(weight.probe.dtype), rule)
 
         stack, geometry = canonical()
-        flags = {"is_conv": weight.op == "conv", "is_table": weight.op == "embedding"}
+        flags: dict[str, Any] = {
+            "is_conv": weight.op == "conv",
+            "is_table": weight.op == "embedding",
+        }
         read = lambda: np.asarray(canonical()[0], np.float32)  # noqa: E731
         return Site(
             weight.name,

@@ -28,14 +28,14 @@ def _as_batch(example_inputs: Any) -> Batch:
     is_one = hasattr(example_inputs, "shape")
     if not is_one and not isinstance(example_inputs, tuple | list):
         raise InvalidTypeError(
-            f"example_inputs is {type(example_inputs).__name__}; it must be an array, or a tuple or "
-            "dictionary of arguments"
+            f"example_inputs is {type(example_inputs).__name__}; it must be an array, or a tuple "
+            "or dictionary of arguments"
         )
     return Batch((example_inputs,) if is_one else tuple(example_inputs), {})
 
 
 def _name_of(path: Sequence[Any]) -> str:
-    return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
+    return str(jax.tree_util.keystr(tuple(path), simple=True, separator="."))
 
 
 def _input_names(forward: Callable[..., Any], batch: Batch) -> Iterator[str]:

@@ -12,7 +12,7 @@ from samebits import _core
 TARGET = "samebits"
 jax.ffi.register_ffi_target(TARGET, _core.xla_handler(), platform="cpu")
 # jax.export refuses a target unless its calls are promised to stay valid, as these are.
-getattr(_export, "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE", set()).add(TARGET)
+getattr(_export, "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE", set[str]()).add(TARGET)
 
 
 def floats(*shape: Any) -> Any:

@@ -220,9 +220,10 @@ class Layer:
     ) -> Any:
         if group_offset is not None:
             raise InvalidValueError("a quantized ragged_dot takes no group_offset")
-        operator = lambda call: operators.ragged_dot(
-            call, call.integers(group_sizes, "group_sizes")
-        )  # noqa: E731
+
+        def operator(call: Any) -> Any:
+            return operators.ragged_dot(call, call.integers(group_sizes, "group_sizes"))
+
         return self._run(operator, lhs, rhs, preferred_element_type)
 
     def _rounded(self, rows: Any) -> Any:

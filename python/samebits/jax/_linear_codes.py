@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits._base.errors import InvalidTypeError
 from samebits.jax._engines import JaxArrays, run
 from samebits.training import linear_codes
 
@@ -96,8 +96,7 @@ def _parameters(x: Any, scale: Any, zero_point: Any, axis: int | None, *ends: in
         one = run("required", (linear_codes.unusable(*ends),), jnp.float32(1), holds)
         return scale * one, zero_point
     if not holds:
-        shown = f"scale is {scale.flatten()[:6].tolist()} and zero_point {zero_point.flatten()[:6].tolist()}"
-        raise InvalidValueError(f"{shown}; {linear_codes.unusable(*ends)}")
+        raise linear_codes.refusal(scale, zero_point, *ends)
     return jnp.asarray(scale), jnp.asarray(zero_point.astype(np.int32))
 
 

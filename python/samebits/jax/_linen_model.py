@@ -95,7 +95,7 @@ def describe(seen: Mapping[Path, Seen], variables: Any) -> tuple[list[Found], in
 
 @dataclass(eq=False)
 class LinenModel:
-    """It has a module's `init`, `init_with_output` and `apply`, and hands on any other attribute."""
+    """It has a module's `init`, `init_with_output` and `apply`, and hands on other attributes."""
 
     module: Any
     rules: Any = None
@@ -119,7 +119,7 @@ class LinenModel:
         if path in self.gone:
             return self.gone[path].rule
         name = ".".join(path)
-        return self.replaced.get(name) or (self.choice and self.choice.rule_for(name, op))
+        return self.replaced.get(name) or (self.choice.rule_for(name, op) if self.choice else None)
 
     def _layer(self, module: Any, op: str, probe: Probe) -> Layer | None:
         path, read = module.scope.path, module.scope.get_variable
@@ -136,7 +136,7 @@ class LinenModel:
 
     def _own_layer(self, module: Any, op: str, count: int) -> Layer | None:
         name = ".".join(module.scope.path)
-        rule = self.choice and self.choice.own_code_rule(name, op)
+        rule = self.choice.own_code_rule(name, op) if self.choice else None
         return Layer(name, rule, _State(module, f"{op}{count}_"), layer_words(self.seed, name))
 
     def _intercept(

@@ -26,9 +26,9 @@ def add_lora(
 ) -> Any:
     """Adds adapters to the linear and einsum layers whose whole name matches.
 
-    A layer then gives base(x) + x @ lora_a @ lora_b * alpha / rank. An NNX model is changed in place
-    and returned, and the adapters are nnx.LoRAParam. For Linen it takes `variables`, and returns a
-    model and new ones, with the adapters in the collection "lora".
+    A layer then gives base(x) + x @ lora_a @ lora_b * alpha / rank. An NNX model is changed in
+    place and returned, and the adapters are nnx.LoRAParam. For Linen it takes `variables`, and
+    returns a model and new ones, with the adapters in the collection "lora".
     """
     host, settings = host_of(model, variables), LoraSettings(rank, alpha)
     linear = {weight.name: weight for weight in host.weights() if weight.op in ("linear", "einsum")}
@@ -59,7 +59,7 @@ def _unpacked(weight: Weight) -> tuple[Any, Any]:
 
 
 def merge_lora(model: Any, *, variables: Any = None) -> Any:
-    """As samebits.torch.merge_lora. For Linen it takes `variables`, and returns a model and new ones."""
+    """As samebits.torch.merge_lora. For Linen it takes `variables`, and also returns new ones."""
     host = host_of(model, variables)
     adapted = [(weight, weight.adapter) for weight in host.weights() if weight.adapter]
     if not adapted:

@@ -1,4 +1,4 @@
-"""Walks a jaxpr, and adds its equations to an ONNX graph. What needs no input is computed at once."""
+"""Adds a jaxpr's equations to an ONNX graph. What needs no input is computed at once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,7 +42,12 @@ def _product(
     first = [0, len(shape) - 1, *range(1, len(shape) - 1)]
     pads, skipped = zip(*map(without_cropping, before, after, strides), strict=True)
     x, ends = conv_input(g, g.transpose(x, first), [shape[axis] for axis in first], pads, spreads)
-    conv = {"strides": strides, "dilations": dilations, "group": geometry[0], "pads": ends}
+    conv: dict[str, Any] = {
+        "strides": strides,
+        "dilations": dilations,
+        "group": geometry[0],
+        "pads": ends,
+    }
     y = g.transpose(g.layer(_core.LayerUse(name, layer, None, conv, False), x), np.argsort(first))
     if min(*before, *after) >= 0:
         return y
@@ -90,7 +95,7 @@ def _step(g: OnnxGraph, equation: Any, *inputs: Any) -> Any:
     """A call of the core."""
     if equation.params["target_name"] != ffi.TARGET:
         raise UnsupportedError(f"of {equation.params['target_name']}")
-    own = {
+    own: Any = {
         name: x if isinstance(x, str) else x.val.tolist()
         for name, x in equation.params["attributes"]
     }

@@ -26,7 +26,7 @@ class _State:
         self.is_training, self.is_starting = not product.use_running_average, False
 
     def read(self, name: str, blank: Any) -> Any:
-        """One layer's value. If a scan carries a whole stack's state, the layers share its first."""
+        """One layer's value. If a scan carries a stack's whole state, all share its first."""
         variable = getattr(self._product, self._prefix + name, None)
         value = blank if variable is None else variable[...]
         is_whole = self._has_row_ranges and name.endswith("range")

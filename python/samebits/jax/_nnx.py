@@ -1,6 +1,7 @@
 """An NNX model as a Host, and quantize_module for it. It is changed in place."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -57,6 +58,10 @@ def _weight_of(name: str, module: Any, kind: Kind) -> Weight:
     )
 
 
+def _depth(weight: Weight) -> int:
+    return int(weight.canonical_shape()[-1])
+
+
 class NnxHost:
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -74,7 +79,7 @@ class NnxHost:
             delattr(self._model, _KEPT)
 
     def forward(self) -> Callable[..., Any]:
-        return getattr(self._model, "float_class", type(self._model)).__call__.__get__(self._model)
+        return partial(getattr(self._model, "float_class", type(self._model)).__call__, self._model)
 
     def weights(self) -> list[Weight]:
         return [_weight_of(name, *layer) for name, layer in self._layers.items()]
@@ -206,7 +211,7 @@ class NnxHost:
                     f"'{weight.name}' is converted, so it has no float weight to train"
                 )
             if rule and weight.op != "conv":
-                check_fits(weight.name, rule, lambda own=weight: own.canonical_shape()[-1])
+                check_fits(weight.name, rule, partial(_depth, weight))
         if not quiet:
             choice.report(count)
         for weight, rule in zip(weights, chosen, strict=True):

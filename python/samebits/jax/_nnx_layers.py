@@ -74,8 +74,8 @@ def probe_of(layer: Any, dtype: Any) -> Probe:
     batch = tuple(layer.batch_axis.values()) if is_general else ()
     inputs, outputs = (x if is_general else (x,) for x in (layer.in_features, layer.out_features))
     depth, shared = range(len(batch), len(batch) + len(inputs)), range(len(batch))
-    numbers = (depth, depth), (shared, shared)
-    return Probe("dot_general", (*batch, *inputs), (*batch, *inputs, *outputs), dtype, (numbers,))
+    axes = (depth, depth), (shared, shared)
+    return Probe("dot_general", (*batch, *inputs), (*batch, *inputs, *outputs), dtype, (axes,))
 
 
 class Changed(nnx.Module):
@@ -97,7 +97,7 @@ class Changed(nnx.Module):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         with intercepting(self._handler()):
-            return super().__call__(*arguments, **options)  # type: ignore[misc]
+            return super().__call__(*arguments, **options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank_module, (type(self).__bases__[0], self.float_class), vars(self)
@@ -106,7 +106,7 @@ class Changed(nnx.Module):
 class ChangedTable(Changed):
     def attend(self, *arguments: Any, **options: Any) -> Any:
         with intercepting(self._handler()):
-            return super().attend(*arguments, **options)  # type: ignore[misc]
+            return super().attend(*arguments, **options)
 
 
 class _Unread:
@@ -165,7 +165,7 @@ def _blank_module(mode: type, kind: type) -> Any:
 
 def set_mode(module: Any, mode: type | None) -> None:
     """None gives the module its own class back."""
-    kind = getattr(module, "float_class", type(module))
+    kind: Any = getattr(module, "float_class", type(module))
     object.__setattr__(module, "__class__", kind if mode is None else changed_class(mode, kind))
 
 

@@ -96,7 +96,7 @@ class OnnxGraph:
             shape = [size if isinstance(size, int) else -1 for size in shape]
         return self.node("Reshape", x, self.sizes(shape), allowzero=int(0 in shape))
 
-    def transpose(self, x: Any, order: Sequence[int]) -> Any:
+    def transpose(self, x: Any, order: Any) -> Any:
         is_same = list(order) == sorted(order)
         return x if is_same else self.node("Transpose", x, perm=[int(axis) for axis in order])
 

@@ -74,7 +74,11 @@ def _slice(g: OnnxGraph, equation: Any, x: Any) -> Any:
 
 
 def _dynamic_slice(g: OnnxGraph, equation: Any, x: Any, *starts: Any) -> Any:
-    sizes = g.sizes(_result(equation).shape)
+    return _slice_at(g, equation, x, starts, _result(equation).shape)
+
+
+def _slice_at(g: OnnxGraph, equation: Any, x: Any, starts: Sequence[Any], shape: Any) -> Any:
+    sizes = g.sizes(shape)
     first = g.node("Concat", *(g.node("Reshape", g.cast(x, "int64"), [1]) for x in starts), axis=0)
     room = g.node("Sub", g.sizes(_shape(equation)), sizes)
     first = g.node("Max", g.node("Min", first, room), [0])
@@ -171,7 +175,7 @@ def _pool(op: str, g: OnnxGraph, equation: Any, x: Any) -> Any:
     _require({*own["base_dilation"], *own["window_dilation"]} == {1}, "with dilation")
     space = [axis for axis in range(len(window)) if axis not in (still[0], still[-1])]
     order = [still[0], still[-1], *space]
-    options = {
+    options: dict[str, Any] = {
         "kernel_shape": [window[axis] for axis in space],
         "strides": [strides[axis] for axis in space],
         "pads": [pads[axis][end] for end in (0, 1) for axis in space],
@@ -183,9 +187,13 @@ def _pool(op: str, g: OnnxGraph, equation: Any, x: Any) -> Any:
 
 
 def _gather(g: OnnxGraph, equation: Any, x: Any, indices: Any) -> Any:
-    """Each axis must be taken whole, or one element at a time."""
+    """With several indices, each axis must be taken whole, or one element at a time."""
     numbers, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
     shape, places = _shape(equation), _shape(equation, 1)[:-1]
+    if not places:  # this is how JAX slices an array whose sizes are free
+        at = {axis: g.node("Gather", indices, i) for i, axis in enumerate(numbers.start_index_map)}
+        starts = [at.get(axis, 0) for axis in range(len(shape))]
+        return g.reshape(_slice_at(g, equation, x, starts, sizes), _result(equation).shape)
     batch, own_batch = numbers.operand_batching_dims, numbers.start_indices_batching_dims
     picked = [*batch, *numbers.start_index_map]
     rest = [axis for axis in range(len(shape)) if axis not in picked]
@@ -246,10 +254,10 @@ def _same(op: str) -> Rule:
 
 
 _SAME = {
-    **{
-        name: name.title()
-        for name in "abs add ceil cos div erf exp floor log max min mul neg pow sign sin sqrt sub tan tanh".split()
-    },
+    **{x: x.title() for x in ("abs", "add", "ceil", "div", "floor", "max", "min", "mul", "neg")},
+    **{x: x.title() for x in ("cos", "erf", "exp", "log", "pow", "sin", "sqrt", "tan", "tanh")},
+    "sign": "Sign",
+    "sub": "Sub",
     "add_any": "Add",
     "eq": "Equal",
     "ge": "GreaterOrEqual",

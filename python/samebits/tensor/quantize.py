@@ -81,7 +81,7 @@ def as_quantized_tensor(
 def dequantize_linear(
     codes: Any, scale: Any, zero_point: Any, axis: int | None = None, tile_size: int | None = None
 ) -> Array:
-    """(codes - zero_point) * scale, as float32. samebits.torch and samebits.jax have traceable ones."""
+    """(codes - zero_point) * scale, as float32. For a graph, use samebits.torch or .jax."""
     if (torch := sys.modules.get("torch")) and torch.is_tensor(codes) and torch.jit.is_tracing():
         raise InvalidTypeError(
             "a trace would freeze this result; call samebits.torch.dequantize_linear instead"

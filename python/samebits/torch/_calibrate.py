@@ -73,7 +73,7 @@ def calibrate(model: Model, data: Any) -> Model:
             if kept.is_full and not static:
                 break
         kept.check_not_empty()
-        ranges = [(product.act_range, product.act_batches) for product in static]
+        ranges = [(x._buffers["act_range"], x._buffers["act_batches"]) for x in static]
     for product, (ends, count) in zip(static, ranges, strict=True):
         if count > 0:
             product.act_range, product.act_batches = ends, count

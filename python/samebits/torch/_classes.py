@@ -189,9 +189,10 @@ def find_layers(model: nn.Module) -> list[Layer]:
         form, rule_name = _form_of(module), name.removesuffix(".base_layer")
         if isinstance(module, nn.MultiheadAttention):
             owners[module.out_proj] = (rule_name, "attention") if form else None
-        if form and module not in adapters and not isinstance(module, forms.Part):
-            if seen_as := owners.get(module, (rule_name, form.op_name)):
-                layers.append(Layer(name, module, form, *seen_as))
+        if not form or module in adapters or isinstance(module, forms.Part):
+            continue
+        if seen_as := owners.get(module, (rule_name, form.op_name)):
+            layers.append(Layer(name, module, form, *seen_as))
     return layers
 
 
@@ -270,7 +271,7 @@ def _put_back(attributes: dict[str, Any], key: str, value: Any) -> None:
     present = attributes.get(key)
     if isinstance(value, dict | set) and type(present) is type(value) and present is not value:
         present.clear()
-        present.update(value)
+        present.update(value or ())
     else:
         attributes[key] = value
 

@@ -219,9 +219,9 @@ def convert(
     """Replaces float weights with packed ones, in place, and returns the model.
 
     Without `rules`, each layer from `quantize_module` keeps the bytes that it gives in eval mode.
-    With `rules`, the float weights are rounded as `quantize_model` rounds them: with GPTQ, smoothing
-    and bias correction if `calibrate` came first. With `state_dict`, the layers and all other
-    entries come from a model that samebits or torch.ao has converted.
+    With `rules`, the float weights are rounded as `quantize_model` rounds them: with GPTQ,
+    smoothing and bias correction if `calibrate` came first. With `state_dict`, the layers and all
+    other entries come from a model that samebits or torch.ao has converted.
 
     `train_scales` gives each linear layer a bias, and gains for its scales, which can be trained
     while the codes stay. Calling `convert` again folds the gains in. `float_kernels` also runs

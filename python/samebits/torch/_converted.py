@@ -33,6 +33,14 @@ def is_plain_call(x: Any, bias: Tensor | None = None) -> bool:
     )
 
 
+def _plain_product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor | None:
+    # A mode would be called for each look at a tensor, which takes longer than a small product.
+    with torch._C.DisableTorchFunction():
+        if not is_plain_call(x, bias):
+            return None
+        return torch.from_numpy(opened(packed, x)[0].linear(for_core(x), for_core(bias)))
+
+
 class _Converted(Mode):
     """Stands in for the parameters that are gone."""
 
@@ -118,9 +126,10 @@ class PackedLayer(_Converted):
         sizes: Tensor | None = None,
     ) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)
-            if not window and sizes is None and is_plain_call(input, bias):
-                layer = opened(operand, input)[0]
-                return torch.from_numpy(layer.linear(for_core(input), for_core(bias)))
+            if not window and sizes is None and not torch.compiler.is_compiling():
+                output = _plain_product(input, operand, bias)
+                if output is not None:
+                    return output
         return torch.ops.samebits.packed_layer(input, operand, bias, self._shape, window, sizes)
 
     def _look_up(self, ids: Tensor) -> Tensor:
@@ -154,7 +163,7 @@ class ScaledLayer(PackedLayer):
 
     def stored(self) -> Tensor:
         """The gains are folded into the scales, so a file has neither more bytes nor other bits."""
-        gains = [
+        gains: list[Any] = [
             x if x is None else as_numpy(x.float()) for x in (self.input_gain, self.output_gain)
         ]
         key = [x if x is None else x.tobytes() for x in (as_numpy(self.packed)[:32], *gains)]

@@ -61,8 +61,8 @@ def _write_companions(model: Any, tokenizer: Any, is_encoder: bool, folder: Path
     """Only an encoder without a head keeps sentence-transformers' pooling."""
     for name, path in _source_files(model).items():
         is_pooling = (
-            len(name.parts) > 1 and name.parts[0][0].isdigit() or name.name == "modules.json"
-        )
+            len(name.parts) > 1 and name.parts[0][0].isdigit()
+        ) or name.name == "modules.json"
         is_replaced = tokenizer is not None and not is_pooling and "sentence" not in name.name
         if not is_replaced and (is_encoder or not is_pooling):
             (folder / name).parent.mkdir(exist_ok=True)

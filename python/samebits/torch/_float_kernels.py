@@ -42,8 +42,9 @@ def _attention(
             return None
         mask = mask[(None,) * (4 - mask.ndim)]
     factor = 1 / math.sqrt(query.shape[3]) if scale is None else scale
-    arrays = [for_core(x.transpose(1, 2)) for x in operands]
-    return torch.from_numpy(_core.attention(*arrays, for_core(mask), factor)).transpose(1, 2)
+    queries, keys, values = (for_core(x.transpose(1, 2)) for x in operands)
+    output = _core.attention(queries, keys, values, for_core(mask), factor)
+    return torch.from_numpy(output).transpose(1, 2)
 
 
 def _gelu(input: Tensor, approximate: str = "none") -> Tensor | None:

@@ -1,7 +1,7 @@
 """The forward passes of PyTorch's layers, written in terms of their products.
 
-A form is a mixin that comes before a layer's own class. Before the form comes a mode, which says how
-a product is computed: in training, from packed weights, or for calibration or export.
+A form is a mixin that comes before a layer's own class. Before the form comes a mode, which says
+how a product is computed: in training, from packed weights, or for calibration or export.
 TorchScript can compile the linear and convolutional forms, and Embedding's.
 """
 

@@ -136,7 +136,7 @@ def _forward(
     if has_range and parsed.act_batch_axes is not None and name is not None:
         call = _RowsCall(batch, weight, parsed, key, (0, 0))
         held = (act_range, act_batches), bytes(name.tolist()).decode(), training, sync_ranges
-        call.find_range = lambda *operands: range_of_rows(*operands, *held)  # type: ignore[call-arg]
+        call.find_range = lambda *operands: range_of_rows(*operands, *held)
         return run_layer(call, input, bias, window, sizes)
     if has_range:
         floats = batch.detach().float()

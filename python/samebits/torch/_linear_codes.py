@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._base.errors import InvalidTypeError, InvalidValueError
+from samebits._base.errors import InvalidTypeError
 from samebits.torch._engines import TorchArrays
 from samebits.torch._layer import define_whole
 from samebits.training import linear_codes
@@ -25,8 +25,7 @@ _ONNX_TYPES = {
 def _checked_zero_point(zero_point: Tensor, scale: Tensor, lowest: int, highest: int) -> Tensor:
     """An operator, so that a compiled graph looks at the numbers when it runs."""
     if not linear_codes.are_usable(TorchArrays(scale.device), scale, zero_point, lowest, highest):
-        shown = f"scale is {scale.flatten()[:6].tolist()} and zero_point {zero_point.flatten()[:6].tolist()}"
-        raise InvalidValueError(f"{shown}; {linear_codes.unusable(lowest, highest)}")
+        raise linear_codes.refusal(scale, zero_point, lowest, highest)
     return zero_point.clone()
 
 

@@ -16,7 +16,7 @@ from samebits.training.lora import LoraSettings
 
 
 def _add_adapter(layer: Any, arguments: Any, keywords: Any, output: Tensor) -> Tensor:
-    (x,) = (*arguments, *keywords.values())
+    x = next(iter(arguments or keywords.values()))
     x = nn.functional.dropout(x.to(layer.lora_A.weight.dtype), layer.lora.dropout, layer.training)
     return output + layer.lora_B(layer.lora_A(x) * layer.lora.scale).to(output.dtype)
 
@@ -88,8 +88,8 @@ def _merge(layer: Layer) -> None:
 def merge_lora(model: nn.Module) -> Any:
     """Adds each adapter of `add_lora` or of peft to its layer's weight, and returns the model.
 
-    A converted layer becomes a float one, since rounding to its old codes would undo most of a small
-    change. Call `calibrate` and `convert` to quantize it again. peft's wrapper is taken off.
+    A converted layer becomes a float one, since rounding to its old codes would undo most of a
+    small change. Call `calibrate` and `convert` to quantize it again. peft's wrapper is taken off.
     """
     check_type("model", model, nn.Module, "a torch.nn.Module")
     layers = find_layers(model)

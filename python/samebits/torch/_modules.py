@@ -1,5 +1,6 @@
 """Gives a model's layers a quantized forward pass, and leaves the rest of each layer as it is."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -165,10 +166,14 @@ def drop_rule(product: Any) -> None:
         vars(product).pop(name, None)
 
 
+def _depth(layer: Layer, part: str) -> int:
+    return int(layer.matrices()[part].shape[-1])
+
+
 def _check(layer: Layer, rule: QtRule) -> None:
     layer.check_changeable()
     for part in layer.part_names() if layer.op != "conv" else ():
-        check_fits(layer.product_name(part), rule, lambda own=part: layer.matrices()[own].shape[-1])
+        check_fits(layer.product_name(part), rule, partial(_depth, layer, part))
 
 
 def _apply_rule(layer: Layer, rule: QtRule | None, seed: int, sync_ranges: bool) -> None:
@@ -182,7 +187,8 @@ def _apply_rule(layer: Layer, rule: QtRule | None, seed: int, sync_ranges: bool)
             product._adopt(rule, name, layer_words(seed, name), sync_ranges, device)
     elif isinstance(module, Mode):
         drop_rule(module)
-        module._modules.pop("parts" if layer.is_compound else "", None)
+        if layer.is_compound:
+            vars(module)["_modules"].pop("parts", None)
         module.__class__ = rebased(type(module), float_class(type(module)))
 
 

@@ -52,7 +52,8 @@ class Residuals(TorchFunctionMode):
             for own, other in (arguments[:2], arguments[1::-1]):
                 if own is output() and getattr(other, "shape", None) == own.shape:
                     found = [module for module, x in self._inputs[:count] if x() is other]
-                    self._sources |= {layer: module for module in found}
+                    if found:
+                        self._sources[layer] = found[-1]
         return function(*arguments, **options or {})
 
     @contextmanager

@@ -56,7 +56,7 @@ def exported_products(model: nn.Module) -> dict[nn.Module, Exported]:
         product: Exported(
             layer,
             part,
-            np.atleast_2d(as_numpy(product.stored()))
+            list(np.atleast_2d(as_numpy(product.stored())))
             if is_converted(layer)
             else sites[layer, part].layers,
         )
@@ -107,9 +107,8 @@ class StandIns:
                 ("_codes", "_scale", "_offset"), rowwise_parts(table), strict=True
             ):
                 table.register_buffer(name, part)
-            vars(table).update(
-                _look_up=partial(_rowwise_rows, table), _bags=partial(BagForm._bags, table)
-            )
+            bags: Any = BagForm._bags
+            vars(table).update(_look_up=partial(_rowwise_rows, table), _bags=partial(bags, table))
 
     def _node(self, use: _core.LayerUse, x: Tensor, shape: Sequence[Any]) -> Tensor:
         self.uses.append(use)

@@ -63,7 +63,7 @@ def from_torch_ao(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     quantized tensors. Entries that are not torch.ao's stay as they are.
     """
     check_type("state_dict", state_dict, Mapping, "a dictionary")
-    entries = {}
+    entries: dict[str, Any] = {}
     for key, value in state_dict.items():
         check_type("a key of state_dict", key, str, "a string")
         try:
@@ -100,7 +100,9 @@ def _as_rows(table: QTensor) -> tuple[Tensor, int]:
         raise InvalidValueError(f"its table is {table.dtype}; it must be unsigned, with axis 0")
     dtype = np.float32 if bits == 8 else np.float16
     ends = np.stack([table.scale, -table.zero_point * table.scale], 1).astype(dtype)
-    codes = table.int_repr().reshape(len(table), -1, 8 // bits) << np.arange(0, 8, bits, np.uint8)
+    codes = table.int_repr().reshape(len(table), -1, 8 // bits) << np.arange(
+        0, 8, bits, dtype=np.uint8
+    )
     return torch.from_numpy(np.hstack([codes.sum(2, np.uint8), ends.view(np.uint8)])), bits
 
 
@@ -109,13 +111,12 @@ def import_weights(layer: Layer, prefix: str, state: dict[str, Any]) -> None:
     with naming(layer.name, "import"):
         for name in layer.weight_names:
             weight = state.pop(prefix + name, None)
-            if (
-                not isinstance(weight, QTensor)
-                or layer.op in ("attention", "ragged_dot")
-                and layer.is_compound
+            if not isinstance(weight, QTensor) or (
+                layer.op in ("attention", "ragged_dot") and layer.is_compound
             ):
                 raise InvalidValueError(
-                    f"its {name} must be a QTensor of a linear, recurrent, convolutional or embedding layer"
+                    f"its {name} must be a QTensor of a linear, recurrent, convolutional or "
+                    "embedding layer"
                 )
             own = f"{prefix}parts.{name}." if layer.is_compound else prefix
             if layer.op == "embedding" and weight.zero_point.dtype.kind == "f":
@@ -123,7 +124,7 @@ def import_weights(layer: Layer, prefix: str, state: dict[str, Any]) -> None:
                 state[own + "packed"], state[own + "bits"] = rows, torch.tensor(bits)
                 continue
             weight = _with_outputs_first(layer, weight)
-            inputs = (
+            inputs: dict[str, Any] = (
                 {}
                 if layer.op == "embedding"
                 else {"act_qtype": "int8", "act_calibration_method": "minmax"}

@@ -170,7 +170,8 @@ def _cure(sites: Sequence[Site], inputs: Sequence[Any] = (), errors: Sequence[Ar
         for index in range(len(stacks[0])):
             sources = [site.source(x[index]) for site, x in zip(sites, stacks, strict=True)]
             samples = inputs[index] if inputs else None
-            layers = _core.cure_layers(sources, samples, *(*errors, None, None)[:2], _CURES)
+            of_inputs, of_residuals, *_ = (*errors, None, None)
+            layers = _core.cure_layers(sources, samples, of_inputs, of_residuals, _CURES)
             for site, layer in zip(sites, layers, strict=True):
                 site.layers.append(layer)
 

@@ -6,6 +6,7 @@ This module follows train/operand.cpp and train/product.cpp.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy
@@ -172,7 +173,7 @@ def _block_scales(xp: Arrays, rule: OperandRule, format: Format, values: Any, hi
 def _nearest_in_table(xp: Arrays, format: Format, x: Any) -> Any:
     ladder = sorted({value: format.nearest(value) for value in format.values}.items())
     codes = xp.np.full_like(x, ladder[0][1])
-    for (below, _), (above, code) in zip(ladder, ladder[1:], strict=False):
+    for (below, _), (above, code) in pairwise(ladder):
         middle = float(numpy.float32(below + above) / 2)
         is_above = x >= middle if format.values[format.nearest(middle)] == above else x > middle
         codes = xp.np.where(is_above, code, codes)

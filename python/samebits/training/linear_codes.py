@@ -40,6 +40,13 @@ def are_usable(xp: Arrays, scale: Any, zero_point: Any, lowest: int, highest: in
     return has_scales & np.all((zero_point >= lowest) & (zero_point <= highest))
 
 
+def refusal(scale: Any, zero_point: Any, lowest: int, highest: int) -> InvalidValueError:
+    scales, zeros = (x.flatten()[:6].tolist() for x in (scale, zero_point))
+    return InvalidValueError(
+        f"scale is {scales} and zero_point {zeros}; {unusable(lowest, highest)}"
+    )
+
+
 def unusable(lowest: int, highest: int) -> str:
     return (
         "each scale must be positive and finite in float32, and each zero point from "

@@ -324,7 +324,7 @@ def test_a_model_that_cannot_be_converted_stays_as_it_was(make, options, message
 
 @pytest.mark.parametrize("data", [[], iter(()), [torch.zeros(0, 64)], "text", 3])
 def test_calibration_data_that_is_empty_or_no_data_is_refused(data):
-    with pytest.raises(sb.Error, match="calibration data is empty|must be a DataLoader"):
+    with pytest.raises(sb.Error, match=r"calibration data is empty|must be a DataLoader"):
         sbt.calibrate(network(), data)
 
 

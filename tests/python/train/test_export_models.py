@@ -139,12 +139,12 @@ def test_an_encoder_becomes_a_folder_for_embedder_or_classifier(kind, tmp_path):
         model.eval()(**tokenizer(text, return_tensors="pt"))[0][0].detach() for text in texts
     ]
     if kind == "BertModel":
-        expected = np.stack([x.mean(0) for x in outputs])
-        assert distance(sb.Embedder(tmp_path).embed(texts), expected) < 0.01
+        expected = np.stack([x.mean(0) / x.mean(0).norm() for x in outputs])
+        assert distance(sb.Embedder(tmp_path).encode(texts), expected) < 0.01
     else:
         for best, logits in zip(sb.Classifier(tmp_path).predict(texts), outputs, strict=True):
             assert best[0]["label"] == config.id2label[int(logits.argmax())]
-            assert best[0]["score"] == pytest.approx(logits.softmax(0).max(), abs=0.01)
+            assert best[0]["score"] == pytest.approx(logits.softmax(0).max().item(), abs=0.01)
 
 
 def test_what_cannot_become_a_folder_is_refused_and_nothing_is_written(tmp_path):

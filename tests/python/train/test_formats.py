@@ -69,7 +69,7 @@ def test_a_rotation_removes_an_outlier_and_leaves_the_gradients_in_place():
     assert distance(rotated[0], exact[0]) < distance(plain[0], exact[0]) / 2
     assert_close(case.on_torch(sb.QtRule(bwd_qtype="int8", rotate=True)), exact, 0.02)
     with pytest.raises(
-        sb.Error, match="'0' cannot take .* multiple of 32 inputs, and there are 48"
+        sb.Error, match=r"'0' cannot take .* multiple of 32 inputs, and there are 48"
     ):
         sbt.quantize_module(nn.Sequential(nn.Linear(48, 2)), sb.QtRule(weight_qtype="trellis3"))
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from flax import linen as nn
@@ -93,8 +94,9 @@ def test_every_layer_trains_alike_in_nnx_and_linen(network, capsys):
     )
     assert same_bytes(jax.tree.leaves(ours), jax.tree.leaves(linen))
     exact = loss_and_gradients(lambda own: LinenNetwork().apply(own, IDS), variables)
-    for pair in zip(jax.tree.leaves(linen), jax.tree.leaves(exact), strict=True):
-        assert 1e-4 < distance(*pair) < 0.03
+    for actual, expected in zip(jax.tree.leaves(linen), jax.tree.leaves(exact), strict=True):
+        # A bias's gradient is a sum that mostly cancels.
+        assert 1e-4 < distance(actual, expected) < (0.03 if actual.ndim > 1 else 0.06)
     assert (jnp.einsum, jax.lax.conv_transpose) == originals
 
 
@@ -228,7 +230,11 @@ def test_the_float_operators_around_the_layers_export_with_free_sizes(tmp_path):
     sbj.export(model, (IDS, pixels[:2]), path, variables=variables)
     feeds = {"ids": np.tile(IDS, (2, 2))[:3], "pixels": pixels}
     expected = jax.jit(model.apply)(variables, **feeds)
-    for outputs in (sb.Session(path).run(["logits", "odd"], feeds), peer_run(path, feeds)):
+    # ONNX Runtime's optimizer would round the inputs of a layer with int8 weights.
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for session in (sb.Session(path), onnxruntime.InferenceSession(path, options)):
+        outputs = session.run(["logits", "odd"], feeds)
         assert max(map(distance, outputs, expected.values())) < 1e-5
 
 
@@ -253,7 +259,7 @@ def test_a_program_from_jax_export_runs_in_another_process(tmp_path):
 
 
 def test_bad_input_is_refused_and_changes_nothing(network, tmp_path):
-    model, linear = nnx.clone(network), lambda: nnx.Linear(4, 3, rngs=nnx.Rngs(0))  # noqa: E731
+    model, linear = nnx.clone(network), lambda: nnx.Linear(4, 3, rngs=nnx.Rngs(0))
     narrow, wide = (sbj.convert(linear(), rule, quiet=True) for rule in (INT4, DYNAMIC))
     sorting = nnx.Sequential(sbj.quantize_module(linear(), DYNAMIC, quiet=True), jnp.sort)
     for call, message in (
@@ -277,5 +283,5 @@ def test_bad_input_is_refused_and_changes_nothing(network, tmp_path):
             call()
     assert jax.tree.structure(model) == jax.tree.structure(network) and not list(tmp_path.iterdir())
     nnx.update(wide, nnx.state(narrow))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="converted with the rule .*int8.*int4"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"converted with the rule .*int8.*int4"):
         jax.block_until_ready(wide(jnp.ones(4)))

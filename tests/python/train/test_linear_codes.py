@@ -1,4 +1,4 @@
-"""quantize_linear and dequantize_linear in graphs, against ONNX Runtime; and QTensor as a pytree."""
+"""quantize_linear and dequantize_linear in graphs and in ONNX Runtime; QTensor as a pytree."""
 
 import io
 
@@ -140,12 +140,12 @@ def test_bad_arguments_are_refused_by_name(framework, array):
     ):
         with pytest.raises(sb.Error, match=message):
             framework.quantize_linear(*arguments)
-    with pytest.raises(sb.Error, match="codes is .*float32"):
+    with pytest.raises(sb.Error, match=r"codes is .*float32"):
         framework.dequantize_linear(x, 1.0, 0)
 
 
 def test_the_eager_function_does_not_let_a_trace_freeze_it():
-    with pytest.raises(sb.Error, match="samebits.torch.dequantize_linear"):
+    with pytest.raises(sb.Error, match=r"samebits.torch.dequantize_linear"):
         torch.jit.trace(
             lambda x: torch.tensor(sb.dequantize_linear(x, 1.0, 0)), torch.tensor(ZEROS)
         )

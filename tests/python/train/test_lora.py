@@ -91,7 +91,7 @@ def test_the_adapters_compute_what_pefts_do_under_the_names_that_it_saves(base):
 
 
 def test_what_cannot_be_adapted_or_merged_is_refused(base):
-    with pytest.raises(sb.Error, match="call samebits.torch.merge_lora"):
+    with pytest.raises(sb.Error, match=r"call samebits.torch.merge_lora"):
         with_peft(converted(base)).merge_and_unload()
     for call, message in (
         (lambda x: sbt.add_lora(x, "q_proj"), "module_path is 'q_proj'.*self_attn.q_proj"),

@@ -16,7 +16,7 @@ import samebits.jax as sbj
 import samebits.torch as sbt
 from training import assert_close, distance, normal
 
-# A factor keeps each row's most negative element off a rounding tie, which the two break differently.
+# A factor keeps each row's most negative element off a tie, which the two round differently.
 METHODS = {"weight_calibration_method": "absmax,0.9", "act_calibration_method": "absmax,0.8"}
 INT5 = qwix.QtRule(weight_qtype="int5", act_qtype="int5", **METHODS)
 INT8 = qwix.QtRule(
