@@ -30,7 +30,7 @@ def _train(name: str, converted: str | None, tokens: int, checkpointing: bool) -
     if converted:
         with init_empty_weights():
             model = LlamaForCausalLM(AutoConfig.from_pretrained(name))
-        sbt.convert(model, state_dict=torch.load(converted)[0], quiet=True)
+        sbt.convert(model, state_dict=torch.load(converted), quiet=True)
     else:
         model = LlamaForCausalLM.from_pretrained(name, dtype=torch.float32)
     sbt.add_lora(model, ".*_proj").train()

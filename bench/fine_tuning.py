@@ -1,7 +1,6 @@
 """A language model at 3 bits: what distilling its scales wins back, and what QLoRA needs."""
 
 import copy
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -148,17 +147,14 @@ class FineTuningBench:
         megabytes = sum(x.stat().st_size for x in folder.glob("*.onnx*")) / 1e6
         return self._row(name, logits_of, mb=megabytes, **rest)
 
-    def _stage(self, name: str, make: Callable[[Any], object]) -> tuple[Any, float]:
-        """A converted model, and the minutes that it took. Both are kept in the work folder."""
+    def _stage(self, name: str, make: Callable[[Any], object]) -> Any:
+        """A converted model, whose state is kept in the work folder."""
         model, path = copy.deepcopy(self._float), self.work / f"{name}.pt"
         if path.exists():
-            state, minutes = torch.load(path)
-            return sbt.convert(model, state_dict=state, quiet=True).requires_grad_(False), minutes
-        start = time.perf_counter()
+            return sbt.convert(model, state_dict=torch.load(path), quiet=True).requires_grad_(False)
         make(model)
-        minutes = (time.perf_counter() - start) / 60
-        torch.save((model.state_dict(), minutes), path)
-        return model, minutes
+        torch.save(model.state_dict(), path)
+        return model
 
     def _convert(self, model: Any) -> None:
         page = Path(sb.__file__).with_name("quantizer") / "varied.txt"
@@ -167,15 +163,15 @@ class FineTuningBench:
         sbt.convert(model, self.work / "quantized" / "rules.toml")
 
     def _train(self, model: Any) -> None:
-        sbt.convert(model, state_dict=self._stage("converted", self._convert)[0].state_dict())
+        sbt.convert(model, state_dict=self._stage("converted", self._convert).state_dict())
         teacher = sbt.convert(copy.deepcopy(self._float), _TEACHER, float_kernels=True, quiet=True)
         _distill(model, teacher, self._windows)
 
     def distillation(self) -> list[Row]:
         rows = [self._folder_row(f"`quantize --bits {_BITS}`", self.work / "quantized")]
         for name, make in (("converted", self._convert), ("distilled", self._train)):
-            model, minutes = self._stage(name, make)
-            rows.append(self._row(name, partial(_logits, model), minutes=minutes))
+            model = self._stage(name, make)
+            rows.append(self._row(name, partial(_logits, model)))
         sbt.export(model, None, folder := self.work / "exported")
         exact = _exact_layers(model, folder, self._judged[0][:32].numpy()[None])
         rows.append(self._folder_row("distilled and exported", folder, exact=exact))

@@ -208,7 +208,6 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "KL on WikiText": text("kl", ".4f"),
             "less than the best without training by": text("removed", ".1%"),
             "MB": optional("mb", ".1f"),
-            "minutes": optional("minutes", ".0f"),
             "layers that give the trained bytes": optional("exact"),
         },
     ),

@@ -89,8 +89,18 @@ def _rounded_codes(model: nn.Module, layers: Sequence[tuple[Layer, QtRule]]) -> 
     return _codes_of(sites) | tables
 
 
+def _restore_ties(layers: Sequence[Layer], state: dict[str, Any]) -> None:
+    """A safetensors file has tied codes under only one of their names."""
+    weights = {x.name: x.module._parameters.get("weight") for x in layers}
+    stored = {x: state[key] for name, x in weights.items() if (key := f"{name}.packed") in state}
+    for name, weight in weights.items():
+        if weight is not None and weight in stored and f"{name}.weight" not in state:
+            state.setdefault(f"{name}.packed", stored[weight])
+
+
 def _loaded_codes(layers: Sequence[Layer], state: dict[str, Any]) -> dict[Place, _Codes]:
     """Takes the converted weights out of `state`, and puts in what the converted model has."""
+    _restore_ties(layers, state)
     codes: dict[Place, _Codes] = {}
     tied: dict[bytes, Tensor] = {}
     for layer in layers:
@@ -280,9 +290,12 @@ def convert(
 def _finish(model: nn.Module, layers: Sequence[Layer], train_scales: bool) -> None:
     packed = [layer.module for layer in layers if isinstance(layer.module, PackedLayer)]
     uses = Counter(id(module.packed) for module in packed)
-    for module in packed if train_scales else ():
+    first: dict[int, nn.Module] = {}
+    for module in packed:
+        if first.setdefault(id(module.packed), module) is not module:
+            module._tied_weights_keys = {"packed": ""}  # save_pretrained refuses any other tie
         # A head that is tied to a table keeps that table's scales.
-        if isinstance(module, LinearForm) and uses[id(module.packed)] == 1:
+        if train_scales and isinstance(module, LinearForm) and uses[id(module.packed)] == 1:
             _add_gains(module)
     avoid_fused_paths(model)
     if not any(hook.hook is check_state for hook in model._load_state_dict_pre_hooks.values()):

@@ -24,6 +24,7 @@ from samebits.training.exports import OPSET
 def _quietly() -> Iterator[None]:
     with ExitStack() as undo, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", "# The axis name")  # several inputs have the same axes
         for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)

@@ -68,7 +68,15 @@ def _to_float(module: Any) -> None:
     for name in ("packed", "bits", "_like", "input_gain", "output_gain"):
         module._buffers.pop(name, None)
         module._parameters.pop(name, None)
-    for name in ("_gone_names", "_shape", "_origin", "_folded", "_bits", "rule"):
+    for name in (
+        "_gone_names",
+        "_shape",
+        "_origin",
+        "_folded",
+        "_bits",
+        "rule",
+        "_tied_weights_keys",
+    ):
         vars(module).pop(name, None)
     module.weight = nn.Parameter(weight, requires_grad=False)
 

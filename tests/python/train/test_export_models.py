@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
@@ -111,6 +112,17 @@ def test_a_language_model_becomes_a_folder_for_generator(name, dtype, is_convert
         x for x in stored if "embed_tokens" in x.name or "lm_head" in x.name or "wte" in x.name
     ]
     assert sum(len(x.raw_data) > 4000 for x in tables) == 2 - model.config.tie_word_embeddings
+
+
+def test_save_pretrained_keeps_a_tied_table_once_and_convert_reads_it(tmp_path):
+    original = decoders.save("gpt2", tmp_path / "float")
+    model = sbt.convert(copy.deepcopy(original), replace(DYNAMIC, op_names=ALL_OPS), quiet=True)
+    model.save_pretrained(tmp_path / "saved")
+    state = safetensors.torch.load_file(tmp_path / "saved/model.safetensors")
+    assert "lm_head.packed" not in state
+    again, ids = sbt.convert(original, state_dict=state, quiet=True), torch.tensor([IDS])
+    assert again.lm_head.packed is again.transformer.wte.packed
+    assert same_bytes(again.eval()(ids).logits, model.eval()(ids).logits)
 
 
 def test_a_mixture_of_experts_is_traced_with_its_cache(tmp_path):
