@@ -19,7 +19,7 @@ from flax import nnx, serialization
 import samebits as sb
 import samebits.jax as sbj
 import samebits.torch as sbt
-from support import peer_run
+from support import ROOT, peer_run
 from training import INT8, MATMUL, RULE, distance, normal, same_bytes
 
 OPS = ("linear", "conv", "einsum", "embedding")
@@ -238,14 +238,23 @@ def test_the_float_operators_around_the_layers_export_with_free_sizes(tmp_path):
         assert max(map(distance, outputs, expected.values())) < 1e-5
 
 
-def test_a_program_from_jax_export_runs_in_another_process(tmp_path):
-    weight, x = normal(2, 16, 4), normal(1, 5, 16)
-    layer = sbj.convert(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), INT4, quiet=True)
+def exported_step():
+    weight, layer = normal(2, 16, 4), nnx.Linear(4, 3, rngs=nnx.Rngs(0))
+    layer.kernel[...] = normal(3, 4, 3)
+    sbj.convert(layer, INT4, quiet=True)
     step = jax.jit(
         jax.value_and_grad(lambda x: layer(sbj.dot_general_qt(x, weight, MATMUL, RULE)).sum())
     )
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 16"), jnp.float32)
-    exported = jax.export.export(step)(shape)
+    return step, jax.export.export(step)(shape)
+
+
+def test_a_program_from_jax_export_runs_in_another_process_and_so_does_its_first_version(tmp_path):
+    (step, exported), x = exported_step(), normal(1, 5, 16)
+    stored = jax.export.deserialize(
+        bytearray((ROOT / "tests/data/jax-program-v1.bin").read_bytes())
+    )
+    assert same_bytes(stored.call(x)[1], step(x)[1])
     assert "callback" not in exported.mlir_module()
     (tmp_path / "step").write_bytes(pickle.dumps((exported.serialize(), x)))
     code = (
