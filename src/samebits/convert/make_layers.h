@@ -19,12 +19,12 @@ struct FloatLayer {
 
 // Layers that give the bytes of training's forward pass. The weight's rows are those of a stack of
 // `matrices`, each of which becomes a layer.
-std::vector<StoredLayer> freeze_layers(const Context& context, const FloatLayer& layer,
+std::vector<StoredLayer> freeze_layers(const Context& context, const FloatLayer& source,
                                        int64_t matrices = 1);
 
 // Quantizes layers that read the same input as the quantizer does, with its cures. They have one
 // rule.
-std::vector<StoredLayer> cure_layers(const Context& context, std::span<const FloatLayer> layers,
+std::vector<StoredLayer> cure_layers(const Context& context, std::span<const FloatLayer> sources,
                                      LayerSamples samples, const Cures& cures);
 
 // Keeps integer codes that another tool has chosen. They have one scale, or one for each output.

@@ -59,8 +59,9 @@ Tensor dequantize_trellis(const Context& context, const QTensor& q) {
   Tensor output(DType::kFloat32, q.shape());
   for_each_index(context.pool, output.count() > 0 ? q.shape()[0] : 0, size, [&](int64_t row) {
     const int8_t* own = levels.data<int8_t>() + row * size;
-    std::transform(own, own + size, output.data<float>() + row * size,
-                   [scale = q.scale_of(row)](int8_t level) { return level * scale; });
+    std::transform(
+        own, own + size, output.data<float>() + row * size,
+        [scale = q.scale_of(row)](int8_t level) { return static_cast<float>(level) * scale; });
   });
   return output;
 }
