@@ -199,8 +199,7 @@ def test_rows_of_blocks_can_be_taken():
         (lambda x: sb.quantize(x, "nf4", calibration="minmax"), "which is for integers"),
         (lambda x: sb.quantize(x, "trellis3")[1:], "depend on earlier rows"),
         (lambda x: sb.quantize(x, "trellis3").T, "depend on earlier rows"),
-        (lambda x: sb.QtRule(weight_qtype="nf4"), "training takes int2 to int8"),
-        (lambda x: sb.QtRule(weight_qtype="int4", rotate=True), "does not rotate"),
+        (lambda x: sb.QtRule(act_qtype="trellis3"), "a trellis is for weights"),
     ],
 )
 def test_what_a_format_cannot_do_is_refused(call, message):
