@@ -120,7 +120,7 @@ def _scan(g: OnnxGraph, equation: Any, inputs: Sequence[Any]) -> list[Any]:
     """It is unrolled, so that each step's weights are constants."""
     own, length = equation.params, equation.params["length"]
     if not isinstance(length, int) or not 0 < length <= _LONGEST_SCAN:
-        raise UnsupportedError(f"of {length} steps; it must have from 1 to {_LONGEST_SCAN}")
+        raise UnsupportedError(f"with a length ({length}) that is not from 1 to {_LONGEST_SCAN}")
     fixed, carried = own["num_consts"], own["num_carry"]
     carry, steps, order = inputs[fixed : fixed + carried], [], -1 if own["reverse"] else 1
     for index in range(length)[::order]:

@@ -245,6 +245,8 @@ def convert(
     every, before = find_layers(model), count_parameters(model)
     layers = [layer for layer in every if not is_converted(layer)]
     scaled = [layer.module for layer in every if isinstance(layer.module, ScaledLayer)]
+    if rules is not None and every and not layers:
+        raise InvalidValueError("each layer is converted already; new rules need the float model")
     choice = None if rules is None else Choice(rules, describe_modules(model, layers), False)
     ruled = [(x, own) for x in layers if choice and (own := choice.rule_for(x.rule_name, x.op))]
     rule_of = dict(ruled)

@@ -176,8 +176,13 @@ def _cure(sites: Sequence[Site], inputs: Sequence[Any] = (), errors: Sequence[Ar
                 site.layers.append(layer)
 
 
-def _finite_rows(*samples: Array) -> list[Array]:
+def _finite_rows(site: Site, *samples: Array) -> list[Array]:
     keep = np.logical_and.reduce([np.isfinite(x).all(axis=1) for x in samples])
+    if len(keep) > 0 and not keep.any():
+        raise InvalidValueError(
+            f"each row that the calibration data brings to the layer {site.name!r} holds NaN or "
+            "infinity; calibration needs finite values"
+        )
     return [np.array(x) if keep.all() else x[keep] for x in samples]
 
 
@@ -270,11 +275,11 @@ class _Walk:
             run.resume(_multiply(packed if index < count else floats, run.request))
 
     def _convert(self, site: Site, requests: dict[int, Request]) -> None:
-        count, stack = len(self._batches), site.count
+        count = len(self._batches)
         own = {index: request for index, request in requests.items() if index < count}
         group = [site]
-        if stack > 1 or not any(len(x.x) for x in own.values()):
-            _cure(group, _samples_of(list(own.values()), stack))
+        if site.count > 1 or not any(len(x.x) for x in own.values()):
+            _cure(group, _samples_of(site, list(own.values())))
         else:
             if site in self._survey.order:
                 known = [other for other in self._waiting if other in self._survey.order]
@@ -289,7 +294,7 @@ class _Walk:
                 and all(x.residual is not None for x in requests.values())
             ):
                 streams += [self._joined(x, "residual") for x in both]
-            rows = _finite_rows(*streams)
+            rows = _finite_rows(site, *streams)
             _cure(group, rows[:1], [b - a for a, b in zip(rows[::2], rows[1::2], strict=False)])
         self._waiting = [other for other in self._waiting if other not in group]
 
@@ -311,9 +316,9 @@ def _is_narrow(rule: QtRule) -> bool:
     return _core.rule_format(rule.weight_qtype or "int8", "weight_qtype").bits < 8
 
 
-def _samples_of(requests: Sequence[Request], stack: int) -> list[Array]:
-    each = zip(*(request.parts(stack) for request in requests), strict=True)
-    return [_finite_rows(np.concatenate(parts))[0] for parts in each]
+def _samples_of(site: Site, requests: Sequence[Request]) -> list[Array]:
+    each = zip(*(request.parts(site.count) for request in requests), strict=True)
+    return [_finite_rows(site, np.concatenate(parts))[0] for parts in each]
 
 
 def round_anew(sites: Sequence[Site], batches: Sequence[Batch], replay: Replay) -> None:
@@ -331,7 +336,7 @@ def round_anew(sites: Sequence[Site], batches: Sequence[Batch], replay: Replay) 
         elif survey is None or site.is_conv:
             _cure([site])
         elif site in survey.repeated:
-            _cure([site], _samples_of(survey.repeated.pop(site), site.count))
+            _cure([site], _samples_of(site, survey.repeated.pop(site)))
         elif site.is_table and site not in survey.order:
             _cure([site])
     if survey and (waiting := [site for site in sites if not site.layers]):

@@ -328,6 +328,19 @@ def test_calibration_data_that_is_empty_or_no_data_is_refused(data):
         sbt.calibrate(network(), data)
 
 
+def test_rows_that_are_not_finite_are_left_out_of_calibration_and_some_must_remain():
+    model, x, spoiled = network(), torch.randn(40, 64), torch.full((3, 64), torch.nan)
+    clean, mixed = (
+        sbt.convert(sbt.calibrate(copy.deepcopy(model), data), DYNAMIC, quiet=True)
+        for data in (x, torch.cat([x, spoiled]))
+    )
+    assert same_bytes(mixed(x), clean(x))
+    with pytest.raises(sb.Error, match="to the layer '0' holds NaN"):
+        sbt.convert(sbt.calibrate(model, spoiled), DYNAMIC)
+    with pytest.raises(sb.Error, match="converted already"):
+        sbt.convert(clean, DYNAMIC)
+
+
 def test_the_first_version_of_converted_layers_gives_the_bytes_that_it_gave():
     state = safetensors.torch.load_file(ROOT / "tests/data/converted-v1.safetensors")
     ids, expected = state.pop("ids"), state.pop("output")
