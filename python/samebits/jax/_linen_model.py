@@ -32,7 +32,6 @@ _OPS = {
     "embedding": (nn.Embed,),
 }
 Path = tuple[str, ...]
-Flat = dict[Path, Any]
 
 
 def kernel_name(op: str) -> str:

@@ -11,8 +11,8 @@ from samebits import _core
 from samebits._base.errors import InvalidValueError
 from samebits.rules.rule import resolve
 from samebits.torch._classes import Mode
+from samebits.torch._derivatives import is_transformed
 from samebits.torch._engines import as_numpy, for_core
-from samebits.torch._library import is_transformed
 from samebits.torch._packed import opened, packed_weight
 from samebits.torch._weight_view import WeightView, refuse_change
 from samebits.training.conversion import check_origin, naming

@@ -4,17 +4,14 @@
 """
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from samebits._base.errors import InvalidValueError
 from samebits.rules.rule import LHS, RHS
+from samebits.torch._derivatives import is_transformed, with_derivative
 from samebits.torch._engines import run
-from samebits.torch._vmap import one_by_one
 from samebits.training.product import SAVED_DTYPES, Product, Saved, for_backward, rule_from_text
 
 _PARTS = len(Saved._fields)
@@ -102,54 +99,21 @@ def _backward(ctx: Any, gradient: Any, *_: Any) -> tuple[Any, ...]:
     sizes, key, *parts = ctx.saved_tensors
     if gradient is None:
         return (None,) * 7
-    operator: Any = product_qt_backward
-    if is_transformed():
-        operator = _Gradient.apply
-    elif torch.is_grad_enabled() and not gradient.requires_grad:
+    if not is_transformed() and torch.is_grad_enabled() and not gradient.requires_grad:
         # The saved codes have no history, so a second derivative would silently leave them out.
         gradient = gradient.detach().requires_grad_()
     results = [
-        None if saved[0] is None else operator(gradient, *saved, sizes, key, side, *ctx.description)
+        None
+        if saved[0] is None
+        else _gradient(gradient, *saved, sizes, key, side, *ctx.description)
         for side, saved in enumerate((parts[:_PARTS], parts[_PARTS:]))
     ]
     return (*results, None, None, None, None, None)
 
 
-def refuse_derivative(*_: Any) -> NoReturn:
-    raise InvalidValueError(
-        "a quantized product has only first derivatives, in reverse mode; gradients of gradients "
-        "and forward-mode derivatives need a layer that is left in float"
-    )
-
-
-product_qt.register_autograd(_backward, setup_context=_save)
-product_qt.register_vmap(partial(one_by_one, product_qt))
-product_qt_backward.register_autograd(refuse_derivative)
-product_qt_backward.register_vmap(partial(one_by_one, product_qt_backward))
-
-
-# torch.func cannot use the derivative that is registered for an operator, and forward mode would
-# take it as zero. Both use these two classes, which TorchScript and torch.export cannot store.
-class _Product(torch.autograd.Function):
-    forward = staticmethod(lambda *inputs: product_qt(*inputs))
-    setup_context = staticmethod(_save)
-    backward = staticmethod(_backward)
-    jvp = staticmethod(refuse_derivative)
-    vmap = staticmethod(lambda *inputs: one_by_one(_Product.apply, *inputs))
-
-
-class _Gradient(torch.autograd.Function):
-    forward = staticmethod(lambda *inputs: product_qt_backward(*inputs))
-    setup_context = staticmethod(lambda *_: None)
-    backward = jvp = staticmethod(refuse_derivative)
-    vmap = staticmethod(lambda *inputs: one_by_one(_Gradient.apply, *inputs))
-
-
-def is_transformed() -> bool:
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+_product_qt = with_derivative(product_qt, _backward, _save)
+_gradient = with_derivative(product_qt_backward)
 
 
 def differentiable_product(*inputs: Any) -> Any:
-    """product_qt's output, under whichever kind of differentiation is at work."""
-    operator: Any = _Product.apply if is_transformed() else product_qt
-    return operator(*inputs)[0]
+    return _product_qt(*inputs)[0]

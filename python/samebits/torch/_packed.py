@@ -15,10 +15,11 @@ from torch.utils.dlpack import to_dlpack
 from samebits import _core
 from samebits._base.errors import InvalidValueError
 from samebits.rules.rule import LHS, QtRule
+from samebits.torch._derivatives import with_derivative
 from samebits.torch._engines import as_numpy
 from samebits.torch._functions import Call
 from samebits.torch._layer import as_batch, define_whole, run_layer
-from samebits.torch._library import is_transformed, product_qt_backward, refuse_derivative
+from samebits.torch._library import product_qt_backward
 from samebits.torch._vmap import one_by_one
 from samebits.training.operators import check_group_sizes
 from samebits.training.product import Product, rule_text
@@ -121,31 +122,12 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         described = rule_text(_FLOAT), ctx.geometry, ctx.input_shape, ctx.shape
         of_input = product_qt_backward(gradient, *saved, None, None, LHS, *described)
     elif ctx.needs_input_grad[0]:
-        operator = _Gradient.apply if is_transformed() else packed_gradient
-        of_input = operator(gradient, packed, sizes, ctx.shape[-1])
+        of_input = _gradient(gradient, packed, sizes, ctx.shape[-1])
     return of_input, None, gradient.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
 
 
-packed_product.register_autograd(_backward, setup_context=_save)
-packed_gradient.register_autograd(refuse_derivative)
-for _operator in (packed_product, packed_gradient):
-    _operator.register_vmap(partial(one_by_one, _operator))
-
-
-# As in _library.py, torch.func needs these two classes.
-class _Product(torch.autograd.Function):
-    forward = staticmethod(lambda *inputs: packed_product(*inputs))
-    setup_context = staticmethod(_save)
-    backward = staticmethod(_backward)
-    jvp = staticmethod(refuse_derivative)
-    vmap = staticmethod(lambda *inputs: one_by_one(_Product.apply, *inputs))
-
-
-class _Gradient(torch.autograd.Function):
-    forward = staticmethod(lambda *inputs: packed_gradient(*inputs))
-    setup_context = staticmethod(lambda *_: None)
-    backward = jvp = staticmethod(refuse_derivative)
-    vmap = staticmethod(lambda *inputs: one_by_one(_Gradient.apply, *inputs))
+_product = with_derivative(packed_product, _backward, _save)
+_gradient = with_derivative(packed_gradient)
 
 
 class _PackedCall(Call):
@@ -155,8 +137,7 @@ class _PackedCall(Call):
     bias: Tensor | None = None
 
     def product(self, lhs: Any, rhs: Any, sizes: Any, geometry: tuple[int, ...]) -> Any:
-        operator = _Product.apply if is_transformed() else packed_product
-        return operator(lhs.float(), self.packed, self.bias, sizes, list(rhs.shape), geometry)
+        return _product(lhs.float(), self.packed, self.bias, sizes, list(rhs.shape), geometry)
 
 
 def _packed_layer(
