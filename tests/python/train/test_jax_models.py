@@ -74,7 +74,8 @@ def run(model, x):
 def loss_and_gradients(call, parameters):
     def loss(own):
         output = call(own)
-        return jnp.sum(output**2), output
+        # Around a target of 0, a bias's gradient would be a sum that mostly cancels.
+        return jnp.sum((output - 1) ** 2), output
 
     return jax.jit(jax.grad(loss, has_aux=True))(parameters)
 
@@ -95,8 +96,7 @@ def test_every_layer_trains_alike_in_nnx_and_linen(network, capsys):
     assert same_bytes(jax.tree.leaves(ours), jax.tree.leaves(linen))
     exact = loss_and_gradients(lambda own: LinenNetwork().apply(own, IDS), variables)
     for actual, expected in zip(jax.tree.leaves(linen), jax.tree.leaves(exact), strict=True):
-        # A bias's gradient is a sum that mostly cancels.
-        assert 1e-4 < distance(actual, expected) < (0.03 if actual.ndim > 1 else 0.06)
+        assert 1e-4 < distance(actual, expected) < 0.03
     assert (jnp.einsum, jax.lax.conv_transpose) == originals
 
 
@@ -230,9 +230,9 @@ def test_the_float_operators_around_the_layers_export_with_free_sizes(tmp_path):
     sbj.export(model, (IDS, pixels[:2]), path, variables=variables)
     feeds = {"ids": np.tile(IDS, (2, 2))[:3], "pixels": pixels}
     expected = jax.jit(model.apply)(variables, **feeds)
-    # ONNX Runtime's optimizer would round the inputs of a layer with int8 weights.
+    # By default, ONNX Runtime's optimizer rounds the inputs of a layer with int8 weights.
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     for session in (sb.Session(path), onnxruntime.InferenceSession(path, options)):
         outputs = session.run(["logits", "odd"], feeds)
         assert max(map(distance, outputs, expected.values())) < 1e-5
