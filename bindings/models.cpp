@@ -1,17 +1,13 @@
-// Session, which runs any graph, and Decoder, which runs a language model.
+// Session, which runs any graph.
 #include "bindings.h"
 #include "samebits/onnx/lift.h"
 #include "samebits/onnx/onnx.h"
-#include "samebits/ops/sampling.h"
-#include "samebits/runtime/decoder.h"
 #include "samebits/runtime/describe.h"
 #include "samebits/runtime/session.h"
 
 namespace samebits {
 
 namespace {
-
-using Tokens = const std::vector<int64_t>&;
 
 nb::typed<nb::list, std::tuple<nb::str, nb::str, nb::str, std::vector<nb::str>, int>>
 describe_nodes(const Session& session) {
@@ -74,31 +70,6 @@ nb::typed<nb::list, std::pair<double, double>> describe_work(const Session& sess
   return described;
 }
 
-void open_decoder(Decoder* self, LoadedModel& model, const std::string& name, int64_t context,
-                  std::optional<int64_t> threads, const std::optional<std::string>& backend) {
-  const Kernels& kernels = backend_or_default(backend);
-  const int64_t count = threads ? *threads : default_thread_count();
-  const nb::gil_scoped_release released;
-  new (self) Decoder(std::exchange(model.graph, {}), name, context, count, kernels);
-}
-
-Tensor feed_tokens(Decoder& decoder, Decoder::State& state, Tokens tokens, int64_t wanted) {
-  return decoder.feed(state, tokens, wanted);
-}
-
-int64_t next_token(Decoder& decoder, Decoder::State& state, Tokens tokens, float temperature,
-                   int64_t top_k, float top_p, uint64_t seed) {
-  const Tensor logits = decoder.feed(state, tokens, 1);
-  return sample_token(decoder.session().context().kernels,
-                      std::span(logits.data<float>(), logits.count()),
-                      {temperature, top_k, top_p, seed}, std::ssize(state.tokens));
-}
-
-double score_tokens(Decoder& decoder, Decoder::State& state, Tokens tokens, Tokens following) {
-  const Tensor logits = decoder.feed(state, tokens, std::ssize(following));
-  return log_likelihood(decoder.session().context(), logits, following);
-}
-
 }  // namespace
 
 void bind_models(nb::module_& module) {
@@ -115,13 +86,6 @@ void bind_models(nb::module_& module) {
       .def("near_misses", describe_near_misses)
       .def_prop_ro("backend", [](const Session& own) { return own.context().kernels.name; })
       .def_prop_ro("threads", [](const Session& own) { return own.context().pool.threads(); });
-  nb::class_<Decoder::State>(module, "DecoderState").def(nb::init<>());
-  nb::class_<Decoder>(module, "Decoder")
-      .def("__init__", open_decoder)
-      .def_prop_ro("grows_in_place", &Decoder::grows_in_place)
-      .def("feed", feed_tokens, Released())
-      .def("next_token", next_token, Released())
-      .def("log_likelihood", score_tokens, Released());
   module.def("supported_operators", describe_operators);
 }
 

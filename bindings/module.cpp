@@ -47,6 +47,7 @@ NB_MODULE(_core, module) {
   samebits::bind_training(module);
   samebits::bind_graphs(module);
   samebits::bind_models(module);
+  samebits::bind_generation(module);
   samebits::bind_quantizer(module);
   samebits::bind_conversion(module);
   samebits::bind_xla(module);

@@ -133,6 +133,7 @@ void bind_quantizer(nb::module_& module) {
       .def("choose",
            with_context([](const Context& context, ModelQuantizer& self,
                            const std::vector<Rule>& rules) { self.choose(context, rules); }))
+      .def("use_int8_cache", &ModelQuantizer::use_int8_cache)
       .def("needs_ranges", &ModelQuantizer::needs_ranges)
       .def("observe", &ModelQuantizer::observe, Released())
       .def("weight_count", &ModelQuantizer::weight_count)

@@ -1,4 +1,5 @@
-/* samebits for C, and for any language that can call it: load an ONNX model, and run it.
+/* samebits for C, and for any language that can call it: load an ONNX model, and run it or
+ * generate with it.
  *
  * A program built against one version of this interface runs with every later library of the same
  * major version. A minor version only adds functions and constants.
@@ -12,7 +13,7 @@
 #include <stdint.h>
 
 #define SAMEBITS_API_MAJOR 1
-#define SAMEBITS_API_MINOR 0
+#define SAMEBITS_API_MINOR 1
 
 #ifdef __cplusplus
 extern "C" {
@@ -88,6 +89,66 @@ const samebits_tensor* samebits_result_outputs(const samebits_result* result, si
 
 /* NULL is ignored. */
 void samebits_result_free(samebits_result* result);
+
+/* Generating, since version 1.1. An engine serves many requests at once, on token ids. A request's
+ * tokens and log-probabilities do not depend on the others. Any thread may call any function but
+ * samebits_engine_close at any time. */
+typedef struct samebits_engine samebits_engine;
+
+/* In these two structs, set `size` to the struct's sizeof. A field that is 0 has its default. */
+typedef struct samebits_engine_options {
+  size_t size;
+  int64_t context;      /* needed: the most tokens of a sequence, as in the model's config.json */
+  int64_t cache_memory; /* in bytes; by default a whole context, or 1 GiB if that is more */
+  const char* draft;    /* to speculate: "lookup", or the path of a smaller model */
+  int64_t threads;      /* as for a session */
+} samebits_engine_options;
+
+typedef struct samebits_request {
+  size_t size;
+  const int64_t* prompt;
+  size_t prompt_count;
+  int64_t max_tokens;  /* needed */
+  const int64_t* ends; /* tokens that end the reply, and are no part of it */
+  size_t end_count;
+  uint64_t seed;
+  int64_t top_k;
+  float temperature; /* 0 takes the likeliest token */
+  float top_p;
+  float min_p;
+  float repetition_penalty;
+  float frequency_penalty;
+  float presence_penalty;
+} samebits_request;
+
+typedef int32_t samebits_finish;
+enum {
+  SAMEBITS_NOT_FINISHED = 0,
+  SAMEBITS_FINISHED_AT_END = 1,   /* it drew one of `ends` */
+  SAMEBITS_FINISHED_AT_LENGTH = 2 /* it reached max_tokens, or filled the context */
+};
+
+samebits_status samebits_engine_open(const char* path, const samebits_engine_options* options,
+                                     samebits_engine** engine);
+
+/* Frees an engine, which no thread may be using, with its requests. NULL is ignored. */
+void samebits_engine_close(samebits_engine* engine);
+
+samebits_status samebits_engine_add(samebits_engine* engine, const samebits_request* request,
+                                    int64_t* id);
+
+/* Runs the model once for the requests that can go on, or waits for another thread's step. */
+samebits_status samebits_engine_step(samebits_engine* engine);
+
+/* Reads up to `capacity` of a request's new tokens, and their log-probabilities unless that array
+ * is NULL. Once *finish is set, all have been read and the id has ended. It also ends with an
+ * error, which is the request's alone. */
+samebits_status samebits_engine_read(samebits_engine* engine, int64_t id, int64_t* tokens,
+                                     double* logprobs, size_t capacity, size_t* count,
+                                     samebits_finish* finish);
+
+/* Ends a request, and frees its memory by the end of the running step. An ended id is ignored. */
+void samebits_engine_cancel(samebits_engine* engine, int64_t id);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -13,7 +13,7 @@ from pathlib import Path
 
 LAYERS = (
     *("base", "simd", "kernels", "tensor", "formats", "ops", "calib", "train", "graph", "nodes"),
-    *("files", "onnx", "passes", "runtime", "quantize", "convert", "api"),
+    *("files", "onnx", "passes", "runtime", "quantize", "convert", "engine", "api"),
 )
 SOURCE = Path(__file__).resolve().parent.parent / "src" / "samebits"
 

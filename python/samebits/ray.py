@@ -1,9 +1,12 @@
-"""Embeds or classifies a column of a Ray dataset. Needs `samebits[ray]`.
+"""Embeds, classifies or generates over a Ray dataset, and serves on Ray. Needs `samebits[ray]`.
 
 A row's bytes do not depend on its worker or its batch, so Ray may retry and spread work freely.
 """
 
-from collections.abc import Callable
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,8 +15,10 @@ from samebits._base.errors import InvalidValueError, ModelError, log
 from samebits.data.texts.columns import choose_column
 from samebits.models.model import Model, open_model
 from samebits.tasks import classifier, embedder
+from samebits.tasks.generator import Generator
 from samebits.tasks.keywords import as_limit
 from samebits.tasks.modules import open_published
+from samebits.tasks.reply_options import KEYWORDS
 
 try:
     import pyarrow as pa
@@ -23,13 +28,24 @@ except ModuleNotFoundError as error:
         "samebits.ray needs Ray Data: run pip install 'samebits[ray]'", name=error.name
     ) from None
 
-__all__ = ["classify", "embed"]
+__all__ = ["classify", "deployment", "embed", "generate"]
 
 _Load = Callable[[Model], Any]
 _Apply = Callable[[Any, list[Any]], pa.Array]
 
 _BATCH_ROWS = 256
 _PREDICTIONS = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float32())]))
+_COMPLETION = pa.struct(
+    [
+        ("text", pa.string()),
+        ("tokens", pa.list_(pa.int64())),
+        ("logprobs", pa.list_(pa.float64())),
+        ("finish_reason", pa.string()),
+        ("tool_calls", pa.list_(pa.struct([("name", pa.string()), ("arguments", pa.string())]))),
+        ("seed", pa.int64()),
+        ("prompt_tokens", pa.int64()),
+    ]
+)
 
 
 def _vectors(model: embedder.Embedder, texts: list[str], **options: Any) -> pa.Array:
@@ -41,6 +57,15 @@ def _predictions(model: classifier.Classifier, inputs: list[Any], **options: Any
     return pa.array(model.predict(inputs, **options), _PREDICTIONS)
 
 
+def _completions(model: Generator, prompts: list[Any], chat: bool, **options: Any) -> pa.Array:
+    if chat:
+        prompts = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
+    rows = [asdict(result) for result in model.complete(prompts, **options)]
+    for call in (call for row in rows for call in row["tool_calls"]):
+        call["arguments"] = json.dumps(call["arguments"])
+    return pa.array(rows, _COMPLETION)
+
+
 def _values(batch: pa.Table, column: str) -> list[Any]:
     values = batch.column(choose_column(batch.column_names, column, "the dataset"))
     if values.null_count:
@@ -48,25 +73,34 @@ def _values(batch: pa.Table, column: str) -> list[Any]:
     return list(values.to_pylist())
 
 
+class _Source:
+    """A model of the driver's, which a worker finds by itself."""
+
+    def __init__(self, model: PathArgument, revision: str | None, opened: Model) -> None:
+        self.name = opened.hub_name or str(as_path(model, "the model").absolute())
+        self._revision, self._digest = revision, opened.digest()
+
+    def open(self) -> Model:
+        model = open_model(self.name, self._revision)
+        if model.digest() != self._digest:
+            raise ModelError(f"'{self.name}' on this worker differs from the driver's")
+        return model
+
+
 class _Task:
     """Is made and checked on the driver. Each worker gets a copy, and calls it for each batch."""
 
     def __init__(
-        self, model: PathArgument, revision: str | None, publisher: str, load: _Load, apply: _Apply
+        self, model: PathArgument, revision: str | None, opened: Model, load: _Load, apply: _Apply
     ) -> None:
-        opened = open_published(model, revision, publisher)
         apply(load(opened), [])  # a bad model or option fails here, before any worker starts
-        self._name = opened.hub_name or str(as_path(model, "the model").absolute())
-        self._revision, self._digest = revision, opened.digest()
+        self._source = _Source(model, revision, opened)
         self._load, self._apply = load, apply
 
     @cached_property
     def _model(self) -> Any:
         """Loaded at the first batch, so that a failure is reported as that batch's error."""
-        model = open_model(self._name, self._revision)
-        if model.digest() != self._digest:
-            raise ModelError(f"'{self._name}' on this worker differs from the driver's")
-        return self._load(model)
+        return self._load(self._source.open())
 
     def __call__(self, inputs: list[Any]) -> pa.Array:
         return self._apply(self._model, inputs)
@@ -142,7 +176,7 @@ def embed(
         precision=precision,
         ranges=ranges,
     )
-    task = _Task(model, revision, embedder.PUBLISHER, load, apply)
+    task = _Task(model, revision, open_published(model, revision, embedder.PUBLISHER), load, apply)
     return _map(dataset, task, [column], output_column, **_options(workers, threads, ray_options))
 
 
@@ -173,5 +207,91 @@ def classify(
         classifier.Classifier, activation=activation, max_length=max_length, threads=threads
     )
     apply = partial(_predictions, top_k=top_k, prompt=prompt, prompt_name=prompt_name)
-    task = _Task(model, revision, classifier.PUBLISHER, load, apply)
+    task = _Task(
+        model, revision, open_published(model, revision, classifier.PUBLISHER), load, apply
+    )
     return _map(dataset, task, columns, output_column, **_options(workers, threads, ray_options))
+
+
+def _for_workers(draft: PathArgument | None) -> PathArgument | None:
+    is_local = draft is not None and draft != "lookup" and as_path(draft, "draft").exists()
+    return as_path(draft, "draft").absolute() if is_local else draft
+
+
+def generate(
+    dataset: Dataset,
+    model: PathArgument,
+    column: str = "prompt",
+    *,
+    output_column: str = "completion",
+    chat: bool = False,
+    cache_memory: int | str | None = None,
+    draft: PathArgument | None = None,
+    revision: str | None = None,
+    workers: int | None = None,
+    threads: int = 1,
+    **options: Any,
+) -> Dataset:
+    """Adds a column of structs: what `Generator.complete` gives for each row's prompt.
+
+    `column` holds texts, lists of messages or token ids. With `chat`, a text is a user's message.
+    It takes `complete`'s keywords, and others go to `Dataset.map_batches`. The rest is as for
+    `embed`.
+    """
+    own = {name: options.pop(name) for name in KEYWORDS if name in options}
+    if own.get("logprobs") not in (None, 0, True):
+        raise InvalidValueError(
+            f"logprobs is {own['logprobs']}; a dataset keeps only each token's own, so give 0"
+        )
+    load = partial(Generator, cache_memory=cache_memory, draft=_for_workers(draft), threads=threads)
+    apply = partial(_completions, chat=chat, **own)
+    task = _Task(model, revision, open_model(model, revision), load, apply)
+    return _map(dataset, task, [column], output_column, **_options(workers, threads, options))
+
+
+def deployment(
+    models: PathArgument | Iterable[PathArgument],
+    *,
+    replicas: int = 1,
+    threads: int = 1,
+    api_key: str | None = None,
+    model_sampling: bool = False,
+    draft: PathArgument | None = None,
+    cache_memory: int | str | None = None,
+    **ray_options: Any,
+) -> Any:
+    """The routes of `samebits serve`, as an application for `ray.serve.run`.
+
+    Each of `replicas` loads every model and reserves `threads` CPUs. All give the same answers.
+    Other keywords go to `ray.serve.deployment`. Needs `ray[serve]` and `samebits[serve]`.
+    """
+    from ray import serve
+
+    from samebits.serve import create_app
+    from samebits.serve.gate import MOST_REQUESTS
+
+    listed = [models] if isinstance(models, str | os.PathLike) else list(models)
+    sources = [_Source(model, None, open_model(model)) for model in listed]
+    smaller = _for_workers(draft)
+
+    def build() -> Any:
+        for source in sources:
+            source.open()
+        return create_app(
+            [source.name for source in sources],
+            api_key=api_key,
+            model_sampling=model_sampling,
+            draft=smaller,
+            cache_memory=cache_memory,
+            threads=threads,
+        )
+
+    usual = {
+        "name": "samebits",
+        "num_replicas": replicas,
+        "max_ongoing_requests": MOST_REQUESTS,
+        "max_queued_requests": MOST_REQUESTS,
+    }
+    actor = {"num_cpus": as_int(threads, "threads")} | ray_options.pop("ray_actor_options", {})
+    ingress = serve.ingress(build)()
+    return serve.deployment(ingress, ray_actor_options=actor, **usual | ray_options).bind()

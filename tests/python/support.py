@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +57,41 @@ def samebits(*arguments, limit=None, stdin="", stdout=subprocess.PIPE, **environ
         text=True,
         env=os.environ | environment,
         preexec_fn=limit and limit_file_size,
+    )
+
+
+# Runs the command, and signals itself at the given call of a function.
+INTERRUPTED = """
+import os, pkgutil, sys
+owner, name, call, number = pkgutil.resolve_name(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:5])
+original, calls = getattr(owner, name), []
+def counted(*arguments, **options):
+    calls.append(None)
+    if len(calls) == call:
+        os.kill(os.getpid(), number)
+    return original(*arguments, **options)
+setattr(owner, name, counted)
+del sys.argv[1:5]
+from samebits.cli import main
+main()
+"""
+
+
+def interrupted(function, call, number, *arguments, setup=""):
+    command = [
+        sys.executable,
+        "-c",
+        setup + INTERRUPTED,
+        *function.rsplit(".", 1),
+        call,
+        int(number),
+    ]
+    return subprocess.run(
+        list(map(str, [*command, *arguments])),
+        capture_output=True,
+        text=True,
+        # A test run in the background would pass on its indifference to Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

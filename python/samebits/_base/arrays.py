@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
@@ -93,6 +94,17 @@ def as_int(value: Any, name: str) -> int:
 
 def as_optional_int(value: Any, name: str) -> int | None:
     return None if value is None else as_int(value, name)
+
+
+def as_bytes(value: Any, name: str) -> int:
+    """A size: a number of bytes, or a text such as 500MB or 1.5GiB."""
+    if not isinstance(value, str):
+        return as_int(value, name)
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) ?(?:([kmgt])(i?))?b?", value.strip().lower())
+    if found is None:
+        raise InvalidValueError(f"{name} is {value!r}; it must be a size, such as 500MB or 4GB")
+    unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    return as_int(int(float(found[1]) * unit), name)
 
 
 def as_flag(value: Any, name: str) -> bool:

@@ -12,7 +12,17 @@ import typer
 from samebits import __version__
 from samebits._base.errors import Error, log
 from samebits._base.files import is_full_disk, reason_of
-from samebits.cli import _bench, _classify, _embed, _generate, _info, _inspect, _quantize, _run
+from samebits.cli import (
+    _bench,
+    _classify,
+    _embed,
+    _generate,
+    _info,
+    _inspect,
+    _quantize,
+    _run,
+    _serve,
+)
 from samebits.cli._output import printable
 
 app = typer.Typer(
@@ -28,6 +38,7 @@ app.command()(_quantize.compare)
 app.command()(_embed.embed)
 app.command()(_classify.classify)
 app.command()(_generate.generate)
+app.command()(_serve.serve)
 app.command()(_run.run)
 app.command()(_bench.bench)
 app.command()(_inspect.inspect)

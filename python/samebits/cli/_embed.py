@@ -18,6 +18,7 @@ from samebits.cli._options import (
     Model,
     Prompt,
     PromptName,
+    Restart,
     Revision,
     Threads,
 )
@@ -63,9 +64,7 @@ def embed(
         "each dimension its own range, whose codes must be decoded before they are scored.",
     ),
     max_length: MaxLength = None,
-    restart: bool = Option(
-        False, "--restart", help="Discards what a stopped run left, and starts again."
-    ),
+    restart: Restart = False,
     batch_size: BatchSize = None,
     threads: Threads = None,
     revision: Revision = None,

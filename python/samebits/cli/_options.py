@@ -28,4 +28,30 @@ PromptName = Annotated[str | None, Option(help="One of the prompts in the model'
 BatchSize = Annotated[
     int | None, Option(min=1, help="The most inputs to compute at once. It changes no result.")
 ]
+CacheMemory = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE",
+        help="The most memory for a language model's cache, such as 4GB. By default 1GiB, or one "
+        "whole context if that is more. It changes no result.",
+    ),
+]
+Draft = Annotated[
+    str | None,
+    Option(
+        metavar="lookup|MODEL",
+        help="Speculates from the text so far, or with a smaller model. It changes no result.",
+    ),
+]
+ModelSampling = Annotated[
+    bool,
+    Option(
+        "--model-sampling",
+        help="Takes the sampling settings that are not given from the model's "
+        "generation_config.json.",
+    ),
+]
+Restart = Annotated[
+    bool, Option("--restart", help="Discards what a stopped run left, and starts again.")
+]
 Json = Annotated[bool, Option("--json", help="Prints the result as JSON.")]

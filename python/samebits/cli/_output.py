@@ -23,9 +23,9 @@ def check_output_name(output: Path, suffix: str) -> None:
     if str(output) == "-":
         raise InvalidValueError(f"the output cannot be standard output; name an {suffix} file")
     if output.suffix.lower() in _FORMATS and output.suffix.lower() != suffix:
+        held = "JSON Lines" if suffix == ".jsonl" else f"NumPy's {suffix} format"
         raise InvalidValueError(
-            f"the output '{output}' would hold NumPy's {suffix} format; "
-            f"name it '{output.with_suffix(suffix)}'"
+            f"the output '{output}' would hold {held}; name it '{output.with_suffix(suffix)}'"
         )
 
 

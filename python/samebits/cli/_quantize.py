@@ -47,6 +47,11 @@ def quantize(
         help="dynamic: int8, scaled at run time; static: scaled once, on --data, which is "
         "fastest for convolutions; float: only the weights shrink.",
     ),
+    cache: Literal["float32", "int8"] = Option(
+        "float32",
+        help="For a language model's keys and values. int8 takes about a quarter of the memory, "
+        "and is faster in long texts.",
+    ),
     data: Data = None,
     column: Column = None,
     pair_column: PairColumn = None,
@@ -91,6 +96,7 @@ def quantize(
             progress=progress,
             bits=bits,
             seed=seed,
+            cache=cache,
         )
     if not as_json:
         say(f"wrote    {report.output}")

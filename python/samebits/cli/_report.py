@@ -117,6 +117,8 @@ def show(report: Report, page: Path | None, as_json: bool, every_layer: bool) ->
             say(f"float    {layer.name} {layer.shape}: {layer.reason}")
     if cures := Counter(cure for layer in report.layers for cure in layer.cures):
         say(f"cures    {', '.join(f'{cure} in {count}' for cure, count in cures.items())}")
+    if report.cache == "int8":
+        say("cache    int8, with a scale for each head of each token")
     if report.seed is not None:
         say(f"text     written by the model, from the seed {report.seed}")
     if search := report.search:

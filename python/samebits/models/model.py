@@ -21,9 +21,11 @@ from samebits.hub.download import Snapshot
 from samebits.hub.layout import (
     FIRST_COMPANIONS,
     VOCABULARIES,
+    FileStamp,
     companions_in,
     configuration_folder,
     external_data_of,
+    file_stamp,
     gather_companions,
     onnx_in,
 )
@@ -111,6 +113,13 @@ class Model:
     def digest(self) -> str:
         """Hashes every file that can change the model's results."""
         return _hash(*self._weight_files()) + _hash(self.root, self._companion_names())
+
+    def stamps(self) -> dict[Path, FileStamp]:
+        """Of the files that digest() reads. While these stay the same, so does the digest."""
+        folder, weights = self._weight_files()
+        paths = [*(folder / name for name in weights), *self.companions().values()]
+        with reading(self.path):
+            return {path: file_stamp(path) for path in paths}
 
     def first_digest(self) -> str:
         """What samebits 0.1.0 stored in an unfinished job. It misses some files."""

@@ -125,6 +125,7 @@ def quantize_model(
     progress: OnStage | None = None,
     bits: float | None = None,
     seed: int = 0,
+    cache: str = "float32",
 ) -> Report:
     """Writes a quantized, standard ONNX file, and checks it against the float model.
 
@@ -137,6 +138,7 @@ def quantize_model(
 
     `bits` is the file's size in bits a weight, for which each layer's format is chosen to lose the
     least. A language model without `data` writes its own text from `seed`, if GPTQ needs some.
+    With `cache="int8"`, its keys and values take about a quarter of the memory.
 
     `check_samples` replaces the check's default budget. `progress` is called with a stage's name,
     the steps that it has done, and how many it has at most, or None if that is not known.
@@ -144,6 +146,7 @@ def quantize_model(
     bits, seed = None if bits is None else as_float(bits, "bits"), as_int(seed, "seed")
     check_value("seed", seed, seed >= 0, "0 or more")
     _check_options(weights, activations, min_cosine, bits, data)
+    check_choice("cache", cache, ("float32", "int8"))
     is_path = isinstance(rules, str | os.PathLike)
     listed = read_rules(as_path(rules, "rules")) if is_path else as_rules(rules)
     target = as_path(output, "output")
@@ -162,6 +165,8 @@ def quantize_model(
         with staging_folder(target) as staged:
             own_cures, rotates = _chosen_cures(cures, samples)
             write = Writer(staged / model.name, samples, own_cures)
+            if cache == "int8":
+                write.core.use_int8_cache()
             layers = write.layers
             matched = matched_rules(layers, listed)
             defaults = default_rules(layers, weights, activations)
@@ -199,6 +204,7 @@ def quantize_model(
                 output=str(model),
                 search=summary,
                 curve=curve,
+                cache=cache if samples.ports.is_decoder else None,
                 seed=seed if writes_text else None,
             )
             # They may hold a copy of the float weights, which the check opens again.

@@ -1,19 +1,23 @@
 """Embeds any number of texts into an .npy file, in constant memory, and resumes after a stop."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+import io
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.lib import format as npy
+
 from samebits import _core
 from samebits._base.arrays import Array
-from samebits._base.errors import InvalidValueError, log
+from samebits._base.errors import log
 from samebits._base.progress import Progress
 from samebits.data.samples import batched
 from samebits.models.model import Model
 from samebits.tasks.embedder import Embedder
-from samebits.tasks.partial_array import open_partial_array
+from samebits.tasks.partial_file import open_partial_file
+from samebits.tasks.tally import Tally
 
 # A chunk ends at either limit. Only one chunk is in memory, and a kill loses only that chunk.
 _CHUNK_TEXTS = 1024
@@ -22,32 +26,11 @@ _CHUNK_CHARACTERS = 2**19
 _PROBE = "The 2 ferries left İzmir at 7:05, naïvely; 雨."
 
 
-class _Tally:
-    """The number and the digest of the texts that have been read from it."""
-
-    def __init__(self, texts: Iterable[str]) -> None:
-        self._texts, self._hash, self.count = iter(texts), hashlib.sha256(), 0
-
-    def __iter__(self) -> Iterator[str]:
-        for text in self._texts:
-            data = text.encode()
-            self.count += 1
-            self._hash.update(len(data).to_bytes(8, "little") + data)
-            yield text
-
-    def skip(self, count: int | None = None) -> None:
-        for _ in islice(self, count):
-            pass
-
-    @property
-    def digest(self) -> str:
-        return self._hash.hexdigest()
-
-    def check_unchanged(self, expected: str) -> None:
-        if self.digest != expected:
-            raise InvalidValueError(
-                "the input changed while it was being embedded; start again with --restart"
-            )
+def _header(shape: tuple[int, int], dtype: np.dtype[Any]) -> bytes:
+    header = io.BytesIO()
+    fields = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    npy.write_array_header_1_0(header, fields)
+    return header.getvalue()
 
 
 def _digest(array: Array) -> str:
@@ -75,7 +58,7 @@ class EmbeddingJob:
         self._embedder = Embedder(model, **loading)
         self._request = request = self._embedder._request(**encoding)
         self._probe = self._embedder._encode([_PROBE], request)
-        whole = _Tally(texts)
+        whole = Tally(texts)
         whole.skip()
         self.count = whole.count
         ranges = encoding["ranges"]
@@ -99,8 +82,11 @@ class EmbeddingJob:
     def run(self, output: Path, restart: bool, start: Callable[[int], Progress]) -> Summary:
         """`start` takes the number of texts done already, and returns a callback for more."""
         shape = (self.count, self._probe.shape[1])
-        seen, stored = _Tally(self._texts), self._request.precision
-        with open_partial_array(output, shape, self._probe.dtype, self._identity, restart) as array:
+        seen, stored = Tally(self._texts), self._request.precision
+        header = _header(shape, self._probe.dtype)
+        with open_partial_file(
+            output, self._identity, restart, header, self._probe.nbytes
+        ) as array:
             resumed = array.rows
             saved = array.progress or dict(texts=seen.digest, truncated=0, clipped=0, largest=0.0)
             seen.skip(resumed)
@@ -118,7 +104,7 @@ class EmbeddingJob:
                     "clipped": stored.clipped,
                     "largest": stored.largest,
                 }
-                array.append(vectors, {"texts": seen.digest, **counts})
+                array.append(len(vectors), vectors.tobytes(), {"texts": seen.digest, **counts})
             seen.check_unchanged(self._identity["input"])
         self._embedder._note(self._request, truncated, *shape)
         return Summary(*shape, resumed, truncated, array.digest[:16])

@@ -1,4 +1,4 @@
-"""What a language model's files say about writing text: where it starts and where it ends."""
+"""What a language model's files say about writing text: its start, its end and its sampling."""
 
 from itertools import chain
 from typing import Any
@@ -57,10 +57,22 @@ class GenerationConfig:
         added = tokenizer.get_added_tokens_decoder()
         special = (token for token in chain(*ends) if token in added and added[token].special)
         self.ends = frozenset([*next(filter(None, ends), []), *special])
+        self._own = own
         self._unapplied = [k for k, idle in _UNAPPLIED.items() if own.get(k) not in (None, idle)]
 
-    def note_unapplied(self) -> None:
+    def sampling(self) -> dict[str, Any]:
+        """As keywords of Generator. What the file leaves out has transformers' default."""
+        usual = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
+        keys = (usual if self._own.flag("do_sample") else {}) | {"repetition_penalty": 1.0}
+        stated = {key: self._own.typed(key, (int, float), "a number") for key in keys}
+        found = keys | {key: value for key, value in stated.items() if value is not None}
+        return {
+            key: None if key == "top_k" and not value else value for key, value in found.items()
+        }
+
+    def note_unapplied(self, has_penalty: bool) -> None:
         """Names, once, the settings by which transformers' greedy text would differ."""
-        keys, self._unapplied = self._unapplied, []
+        keys = [key for key in self._unapplied if key != "repetition_penalty" or not has_penalty]
+        self._unapplied = []
         if keys:
             log.warning("%s in generation_config.json is not applied", " and ".join(keys))

@@ -1,15 +1,18 @@
 """Writes text with a language model."""
 
+import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial, reduce
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from samebits import _core
-from samebits._base.arrays import PathArgument, as_float, as_int, as_optional_int, as_text
-from samebits._base.errors import InvalidValueError, ModelError, check_type, check_value, log
+from samebits._base.arrays import PathArgument, as_bytes, as_int, as_list, as_optional_int, as_text
+from samebits._base.errors import Error, InvalidValueError, ModelError, check_value, log
 from samebits.data.chat import ChatTemplate
 from samebits.data.tokenizer import PiecewiseTokenizer, load_tokenizer
 from samebits.models.architectures import context_length
@@ -17,119 +20,189 @@ from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
 from samebits.tasks.generated_text import Detokenizer
 from samebits.tasks.generation_config import GenerationConfig
+from samebits.tasks.grammar import Grammars
+from samebits.tasks.prompt_encoder import Prompt, PromptEncoder, as_tokens, is_chat, is_tokens
+from samebits.tasks.reply import Reply, run_replies
+from samebits.tasks.reply_options import ReplyOptions
+from samebits.tasks.tool_calls import COMMON_FORMAT, find_format, with_tools_as_text
 
-Prompt = str | Sequence[Mapping[str, Any]]
-
-# A long text is fed this many tokens at a time, which bounds the memory and changes no bit.
-_CHUNK = 256
-
-
-def _sampling(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> tuple[float, int, float, int]:
-    is_finite = 0 <= as_float(temperature, "temperature") < 1e30
-    check_value("temperature", temperature, is_finite, "0 or more, and finite")
-    check_value("top_k", top_k, top_k is None or as_int(top_k, "top_k") > 0, "1 or more, or None")
-    check_value("top_p", top_p, 0 < as_float(top_p, "top_p") <= 1, "above 0 and at most 1")
-    check_value("seed", seed, as_int(seed, "seed") >= 0, "0 or more")
-    return float(temperature), int(top_k or 0), float(top_p), int(seed)
+LOOKUP = "lookup"
+# Perplexity adds its terms in runs of this many, which is part of its bytes.
+_SUMMED_TOKENS = 256
 
 
-def _stops(stop: str | Iterable[str]) -> list[str]:
-    listed = [stop] if isinstance(stop, str) or not np.iterable(stop) else stop
-    texts = [as_text(text, "stop") for text in listed]
-    if "" in texts:
-        raise InvalidValueError("stop has an empty text, which would stop at once")
-    return texts
-
-
-def _variables(template_variables: Any, tools: Any) -> dict[str, Any]:
-    check_type("template_variables", template_variables, Mapping | None, "a dictionary")
-    variables = dict(template_variables or {})
-    if tools is None:
-        return variables
-    if "tools" in variables:
-        raise InvalidValueError("tools is given twice: by itself, and in template_variables")
-    return variables | {"tools": tools}
+def _context_of(model: Model) -> int:
+    context = context_length(model.config())
+    if context is None:
+        raise ModelError(
+            f"there is no config.json with max_position_embeddings beside '{model.path}', so "
+            "the model's context is unknown"
+        )
+    return context
 
 
 class Generator(Reloading):
-    """A float or quantized language model, with its tokenizer. Threads may share it.
+    """A float or quantized language model, with its tokenizer.
 
-    `model` is a folder, an ONNX file in one, or a Hugging Face name.
+    `model` is a folder, an ONNX file in one, or a Hugging Face name. Threads may share a generator,
+    and their requests then run together. `cache_memory` limits the cache, in bytes or as "4GB".
+    `draft` speculates: "lookup" from the prompt's own text, or else a smaller model with the same
+    tokenizer. Neither option changes a result.
     """
 
     def __init__(
         self,
         model: PathArgument | Model,
+        cache_memory: int | str | None = None,
+        draft: PathArgument | Model | None = None,
         *,
         threads: int | None = None,
         backend: str | None = None,
         revision: str | None = None,
     ) -> None:
+        memory = None if cache_memory is None else as_bytes(cache_memory, "cache_memory")
         model = open_model(model, revision)
-        self._remember(model, threads=threads, backend=backend)
+        smaller = None if draft is None or draft == LOOKUP else open_model(draft).absolute()
+        speed = {"cache_memory": memory, "draft": smaller or draft}
+        self._remember(model, threads=threads, backend=backend, **speed)
         self._tokenizer = load_tokenizer(model)
-        self._piecewise = PiecewiseTokenizer(self._tokenizer)
-        context = context_length(model.config())
-        if context is None:
-            raise ModelError(
-                f"there is no config.json with max_position_embeddings beside '{model.path}', so "
-                "the model's context is unknown"
-            )
-        self.context_length = context
+        self.context_length = context = _context_of(model)
         threads = as_optional_int(threads, "threads")
         backend = None if backend is None else as_text(backend, "backend")
-        self._core = _core.Decoder(
-            model.graph(for_generation=True), str(model.path), context, threads, backend
-        )
+        graph = model.graph(for_generation=True)
+        self._stamps = model.absolute().stamps()
+        self._core = _core.Decoder(graph, str(model.path), context, threads, backend)
         model.check_unchanged()
         if not self._core.grows_in_place:
             log.warning("this export's cache cannot grow in place, so long texts will be slow")
-        self._template = ChatTemplate(model)
+        self._new_engine = partial(
+            _core.Engine, self._core, memory, draft == LOOKUP, smaller and self._load_draft(smaller)
+        )
+        self._engines = {os.getpid(): self._new_engine()}
         self._config = GenerationConfig(model, self._tokenizer)
+        self._prompts = PromptEncoder(
+            PiecewiseTokenizer(self._tokenizer), ChatTemplate(model), context, self._config.start
+        )
         self._detokenizer = Detokenizer(self._tokenizer)
+        self._grammars = Grammars(self._tokenizer, self._config.ends)
+
+    def _load_draft(self, draft: Model) -> _core.Decoder:
+        own, other = (t.get_vocab(False) for t in (self._tokenizer, load_tokenizer(draft)))
+        if own != other:
+            raise InvalidValueError(
+                f"the draft '{draft.path}' has another vocabulary; take a smaller model of the "
+                f"same family, or '{LOOKUP}'"
+            )
+        graph = draft.graph(for_generation=True)
+        return _core.Decoder(graph, str(draft.path), _context_of(draft), self._core)
+
+    @property
+    def _engine(self) -> _core.Engine:
+        """A forked process has its own, since the parent's may have been in the middle of a step."""
+        process = os.getpid()
+        return self._engines.get(process) or self._engines.setdefault(process, self._new_engine())
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template.exists
+        return self._prompts.template.exists
 
-    def _encode(self, prompt: Prompt, variables: Mapping[str, Any] | None = None) -> list[int]:
-        check_type("prompt", prompt, str | list | tuple, "a string, or a list of messages")
-        is_plain = isinstance(prompt, str)
-        if is_plain and variables:
-            raise InvalidValueError(
-                "tools and template_variables are for the chat template, and a string does not go "
-                "through it; give the prompt as a list of messages"
-            )
-        text = prompt if is_plain else self._template.render(prompt, variables=variables)
-        counted = 2 * self.context_length  # enough to tell how much to cut from a near miss
-        own = self._piecewise.first(as_text(text, "prompt"), counted + 1)
-        ids = self._piecewise.with_special(own)[0] if is_plain else own
-        if len(ids) > self.context_length:
-            size = f"over {counted}" if len(own) > counted else len(ids)
-            raise InvalidValueError(
-                f"the prompt has {size} tokens, and the model's context holds {self.context_length}"
-            )
-        if not ids and not self._config.start:
-            raise InvalidValueError("the prompt is empty, and the model has no token to start with")
-        return list(ids or self._config.start)
+    @property
+    def model_sampling(self) -> dict[str, Any]:
+        """The sampling settings that the model's makers chose, as keywords for `complete`."""
+        return self._config.sampling()
 
-    def _tokens(
-        self, prompt: list[int], count: int, sampling: tuple[float, int, float, int]
-    ) -> Iterator[int]:
-        state, pending = _core.DecoderState(), prompt
-        room = self.context_length - len(prompt) + 1
-        for _ in range(min(count, room)):
-            while len(pending) > _CHUNK:
-                self._core.feed(state, pending[:_CHUNK], 0)
-                pending = pending[_CHUNK:]
-            pending = [self._core.next_token(state, pending, *sampling)]
-            if pending[0] in self._config.ends:
-                return
-            yield pending[0]
-        if room < count:
+    @cached_property
+    def _digest(self) -> str:
+        model: Model = self._arguments["model"]
+        try:
+            digest = model.digest()
+            if model.stamps() == self._stamps:
+                return digest
+        except Error:
+            pass
+        raise ModelError(
+            f"the files of '{model.path}' have changed since they were loaded; read the "
+            "fingerprint before changing them"
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        """Generators with equal fingerprints give equal bytes. The first use reads all the files."""
+        digest = hashlib.sha256(self._digest.encode()).hexdigest()
+        return f"sb{_core.ARITHMETIC_VERSION}-{digest[:24]}"
+
+    def _replier(self, options: ReplyOptions) -> Callable[[Prompt], Reply]:
+        """Does once what the replies to many prompts share."""
+        variables, ends = options.variables(), sorted(self._config.ends)
+        calls = None
+        if options.tool_choice not in (None, "none"):
+            spelled = filter(None, (self._detokenizer.spell([token]) for token in ends))
+            calls = find_format(self._prompts.template.render, variables, spelled) or COMMON_FORMAT
+        constraint = self._grammars.compile(options, calls)
+
+        def reply_to(prompt: Any) -> Reply:
+            given = variables
+            if calls is COMMON_FORMAT and is_chat(prompt):
+                prompt, given = with_tools_as_text(prompt, options.tools), given | {"tools": None}
+            ids, seeded = self._prompts.encode(prompt, given), options.with_seed()
+            return Reply(self._engine, self._detokenizer, ids, seeded, ends, constraint, calls)
+
+        if options.max_tokens:
+            self._config.note_unapplied(options.repetition_penalty != 1)
+        return reply_to
+
+    def _note_full(self, reply: Reply) -> None:
+        if reply.finish_reason == "length" and len(reply.written) < reply.options.max_tokens:
             log.warning(
                 "the text ends because the context of %d tokens is full", self.context_length
             )
+
+    def complete(
+        self,
+        prompts: Any,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        seed: int | None = 0,
+        logprobs: int | None = None,
+        json_schema: Any = None,
+        regex: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Writes for many prompts at once, and returns a Completion for each, in order.
+
+        A prompt is a string, a list of messages, or token ids. One prompt alone gives one result.
+        A result is the same in any batch. `seed=None` takes a fresh seed for each prompt.
+        `logprobs=0` gives each token's log-probability, and a larger number also those of that many
+        likeliest tokens. `json_schema` or `regex` constrains the text. With `tools`, calls are held
+        to their schemas and parsed.
+
+        Further keywords: top_k, top_p, min_p, repetition_penalty, frequency_penalty,
+        presence_penalty, logit_bias, stop, tool_choice and parallel_tool_calls.
+        """
+        checked = ReplyOptions.of(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            logprobs=logprobs,
+            json_schema=json_schema,
+            regex=regex,
+            tools=tools,
+            template_variables=template_variables,
+            **{"tool_choice": "auto" if tools else None} | options,
+        )
+        reply_to = self._replier(checked)
+        is_single = isinstance(prompts, str) or is_chat(prompts) or is_tokens(prompts)
+        listed = [prompts] if is_single else as_list(prompts, "prompts", "prompts, or one prompt")
+        replies = []
+        for index, prompt in enumerate(listed):
+            try:
+                replies.append(reply_to(prompt))
+            except Error as error:
+                raise error if is_single else type(error)(f"in prompts[{index}], {error}") from None
+        results = [reply.completion() for reply in run_replies(replies)]
+        return results[0] if is_single else results
 
     def stream(
         self,
@@ -139,23 +212,40 @@ class Generator(Reloading):
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float = 1.0,
-        seed: int = 0,
+        seed: int | None = 0,
         stop: str | Iterable[str] = (),
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Iterator[str]:
         """Yields the new text piece by piece, until an end token, a `stop` text or `max_tokens`.
 
         A list of {"role", "content"} goes through the chat template, and a string does not. The
         template is also given `tools`, as JSON Schemas, and `template_variables`, such as
         {"enable_thinking": False}. With a temperature of 0 each token is the likeliest; otherwise
-        the seed decides.
+        the seed decides. It takes `complete`'s keywords too, but constrains calls of tools only if
+        `tool_choice` is given.
         """
-        check_value("max_tokens", max_tokens, as_int(max_tokens, "max_tokens") >= 0, "0 or more")
-        ids = self._encode(prompt, _variables(template_variables, tools))
-        tokens = self._tokens(ids, max_tokens, _sampling(temperature, top_k, top_p, seed))
-        self._config.note_unapplied()
-        return self._detokenizer.stream(ids, tokens, _stops(stop))
+        checked = ReplyOptions.of(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+            tools=tools,
+            template_variables=template_variables,
+            **options,
+        )
+        reply = self._replier(checked)(prompt)
+        if seed is None:
+            log.warning("the seed is %d", reply.options.seed)
+
+        def pieces() -> Iterator[str]:
+            yield from reply.stream()
+            self._note_full(reply)
+
+        return pieces()
 
     def generate(
         self,
@@ -165,10 +255,11 @@ class Generator(Reloading):
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float = 1.0,
-        seed: int = 0,
+        seed: int | None = 0,
         stop: str | Iterable[str] = (),
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> str:
         """The whole of what `stream` yields."""
         pieces = self.stream(
@@ -181,8 +272,56 @@ class Generator(Reloading):
             stop=stop,
             tools=tools,
             template_variables=template_variables,
+            **options,
         )
         return "".join(pieces)
+
+    def _logprobs(self, ids: list[int], count: int) -> list[float]:
+        """Of the last `count` tokens."""
+        options = ReplyOptions(max_tokens=0, logprobs=0)
+        (reply,) = run_replies(
+            [Reply(self._engine, self._detokenizer, ids, options, [], scored=count)]
+        )
+        return [event.logprob for event in reply.given]
+
+    def score(
+        self,
+        prompt: Prompt,
+        continuation: str | Sequence[int],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> list[float]:
+        """The log-probability of each token of `continuation`, a text or token ids, in one pass.
+
+        For tokens that `complete` wrote, these are the bytes of its `logprobs`.
+        """
+        variables = ReplyOptions(tools=tools, template_variables=template_variables).variables()
+        tokens = self._prompts.following(prompt, variables, continuation)
+        return self._logprobs(self._prompts.encode(prompt, variables) + tokens, len(tokens))
+
+    def verify(
+        self,
+        prompt: Prompt,
+        tokens: Sequence[int],
+        temperature: float = 0.0,
+        seed: int = 0,
+        **options: Any,
+    ) -> bool:
+        """Whether `complete`, with these keywords, would begin its reply with `tokens`. One pass."""
+        check_value("seed", seed, seed is not None, "the one that the result reports")
+        choice = {"tool_choice": "auto" if options.get("tools") else None}
+        checked = ReplyOptions.of(temperature=temperature, seed=seed, **choice | options)
+        reply = self._replier(replace(checked, max_tokens=0))(prompt)
+        claimed = as_tokens(tokens, "tokens")
+        is_too_long = len(reply.prompt) + len(claimed) > self.context_length + 1
+        if is_too_long or self._config.ends.intersection(claimed[:-1]):
+            return False
+        count = len(claimed)
+        (reply,) = run_replies(
+            [replace(reply, prompt=reply.prompt + claimed, scored=count, replayed=count)]
+        )
+        return [event.drawn for event in reply.given] == claimed
 
     def perplexity(self, text: str, window: int | None = None) -> float:
         """The text's perplexity over disjoint windows; all but a window's first token count.
@@ -192,16 +331,16 @@ class Generator(Reloading):
         most = self.context_length
         size = min(512, most) if window is None else as_int(window, "window")
         check_value("window", window, 2 <= size <= most, f"from 2 to {most}")
-        ids = self._piecewise.ids(as_text(text, "text"))
+        ids = self._prompts.tokenizer.ids(as_text(text, "text"))
         own = list(islice(ids, size))
         if len(own) < 2:
             raise InvalidValueError(f"the text has {len(own)} tokens; perplexity needs at least 2")
         total, count = 0.0, 0
         while own:
-            state = _core.DecoderState()
-            for start in range(0, len(own) - 1, _CHUNK):
-                part = own[start : start + _CHUNK + 1]
-                total += self._core.log_likelihood(state, part[:-1], part[1:])
-                count += len(part) - 1
+            logprobs = self._logprobs(own, len(own) - 1)
+            for start in range(0, len(logprobs), _SUMMED_TOKENS):
+                # Python's sum() adds in another way from one version to the next.
+                total += reduce(operator.add, logprobs[start : start + _SUMMED_TOKENS])
+            count += len(logprobs)
             own = list(islice(ids, size))
         return math.exp(-total / count) if -total / count < 700 else math.inf

@@ -93,9 +93,8 @@ inline void sum_visible_values(const AttentionHead& head, int64_t query, KeyRang
 }
 
 // Returns whether the row is finite.
-inline bool write_context(const AttentionHead& head, int64_t query, const float* context,
-                          float total) {
-  float* output = head.output + query * head.output_stride;
+template <typename Head>
+bool write_context(const Head& head, const float* context, float total, float* output) {
   if (head.nan_rows_are_zero && __builtin_isnan(total) != 0) {
     __builtin_memset(output, 0, head.value_size * sizeof(float));
     return true;
@@ -136,12 +135,10 @@ inline void attend_tile(const AttentionHead& head, KeyRange packed, int64_t quer
   }
   float totals[kQueryTile];
   for (int64_t i = 0; i < queries; ++i) {
-    if (head.cached_keys == 0) {
-      fetch_next_head(head.query, query + i, head.key_size);
-      fetch_next_head(head.key, query + i, head.key_size);
-      fetch_next_head(head.value, query + i, head.value_size);
-      fetch_next_head({head.output, head.output_stride}, query + i, head.value_size);
-    }
+    fetch_next_head(head.query, query + i, head.key_size);
+    fetch_next_head(head.key, query + i, head.key_size);
+    fetch_next_head(head.value, query + i, head.value_size);
+    fetch_next_head({head.output, head.output_stride}, query + i, head.value_size);
     float* scores = head.scores + i * scores_stride;
     totals[i] = exponentiate(scores, scores_stride, largest[i], scores);
   }
@@ -151,20 +148,18 @@ inline void attend_tile(const AttentionHead& head, KeyRange packed, int64_t quer
                   context_stride);
   for (int64_t i = 0; i < queries; ++i) {
     float* context = head.context + i * context_stride;
-    if (!write_context(head, query + i, context, totals[i])) {
+    float* output = head.output + (query + i) * head.output_stride;
+    if (!write_context(head, context, totals[i], output)) {
       sum_visible_values(head, query + i, keys, values, head.scores + i * scores_stride, context);
-      write_context(head, query + i, context, totals[i]);
+      write_context(head, context, totals[i], output);
     }
   }
 }
 
 inline void attention(const AttentionHead& head) {
-  KeyRange packed{0, head.cached_keys};
-  if (head.cached_keys == 0) {
-    packed = keys_visible_to_any(head, 0, head.queries);
-    pack_keys(head, packed);
-    pack_values(head, packed);
-  }
+  const KeyRange packed = keys_visible_to_any(head, 0, head.queries);
+  pack_keys(head, packed);
+  pack_values(head, packed);
   for (int64_t query = 0; query < head.queries; query += kQueryTile) {
     attend_tile(head, packed, query, smaller(kQueryTile, head.queries - query));
   }

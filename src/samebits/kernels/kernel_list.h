@@ -40,6 +40,7 @@ SAMEBITS_KERNEL(average_codes, void(const PoolWindow<uint8_t>& window, int32_t z
 SAMEBITS_KERNEL(combine_codes, void(const CodePairs& job))
 
 SAMEBITS_KERNEL(attention, void(const AttentionHead& head))
+SAMEBITS_KERNEL(paged_attention, void(const PagedHead& head))
 
 SAMEBITS_KERNEL(softmax, void(const float* input, int64_t count, float* output))
 SAMEBITS_KERNEL(layer_norm, void(const float* input, int64_t rows, int64_t count, const float* gain,

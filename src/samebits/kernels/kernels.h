@@ -29,6 +29,10 @@ constexpr int kTrellisTaps[kTrellisTapCount] = {1, 3, 5};
 inline constexpr int64_t kHadamardOrder = 32;
 // Attention handles this many queries at a time.
 inline constexpr int64_t kQueryTile = 12;
+// A page of a language model's cache holds this many tokens.
+inline constexpr int64_t kPageTokens = 64;
+// Attention to pages handles this many queries at a time.
+inline constexpr int64_t kPagedQueries = 48;
 // A computed scale below this becomes 1, so that its inverse is finite.
 inline constexpr float kSmallestScale = 0x1p-126F;
 
@@ -308,13 +312,35 @@ struct AttentionHead {
   bool nan_rows_are_zero;
   float* output;
   int64_t output_stride;
-  // Unless this is 0, the panels hold the keys and values already, and have room for this many.
-  int64_t cached_keys;
   // Working memory. "Padded" means rounded up to whole panels.
   float* key_panels;    // padded keys x key_size
   float* value_panels;  // keys x padded value_size
   float* scores;        // kQueryTile x padded keys
   float* context;       // kQueryTile x padded value_size
+};
+
+// Causal attention of one sequence's new tokens to one head of its cache. In a page, the head's
+// keys are a block of [key_size][kPageTokens], and its values one of [kPageTokens][padded
+// value_size]. A block of int8 codes starts with a float scale for each token.
+struct PagedHead {
+  const uint8_t* const* pages;
+  int64_t keys_at;  // in bytes from a page's start
+  int64_t values_at;
+  int64_t next_at;  // the next head's keys, to fetch ahead
+  bool is_int8;
+  int64_t key_size;
+  int64_t value_size;
+  StridedRows query;
+  const int64_t* visible;  // for each query, how many keys it sees; never fewer than the one before
+  int64_t queries;         // at most kPagedQueries
+  float scale;
+  bool nan_rows_are_zero;
+  float* const* outputs;  // for each query
+  // Working memory.
+  float* scores;  // queries x scores_stride, which is at least the visible keys' whole pages
+  int64_t scores_stride;
+  float* context;  // queries x padded value_size
+  float* widened;  // the larger block, as floats
 };
 
 // int32 can only be dequantized.

@@ -12,6 +12,7 @@
 #include "samebits/kernels/matmul/group_product.h"
 #include "samebits/kernels/matmul/packing.h"
 #include "samebits/kernels/matmul/trellis_product.h"
+#include "samebits/kernels/paged_attention.h"
 #include "samebits/kernels/pools.h"
 #include "samebits/kernels/quantize.h"
 #include "samebits/kernels/range_search.h"

@@ -1,6 +1,6 @@
 // Attention(query, key, value, optional mask) and Rotary(x, cosines, sines), in the layouts of
-// ops/attention/attention.h. CachedAttention also takes the two caches, which it writes to, and
-// their cursor.
+// ops/attention/attention.h. PagedAttention(query, key, value) is causal, and keeps its keys and
+// values in the pages of the run's segments.
 #include "samebits/nodes/attention.h"
 
 #include "samebits/ops/attention/attention.h"
@@ -10,10 +10,8 @@ namespace samebits {
 
 namespace {
 
-enum AttentionInput : uint8_t { kKeyCache = 4, kValueCache, kCursor };
-
 DType attention_dtype(const Inference& node) {
-  for (size_t index = 0; index < kCursor; ++index) {
+  for (size_t index = 0; index < node.input_count(); ++index) {
     node.expect(index, {DType::kFloat32});
   }
   return DType::kFloat32;
@@ -28,15 +26,6 @@ void attention_shapes(Inference& node) {
     throw ValueError("query, key and value must have 4 axes, and the mask at most 4");
   }
   unify(query[3], key[3]);
-  if (node.has(kKeyCache)) {
-    for (const auto& [fresh, cache] :
-         {std::pair(&key, kKeyCache), std::pair(&value, kValueCache)}) {
-      unify(product({(*fresh)[0], query[0]}), 1);
-      unify((*fresh)[2], node.shape(cache)[1]);
-      unify((*fresh)[3], node.shape(cache)[3]);
-      (*fresh)[1] = (*fresh)[1] + node.shape(cache)[2];
-    }
-  }
   const int64_t group = node.node.attributes.integer("group", 1);
   if (group < 1) {
     throw ValueError("group is ", group, "; it must be at least 1");
@@ -66,18 +55,26 @@ AttentionInputs inputs_of(const Call& call) {
           attributes.integer("group", 1)};
 }
 
-void run_attention(const Call& call) {
-  const AttentionInputs inputs = inputs_of(call);
-  if (const Tensor& cursor = call.input(kCursor)) {
-    Tensor keys = call.input(kKeyCache);
-    Tensor values = call.input(kValueCache);
-    attention(
-        call.context, inputs,
-        {keys.data<float>(), values.data<float>(), cursor.integer_at(0), cursor.integer_at(1)},
-        call.output());
-  } else {
-    attention(call.context, inputs, call.output());
+void run_attention(const Call& call) { attention(call.context, inputs_of(call), call.output()); }
+
+void paged_attention_shapes(Inference& node) {
+  const CacheLayer layer = cache_layer_of(node.node);
+  const Dim tokens = unify(unify(node.shape(0)[1], node.shape(1)[1]), node.shape(2)[1]);
+  const Dim heads = layer.heads * node.node.attributes.integer("group");
+  const std::array<Dims, 3> wanted{{{1, tokens, heads, layer.key_size},
+                                    {1, tokens, layer.heads, layer.key_size},
+                                    {1, tokens, layer.heads, layer.value_size}}};
+  for (size_t input = 0; input < wanted.size(); ++input) {
+    for (size_t axis = 0; axis < 4; ++axis) {
+      unify(node.shape(input)[axis], wanted[input][axis]);
+    }
   }
+  node.output().shape = Dims{node.shape(0)[0], node.shape(0)[1], heads, layer.value_size};
+}
+
+void run_paged_attention(const Call& call) {
+  paged_attention(call.context, inputs_of(call), cache_layer_of(call.node), *call.segments,
+                  call.output());
 }
 
 // Each key has one product with the query, and one with the values.
@@ -120,6 +117,16 @@ void run_rotary(const Call& call) {
 
 }  // namespace
 
+CacheLayer cache_layer_of(const Node& paged_attention) {
+  const Ints& fields = *paged_attention.attributes.find_as<Ints>("cache");
+  return {fields[0], fields[1], fields[2], fields[3] != 0, fields[4]};
+}
+
+void set_cache_layer(Attributes& attributes, const CacheLayer& layer) {
+  attributes["cache"] =
+      Ints{layer.heads, layer.key_size, layer.value_size, layer.is_int8 ? 1 : 0, layer.offset};
+}
+
 bool run_packed_attention(const Call& call, std::span<const int64_t> lengths,
                           int64_t padded_length) {
   return packed_attention(call.context, inputs_of(call), lengths, padded_length, call.output());
@@ -129,8 +136,8 @@ void add_attention_operators(OperatorTable& table) {
   table.add(
       "Attention", 3, 4, attention_dtype, attention_shapes, run_attention,
       {.fused = true, .per_token = PerToken::kAttention, .multiply_adds = attention_multiply_adds});
-  table.add("CachedAttention", kCursor + 1, kCursor + 1, attention_dtype, attention_shapes,
-            run_attention, {.fused = true});
+  table.add("PagedAttention", 3, 3, attention_dtype, paged_attention_shapes, run_paged_attention,
+            {.fused = true});
   table.add("Rotary", 3, 3, float32_only, rotary_shapes, run_rotary, {.fused = true});
 }
 

@@ -14,6 +14,7 @@ namespace samebits {
 
 class GraphBuilder;
 class WeightCache;
+struct PagedSegment;
 
 // A node as its dtype and shape rules see it: what is known of its inputs, and outputs to describe.
 class Inference {
@@ -60,6 +61,8 @@ struct Call {
   WeightCache* weights = nullptr;
   // While running: what random operators draw from. Each iteration of a loop has its own.
   uint64_t seed = 0;
+  // While running: the sequences that a flat run's tokens belong to, for PagedAttention.
+  const std::vector<PagedSegment>* segments = nullptr;
 };
 
 // What an operator makes of its constant inputs at load.

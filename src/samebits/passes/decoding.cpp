@@ -1,8 +1,9 @@
 #include "samebits/passes/decoding.h"
 
 #include <algorithm>
-#include <set>
 
+#include "samebits/base/checked.h"
+#include "samebits/nodes/attention.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/passes/rules.h"
 
@@ -19,7 +20,7 @@ ValueId add_input(Graph& graph, const char* name, const Dim& length) {
 // An operand of attention that joins the new tokens to a model's input whose name ends in `past`.
 Pattern appended(const char* past, const char* fresh) {
   const Pattern cache = any(past).where([=](Rewriter& graph, ValueId x) {
-    return graph.producer(x) == nullptr && graph[x].name.ends_with(past);
+    return graph.producer(x) == nullptr && !graph[x].is_fixed() && graph[x].name.ends_with(past);
   });
   const Pattern joined =
       op("Concat", {cache, fresh, absent()}).where([](Rewriter&, const Node& node) {
@@ -31,57 +32,51 @@ Pattern appended(const char* past, const char* fresh) {
   });
 }
 
-RewriteRule attend_to_cache() {
-  const Pattern attention = op("Attention", {"query", appended("key", "new key"),
-                                             appended("value", "new value"), present("mask")});
-  return attention.rewrite([](Rewriter& graph, Match& m) {
-    return graph.emit("CachedAttention",
-                      {m["query"], swap_tokens_and_heads(graph, m["new key"]),
-                       swap_tokens_and_heads(graph, m["new value"]), m["mask"], m["key"],
-                       m["value"], graph.inputs().back().value},
-                      m.root().attributes);
-  });
+// What RoundTiles rounds, if it makes `x` with one symmetric scale for each head of a token.
+ValueId unrounded(Rewriter& graph, ValueId x, int64_t size) {
+  const Node* rounding = graph.producer(x, "RoundTiles");
+  const bool fits = rounding != nullptr && scaling_of(*rounding) == RowScaling::kSymmetric &&
+                    graph[rounding->input(1)].constant.integer_at(0) >= size;
+  return fits ? rounding->input(0) : kNoValue;
 }
 
-// A cache holds its elements in a packed layout. So exactly one CachedAttention must read each
-// cache, and any other node on the way to the logits may ask only for the cache's shape.
-bool keeps_caches_private(const Graph& graph, std::string_view prefix) {
-  std::set<ValueId> unclaimed;
-  for (const Port& port : graph.inputs) {
-    if (port.name.starts_with(prefix)) {
-      unclaimed.insert(port.value);
+RewriteRule attend_to_pages(PagedGraph& paged) {
+  const Pattern attention = op("Attention", {any("query").rank(4), appended("key", "new key"),
+                                             appended("value", "new value"), present("mask")});
+  return attention.rewrite([&paged](Rewriter& graph, Match& m) {
+    const Dims& keys = *graph[m["key"]].shape;
+    const Dims& values = *graph[m["value"]].shape;
+    const Dim heads = (*graph[m["query"]].shape)[2];
+    if (!heads.is_constant() || keys[1] != values[1] || keys[1] == 0 ||
+        heads.value() % keys[1].value() != 0) {
+      return kNoValue;
     }
-  }
-  std::set<ValueId> tainted = unclaimed;
-  constexpr size_t kKeys = 4;
-  for (const Node& node : graph.nodes) {
-    const bool is_cached = node.op == "CachedAttention";
-    if (is_cached &&
-        unclaimed.erase(node.input(kKeys)) + unclaimed.erase(node.input(kKeys + 1)) != 2) {
-      return false;
-    }
-    const auto end = is_cached ? node.inputs.begin() + kKeys : node.inputs.end();
-    if (node.op != "Shape" && std::any_of(node.inputs.begin(), end,
-                                          [&](ValueId input) { return tainted.contains(input); })) {
-      tainted.insert(node.outputs.begin(), node.outputs.end());
-    }
-  }
-  return unclaimed.empty() && !tainted.contains(graph.outputs.front().value);
+    const ValueId key = unrounded(graph, m["new key"], keys[3].value());
+    const ValueId value = unrounded(graph, m["new value"], values[3].value());
+    const CacheLayer layer{keys[1].value(), keys[3].value(), values[3].value(),
+                           key != kNoValue && value != kNoValue, paged.page_bytes};
+    Attributes attributes = m.root().attributes;
+    attributes["group"] = heads.value() / layer.heads;
+    set_cache_layer(attributes, layer);
+    paged.page_bytes = checked_add(paged.page_bytes, layer.bytes());
+    return graph.emit("PagedAttention",
+                      {m["query"], swap_tokens_and_heads(graph, layer.is_int8 ? key : m["new key"]),
+                       swap_tokens_and_heads(graph, layer.is_int8 ? value : m["new value"])},
+                      attributes);
+  });
 }
 
 }  // namespace
 
-bool cache_in_place(const Context& context, Graph& graph, std::string_view prefix) {
-  Graph rewritten = graph;
-  std::erase_if(rewritten.outputs, [](const Port& port) { return port.name != "logits"; });
-  add_input(rewritten, kCacheCursor, 2);
-  static const std::array rules{attend_to_cache()};
-  Rewriter::apply(context, rewritten, rules);
-  if (!keeps_caches_private(rewritten, prefix)) {
-    return false;
-  }
-  graph = std::move(rewritten);
-  return true;
+PagedGraph page_caches(const Context& context, const Graph& graph) {
+  PagedGraph paged{graph};
+  std::erase_if(paged.graph.outputs, [](const Port& port) { return port.name != "logits"; });
+  Rewriter::apply(context, paged.graph, std::array{attend_to_pages(paged)});
+  const std::vector<int> uses = paged.graph.count_uses();
+  std::erase_if(paged.graph.inputs, [&](const Port& port) {
+    return uses[port.value] == 0 && port.name != "input_ids";
+  });
+  return paged;
 }
 
 void select_logits(Graph& graph) {

@@ -6,6 +6,7 @@
 #include "samebits/base/float_mode.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/passes/passes.h"
+#include "samebits/quantize/cache.h"
 #include "samebits/quantize/layer_walk.h"
 
 namespace samebits {
@@ -104,7 +105,19 @@ QuantizedGraph Quantizer::quantize(const Context& context, std::span<const Feeds
     }
     rewrite_graph(context, std::move(rewrite), own);
   });
+  if (has_int8_cache_) {
+    round_cache(quantized.graph);
+  }
   return quantized;
+}
+
+void Quantizer::use_int8_cache() {
+  if (!can_round_cache(floats_)) {
+    throw ValueError(
+        "cache is int8, which needs a language model that appends to float32 past_key_values "
+        "inputs with Concat; leave it at float32");
+  }
+  has_int8_cache_ = true;
 }
 
 std::vector<double> Quantizer::layer_losses(const Context& context, std::span<const Feeds> samples,

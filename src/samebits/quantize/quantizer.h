@@ -27,6 +27,9 @@ class Quantizer {
   // Takes a rule for each layer, and throws as fit_rule() does.
   void choose(const Context& context, std::vector<Rule> rules);
 
+  // Throws ValueError unless the model is a language model with a cache.
+  void use_int8_cache();
+
   bool needs_ranges() const { return ranges_ != nullptr; }
   void observe(const Feeds& feeds);
 
@@ -47,6 +50,7 @@ class Quantizer {
   Graph floats_;
   std::vector<Layer> layers_;
   std::vector<Rule> rules_;
+  bool has_int8_cache_ = false;
   StaticPlan plan_;
   std::unique_ptr<RangeCollector> ranges_;
 };

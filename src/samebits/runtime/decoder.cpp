@@ -4,28 +4,25 @@
 #include <numeric>
 
 #include "samebits/base/checked.h"
-#include "samebits/ops/attention/attention.h"
+#include "samebits/ops/attention/paged_attention.h"
 #include "samebits/ops/cast.h"
 #include "samebits/passes/decoding.h"
 #include "samebits/passes/passes.h"
+#include "samebits/runtime/flat_batch.h"
 
 namespace samebits {
 
 namespace {
 
 constexpr std::string_view kPastPrefix = "past_key_values";
-// The graph sees the cache padded on the left to a multiple of this many tokens. Its shapes then
-// change, and need a new plan, only once in that many steps.
-constexpr int64_t kPastStep = 128;
 
 Tensor row_of(const std::vector<int64_t>& values) {
   return Tensor::of(values).reshaped({1, std::ssize(values)});
 }
 
-std::vector<int64_t> counting(int64_t first, int64_t count) {
-  std::vector<int64_t> numbers(count);
-  std::iota(numbers.begin(), numbers.end(), first);
-  return numbers;
+void append_counting(std::vector<int64_t>& numbers, int64_t first, int64_t count) {
+  numbers.resize(numbers.size() + count);
+  std::iota(numbers.end() - count, numbers.end(), first);
 }
 
 bool has_port(const std::vector<Port>& ports, std::string_view name) {
@@ -36,20 +33,46 @@ bool has_port(const std::vector<Port>& ports, std::string_view name) {
 
 Decoder::Decoder(Graph graph, const std::string& name, int64_t context, int64_t threads,
                  const Kernels& kernels)
-    : context_(context) {
+    : context_(context), pool_(std::make_shared<ThreadPool>(threads)) {
+  load(std::move(graph), name, kernels);
+}
+
+Decoder::Decoder(Graph graph, const std::string& name, int64_t context, const Decoder& beside)
+    : context_(context), pool_(beside.pool_) {
+  load(std::move(graph), name, beside.session().context().kernels);
+}
+
+void Decoder::load(Graph graph, const std::string& name, const Kernels& kernels) {
   if (!has_port(graph.inputs, "input_ids") || !has_port(graph.outputs, "logits")) {
     throw ModelError("'", name, "' takes ", port_names(graph.inputs), " and gives ",
                      port_names(graph.outputs),
                      "; a language model takes input_ids and gives logits");
   }
   find_caches(graph);
-  ThreadPool pool(threads);
-  optimize({kernels, pool}, graph);
-  grows_in_place_ = !caches_.empty() && has_port(graph.inputs, "attention_mask") &&
-                    has_port(graph.inputs, "position_ids") &&
-                    cache_in_place({kernels, pool}, graph, kPastPrefix);
+  const Context context{kernels, *pool_};
+  optimize(context, graph);
+  grows_in_place_ = !caches_.empty() && context_ > 0 && page(context, graph);
+  const ValueId logits = std::ranges::find(graph.outputs, "logits", &Port::name)->value;
+  if (const auto& shape = graph.values[logits].shape;
+      shape && !shape->empty() && shape->back().is_constant()) {
+    vocabulary_ = shape->back().value();
+  }
   select_logits(graph);
-  session_ = std::make_unique<Session>(std::move(graph), threads, kernels);
+  session_ = std::make_unique<Session>(std::move(graph), context);
+}
+
+bool Decoder::page(const Context& context, Graph& graph) {
+  try {
+    PagedGraph paged = page_caches(context, graph);
+    if (!treats_tokens_apart(context, paged.graph) || !has_causal_masks(context, graph, context_)) {
+      return false;
+    }
+    graph = std::move(paged.graph);
+    page_bytes_ = paged.page_bytes;
+    return true;
+  } catch (const Error&) {  // it cannot take the trial's shapes, but may well take a user's
+    return false;
+  }
 }
 
 void Decoder::find_caches(Graph& graph) {
@@ -80,86 +103,101 @@ void Decoder::find_caches(Graph& graph) {
           "' must be [batch, heads, tokens, size] with fixed heads and size, and have an output '",
           output, "'");
     }
-    caches_.push_back(
-        {port.name, output, (*shape)[1].value(), (*shape)[3].value(), port.name.ends_with("key")});
+    const Cache& cache =
+        caches_.emplace_back(Cache{port.name, output, (*shape)[1].value(), (*shape)[3].value()});
+    page_bytes_ =
+        checked_add(page_bytes_, bytes_of(DType::kFloat32, {cache.heads, kPageTokens, cache.size}));
   }
 }
 
-bool Decoder::takes(std::string_view name) const {
-  return has_port(session_->graph().inputs, name);
+// The model takes some of the feeds, in dtypes of its own.
+std::vector<Tensor> Decoder::run_session(const std::vector<std::string>& outputs, Feeds feeds,
+                                         const RunOptions& options) {
+  const Graph& graph = session_->graph();
+  std::erase_if(feeds, [&](const auto& feed) { return !has_port(graph.inputs, feed.first); });
+  for (const Port& port : graph.inputs) {
+    feeds[port.name] = cast(*pool_, feeds[port.name], graph.values[port.value].dtype);
+  }
+  const int64_t wanted = feeds[kLogitRows].count();
+  std::vector<Tensor> results = session_->run(outputs, feeds, options);
+  results[0] =
+      cast(*pool_, results[0], DType::kFloat32).reshaped({wanted, results[0].shape().back()});
+  return results;
 }
 
-void Decoder::reserve(State& state, int64_t tokens) const {
-  if (tokens <= state.capacity) {
-    return;
+Tensor Decoder::run_paged(std::span<const Segment> segments) {
+  std::vector<int64_t> ids;
+  std::vector<int64_t> positions;
+  std::vector<int64_t> logit_rows;
+  std::vector<PagedSegment> paged;
+  for (const auto& [tokens, past, wanted, caches] : segments) {
+    const int64_t count = std::ssize(tokens) - past;
+    ids.insert(ids.end(), tokens.begin() + past, tokens.end());
+    append_counting(positions, past, count);
+    append_counting(logit_rows, std::ssize(ids) - wanted, wanted);
+    std::vector<uint8_t*>& pages = paged.emplace_back(PagedSegment{{}, past, count}).pages;
+    for (Tensor& page : *caches) {
+      pages.push_back(page.data<uint8_t>());
+    }
   }
-  const int64_t capacity =
-      round_up(std::max(tokens, std::min(2 * state.capacity, context_)), kPastStep);
-  std::vector<Tensor> grown;
+  return run_session({"logits"},
+                     {{"input_ids", row_of(ids)},
+                      {"position_ids", row_of(positions)},
+                      {kLogitRows, Tensor::of(logit_rows)}},
+                     {.segments = &paged})[0];
+}
+
+Tensor Decoder::run_copying(const Segment& segment) {
+  const int64_t past = caches_.empty() ? 0 : segment.past;
+  const int64_t count = std::ssize(segment.tokens) - past;
+  std::vector<int64_t> positions;
+  std::vector<int64_t> logit_rows;
+  append_counting(positions, past, count);
+  append_counting(logit_rows, count - segment.wanted, segment.wanted);
+  Feeds feeds{{"input_ids", row_of({segment.tokens.begin() + past, segment.tokens.end()})},
+              {"attention_mask", row_of(std::vector<int64_t>(past + count, 1))},
+              {"position_ids", row_of(positions)},
+              {kLogitRows, Tensor::of(logit_rows)}};
+  std::vector<std::string> outputs{"logits"};
   for (size_t index = 0; index < caches_.size(); ++index) {
-    const Cache& cache = caches_[index];
-    grown.push_back(grow_cache(state.capacity > 0 ? state.caches[index] : Tensor(),
-                               cache.holds_keys, cache.heads, cache.size, capacity));
+    const auto& [input, output, heads, size] = caches_[index];
+    feeds[input] =
+        past == 0 ? Tensor(DType::kFloat32, {1, heads, 0, size}) : (*segment.caches)[index];
+    outputs.push_back(output);
   }
-  state.caches = std::move(grown);
-  state.capacity = capacity;
+  const std::vector<Tensor> results = run_session(outputs, std::move(feeds), {});
+  segment.caches->assign(results.begin() + 1, results.end());
+  return results[0];
 }
 
-Feeds Decoder::feeds_for(State& state, std::span<const int64_t> tokens, int64_t wanted) const {
-  const int64_t past = caches_.empty() ? 0 : std::ssize(state.tokens);
-  std::vector<int64_t> ids(state.tokens.begin() + past, state.tokens.end());
-  ids.insert(ids.end(), tokens.begin(), tokens.end());
-  const int64_t count = std::ssize(ids);
-  const int64_t shown =
-      grows_in_place_ && count == 1 ? std::min(round_up(past, kPastStep), context_ - 1) : past;
-  Feeds feeds{{"input_ids", row_of(ids)},
-              {kLogitRows, Tensor::of(counting(count - wanted, wanted))}};
-  if (takes("attention_mask")) {
-    std::vector<int64_t> mask(shown + count, 1);
-    std::fill_n(mask.begin(), shown - past, 0);
-    feeds["attention_mask"] = row_of(mask);
+Tensor Decoder::run(std::span<const Segment> segments) {
+  if (segments.empty() || (segments.size() > 1 && !grows_in_place_)) {
+    throw ValueError("a run has ", segments.size(),
+                     " segments; it needs one, or more if the cache grows in place");
   }
-  if (takes("position_ids")) {
-    feeds["position_ids"] = row_of(counting(past, count));
+  for (const auto& [tokens, past, wanted, caches] : segments) {
+    const int64_t count = std::ssize(tokens) - past;
+    if (past < 0 || count < 1 || wanted < 0 || wanted > count) {
+      throw ValueError("the logits of ", wanted, " tokens are wanted, and ", count, " are given");
+    }
+    if (std::ssize(tokens) > context_) {
+      throw ValueError("the sequence has ", tokens.size(),
+                       " tokens, and the model's context holds ", context_);
+    }
   }
-  if (grows_in_place_) {
-    reserve(state, past + count);
-    feeds[kCacheCursor] = Tensor::of(Ints{past, state.capacity});
-  }
-  for (size_t index = 0; index < caches_.size(); ++index) {
-    const Shape shape{1, caches_[index].heads, shown, caches_[index].size};
-    feeds[caches_[index].input] =
-        grows_in_place_ ? Tensor(DType::kFloat32, shape, state.caches[index].data())
-                        : (past == 0 ? Tensor(DType::kFloat32, shape) : state.caches[index]);
-  }
-  for (const Port& port : session_->graph().inputs) {
-    feeds[port.name] = cast(session_->context().pool, feeds[port.name],
-                            session_->graph().values[port.value].dtype);
-  }
-  return feeds;
+  return grows_in_place_ ? run_paged(segments) : run_copying(segments.front());
 }
 
 Tensor Decoder::feed(State& state, std::span<const int64_t> tokens, int64_t wanted) {
-  const int64_t total = std::ssize(state.tokens) + std::ssize(tokens);
-  if (tokens.empty() || wanted < 0 || wanted > std::ssize(tokens)) {
-    throw ValueError("the logits of ", wanted, " tokens are wanted, and ", tokens.size(),
-                     " are given");
+  std::vector<int64_t> all = state.tokens;
+  all.insert(all.end(), tokens.begin(), tokens.end());
+  while (grows_in_place_ && state.capacity < std::min(std::ssize(all), context_)) {
+    state.caches.push_back(new_page());
+    state.capacity += kPageTokens;
   }
-  if (total > context_) {
-    throw ValueError("the sequence has ", total, " tokens, and the model's context holds ",
-                     context_);
-  }
-  std::vector<std::string> names{"logits"};
-  for (size_t index = 0; !grows_in_place_ && index < caches_.size(); ++index) {
-    names.push_back(caches_[index].output);
-  }
-  const std::vector<Tensor> results = session_->run(names, feeds_for(state, tokens, wanted));
-  if (!grows_in_place_) {
-    state.caches.assign(results.begin() + 1, results.end());
-  }
-  state.tokens.insert(state.tokens.end(), tokens.begin(), tokens.end());
-  return cast(session_->context().pool, results[0], DType::kFloat32)
-      .reshaped({wanted, results[0].shape().back()});
+  Tensor logits = run(std::array{Segment{all, std::ssize(state.tokens), wanted, &state.caches}});
+  state.tokens = std::move(all);
+  return logits;
 }
 
 }  // namespace samebits

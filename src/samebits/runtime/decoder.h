@@ -1,4 +1,4 @@
-// Runs a language model a few tokens at a time, for one sequence.
+// Runs a language model a few tokens at a time. engine/engine.h schedules many requests on it.
 //
 // The model has Optimum's names: it takes input_ids, and may take attention_mask, position_ids and
 // past_key_values.N.key and .value; it gives logits, and present.N.key and .value.
@@ -18,19 +18,41 @@ class Decoder {
     int64_t capacity = 0;
   };
 
+  // One sequence's part of a run: its tokens from `past` on, with logits for the last `wanted`.
+  struct Segment {
+    std::span<const int64_t> tokens;
+    int64_t past;
+    int64_t wanted;
+    // Pages with room for all the tokens, or else the model's own tensors, which the run replaces.
+    std::vector<Tensor>* caches;
+  };
+
   // `context` is the most tokens that a sequence may have.
   Decoder(const std::filesystem::path& path, int64_t context, int64_t threads,
           const Kernels& kernels);
   // `name` stands for the model in messages.
   Decoder(Graph graph, const std::string& name, int64_t context, int64_t threads,
           const Kernels& kernels);
+  // On the threads and the backend of another decoder, as a draft for it.
+  Decoder(Graph graph, const std::string& name, int64_t context, const Decoder& beside);
 
   // Appends tokens, and returns the logits of the last `wanted` of them, as [wanted, vocabulary].
   // They are the same bytes however the sequence was split into calls.
   Tensor feed(State& state, std::span<const int64_t> tokens, int64_t wanted);
 
-  // If not, each call copies the cache, or computes the whole sequence if the model has none.
+  // The wanted logits of one segment after another's. There may be several only if the cache grows
+  // in place, and then no segment changes another's bytes.
+  Tensor run(std::span<const Segment> segments);
+
+  // Whether the cache is in pages of kPageTokens. If not, each call copies the cache, or computes
+  // the whole sequence if the model has none.
   bool grows_in_place() const { return grows_in_place_; }
+  // What kPageTokens tokens take in the cache.
+  int64_t page_bytes() const { return page_bytes_; }
+  Tensor new_page() const { return Tensor::zeros(DType::kUInt8, {page_bytes_}); }
+  int64_t context_length() const { return context_; }
+  // The largest int64 if the model does not say.
+  int64_t vocabulary() const { return vocabulary_; }
   const Session& session() const { return *session_; }
 
  private:
@@ -39,17 +61,22 @@ class Decoder {
     std::string output;
     int64_t heads;
     int64_t size;
-    bool holds_keys;
   };
 
+  void load(Graph graph, const std::string& name, const Kernels& kernels);
   void find_caches(Graph& graph);
-  bool takes(std::string_view name) const;
-  void reserve(State& state, int64_t tokens) const;
-  Feeds feeds_for(State& state, std::span<const int64_t> tokens, int64_t wanted) const;
+  bool page(const Context& context, Graph& graph);
+  std::vector<Tensor> run_session(const std::vector<std::string>& outputs, Feeds feeds,
+                                  const RunOptions& options);
+  Tensor run_paged(std::span<const Segment> segments);
+  Tensor run_copying(const Segment& segment);
 
   int64_t context_;
+  int64_t vocabulary_ = INT64_MAX;
+  int64_t page_bytes_ = 0;
   std::vector<Cache> caches_;
   bool grows_in_place_ = false;
+  std::shared_ptr<ThreadPool> pool_;
   std::unique_ptr<Session> session_;
 };
 

@@ -145,7 +145,7 @@ std::unique_ptr<Session::Workspace> Session::take_workspace() {
 }
 
 void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspace,
-                          uint64_t seed) const {
+                          const RunOptions& options) const {
   const Node& node = graph_.nodes[step.node];
   std::vector<Tensor>& values = workspace.values;
   if (step.op->is_view()) {
@@ -163,7 +163,7 @@ void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspa
     workspace.outputs.push_back(&values[node.outputs[index]]);
   }
   run_operator(*step.op, {context_, node, workspace.inputs, workspace.outputs,
-                          prepared_[step.node].get(), nullptr, seed});
+                          prepared_[step.node].get(), nullptr, options.seed, options.segments});
 }
 
 bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packed,
@@ -188,7 +188,7 @@ bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packe
       } else if (step.outputs.empty()) {
         run_unplaced(context_, graph_, node, prepared, workspace.values, options.seed);
       } else {
-        run_planned(step, arena, workspace, options.seed);
+        run_planned(step, arena, workspace, options);
       }
     }
     if (node_seconds != nullptr) {

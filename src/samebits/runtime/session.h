@@ -20,6 +20,8 @@ struct RunOptions {
   std::vector<double>* node_seconds = nullptr;
   // What random operators draw from, with their own attribute `seed`.
   uint64_t seed = 0;
+  // For a graph that passes/decoding.h has paged.
+  const std::vector<PagedSegment>* segments = nullptr;
 };
 
 class Session {
@@ -62,7 +64,8 @@ class Session {
   // Returns false if a packed run finds that padding is visible after all.
   bool run_steps(const Plan& plan, Workspace& workspace, PackedRun* packed,
                  const RunOptions& options) const;
-  void run_planned(const Step& step, std::byte* arena, Workspace& workspace, uint64_t seed) const;
+  void run_planned(const Step& step, std::byte* arena, Workspace& workspace,
+                   const RunOptions& options) const;
 
   ThreadPool pool_;
   Context context_;

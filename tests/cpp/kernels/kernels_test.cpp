@@ -422,11 +422,47 @@ CHECK_KERNEL(attention) {
              false,
              t.output(queries * size),
              size,
-             0,
              t.scratch<float>(round_up(keys, kPanelColumns) * size),
              t.scratch<float>(keys * round_up(size, kPanelColumns)),
              t.scratch<float>(kQueryTile * round_up(keys, kPanelColumns)),
              t.scratch<float>(kQueryTile * round_up(size, kPanelColumns))});
+}
+
+CHECK_KERNEL(paged_attention) {
+  const int64_t size = t.depth;
+  const int64_t padded = round_up(size, kPanelColumns);
+  const int64_t queries = 1 + t.size % 15;
+  for (const bool is_int8 : {false, true}) {
+    const int64_t values_at = kPageTokens * (is_int8 ? 4 + size : 4 * size);
+    const int64_t bytes = values_at + kPageTokens * (is_int8 ? 4 + padded : 4 * padded);
+    // The bytes of floats also serve as codes, and as their scales.
+    std::array<const uint8_t*, 3> pages{};
+    std::ranges::generate(pages, [&] { return reinterpret_cast<uint8_t*>(t.floats(bytes / 4)); });
+    std::vector<int64_t> visible;
+    std::vector<float*> outputs;
+    for (int64_t query = 0; query < queries; ++query) {
+      visible.push_back(2 * t.size + query / 2);
+      outputs.push_back(t.output(size));
+    }
+    const int64_t stride = round_up(visible.back(), kPageTokens);
+    paged_attention({pages.data(),
+                     0,
+                     values_at,
+                     0,
+                     is_int8,
+                     size,
+                     size,
+                     {t.floats(queries * size), size},
+                     visible.data(),
+                     queries,
+                     is_int8 ? 2e-4F : 0.02F,
+                     false,
+                     outputs.data(),
+                     t.scratch<float>(queries * stride),
+                     stride,
+                     t.scratch<float>(queries * padded),
+                     t.scratch<float>(kPageTokens * padded)});
+  }
 }
 
 CHECK_KERNEL(softmax) { softmax(t.floats(t.size), t.size, t.output(t.size)); }

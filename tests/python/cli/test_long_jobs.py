@@ -18,35 +18,17 @@ from samebits import _core
 from samebits._base.files import publish
 from samebits.models.model import open_model
 from samebits.tasks import embedding_job
-from support import DATA, assert_one_message, assert_same_bytes, normal, samebits, token_feeds
+from support import (
+    DATA,
+    assert_one_message,
+    assert_same_bytes,
+    interrupted,
+    normal,
+    samebits,
+    token_feeds,
+)
 
 COUNT, CHUNK = 2500, 1024
-# Runs the command, and signals itself at the given call of a function.
-INTERRUPTED = """
-import os, pkgutil, sys
-owner, name, call, number = pkgutil.resolve_name(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:5])
-original, calls = getattr(owner, name), []
-def counted(*arguments, **options):
-    calls.append(None)
-    if len(calls) == call:
-        os.kill(os.getpid(), number)
-    return original(*arguments, **options)
-setattr(owner, name, counted)
-del sys.argv[1:5]
-from samebits.cli import main
-main()
-"""
-
-
-def interrupted(function, call, number, *arguments):
-    command = [sys.executable, "-c", INTERRUPTED, *function.rsplit(".", 1), call, int(number)]
-    return subprocess.run(
-        list(map(str, [*command, *arguments])),
-        capture_output=True,
-        text=True,
-        # A test run in the background would pass on its indifference to Ctrl-C.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
 
 
 @pytest.fixture

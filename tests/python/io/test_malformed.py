@@ -34,16 +34,30 @@ def test_shared_heads_leave_out_the_padding_of_one_token_samples(save):
     assert_same_bytes(packed, whole)
 
 
-def decoder_model(key_heads, value_heads, repeats=1):
-    """Four heads of queries. It appends each token to the cache `repeats` times."""
+def decoder_model(key_heads, value_heads, repeats=1, rows="x = Identity(embedded)", **constants):
+    """Four heads of queries. It appends each token to the cache `repeats` times.
+
+    A query sees the keys from `first` to `last` places before it, and `slope` biases them.
+    """
     text = f"""
     (int64[1, t] input_ids, int64[1, all] attention_mask, int64[1, t] position_ids,
      float[1, {key_heads}, past, 8] "past_key_values.0.key",
      float[1, {value_heads}, past, 8] "past_key_values.0.value")
         => (float[] logits, float[] "present.0.key", float[] "present.0.value") {{
-        x = Gather(table, input_ids)
+        embedded = Gather(table, input_ids)
+        {rows}
         q = Transpose<perm = [0, 2, 1, 3]>(x)
-        tiled = Tile(q, repeats)
+        tiled = {"Tile(q, repeats)" if repeats > 1 else "Identity(q)"}
+        counted = CumSum(attention_mask, one)
+        numbers = Transpose(position_ids)
+        ahead = Sub(numbers, counted)
+        distance = Add(ahead, one)
+        is_past = GreaterOrEqual(distance, first)
+        is_near = LessOrEqual(distance, last)
+        is_seen = And(is_past, is_near)
+        far = Cast<to = 1>(distance)
+        sloped = Mul(far, slope)
+        bias = Where(is_seen, sloped, hidden)
         k = Gather<axis = 1>(tiled, key_heads)
         v = Gather<axis = 1>(tiled, value_heads)
         "present.0.key" = Concat<axis = 2>("past_key_values.0.key", k)
@@ -62,35 +76,55 @@ def decoder_model(key_heads, value_heads, repeats=1):
         repeats=[1, 1, repeats, 1],
         key_heads=np.arange(key_heads),
         value_heads=np.arange(value_heads),
-        bias=0.0,
         joined=[0, 0, 32],
+        one=1,
+        hidden=-1e30,
+        **{"first": 0, "last": 1000, "slope": 0.0} | constants,
     )
 
 
-def logits_of(path, tokens):
-    decoder = _core.Decoder(_core.Graph.read(path), str(path), 256, 1, None)
-    assert decoder.grows_in_place
-    return decoder.feed(_core.DecoderState(), tokens, len(tokens))
-
-
-@pytest.mark.parametrize(("key_heads", "value_heads"), [(4, 4), (1, 1), (1, 4), (4, 1)])
-def test_a_cache_of_one_head_serves_every_head_of_the_queries(save, key_heads, value_heads):
-    model = decoder_model(key_heads, value_heads)
+def assert_decodes_as_a_session_runs(path, heads, is_paged):
     ids = np.array([[3, 1, 4]])
     feeds = {
         "input_ids": ids,
         "attention_mask": np.ones_like(ids),
         "position_ids": np.array([[0, 1, 2]]),
-        "past_key_values.0.key": normal(1, key_heads, 0, 8),
-        "past_key_values.0.value": normal(1, value_heads, 0, 8),
+        "past_key_values.0.key": normal(1, heads[0], 0, 8),
+        "past_key_values.0.value": normal(1, heads[1], 0, 8),
     }
-    path = save(model)
-    assert_same_bytes(logits_of(path, [3, 1, 4]), sb.Session(path).run(["logits"], feeds)[0][0])
+    decoder = _core.Decoder(_core.Graph.read(path), str(path), 256, 1, None)
+    assert decoder.grows_in_place == is_paged
+    logits = decoder.feed(_core.DecoderState(), [3, 1, 4], 3)
+    assert_same_bytes(logits, sb.Session(path).run(["logits"], feeds)[0][0])
+
+
+@pytest.mark.parametrize("heads", [(4, 4), (1, 1), (1, 4), (4, 1)])
+def test_a_cache_of_one_head_serves_every_head_of_the_queries(save, heads):
+    assert_decodes_as_a_session_runs(save(decoder_model(*heads)), heads, heads[0] == heads[1])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"first": -1},
+        {"last": 200},
+        {"slope": 0.5},
+        {"rows": "x = Softmax<axis = 1>(embedded)"},
+        {"rows": "x = CumSum(embedded, one)"},
+        {"rows": "x = LayerNormalization<axis = 1>(embedded, gain)", "gain": normal(4, 8)},
+        {"rows": "top = ReduceMax(embedded) x = Mul(embedded, top)"},
+        {"rows": "top = Size(input_ids) size = Cast<to = 1>(top) x = Mul(embedded, size)"},
+    ],
+)
+def test_a_decoder_that_mixes_tokens_in_its_own_way_is_not_batched(save, change):
+    assert_decodes_as_a_session_runs(save(decoder_model(4, 4, **change)), (4, 4), False)
 
 
 def test_a_decoder_that_overfills_its_cache_is_refused(save):
-    with pytest.raises(ValueError, match="a cache with room for 128"):
-        logits_of(save(decoder_model(4, 4, repeats=5000)), [3, 1, 4])
+    path = save(decoder_model(4, 4, repeats=5000))
+    decoder = _core.Decoder(_core.Graph.read(path), str(path), 256, 1, None)
+    with pytest.raises(ValueError, match="15000"):
+        decoder.feed(_core.DecoderState(), [3, 1, 4], 3)
 
 
 # Reshape copies an axis where it is asked for 0, so sizes that were equal at load can differ.

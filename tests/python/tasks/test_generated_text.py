@@ -12,7 +12,7 @@ from tokenizers import decoders as steps
 
 import decoders
 import samebits as sb
-from samebits.tasks.generated_text import Detokenizer
+from samebits.tasks.generated_text import Detokenizer, TextStream
 
 WORDS = ["a", "b", " a", " b", " ", "\n", "é", "海", "🦆", "\ufffd", "<|turn|>", "<think>"]
 
@@ -57,8 +57,12 @@ def peer(request):
 
 
 def pieces_of(peer, prompt, tokens, stops=()):
-    ours = Detokenizer(peer.backend_tokenizer)
-    return list(ours.stream(peer.encode(prompt), iter(tokens), stops))
+    stream, pieces = TextStream(Detokenizer(peer.backend_tokenizer), peer.encode(prompt), stops), []
+    for token in tokens:
+        pieces.append(stream.push(token))
+        if stream.is_stopped:
+            break
+    return list(filter(None, [*pieces, stream.flush()]))
 
 
 def continuation(peer, tokens, skip_special_tokens=True):
@@ -78,7 +82,7 @@ def test_the_pieces_add_up_to_transformers_text(peer):
             tokens.insert(rng.randint(0, len(tokens)), rng.randrange(len(peer) + 30))
         tokens = tokens[: rng.randint(1, 20)]
         pieces = pieces_of(peer, prompt, tokens)
-        assert all(pieces) and "".join(pieces) == continuation(peer, tokens)
+        assert "".join(pieces) == continuation(peer, tokens)
 
 
 def test_only_the_start_of_the_whole_text_loses_its_space(peer):
@@ -88,7 +92,7 @@ def test_only_the_start_of_the_whole_text_loses_its_space(peer):
 
 
 def test_text_ends_at_the_token_that_completes_a_stop(peer):
-    rng, ours = random.Random(1), Detokenizer(peer.backend_tokenizer)
+    rng = random.Random(1)
     for _ in range(200):
         words = rng.choices([word for word in WORDS if word != "\ufffd"], k=8)
         tokens, first = peer.encode("".join(words)), rng.randrange(8)
@@ -100,7 +104,7 @@ def test_text_ends_at_the_token_that_completes_a_stop(peer):
             if stop in (spelled := continuation(peer, tokens[:count], is_skipped))
         )
         rest = iter(tokens)
-        text = "".join(ours.stream(peer.encode("a"), rest, ["never", stop]))
+        text = "".join(pieces_of(peer, "a", rest, ["never", stop]))
         assert text == spelled.partition(stop)[0].replace("<|turn|>", "")
         assert list(rest) == tokens[count:]
 

@@ -198,13 +198,19 @@ def test_greedy_text_chat_and_perplexity_match_transformers(saved, name):
     assert generator.perplexity(TEXT, 290) == pytest.approx(np.exp(mean), rel=1e-4)
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.6), (20, 0.8)])
-def test_sampling_follows_transformers_distribution(saved, top_k, top_p):
-    core = sb.Generator(saved("llama")[0])._core
-    scores = torch.from_numpy(core.feed(_core.DecoderState(), [7], 1)) / 0.7
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [(None, 1.0, 0), (5, 1.0, 0), (None, 0.6, 0), (20, 0.8, 0), (None, 1.0, 0.2), (9, 0.9, 0.3)],
+)
+def test_sampling_follows_transformers_distribution(saved, top_k, top_p, min_p):
+    generator = sb.Generator(saved("llama")[0])
+    scores = torch.from_numpy(generator._core.feed(_core.DecoderState(), [7], 1)) / 0.7
     scores = transformers.TopKLogitsWarper(top_k or 257)(None, scores)
-    expected = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()
-    drawn = [core.next_token(_core.DecoderState(), [7], 0.7, top_k, top_p, s) for s in range(3000)]
+    scores = transformers.TopPLogitsWarper(top_p)(None, scores)
+    expected = transformers.MinPLogitsWarper(min_p)(None, scores).softmax(-1)[0].numpy()
+    options = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    results = (generator.complete([7], 1, 0.7, seed, **options) for seed in range(3000))
+    drawn = [(result.tokens or [256])[0] for result in results]
     shares = np.bincount(drawn, minlength=257) / 3000
     assert not shares[expected == 0].any()
     assert np.abs(shares - expected).max() < 0.03

@@ -15,7 +15,7 @@ import vocabularies
 from samebits.data.tokenizer import TextEncoder, classes, load_tokenizer, special_tokens
 from samebits.models.model import Model
 from samebits.runtime.session import Port
-from samebits.tasks.generated_text import Detokenizer
+from samebits.tasks.generated_text import Detokenizer, TextStream
 
 TEXTS = [
     "The Ferry leaves at 12345, café ΟΔΟΣ 日本 😀 cafe\u0301.",
@@ -264,7 +264,7 @@ def try_damaged(folder, rng):
     try:
         encoder = TextEncoder(model, PORTS, None)
         ids = encoder.tokenize(*TEXTS[:2]).ids + encoder.tokenize(TEXTS[2]).ids
-        "".join(Detokenizer(load_tokenizer(model)).stream(ids[:2], iter(ids[2:9]), []))
+        "".join(map(TextStream(Detokenizer(load_tokenizer(model)), ids[:2], []).push, ids[2:9]))
     except sb.ModelError:
         return True
     return False
@@ -275,7 +275,7 @@ def test_a_panic_that_no_check_foresees_is_a_model_error_too(tmp_path):
     stored["decoder"] = {"type": "Strip", "content": "a", "start": 2, "stop": 2}
     core = load_tokenizer(write(tmp_path, {"tokenizer.json": stored}))
     with pytest.raises(sb.ModelError, match="cannot decode tokens"):
-        list(Detokenizer(core).stream([], iter([core.token_to_id("a")]), []))
+        TextStream(Detokenizer(core), [], []).push(core.token_to_id("a"))
 
 
 def test_damaged_files_give_a_model_error_and_no_panic(tmp_path, capfd):

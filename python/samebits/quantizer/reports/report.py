@@ -83,6 +83,7 @@ class Report:
     seed: int | None = None  # of the text that the model wrote to be calibrated on, if it did
     # With `bits=`: other sizes, each with its expected KL divergence or else 1 - cosine.
     curve: Sequence[tuple[float, float]] = ()
+    cache: str | None = None  # the type of a language model's keys and values, if just quantized
 
     @property
     def cosine_mean(self) -> float | None:

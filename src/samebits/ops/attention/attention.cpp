@@ -99,8 +99,8 @@ void attach_scratch(AttentionHead& job, int64_t keys) {
   const int64_t padded_keys = round_up(keys, kPanelColumns);
   const int64_t padded_values = round_up(job.value_size, kPanelColumns);
   BlockLayout layout;
-  const auto key_panels = layout.add<float>(job.cached_keys > 0 ? 0 : padded_keys * job.key_size);
-  const auto value_panels = layout.add<float>(job.cached_keys > 0 ? 0 : keys * padded_values);
+  const auto key_panels = layout.add<float>(padded_keys * job.key_size);
+  const auto value_panels = layout.add<float>(keys * padded_values);
   const auto scores = layout.add<float>(kQueryTile * padded_keys);
   const auto context = layout.add<float>(kQueryTile * padded_values);
   std::byte* scratch = thread_scratch(layout.bytes());
@@ -110,36 +110,6 @@ void attach_scratch(AttentionHead& job, int64_t keys) {
   job.context = context.in(scratch);
 }
 
-void append(const AttentionInputs& inputs, const KeyValueCache& cache) {
-  const int64_t tokens = inputs.key.shape()[1];
-  if (tokens != inputs.value.shape()[1] || tokens > cache.capacity - cache.length) {
-    throw ValueError("the model adds ", tokens, " keys and ", inputs.value.shape()[1],
-                     " values to a cache with room for ", cache.capacity - cache.length,
-                     "; it must add one of each for a token");
-  }
-  const int64_t key_size = inputs.key.shape()[3];
-  const int64_t value_size = inputs.value.shape()[3];
-  for (int64_t token = 0; token < tokens; ++token) {
-    const int64_t place = cache.length + token;
-    for (int64_t head = 0; head < inputs.key.shape()[2]; ++head) {
-      const float* key = rows_of(inputs.key, 0, token, head).data;
-      float* panel =
-          cache.keys + (head * cache.capacity + place - place % kPanelColumns) * key_size;
-      for (int64_t k = 0; k < key_size; ++k) {
-        panel[k * kPanelColumns + place % kPanelColumns] = key[k];
-      }
-    }
-    for (int64_t head = 0; head < inputs.value.shape()[2]; ++head) {
-      const float* value = rows_of(inputs.value, 0, token, head).data;
-      float* panels = cache.values + head * cache.capacity * round_up(value_size, kPanelColumns);
-      for (int64_t k = 0; k < value_size; k += kPanelColumns) {
-        std::copy_n(value + k, std::min(kPanelColumns, value_size - k),
-                    panels + k * cache.capacity + place * kPanelColumns);
-      }
-    }
-  }
-}
-
 // Where a sample's queries and keys are, and how many queries it has.
 struct Sample {
   int64_t index;
@@ -147,9 +117,8 @@ struct Sample {
   int64_t queries;
 };
 
-// Without a cache, its capacity is 0. The output is [batch, queries, heads, size] either way.
-void attend(const Context& context, const AttentionInputs& inputs, const KeyValueCache& cache,
-            const Mask& mask, std::span<const Sample> samples, Tensor& output) {
+void attend(const Context& context, const AttentionInputs& inputs, const Mask& mask,
+            std::span<const Sample> samples, Tensor& output) {
   const int64_t keys = mask.keys();
   const int64_t queries = std::ranges::max(samples, {}, &Sample::queries).queries;
   const int64_t heads = output.shape()[2];
@@ -170,7 +139,6 @@ void attend(const Context& context, const AttentionInputs& inputs, const KeyValu
     job.scale = inputs.scale;
     job.nan_rows_are_zero = inputs.nan_rows_are_zero;
     job.output_stride = (together > 1 ? 1 : heads) * job.value_size;
-    job.cached_keys = cache.capacity;
     attach_scratch(job, keys);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t sample = task / runs * together / heads;
@@ -186,36 +154,12 @@ void attend(const Context& context, const AttentionInputs& inputs, const KeyValu
       job.query.stride = together > 1 ? job.key_size : job.query.stride;
       job.key = rows_of(inputs.key, index, first, shared);
       job.value = rows_of(inputs.value, index, first, shared);
-      if (cache.capacity > 0) {
-        // A cache's only head broadcasts, as the operands' do.
-        const int64_t key_head = inputs.key.shape()[2] == 1 ? 0 : shared;
-        const int64_t value_head = inputs.value.shape()[2] == 1 ? 0 : shared;
-        job.key_panels = cache.keys + key_head * cache.capacity * job.key_size;
-        job.value_panels =
-            cache.values + value_head * cache.capacity * round_up(job.value_size, kPanelColumns);
-      }
       job.output = output.data<float>() +
                    ((index * output.shape()[1] + first + query) * heads + head) * job.value_size;
       mask.attach(job, sample, head, query);
       context.kernels.attention(job);
     }
   });
-}
-
-void attend(const Context& context, const AttentionInputs& inputs, const KeyValueCache& cache,
-            Tensor& output) {
-  const int64_t keys = cache.length + inputs.value.shape()[1];
-  if (keys == 0 || output.count() == 0) {
-    std::fill_n(output.data<float>(), output.count(), 0.0F);
-    return;
-  }
-  thread_local Reentrant<std::vector<Sample>> reused;
-  std::vector<Sample>& samples = reused.get();
-  samples.clear();
-  for (int64_t index = 0; index < output.shape()[0]; ++index) {
-    samples.push_back({index, 0, output.shape()[1]});
-  }
-  attend(context, inputs, cache, Mask(context, inputs.mask, keys), samples, output);
 }
 
 }  // namespace
@@ -233,32 +177,24 @@ bool packed_attention(const Context& context, const AttentionInputs& inputs,
     first += length;
   }
   if (output.count() > 0) {
-    attend(context, inputs, {}, mask, samples, output);
+    attend(context, inputs, mask, samples, output);
   }
   return true;
 }
 
 void attention(const Context& context, const AttentionInputs& inputs, Tensor& output) {
-  attend(context, inputs, {}, output);
-}
-
-Tensor grow_cache(const Tensor& cache, bool holds_keys, int64_t heads, int64_t size,
-                  int64_t capacity) {
-  // A head's keys are one run of panels; its values are a run for each panel of their elements.
-  const int64_t runs = holds_keys ? heads : heads * ceil_div(size, kPanelColumns);
-  Tensor grown =
-      Tensor::zeros(DType::kFloat32, {runs, capacity, holds_keys ? size : kPanelColumns});
-  for (int64_t run = 0; cache && run < runs; ++run) {
-    std::copy_n(cache.data() + run * (cache.bytes() / runs), cache.bytes() / runs,
-                grown.data() + run * (grown.bytes() / runs));
+  const int64_t keys = inputs.value.shape()[1];
+  if (keys == 0 || output.count() == 0) {
+    std::fill_n(output.data<float>(), output.count(), 0.0F);
+    return;
   }
-  return grown;
-}
-
-void attention(const Context& context, const AttentionInputs& inputs, const KeyValueCache& cache,
-               Tensor& output) {
-  append(inputs, cache);
-  attend(context, inputs, cache, output);
+  thread_local Reentrant<std::vector<Sample>> reused;
+  std::vector<Sample>& samples = reused.get();
+  samples.clear();
+  for (int64_t index = 0; index < output.shape()[0]; ++index) {
+    samples.push_back({index, 0, output.shape()[1]});
+  }
+  attend(context, inputs, Mask(context, inputs.mask, keys), samples, output);
 }
 
 }  // namespace samebits

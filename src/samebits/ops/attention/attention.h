@@ -32,20 +32,4 @@ void attention(const Context& context, const AttentionInputs& inputs, Tensor& ou
 bool packed_attention(const Context& context, const AttentionInputs& inputs,
                       std::span<const int64_t> lengths, int64_t padded_length, Tensor& output);
 
-// The keys and values of one sequence, in the layout that the kernel reads.
-struct KeyValueCache {
-  float* keys;
-  float* values;
-  int64_t length;
-  int64_t capacity;
-};
-
-// Room for `capacity` tokens, a multiple of kPanelColumns, with those of a smaller cache if given.
-Tensor grow_cache(const Tensor& cache, bool holds_keys, int64_t heads, int64_t size,
-                  int64_t capacity);
-
-// Appends the inputs' keys and values, and attends to all. The mask's last columns are theirs.
-void attention(const Context& context, const AttentionInputs& inputs, const KeyValueCache& cache,
-               Tensor& output);
-
 }  // namespace samebits

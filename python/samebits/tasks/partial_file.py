@@ -1,12 +1,11 @@
-"""An .npy file that grows in a folder beside its place, and survives a kill at any moment.
+"""A job's output, which grows in a folder beside its place, and survives a kill at any moment.
 
-The file `rows` gets its .npy header last, so no reader takes an unfinished one for an array.
+The file `rows` gets its header last, so no reader takes an unfinished .npy file for an array.
 `state.json` is replaced after the rows that it counts are on the disk. See docs/formats.md.
 """
 
 import fcntl
 import hashlib
-import io
 import json
 import os
 import shutil
@@ -15,10 +14,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
-from numpy.lib import format as npy
-
-from samebits._base.arrays import Array
 from samebits._base.errors import FileError, InvalidValueError, log
 from samebits._base.files import check_replaceable, publish, sync, uninterrupted, writing
 
@@ -30,22 +25,15 @@ _ROWS, _STATE, _NEXT_STATE = "rows", "state.json", "state.next"
 _PIECE_BYTES = 2**20
 
 
-def _header(shape: tuple[int, int], dtype: np.dtype[Any]) -> bytes:
-    header = io.BytesIO()
-    fields = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-    npy.write_array_header_1_0(header, fields)
-    return header.getvalue()
-
-
 def _checksum(state: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
 
 
-class PartialArray:
+class PartialFile:
     def __init__(self, folder: Path, file: BinaryIO, identity: Identity) -> None:
         self._folder, self._file, self._identity = folder, file, identity
         self._hash = hashlib.sha256()
-        self.rows = 0
+        self.rows = self._bytes = 0
         #: What the caller stored with the last rows.
         self.progress: dict[str, Any] = {}
 
@@ -76,7 +64,7 @@ class PartialArray:
         self._file.seek(header_bytes)
         if (self._folder / _STATE).exists():
             state = self._read_state()
-            size = state["rows"] * row_bytes
+            self._bytes = size = state.get("bytes", state["rows"] * row_bytes)
             for start in range(0, size, _PIECE_BYTES):
                 self._hash.update(self._file.read(min(_PIECE_BYTES, size - start)))
             if self.digest != state["digest"]:
@@ -84,15 +72,15 @@ class PartialArray:
             self.rows, self.progress = state["rows"], state["progress"]
         self._file.truncate()
 
-    def append(self, rows: Array, progress: dict[str, Any]) -> None:
-        data = rows.tobytes()
+    def append(self, rows: int, data: bytes, progress: dict[str, Any]) -> None:
         self._file.write(data)
         sync(self._file)
         self._hash.update(data)
         state = {
             "format_version": _FORMAT_VERSION,
             "identity": self._identity,
-            "rows": self.rows + len(rows),
+            "rows": self.rows + rows,
+            "bytes": self._bytes + len(data),
             "digest": self.digest,
             "progress": progress,
         }
@@ -101,7 +89,8 @@ class PartialArray:
             sync(file)
         with uninterrupted():
             (self._folder / _NEXT_STATE).replace(self._folder / _STATE)
-            self.rows, self.progress = self.rows + len(rows), progress
+            self.rows, self.progress = self.rows + rows, progress
+            self._bytes += len(data)
 
 
 @contextmanager
@@ -127,26 +116,28 @@ def _locked(folder: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def open_partial_array(
-    path: Path, shape: tuple[int, int], dtype: np.dtype[Any], identity: Identity, restart: bool
-) -> Iterator[PartialArray]:
-    """Goes on from a run with the same `identity`, and replaces `path` when the block succeeds."""
+def open_partial_file(
+    path: Path, identity: Identity, restart: bool, header: bytes = b"", row_bytes: int = 0
+) -> Iterator[PartialFile]:
+    """Goes on from a run with the same `identity`, and replaces `path` when the block succeeds.
+
+    `row_bytes` is for a state of samebits 0.1.0, which counts rows and no bytes.
+    """
     check_replaceable(path)
     folder = path.with_name(f"{path.name}.partial")
-    header = _header(shape, dtype)
     with writing(path), _locked(folder) as file:
         if restart:
             (folder / _STATE).unlink(missing_ok=True)
-        array = PartialArray(folder, file, identity)
-        array.restore(len(header), shape[1] * dtype.itemsize)
+        partial = PartialFile(folder, file, identity)
+        partial.restore(len(header), row_bytes)
         try:
-            yield array
+            yield partial
             file.seek(0)
             file.write(header)
             sync(file)
         except BaseException:
-            if array.rows:
-                log.warning("%d rows are kept in '%s', to resume from", array.rows, folder)
+            if partial.rows:
+                log.warning("%d rows are kept in '%s', to resume from", partial.rows, folder)
             else:
                 shutil.rmtree(folder, ignore_errors=True)
             raise

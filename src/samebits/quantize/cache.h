@@ -1,0 +1,14 @@
+// An int8 cache, as a file records it: each new key and value is rounded before it joins the past.
+// The ports stay float32, so any runtime runs the file. Decoder keeps the codes alone.
+#pragma once
+#include "samebits/graph/graph.h"
+
+namespace samebits {
+
+// Whether the model has past_key_values inputs, and appends to each with a Concat.
+bool can_round_cache(const Graph& graph);
+
+// Gives each head of each token int8 codes and one scale.
+void round_cache(Graph& graph);
+
+}  // namespace samebits
