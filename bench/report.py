@@ -287,6 +287,78 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "speed-up over `--weights int4`": ratio("vs_quantized"),
         },
     ),
+    "serving_sizes": (
+        "Serving: the files",
+        {
+            "model": text("model"),
+            "ours, bytes": text("ours", ","),
+            "llama.cpp's Q4_0, bytes": text("theirs", ","),
+        },
+    ),
+    "serving_throughput": (
+        "Serving: speed",
+        {
+            "model": text("model"),
+            "work": text("work"),
+            "tokens/s": text("rate", ".1f"),
+            "llama.cpp's": text("peer_rate", ".1f"),
+            "speed-up": ratio("vs_llama"),
+            "share of memory bandwidth": optional("share", ".0%"),
+        },
+    ),
+    "serving_second_turn": (
+        "Serving: seconds until the first token, in a chat of 1,700 tokens",
+        {
+            "model": text("model"),
+            "first turn": text("first", ".2f"),
+            "second turn": text("second", ".2f"),
+            "sooner by": times("gain"),
+            "llama-server's first": text("peer_first", ".2f"),
+            "its second": text("peer_second", ".2f"),
+        },
+    ),
+    "serving_speculation": (
+        "Serving: speculation",
+        {
+            "model": text("model"),
+            "work": text("work"),
+            "draft": text("draft"),
+            "tokens/s": text("rate", ".1f"),
+            "speed-up over no draft": ratio("gain"),
+            "right guesses": text("right", ".0%"),
+        },
+    ),
+    "serving_sameness": (
+        "Serving: answers that differ from those to one client",
+        {
+            "model": text("model"),
+            "server": text("server"),
+            "asked again with": text("how"),
+            "requests": text("requests"),
+            "other texts": text("texts"),
+            "other tokens or log-probabilities": text("logprobs"),
+        },
+    ),
+    "serving_schemas": (
+        "Serving: replies held to a JSON Schema",
+        {
+            "model": text("model"),
+            "asked": text("asked"),
+            "ended by themselves": text("ended"),
+            "of those, valid": text("valid"),
+        },
+    ),
+    "serving_soak": (
+        "Serving: ten minutes of mixed load",
+        {
+            "requests": text("requests"),
+            "of those, hung up on": text("left"),
+            "memory every two minutes, MB": lambda row: ", ".join(
+                f"{x:.0f}" for x in row["memory"]
+            ),
+            "pages in use at the end": text("pages", ".0f"),
+        },
+    ),
     "checkpoint_memory": (
         "SmolLM2-1.7B: memory",
         {

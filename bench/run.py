@@ -24,6 +24,7 @@ from samebits import _core
 
 Rows = list[dict[str, Any]]
 
+_SERVING = ("sizes", "throughput", "second_turn", "speculation", "sameness", "schemas", "soak")
 # The other tables need no data.
 _DATA_NEEDED = {
     "accuracy": [STSB],
@@ -42,6 +43,7 @@ _DATA_NEEDED = {
     "converted_speed": [STSB],
     "distillation": [WIKITEXT],
     "adapter_memory": [WIKITEXT],
+    **{f"serving_{name}": [WIKITEXT] for name in _SERVING},
 }
 
 
@@ -85,6 +87,15 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
 
         return FineTuningBench(data, work)
 
+    @cache
+    def serving() -> Any:
+        from serving import ServingBench
+
+        return ServingBench(data, work, rounds)
+
+    def of_serving(name: str) -> Callable[[], Rows]:
+        return lambda: getattr(serving(), name)()
+
     thread_counts = sorted({1, _core.num_threads()})
     return {
         "accuracy": lambda: encoder().accuracy(),
@@ -116,6 +127,7 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
         ],
         "distillation": lambda: fine_tuning().distillation(),
         "adapter_memory": lambda: fine_tuning().adapter_memory(),
+        **{f"serving_{name}": of_serving(name) for name in _SERVING},
         "products": lambda: products.measure(rounds),
         "tensors": lambda: tensors.speed(rounds),
         "table_errors": tensors.table_errors,

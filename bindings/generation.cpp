@@ -1,5 +1,6 @@
 // Decoder, which runs a language model, and Engine, which generates with one.
 #include "bindings.h"
+#include "samebits/base/interrupt.h"
 #include "samebits/engine/engine.h"
 #include "samebits/onnx/onnx.h"
 
@@ -82,6 +83,7 @@ void bind_requests(nb::module_& module) {
 void bind_generation(nb::module_& module) {
   using namespace nb::literals;
   bind_requests(module);
+  module.def("interrupt_depth", interrupt_depth);
   nb::class_<Decoder::State>(module, "DecoderState").def(nb::init<>());
   nb::class_<Decoder>(module, "Decoder")
       .def("__init__", open_decoder)

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #define MODEL SAMEBITS_TEST_DATA "/encoder-int8-v1.onnx"
+#define DECODER SAMEBITS_TEST_DATA "/decoder-int8-cache-v1.onnx"
 #define CHECK(condition) check(condition, #condition, __LINE__)
 
 enum { kInputs = 3, kTokens = 5 };
@@ -96,6 +97,68 @@ static void unaligned_inputs_work_and_results_outlive_the_session(samebits_sessi
   samebits_result_free(second);
 }
 
+enum { kMostWritten = 20 };
+
+/* Reads one token at a time, and returns how many there were. */
+static size_t finish_reply(samebits_engine* engine, int64_t id, int64_t* tokens,
+                           samebits_finish wanted) {
+  samebits_finish finish = SAMEBITS_NOT_FINISHED;
+  size_t total = 0;
+  while (finish == SAMEBITS_NOT_FINISHED) {
+    size_t count = 0;
+    double logprob = -1;
+    CHECK(samebits_engine_step(engine) == SAMEBITS_OK);
+    CHECK(samebits_engine_read(engine, id, tokens + total, &logprob, 1, &count, &finish) ==
+          SAMEBITS_OK);
+    CHECK(count <= 1 && logprob < 0);
+    total += count;
+  }
+  CHECK(finish == wanted);
+  return total;
+}
+
+static void an_engine_gives_a_request_the_same_tokens_in_any_company(void) {
+  samebits_engine_options options = {.size = sizeof(options), .context = 100};
+  samebits_request request = {.size = sizeof(request),
+                              .prompt = kIds,
+                              .prompt_count = kTokens,
+                              .max_tokens = kMostWritten,
+                              .temperature = 1};
+  samebits_engine* engine = NULL;
+  int64_t ids[3];
+  int64_t alone[kMostWritten + 1];
+  int64_t beside[kMostWritten + 1];
+  CHECK(samebits_engine_open(DECODER, &options, &engine) == SAMEBITS_OK);
+  CHECK(samebits_engine_add(engine, &request, ids) == SAMEBITS_OK);
+  CHECK(finish_reply(engine, ids[0], alone, SAMEBITS_FINISHED_AT_LENGTH) == kMostWritten);
+  samebits_engine_close(engine);
+
+  options.draft = DECODER;
+  CHECK(samebits_engine_open(DECODER, &options, &engine) == SAMEBITS_OK);
+  CHECK(samebits_engine_add(engine, &request, &ids[0]) == SAMEBITS_OK);
+  CHECK(samebits_engine_add(engine, &request, &ids[1]) == SAMEBITS_OK);
+  request.ends = alone;
+  request.end_count = 1;
+  CHECK(samebits_engine_add(engine, &request, &ids[2]) == SAMEBITS_OK);
+  CHECK(finish_reply(engine, ids[2], beside, SAMEBITS_FINISHED_AT_END) == 0);
+  samebits_engine_cancel(engine, ids[0]);
+  CHECK(finish_reply(engine, ids[1], beside, SAMEBITS_FINISHED_AT_LENGTH) == kMostWritten);
+  CHECK(memcmp(alone, beside, kMostWritten * sizeof(int64_t)) == 0);
+
+  size_t count = 0;
+  samebits_finish finish = 0;
+  CHECK(samebits_engine_read(engine, ids[0], beside, NULL, 1, &count, &finish) != SAMEBITS_OK);
+  CHECK(says("was cancelled"));
+  request.top_p = 2;
+  CHECK(samebits_engine_add(engine, &request, ids) == SAMEBITS_VALUE_ERROR && says("top_p is 2"));
+  request.size = 0;
+  CHECK(samebits_engine_add(engine, &request, ids) == SAMEBITS_VALUE_ERROR && says("its sizeof"));
+  samebits_engine_close(engine);
+  CHECK(samebits_engine_open(MODEL, &options, &engine) == SAMEBITS_MODEL_ERROR && engine == NULL);
+  options.context = 0;
+  CHECK(samebits_engine_open(DECODER, &options, &engine) != SAMEBITS_OK && says("context is 0"));
+}
+
 int main(void) {
   CHECK(samebits_api_version() == 1000 * SAMEBITS_API_MAJOR + SAMEBITS_API_MINOR);
   CHECK(samebits_arithmetic_version() >= 1);
@@ -106,6 +169,7 @@ int main(void) {
   a_session_describes_its_ports(session);
   bad_inputs_are_explained(session);
   unaligned_inputs_work_and_results_outlive_the_session(session);
+  an_engine_gives_a_request_the_same_tokens_in_any_company();
   puts("The C interface passed.");
   return 0;
 }

@@ -14,7 +14,8 @@ add_executable(samebits_tests ${test_sources})
 add_test(NAME samebits_tests COMMAND samebits_tests)
 
 # For ThreadSanitizer, which need not build the rest.
-add_executable(thread_tests EXCLUDE_FROM_ALL base/thread_pool_test.cpp runtime/session_test.cpp)
+add_executable(thread_tests EXCLUDE_FROM_ALL
+               base/thread_pool_test.cpp engine/engine_test.cpp runtime/session_test.cpp)
 foreach(program samebits_tests thread_tests)
   target_include_directories(${program} PRIVATE .)
   target_link_libraries(${program} PRIVATE samebits GTest::gtest_main)

@@ -14,8 +14,12 @@ import typer
 
 from samebits.cli._commands import app
 from samebits.quantizer.reports.report import Layer, Output, Report
+from samebits.tasks.reply import Completion
 
-MODULES = ("samebits", "samebits.onnx_backend", "samebits.torch", "samebits.jax", "samebits.ray")
+MODULES = [
+    "samebits",
+    *(f"samebits.{name}" for name in ("onnx_backend", "torch", "jax", "ray", "serve")),
+]
 
 
 def signature_of(function):
@@ -46,7 +50,7 @@ def python_surface():
                 yield from describe_class(full_name, value)
             elif callable(value):
                 yield f"{full_name}{signature_of(value)}"
-    for kind in (Report, Output, Layer):
+    for kind in (Report, Output, Layer, Completion):
         yield f"{kind.__name__}: {' '.join(field.name for field in dataclasses.fields(kind))}"
 
 

@@ -102,7 +102,9 @@ def create_app(
     """Loads the models, and returns what `samebits serve` runs, for any ASGI server."""
     _check_key(api_key)
     is_one = isinstance(models, str | os.PathLike)
-    listed = [models] if is_one else as_list(models, "models", "folders or Hugging Face names")
+    listed: list[Any] = (
+        [models] if is_one else as_list(models, "models", "folders or Hugging Face names")
+    )
     metrics = Metrics()
     catalog = Catalog(
         listed, metrics, threads, model_sampling, draft=draft, cache_memory=cache_memory

@@ -90,7 +90,7 @@ class TextChoice(Choice):
 
     def _logprobs(self, events: Sequence[_core.Event | int]) -> dict[str, list[Any]]:
         """A bare token is a prompt's first, which nothing predicts."""
-        rows = []
+        rows: list[tuple[Any, ...]] = []
         for event in events:
             text, data = self._spelled(event if isinstance(event, int) else event.token)
             if isinstance(event, int):

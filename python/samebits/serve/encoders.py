@@ -84,7 +84,7 @@ class RankingModel:
         inputs = ((self._prompt + body.query, text) for text in texts)
         usage = await asyncio.to_thread(_usage, self._encoder, inputs, "documents", body.truncate)
         found = await self._batcher.results([(body.query, text) for text in texts])
-        results = [
+        results: list[dict[str, Any]] = [
             {"index": index, "relevance_score": labels[0]["score"]}
             | ({"document": {"text": texts[index]}} if body.return_documents else {})
             for index, labels in enumerate(found)

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from samebits._base.errors import InvalidTypeError, InvalidValueError, ModelError
+from samebits.tasks.reply import RunError
 
 _LONGEST_MESSAGE = 1000
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -72,6 +73,8 @@ def as_api_error(error: Exception) -> ApiError:
         return _invalid(error)
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail)
+    if isinstance(error, RunError):
+        return ApiError(500, str(error))
     if isinstance(error, InvalidValueError | InvalidTypeError):
         is_too_long = "the model's context holds" in error.reason
         return ApiError(400, str(error), code="context_length_exceeded" if is_too_long else None)

@@ -1,4 +1,4 @@
-"""What stands before the routes: the key, the limits, and the end of a request whose client left."""
+"""What stands before the routes: the key, the limits, and the watch for a client that leaves."""
 
 import asyncio
 import hmac

@@ -1,4 +1,4 @@
-"""Writes a reply for each of any number of prompts into a JSON Lines file, and resumes after a stop."""
+"""Answers any number of prompts into a JSON Lines file, and resumes after a stop."""
 
 import json
 import time

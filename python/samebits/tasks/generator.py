@@ -75,10 +75,9 @@ class Generator(Reloading):
         model.check_unchanged()
         if not self._core.grows_in_place:
             log.warning("this export's cache cannot grow in place, so long texts will be slow")
-        self._new_engine = partial(
-            _core.Engine, self._core, memory, draft == LOOKUP, smaller and self._load_draft(smaller)
-        )
-        self._engines = {os.getpid(): self._new_engine()}
+        drafting = self._load_draft(smaller) if smaller else None
+        self._new_engine = partial(_core.Engine, self._core, memory, draft == LOOKUP, drafting)
+        self._engines = {(os.getpid(), 0): self._new_engine()}
         self._config = GenerationConfig(model, self._tokenizer)
         self._prompts = PromptEncoder(
             PiecewiseTokenizer(self._tokenizer), ChatTemplate(model), context, self._config.start
@@ -98,9 +97,9 @@ class Generator(Reloading):
 
     @property
     def _engine(self) -> _core.Engine:
-        """A forked process has its own, since the parent's may have been in the middle of a step."""
-        process = os.getpid()
-        return self._engines.get(process) or self._engines.setdefault(process, self._new_engine())
+        """A forked process or a signal's handler gets its own: a step may be unfinished."""
+        key = os.getpid(), _core.interrupt_depth()
+        return self._engines.get(key) or self._engines.setdefault(key, self._new_engine())
 
     @property
     def has_chat_template(self) -> bool:
@@ -127,7 +126,7 @@ class Generator(Reloading):
 
     @property
     def fingerprint(self) -> str:
-        """Generators with equal fingerprints give equal bytes. The first use reads all the files."""
+        """Equal fingerprints give equal bytes. The first use reads all the model's files."""
         digest = hashlib.sha256(self._digest.encode()).hexdigest()
         return f"sb{_core.ARITHMETIC_VERSION}-{digest[:24]}"
 
@@ -308,7 +307,7 @@ class Generator(Reloading):
         seed: int = 0,
         **options: Any,
     ) -> bool:
-        """Whether `complete`, with these keywords, would begin its reply with `tokens`. One pass."""
+        """Whether `complete` with these keywords would begin with `tokens`. It takes one pass."""
         check_value("seed", seed, seed is not None, "the one that the result reports")
         choice = {"tool_choice": "auto" if options.get("tools") else None}
         checked = ReplyOptions.of(temperature=temperature, seed=seed, **choice | options)

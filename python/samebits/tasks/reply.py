@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from samebits import _core
-from samebits._base.errors import ModelError
+from samebits._base.errors import InvalidValueError
 from samebits.tasks.generated_text import Detokenizer, TextStream
 from samebits.tasks.grammar import Constraint
 from samebits.tasks.reply_options import ReplyOptions
@@ -14,6 +14,10 @@ from samebits.tasks.tool_calls import CallFormat, ToolCall
 
 # Enough to keep the engine's batch full while an earlier, longer reply is awaited.
 _MOST_AHEAD = 256
+
+
+class RunError(InvalidValueError):
+    """The model failed on a valid request, as when its logits are NaN or memory runs out."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Completion:
 
 @dataclass
 class Reply:
-    """Call start(), and then poll() after each of the engine's steps until there is a finish_reason."""
+    """Call start(), and then poll() after each step until there is a finish_reason."""
 
     engine: _core.Engine
     detokenizer: Detokenizer
@@ -114,7 +118,7 @@ class Reply:
                 break
             self.cached_tokens = event.cached_tokens
             if event.finish == _core.Finish.ERROR:
-                raise ModelError(event.error)
+                raise RunError(event.error)
             if event.finish == _core.Finish.END_TOKEN:
                 self.end = event
                 self._finish("stop")

@@ -64,7 +64,8 @@ class ReplyOptions:
         check_value("top_p", top_p, 0 < as_float(top_p, "top_p") <= 1, "above 0 and at most 1")
         check_value("seed", seed, seed >= 0, "0 or more, or None")
         least = as_float(self.min_p, "min_p")
-        return _core.Sampling(float(temperature), int(top_k or 0), float(top_p), seed, least)
+        share = max(float(top_p), 1e-30)  # which is not 0 in float32
+        return _core.Sampling(float(temperature), int(top_k or 0), share, seed, least)
 
     def penalties(self) -> _core.Penalties:
         check_type("logit_bias", self.logit_bias, Mapping | None, "a dictionary of token ids")

@@ -1,7 +1,6 @@
 """How a model writes calls of tools. Each family has its own way, which its chat template shows."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -115,7 +114,8 @@ def find_format(
         head, between, after = pieces(1)
     except (Error, ValueError):
         return None
-    before = head[len(os.path.commonprefix([start, head])) :].lstrip()
+    shared = next((at for at, c in enumerate(head) if c != start[at : at + 1]), len(head))
+    before = head[shared:].lstrip()
     after = min((after.partition(token)[0] for token in ends), key=len, default=after)
     again = None
     with suppress(Error, ValueError):  # some take one call at a time

@@ -101,7 +101,7 @@ def test_a_result_is_the_same_however_it_is_run(models, name):
 
 
 def test_a_model_without_pages_keeps_the_pieces_that_it_was_released_with(models):
-    generator, ids = sb.Generator(models[0] / "unpaged"), list(range(256)) + [1, 2, 3, 4]
+    generator, ids = sb.Generator(models[0] / "unpaged"), [*range(256), 1, 2, 3, 4]
     state, pending, expected = _core.DecoderState(), ids[256:], []
     generator._core.feed(state, ids[:256], 0)
     for _ in range(20):
@@ -171,7 +171,7 @@ def test_a_request_that_the_model_fails_on_harms_no_other(models, tmp_path):
     generator = sb.Generator(tmp_path)
     expected, good = generator.generate("ok", 40), generator.stream("ok", 40)
     first = next(good)
-    with pytest.raises(sb.ModelError, match="out of range"):
+    with pytest.raises(ValueError, match="out of range"):
         generator.complete([1] * 310)
     assert first + "".join(good) == expected and counts(generator)["pages_in_use"] == 0
 
@@ -184,6 +184,29 @@ def test_a_forked_process_generates_while_its_parent_has_a_request(models):
         signal.alarm(30)
         os._exit(generator.generate("ok") != expected)
     assert os.waitpid(child, 0)[1] == 0 and first + "".join(begun) == expected
+
+
+def test_a_signals_handler_may_generate_and_its_exception_harms_no_request(tmp_path):
+    decoders.save("llama", tmp_path, sizes={"max_position_embeddings": 100_000})
+    generator, inside = sb.Generator(tmp_path), []
+    expected, begun = generator.generate("ok", 300), generator.stream("ok", 300)
+    first = next(begun)
+
+    def handle(*_):
+        if _core.interrupt_depth():
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            inside.append(generator.generate("no"))
+            raise KeyboardInterrupt
+
+    former = signal.signal(signal.SIGALRM, handle)
+    signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            generator.complete([1] * 90_000)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, former)
+    assert inside == [generator.generate("no")] and first + "".join(begun) == expected
 
 
 def test_log_probabilities_are_transformers_and_score_gives_their_bytes(models):

@@ -238,7 +238,7 @@ inline void group_product(const GroupProduct& product) {
   }
   // The commonest format has loops of its own.
   if (product.weights.bits == 4 && product.weights.tile_size == kGroupDepth) {
-    return group_product_of<4, true, 2>(product);
+    return group_product_of < 4, true, kHoldsSums ? 3 : 2 > (product);
   }
   with_count<6>(product.weights.bits - 1,
                 [&]<int N>(Count<N>) { group_product_of<N + 1, false, 1>(product); });
