@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
-from samebits._base.errors import Error
 from samebits.serve.errors import ApiError
 from samebits.serve.metrics import Metrics
 from samebits.tasks.generator import Generator
@@ -97,7 +96,7 @@ class Writer:
                 for order in self._orders:
                     try:
                         self._poll(order)
-                    except Error as error:
+                    except Exception as error:
                         order.cancel(error)
         except Exception as error:  # such as a lack of memory; the next request starts afresh
             for order in self._orders:

@@ -35,8 +35,9 @@ def _json_rule(schema: Any, name: str) -> str:
 
 def _failure(matcher: LLMatcher) -> str:
     """Without the copy of the grammar that llguidance appends."""
-    lines = (line for line in matcher.get_error().splitlines() if not re.match(r" *\d* \|", line))
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines).strip())[:500]
+    lines = (line.strip(" ^") for line in matcher.get_error().splitlines())
+    kept = (line for line in lines if line and not re.match(r"\d* ?\|", line))
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(kept))[:500]
 
 
 class Constraint:
@@ -135,7 +136,10 @@ class Grammars:
             rules["answer"] = _json_rule(answer, "json_schema")
             rules["start"] += " | answer"
         elif may_answer and quote(form.before).startswith("<["):
-            rules |= {"TEXT": r"/(?s:.*)/", "start": f"TEXT | TEXT? {rules['start']}"}
+            # Ordinary tokens may not spell the opener, which would begin a call unchecked.
+            rules["ANY"] = r"/(?s:.*)/"
+            rules["TEXT"] = f"ANY & ~(ANY {json.dumps(form.opener)} ANY)"
+            rules["start"] = f"TEXT | TEXT? {rules['start']}"
         elif may_answer:
             rules |= {
                 "TEXT": r"/(?s:.*)/",

@@ -73,7 +73,10 @@ class CallFormat:
         _, found, rest = text.partition(self.before)
         while found:
             name, _, rest = rest.partition(self.between)
-            arguments, end = json.JSONDecoder().raw_decode(rest)
+            try:
+                arguments, end = json.JSONDecoder().raw_decode(rest)
+            except (ValueError, RecursionError):  # an answer in JSON that only began like a call
+                return []
             calls.append(ToolCall(name=name, arguments=arguments))
             _, found, rest = rest[end:].partition(self.again) if self.again else ("", "", "")
         return calls
@@ -128,7 +131,10 @@ def with_tools_as_text(messages: Sequence[Any], tools: Any) -> list[Message]:
     """For a template that knows no tools: they, their calls and their results become text."""
     listed = "\n".join(json.dumps(_function_of(t)) for t in as_records(tools, "tools", "") or [])
     example = COMMON_FORMAT.write([{"name": "NAME", "arguments": {"ARGUMENT": "VALUE"}}])
-    advice = f"You can call these functions:\n{listed}\n\nTo call one, reply with:\n{example}"
+    advice = (
+        f"You can call these functions:\n{listed}\n\nTo call one, reply with:\n{example}\n\n"
+        "If the request needs none of them, answer in plain text."
+    )
     changed = as_messages(messages)
     for message in changed:
         content = message.get("content", "")

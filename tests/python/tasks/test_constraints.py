@@ -9,6 +9,7 @@ import pytest
 
 import decoders
 import samebits as sb
+from samebits.tasks.reply_options import ReplyOptions
 
 SHORT = {"type": "string", "maxLength": 6}
 SCHEMA = {
@@ -120,11 +121,21 @@ def test_the_model_may_answer_or_begin_a_call_by_itself(generator, family, opene
     assert answer.text and not answer.tool_calls
     call = generator.complete(ASK, 900, logit_bias={token: 100}, **options)
     assert call.finish_reason == "tool_calls" and len(call.tool_calls) == 1
+    reply = generator._replier(ReplyOptions.of(tool_choice="auto", **options))(ASK)
+    assert not all(
+        map(reply.constraint.accept, map(decoders.tokenizer().convert_tokens_to_ids, opener))
+    )
+
+
+def test_an_answer_that_begins_like_a_call_is_no_call(generator):
+    variables = {"chat_template": template(CALLS["bare"])}
+    options = {"json_schema": {"const": {"name": "Ada"}}, "template_variables": variables}
+    space, letter = decoders.tokenizer().encode(" A")
+    result = generator.complete(ASK, tools=TOOLS, logit_bias={space: 100, letter: 100}, **options)
+    assert (result.text, result.finish_reason) == ('{"name": "Ada"}', "stop")
 
 
 def test_a_call_that_begins_in_ordinary_text_is_held_to_its_format(generator):
-    from samebits.tasks.reply_options import ReplyOptions
-
     reply = generator._replier(ReplyOptions.of(tools=TOOLS, tool_choice="auto"))(ASK)
     good = 'Let me see. <tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
     for text, is_allowed in (
