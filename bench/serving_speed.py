@@ -16,7 +16,7 @@ import samebits as sb
 from http_servers import NEVER_ENDS, Server
 from samebits import _core
 from serving_models import Files
-from timing import Times, median, speedup
+from timing import Times, fastest, median, speedup
 
 Row = dict[str, Any]
 _CLIENTS, _PROMPT, _WRITTEN, _DEPTH, _CHAT = 16, 32, 64, 4096, 1700
@@ -64,8 +64,8 @@ class SpeedBench:
             "model": self._files.name,
             "work": work,
             "rate": 1 / median(times["ours"]),
-            "peer_rate": 1 / median(times["theirs"]),
-            "vs_llama": speedup(times["ours"], times["theirs"]),
+            "peer_rate": 1 / median(fastest(times, "theirs")),
+            "vs_llama": speedup(times["ours"], fastest(times, "theirs")),
         }
         return row | (
             {"share": speedup(times["ours"], times["read"])[1]} if "read" in times else {}
@@ -106,8 +106,9 @@ class SpeedBench:
                 pair = {"ours": mine, "theirs": peer}
                 timed = {name: partial(self._many_clients, own) for name, own in pair.items()}
                 rows = [self._row(f"{_CLIENTS} clients", _in_turns(timed, self._rounds))]
-            with http_servers.theirs(self._files.theirs, 1, _DEPTH + 256) as peer:
-                pair = {"ours": mine, "theirs": peer}
+            one_slot = partial(http_servers.theirs, self._files.theirs, 1, _DEPTH + 256)
+            with one_slot("on") as peer, one_slot("off") as plain:
+                pair = {"ours": mine, "theirs": peer, "theirs, without flash attention": plain}
                 rows += [self._one_client(pair, depth) for depth in (_PROMPT, _DEPTH)]
         times = _in_turns({"ours": self._batch, "theirs": self._batched_bench}, self._rounds)
         return [*rows, self._row(f"{_CLIENTS} sequences, against `llama-batched-bench`", times)]

@@ -133,6 +133,11 @@ class Grammars:
         rules["rest"] = f"call {more} {quote(form.after)}"
         rules["start"] = f"{quote(form.before)} rest"
         if may_answer and answer is not None:
+            if form.before.startswith("{"):
+                raise InvalidValueError(
+                    "this model's calls are bare JSON, which an answer in JSON could be taken for; "
+                    "give tools or json_schema, not both"
+                )
             rules["answer"] = _json_rule(answer, "json_schema")
             rules["start"] += " | answer"
         elif may_answer and quote(form.before).startswith("<["):

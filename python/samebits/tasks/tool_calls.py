@@ -75,7 +75,7 @@ class CallFormat:
             name, _, rest = rest.partition(self.between)
             try:
                 arguments, end = json.JSONDecoder().raw_decode(rest)
-            except (ValueError, RecursionError):  # an answer in JSON that only began like a call
+            except (ValueError, RecursionError):  # the opener stood in a string of a JSON answer
                 return []
             calls.append(ToolCall(name=name, arguments=arguments))
             _, found, rest = rest[end:].partition(self.again) if self.again else ("", "", "")

@@ -89,6 +89,7 @@ def test_a_reply_matches_its_regular_expression(generator, regex):
 def test_calls_are_in_the_templates_own_format_and_fit_their_schemas(generator, family):
     variables = {"chat_template": template(CALLS.get(family, ""))}
     options = {"tools": TOOLS, "template_variables": variables, "temperature": 2.0}
+    options["logit_bias"] = {256: 2}  # or the calls might go on until the context is full
     found = []
     for seed in range(12):
         result = generator.complete(ASK, 900, seed=seed, tool_choice="required", **options)
@@ -122,17 +123,19 @@ def test_the_model_may_answer_or_begin_a_call_by_itself(generator, family, opene
     call = generator.complete(ASK, 900, logit_bias={token: 100}, **options)
     assert call.finish_reason == "tool_calls" and len(call.tool_calls) == 1
     reply = generator._replier(ReplyOptions.of(tool_choice="auto", **options))(ASK)
-    assert not all(
-        map(reply.constraint.accept, map(decoders.tokenizer().convert_tokens_to_ids, opener))
-    )
+    spelled = decoders.tokenizer().convert_tokens_to_ids([*opener, "x"])
+    assert not all(map(reply.constraint.accept, spelled))
 
 
-def test_an_answer_that_begins_like_a_call_is_no_call(generator):
+def test_an_answer_in_json_is_not_taken_for_a_call(generator):
+    quoted = '[CALLS] [{"name": "'
+    options = {"tools": TOOLS, "json_schema": {"const": quoted}, "logit_bias": {257: -100}}
+    variables = {"chat_template": template(CALLS["list"])}
+    result = generator.complete(ASK, template_variables=variables, **options)
+    assert (json.loads(result.text), result.finish_reason) == (quoted, "stop")
     variables = {"chat_template": template(CALLS["bare"])}
-    options = {"json_schema": {"const": {"name": "Ada"}}, "template_variables": variables}
-    space, letter = decoders.tokenizer().encode(" A")
-    result = generator.complete(ASK, tools=TOOLS, logit_bias={space: 100, letter: 100}, **options)
-    assert (result.text, result.finish_reason) == ('{"name": "Ada"}', "stop")
+    with pytest.raises(ValueError, match="calls are bare JSON"):
+        generator.complete(ASK, template_variables=variables, **options)
 
 
 def test_a_call_that_begins_in_ordinary_text_is_held_to_its_format(generator):
