@@ -83,7 +83,9 @@ def ours(*arguments: object, backend: str | None = None) -> AbstractContextManag
     return _running(command, {"SAMEBITS_BACKEND": backend} if backend else {})
 
 
-def theirs(model: Path, slots: int, context: int, flash: str = "on") -> AbstractContextManager[Server]:
+def theirs(
+    model: Path, slots: int, context: int, flash: str = "on"
+) -> AbstractContextManager[Server]:
     """`context` is each slot's. Flash attention is its faster setting, except in long texts."""
     sizes = ["--parallel", slots, "--ctx-size", slots * context, "--threads", _core.num_threads()]
     command = [llama_tools.program("llama-server"), "--offline", "--model", model, *sizes]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,10 @@ def _reading_seconds(size: int) -> Callable[[int], float]:
 
 def _body(prompt: list[int]) -> http_servers.Body:
     return {"prompt": prompt, "max_tokens": _WRITTEN, "temperature": 0, **NEVER_ENDS}
+
+
+def _asked(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
 
 
 class SpeedBench:
@@ -115,7 +120,7 @@ class SpeedBench:
 
     def _turns(self, server: Server) -> tuple[float, float]:
         """The seconds until the first token of a chat's first turn, and of its second."""
-        messages, seconds = [{"role": "user", "content": self._text(20_000, _CHAT - 30)}], []
+        messages, seconds = _asked(self._text(20_000, _CHAT - 30)), []
         for _ in range(2):
             body = {"messages": messages, "temperature": 0}
             seconds.append(server.seconds_a_token([body | {"max_tokens": 1, **NEVER_ENDS}]))
@@ -160,17 +165,20 @@ class SpeedBench:
         }
 
     def speculation(self, smaller: Files | None) -> list[Row]:
-        text = " ".join(self._text(30_000, 160).split())
-        task = f"Rewrite this text, fixing only its spacing and punctuation:\n\n{text}"
-        rewriting = [{"role": "user", "content": task}]
-        # The reply draws from six tokens, and in the prompt a seventh follows any three of them.
-        six = range(1000, 1006)
-        decoys = [token for three in itertools.product(six, repeat=3) for token in (*three, 2000)]
-        random = {"temperature": 10, "logit_bias": dict.fromkeys(six, 100), "top_k": 6}
+        # WikiText has spaces around its punctuation.
+        spaced = " ".join(self._text(30_000, 160).split())
+        fixing = _asked(f"Rewrite this text, fixing only its spacing and punctuation:\n\n{spaced}")
+        clean = re.sub(r' (?=[,.\'])|" | @(?=-)|(?<=-)@ ', "", spaced.partition(" . ")[2])
+        rewriting = _asked(f'Rewrite this text, replacing "song" with "track":\n\n{clean}')
+        # The reply draws from eight tokens, and in the prompt a ninth follows any three of them.
+        few = range(1000, 1008)
+        decoys = [token for three in itertools.product(few, repeat=3) for token in (*three, 2000)]
+        random = {"temperature": 10, "logit_bias": dict.fromkeys(few, 100), "top_k": 8}
         rows = [
-            self._speculation("rewriting a text", "lookup", rewriting),
-            self._speculation("every guess is misled", "lookup", decoys, **random),
+            self._speculation("replacing a word in a text", "lookup", rewriting),
+            self._speculation("fixing a text's spacing", "lookup", fixing),
+            self._speculation("a prompt that misleads", "lookup", decoys, **random),
         ]
         if smaller:
-            rows.append(self._speculation("rewriting a text", smaller.ours, rewriting))
+            rows.append(self._speculation("replacing a word in a text", smaller.ours, rewriting))
         return rows

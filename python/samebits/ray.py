@@ -57,10 +57,17 @@ def _predictions(model: classifier.Classifier, inputs: list[Any], **options: Any
     return pa.array(model.predict(inputs, **options), _PREDICTIONS)
 
 
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives a row's messages every key that its neighbours' have, as a null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def _completions(model: Generator, prompts: list[Any], chat: bool, **options: Any) -> pa.Array:
     if chat:
         prompts = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
-    rows = [asdict(result) for result in model.complete(prompts, **options)]
+    rows = [asdict(result) for result in model.complete(_without_nulls(prompts), **options)]
     for call in (call for row in rows for call in row["tool_calls"]):
         call["arguments"] = json.dumps(call["arguments"])
     return pa.array(rows, _COMPLETION)
@@ -239,7 +246,7 @@ def generate(
     `embed`.
     """
     own = {name: options.pop(name) for name in KEYWORDS if name in options}
-    if own.get("logprobs") not in (None, 0, True):
+    if own.get("logprobs") and own["logprobs"] is not True:
         raise InvalidValueError(
             f"logprobs is {own['logprobs']}; a dataset keeps only each token's own, so give 0"
         )

@@ -77,11 +77,11 @@ main()
 """
 
 
-def interrupted(function, call, number, *arguments, setup=""):
+def interrupted(function, call, number, *arguments):
     command = [
         sys.executable,
         "-c",
-        setup + INTERRUPTED,
+        INTERRUPTED,
         *function.rsplit(".", 1),
         call,
         int(number),

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from samebits._base.errors import InvalidValueError, log
 from samebits.cli._output import printable
 from samebits.tasks.generator import Generator
+from samebits.tasks.prompt_encoder import Prompt
 from samebits.tasks.reply_options import ReplyOptions
 
 _HINT = "Type a message. /clear starts again, and /exit or Ctrl-D ends the chat."
@@ -41,6 +42,13 @@ def _messages() -> Iterator[str]:
                 yield line.removesuffix("\r")
 
 
+def _without_limit(generator: Generator, options: ReplyOptions, asked: Prompt) -> ReplyOptions:
+    most = generator.context_length
+    if generator._engine.longest_sequence < most:
+        most = generator._replier(options)(asked).room()
+    return replace(options, max_tokens=most)
+
+
 def hold_chat(
     generator: Generator, start: list[dict[str, str]], options: ReplyOptions, has_limit: bool
 ) -> None:
@@ -52,9 +60,7 @@ def hold_chat(
             continue
         asked = [*history, {"role": "user", "content": line}]
         try:
-            own = options
-            if not has_limit:
-                own = replace(options, max_tokens=generator._replier(options)(asked).room())
+            own = options if has_limit else _without_limit(generator, options, asked)
             text = print_pieces(generator.stream(asked, **asdict(own)))
         except InvalidValueError as error:
             if not sys.stdin.isatty():

@@ -215,6 +215,10 @@ def _check_choices(given: set[str]) -> bool:
         ("restart" in given and "prompts" not in given, "--restart is for --prompts"),
         ("column" in given and tasks <= {"prompt"}, "--column is for --prompts or --perplexity"),
         ({"seed", "fresh_seed"} <= given, "give --seed or --fresh-seed, not both"),
+        (
+            {"prompts", "fresh_seed"} <= given,
+            "a job could not resume with --fresh-seed; give --seed",
+        ),
         ("as_json" in given and not tasks, "--json needs a PROMPT, --prompts or --perplexity"),
         ("logprobs" in given and not given & {"as_json", "prompts"}, "--logprobs needs --json"),
     ):

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable
 from importlib.resources import files
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError

@@ -88,16 +88,29 @@ class Writer:
                 waited = time.monotonic() - order.start
                 self._metrics.first_token_seconds.labels(self.name).observe(waited)
 
+    def _step(self, work: list[tuple[Order, list[Reply]]]) -> dict[Order, Exception]:
+        """On the engine's thread, so that a costly grammar does not hold up the event loop."""
+        failures = {}
+        for order, replies in work:
+            try:
+                for reply in replies:
+                    reply.allow()
+            except Exception as error:
+                failures[order] = error
+        try:
+            self.generator._engine.step()
+        except Exception as error:  # such as a lack of memory; the next request starts afresh
+            return {order: error for order, _ in work}
+        return failures
+
     async def _step_while_needed(self) -> None:
         loop = asyncio.get_running_loop()
-        try:
-            while any(order.unfinished for order in self._orders):
-                await loop.run_in_executor(self._thread, self.generator._engine.step)
-                for order in self._orders:
-                    try:
-                        self._poll(order)
-                    except Exception as error:
-                        order.cancel(error)
-        except Exception as error:  # such as a lack of memory; the next request starts afresh
+        while work := [(order, order.unfinished) for order in self._orders if order.unfinished]:
+            failures = await loop.run_in_executor(self._thread, self._step, work)
+            for order, failure in failures.items():
+                order.cancel(failure)
             for order in self._orders:
-                order.cancel(error)
+                try:
+                    self._poll(order)
+                except Exception as error:
+                    order.cancel(error)

@@ -63,9 +63,12 @@ class GenerationJob:
     def _replies(self) -> Iterator[Reply]:
         for number, text in enumerate(self._texts, 1):
             try:
-                yield self._reply_to(self._as_prompt(text))
+                reply = self._reply_to(self._as_prompt(text))
+                reply.start()  # the engine's own checks, such as whether it fits the cache
+                reply.cancel()
             except Error as error:
                 raise type(error)(f"in prompt {number}, {error}") from None
+            yield reply
 
     def run(self, output: Path, restart: bool, start: Callable[[int], Progress]) -> Summary:
         """`start` takes the number of prompts done already, and returns a callback for more."""
@@ -76,14 +79,20 @@ class GenerationJob:
             if resumed:
                 log.warning("resuming after %d of %d prompts", resumed, self.count)
             totals = dict(file.progress or {"tokens": 0, "cut_short": 0})
-            advance, lines, saved = start(resumed), [], time.monotonic()
-            for index, reply in enumerate(run_replies(seen), resumed):
+            advance, lines, due = start(resumed), list[str](), time.monotonic()
+
+            def save(is_last: bool = False) -> None:
+                nonlocal due
+                if lines and (is_last or time.monotonic() > due):
+                    file.append(len(lines), "".join(lines).encode(), dict(totals))
+                    lines.clear()
+                    due = time.monotonic() + _SAVE_SECONDS
+
+            for index, reply in enumerate(run_replies(seen, save), resumed):
                 lines.append(json.dumps({"index": index} | record_of(reply.completion())) + "\n")
                 totals["tokens"] += len(reply.written)
                 totals["cut_short"] += reply.finish_reason == "length"
                 advance(1)
-                if time.monotonic() > saved + _SAVE_SECONDS or index + 1 == self.count:
-                    file.append(len(lines), "".join(lines).encode(), dict(totals))
-                    lines, saved = [], time.monotonic()
+            save(is_last=True)
             seen.check_unchanged(self._identity["input"])
         return Summary(self.count, resumed, **totals, digest=file.digest[:16])

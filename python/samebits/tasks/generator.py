@@ -18,7 +18,7 @@ from samebits.data.tokenizer import PiecewiseTokenizer, load_tokenizer
 from samebits.models.architectures import context_length
 from samebits.models.model import Model, open_model
 from samebits.runtime.reloading import Reloading
-from samebits.tasks.generated_text import Detokenizer
+from samebits.tasks.generated_text import Detokenizer, TextStream
 from samebits.tasks.generation_config import GenerationConfig
 from samebits.tasks.grammar import Grammars
 from samebits.tasks.prompt_encoder import Prompt, PromptEncoder, as_tokens, is_chat, is_tokens
@@ -275,11 +275,21 @@ class Generator(Reloading):
         )
         return "".join(pieces)
 
-    def _logprobs(self, ids: list[int], count: int) -> list[float]:
+    def _logprobs(self, ids: list[int], count: int, replayed: int = 0) -> list[float]:
         """Of the last `count` tokens."""
         options = ReplyOptions(max_tokens=0, logprobs=0)
         (reply,) = run_replies(
-            [Reply(self._engine, self._detokenizer, ids, options, [], scored=count)]
+            [
+                Reply(
+                    self._engine,
+                    self._detokenizer,
+                    ids,
+                    options,
+                    [],
+                    scored=count,
+                    replayed=replayed,
+                )
+            ]
         )
         return [event.logprob for event in reply.given]
 
@@ -297,7 +307,8 @@ class Generator(Reloading):
         """
         variables = ReplyOptions(tools=tools, template_variables=template_variables).variables()
         tokens = self._prompts.following(prompt, variables, continuation)
-        return self._logprobs(self._prompts.encode(prompt, variables) + tokens, len(tokens))
+        ids = self._prompts.encode(prompt, variables) + tokens
+        return self._logprobs(ids, len(tokens), replayed=len(tokens))
 
     def verify(
         self,
@@ -313,10 +324,14 @@ class Generator(Reloading):
         checked = ReplyOptions.of(temperature=temperature, seed=seed, **choice | options)
         reply = self._replier(replace(checked, max_tokens=0))(prompt)
         claimed = as_tokens(tokens, "tokens")
-        is_too_long = len(reply.prompt) + len(claimed) > self.context_length + 1
-        if is_too_long or self._config.ends.intersection(claimed[:-1]):
+        count, room = len(claimed), self.context_length + 1 - len(reply.prompt)
+        if count > min(room, options.get("max_tokens", room)):
             return False
-        count = len(claimed)
+        text = TextStream(self._detokenizer, reply.prompt, list(checked.stop))
+        for token in claimed[:-1]:
+            text.push(token)
+            if text.is_stopped or token in self._config.ends:
+                return False
         (reply,) = run_replies(
             [replace(reply, prompt=reply.prompt + claimed, scored=count, replayed=count)]
         )

@@ -1,7 +1,7 @@
 """One request in the engine, from its tokens to its text."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -42,14 +42,14 @@ class Completion:
 
 @dataclass
 class Reply:
-    """Call start(), and then poll() after each step until there is a finish_reason."""
+    """Call start(), then allow() before each step and poll() after it, until a finish_reason."""
 
     engine: _core.Engine
     detokenizer: Detokenizer
     prompt: list[int]
     options: ReplyOptions
     ends: list[int]
-    # Shared with other replies; start() takes a copy.
+    # Shared with other replies; each works on a copy.
     constraint: Constraint | None = None
     calls: CallFormat | None = None
     # How many of the prompt's last tokens to report on in `given`, and to treat as already written.
@@ -81,8 +81,8 @@ class Reply:
         opener = [self.calls.opener] if self.calls and self.hides_calls else []
         self._text = TextStream(self.detokenizer, self.prompt, [*options.stop, *opener])
         self._is_calling = False
-        self.constraint = self.constraint and self.constraint.copy()
-        masks = self._first_masks()
+        self._place: Constraint | None = None
+        self._owes_mask = self.constraint is not None
         request = _core.Request(
             self.prompt,
             options.max_tokens,
@@ -95,17 +95,18 @@ class Reply:
             self.constraint is not None,
         )
         self._id = self.engine.add(request)
-        for mask in masks:
-            self.engine.allow(self._id, mask)
 
-    def _first_masks(self) -> list[bytes]:
-        if self.constraint is None:
-            return []
-        masks = [self.constraint.mask()]
-        for token in self.prompt[len(self.prompt) - self.replayed :]:
+    def allow(self) -> None:
+        """Gives the engine the masks that it waits for, which can take a while."""
+        if not self._owes_mask or self.constraint is None:
+            return
+        self._owes_mask = False
+        replayed = self.prompt[len(self.prompt) - self.replayed :]
+        self._place = place = self._place or self.constraint.copy()
+        self.engine.allow(self._id, mask := place.mask())
+        for token in replayed:
             # After a token that the grammar forbids, the last mask serves as well as any.
-            masks.append(self.constraint.mask() if self.constraint.accept(token) else masks[-1])
-        return masks
+            self.engine.allow(self._id, mask := place.mask() if place.accept(token) else mask)
 
     def cancel(self) -> None:
         self.engine.cancel(self._id)
@@ -137,12 +138,11 @@ class Reply:
             self._is_calling = self._text.is_stopped and self.hides_calls and self._has_call()
         if self._text.is_stopped and not self._is_calling:
             self._finish("stop", is_whole=False)
-        elif self.constraint:
-            self.constraint.accept(event.token)
-            if self.constraint.is_complete:
+        elif self._place:
+            self._place.accept(event.token)
+            self._owes_mask = not self._place.is_complete
+            if not self._owes_mask:
                 self._finish("stop")
-            else:
-                self.engine.allow(self._id, self.constraint.mask())
 
     def _has_call(self) -> bool:
         return self.calls is not None and self.calls.opener in self.detokenizer.spell(self.tokens)
@@ -182,13 +182,16 @@ class Reply:
             while not self.finish_reason:
                 shown = len(self.pieces)
                 if not self.poll():
+                    self.allow()
                     self.engine.step()
                 yield from self.pieces[shown:]
         finally:
             self.cancel()
 
 
-def run_replies(replies: Iterable[Reply]) -> Iterator[Reply]:
+def run_replies(
+    replies: Iterable[Reply], before_step: Callable[[], None] = lambda: None
+) -> Iterator[Reply]:
     """Runs many at once, and yields each in its turn when it has finished."""
     unstarted, window = iter(replies), deque[Reply]()
     try:
@@ -198,8 +201,11 @@ def run_replies(replies: Iterable[Reply]) -> Iterator[Reply]:
                 reply.start()
             if not window:
                 return
-            # Every reply is polled, since a constrained one needs its next mask.
-            if not sum(reply.poll() for reply in window if not reply.finish_reason):
+            running = [reply for reply in window if not reply.finish_reason]
+            if not sum(reply.poll() for reply in running):
+                for reply in running:
+                    reply.allow()
+                before_step()
                 window[0].engine.step()
             while window and window[0].finish_reason:
                 yield window.popleft()

@@ -1,6 +1,7 @@
 """How a model writes calls of tools. Each family has its own way, which its chat template shows."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -60,8 +61,8 @@ class CallFormat:
 
     @property
     def opener(self) -> str:
-        """Where the reply has this text, the calls begin."""
-        return self.before.split()[0]
+        """Where the reply has this text, the calls begin: their first tag, or first word."""
+        return re.findall(r"<\S+?>|\[\w+]|\S+", self.before)[0]
 
     def write(self, calls: Iterable[Mapping[str, Any]]) -> str:
         each = (f"{c.get('name')}{self.between}{json.dumps(c.get('arguments'))}" for c in calls)

@@ -37,13 +37,23 @@ void PagePool::unlink(Page* page) {
   page->tokens.clear();
 }
 
+void PagePool::add_page() {
+  Tensor memory = decoder_.grows_in_place() ? decoder_.new_page() : Tensor();
+  Page& page = pages_.emplace_back();
+  page.memory = std::move(memory);
+  page.place = idle_.insert(idle_.begin(), &page);
+}
+
 // The page is idle, and in no path.
 PagePool::Page* PagePool::take_page() {
-  if (idle_.empty() || (!idle_.front()->tokens.empty() && allocated() < kept_)) {
-    Tensor memory = decoder_.grows_in_place() ? decoder_.new_page() : Tensor();
-    Page& page = pages_.emplace_back();
-    page.memory = std::move(memory);
-    page.place = idle_.insert(idle_.begin(), &page);
+  if (idle_.empty()) {
+    add_page();
+  } else if (!idle_.front()->tokens.empty() && allocated() < kept_) {
+    try {
+      add_page();
+    } catch (const Error&) {  // there is less memory than the budget, and an idle page will do
+      kept_ = allocated();
+    }
   }
   unlink(idle_.front());
   return idle_.front();

@@ -69,6 +69,7 @@ class PagePool {
   };
 
   Match find(std::span<const int64_t> tokens);
+  void add_page();
   Page* take_page();
   void append(Lease& lease, Page* page);
   static void unlink(Page* page);

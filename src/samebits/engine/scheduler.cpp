@@ -1,7 +1,7 @@
 #include "samebits/engine/scheduler.h"
 
 #include <algorithm>
-#include <ranges>
+#include <thread>
 
 #include "samebits/base/checked.h"
 #include "samebits/base/limits.h"
@@ -41,6 +41,14 @@ bool takes_pages(Sequence& sequence, Take take) {
     return take();
   } catch (const Error& error) {
     sequence.finish(Finish::kError, error.what());
+    return false;
+  }
+}
+
+bool has_room_to_guess(PagePool& pool, Sequence& sequence, int64_t tokens) {
+  try {
+    return pool.reserve(sequence.cache, tokens);
+  } catch (const Error&) {
     return false;
   }
 }
@@ -131,7 +139,7 @@ void Scheduler::add_guesses(std::vector<Slot>& slots) {
     const int64_t most =
         std::min({sequence.draft_length.next(), spare, sequence.longest() - length});
     if (most > 0 && !sequence.request().is_constrained &&
-        takes_pages(sequence, [&] { return pool_.reserve(sequence.cache, length + most); })) {
+        has_room_to_guess(pool_, sequence, length + most)) {
       drafts.push_back(
           {sequence.id, &sequence.request(), sequence.reply_start(), most, &slot.tokens});
       spare -= most;
@@ -245,20 +253,34 @@ void Scheduler::run(std::span<Slot> slots) {
   }
 }
 
+// Sequences whose masks may never come must not keep the others from their memory. But most masks
+// are only being computed on another thread, so they get some time.
+bool Scheduler::unblock() {
+  constexpr int64_t kPatientMilliseconds = 200;
+  if (std::ranges::all_of(sequences_, [](const Sequence& sequence) {
+        return sequence.awaits_mask() || sequence.is_finished();
+      })) {
+    return false;
+  }
+  if (++blocked_steps_ < kPatientMilliseconds) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    return true;
+  }
+  for (Sequence& sequence : sequences_) {
+    if (sequence.awaits_mask() && sequence.cache.is_held()) {
+      release(sequence);
+      ++counts_.evictions;
+    }
+  }
+  return true;
+}
+
 bool Scheduler::step() {
   std::vector<Slot> slots = schedule();
   if (slots.empty()) {
-    // Sequences whose masks may never come must not keep the others from their memory.
-    const bool is_blocked = std::ranges::any_of(sequences_, [](const Sequence& sequence) {
-      return !sequence.awaits_mask() && !sequence.is_finished();
-    });
-    for (Sequence& sequence : sequences_) {
-      if (is_blocked && sequence.awaits_mask()) {
-        release(sequence);
-      }
-    }
-    return is_blocked;
+    return unblock();
   }
+  blocked_steps_ = 0;
   ++counts_.steps;
   if (decoder_.grows_in_place() && slots.size() > 1) {
     try {

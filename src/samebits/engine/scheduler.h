@@ -58,6 +58,7 @@ class Scheduler {
   bool admit(Sequence& sequence);
   bool will_be_cached(const Sequence& sequence);
   void release(Sequence& sequence);
+  bool unblock();
   void run(std::span<Slot> slots);
   void accept(Slot& slot, std::span<Event> events);
 
@@ -66,6 +67,7 @@ class Scheduler {
   std::unique_ptr<Drafter> drafter_;
   std::list<Sequence> sequences_;
   EngineCounts counts_;
+  int64_t blocked_steps_ = 0;
 };
 
 }  // namespace samebits

@@ -73,6 +73,9 @@ void paged_attention_shapes(Inference& node) {
 }
 
 void run_paged_attention(const Call& call) {
+  if (call.segments == nullptr) {  // a plan computes ahead what follows from shapes alone
+    throw ValueError("its queries, keys and values do not depend on the tokens");
+  }
   paged_attention(call.context, inputs_of(call), cache_layer_of(call.node), *call.segments,
                   call.output());
 }

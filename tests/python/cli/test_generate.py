@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 
 import pytest
@@ -69,14 +70,13 @@ def test_a_killed_job_resumes_and_gives_the_same_bytes(generator, tmp_path):
     assert [(r["index"], r["text"]) for r in records] == list(enumerate(r.text for r in results))
     assert json.loads(whole.stdout)["tokens"] == sum(len(result.tokens) for result in results)
     (tmp_path / "out.jsonl").write_text("precious")
-    eager = "import samebits.tasks.generation_job as job; job._SAVE_SECONDS = 0"
-    interrupted(
-        "samebits.tasks.partial_file.PartialFile.append", 8, signal.SIGKILL, *JOB, setup=eager
-    )
+    # With so small a cache the prompts take turns, and the first reply is saved at once.
+    small = ("--cache-memory", "100kB")
+    interrupted("samebits.tasks.partial_file.PartialFile.append", 2, signal.SIGKILL, *JOB, *small)
     assert (tmp_path / "out.jsonl").read_text() == "precious"
     assert_one_message(samebits(*JOB, "--seed", 1), "it was begun with another --seed")
     resumed = samebits(*JOB, "--draft", "lookup", "--threads", 1, "--cache-memory", "100kB")
-    assert "resuming after 7 of 40 prompts" in resumed.stderr
+    assert 0 < int(re.search(r"resuming after (\d+) of 40 prompts", resumed.stderr)[1]) < 40
     assert (tmp_path / "out.jsonl").read_bytes() == expected
     assert not (tmp_path / "out.jsonl.partial").exists()
 

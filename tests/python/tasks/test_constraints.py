@@ -89,7 +89,7 @@ def test_a_reply_matches_its_regular_expression(generator, regex):
 def test_calls_are_in_the_templates_own_format_and_fit_their_schemas(generator, family):
     variables = {"chat_template": template(CALLS.get(family, ""))}
     options = {"tools": TOOLS, "template_variables": variables, "temperature": 2.0}
-    options["logit_bias"] = {256: 2}  # or the calls might go on until the context is full
+    options["logit_bias"] = {256: 4}  # or the calls might go on until the context is full
     found = []
     for seed in range(12):
         result = generator.complete(ASK, 900, seed=seed, tool_choice="required", **options)

@@ -6,6 +6,8 @@ import pickle
 import random
 import shutil
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -109,6 +111,7 @@ def test_a_model_without_pages_keeps_the_pieces_that_it_was_released_with(models
         expected += pending
     assert generator.complete([[5] * 100, ids], 20)[1].tokens == expected
     assert generator.verify(ids, expected)
+    assert generator.score(ids, expected) == generator.complete(ids, 20, logprobs=0).logprobs
     with pytest.raises(ValueError, match="speculation needs models whose caches grow in place"):
         sb.Generator(models[0] / "unpaged", draft="lookup")
 
@@ -174,6 +177,16 @@ def test_a_request_that_the_model_fails_on_harms_no_other(models, tmp_path):
     with pytest.raises(ValueError, match="out of range"):
         generator.complete([1] * 310)
     assert first + "".join(good) == expected and counts(generator)["pages_in_use"] == 0
+
+
+def test_idle_pages_serve_when_memory_ends_before_the_budget(models):
+    code = (
+        "import samebits as sb, sys; generator = sb.Generator(sys.argv[1], '1GB', threads=1)\n"
+        "for token in range(90): generator.complete([token] * 280, 2)\n"
+        "assert generator._engine.counts()['pages_allocated'] < 90 * 5"
+    )
+    limited = os.environ | {"SAMEBITS_MEMORY_MB": "12"}
+    subprocess.run([sys.executable, "-c", code, models[0] / "float"], check=True, env=limited)
 
 
 def test_a_forked_process_generates_while_its_parent_has_a_request(models):
@@ -272,6 +285,10 @@ def test_finish_reasons_and_counts(models):
     assert (ended.finish_reason, ended.tokens, ended.text) == ("stop", [], "")
     stopped = generator.complete("abc", regex="xyzzy", stop="zz")
     assert (stopped.finish_reason, stopped.text, len(stopped.tokens)) == ("stop", "xy", 4)
+    whole = generator.complete("abc", regex="xyzzy").tokens
+    assert generator.verify("abc", stopped.tokens, regex="xyzzy", stop="zz")
+    assert not generator.verify("abc", whole, regex="xyzzy", stop="zz")
+    assert not generator.verify("abc", whole, regex="xyzzy", max_tokens=4)
     full = generator.complete("x" * 298, **NEVER_ENDS)
     assert (full.finish_reason, len(full.tokens)) == ("length", 3)
     assert generator.verify("x" * 298, full.tokens, **NEVER_ENDS)
