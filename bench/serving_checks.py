@@ -38,8 +38,8 @@ _SCHEMAS = [
 
 
 def _requests(ids: list[int]) -> list[Body]:
-    """The prompts' lengths grow by a constant factor from 10 to 1,000. Every second one samples."""
-    lengths = np.geomspace(10, 1000, _REQUESTS).round().astype(int)
+    """The prompts' lengths go from 10 to 1,000, and most are short. Every second one samples."""
+    lengths = (10 * 100 ** (np.linspace(0, 1, _REQUESTS) ** 2)).round().astype(int)
     return [
         {"prompt": ids[index * 1000 :][:length], "max_tokens": 16, "logprobs": 1, "seed": index}
         | {"temperature": 0.8 * (index % 2)}

@@ -89,6 +89,7 @@ void bind_generation(nb::module_& module) {
       .def("__init__", open_decoder)
       .def("__init__", open_draft)
       .def_prop_ro("grows_in_place", &Decoder::grows_in_place)
+      .def_prop_ro("takes_batches", &Decoder::takes_batches)
       .def_prop_ro("page_bytes", &Decoder::page_bytes)
       .def("feed", feed_tokens, Released());
   nb::class_<Engine>(module, "Engine")

@@ -30,7 +30,8 @@ def readers_files(tmp_path_factory):
     tiny.classifier(folder / "cross-encoder/ms-marco-MiniLM-L6-v2", ["LABEL_0"])
     tiny.image_classifier(folder / "microsoft/resnet-50")
     tiny.image_classifier(folder / "timm/resnet18.a1_in1k")
-    decoders.save("llama", folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    context = {"max_position_embeddings": 1000}
+    decoders.save("llama", folder / "HuggingFaceTB/SmolLM2-135M-Instruct", sizes=context)
     # Large enough for its graph to take a small share of its bits.
     sizes = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}
     decoders.save("llama", folder / "HuggingFaceTB/SmolLM2-360M-Instruct", sizes=sizes)

@@ -33,12 +33,12 @@ from samebits.tasks.reply_options import ReplyOptions
 
 def _json_object(text: str, option: str, example: str) -> dict[str, Any]:
     try:
-        found = json.loads(text)
-    except (ValueError, RecursionError):
-        found = None
+        found, cause = json.loads(text), ""
+    except (ValueError, RecursionError) as error:
+        found, cause = None, f" ({error})"
     if not isinstance(found, dict):
         raise BadParameter(
-            f"{option} is {text[:80]!r}; it must be a JSON object, such as '{example}'"
+            f"{option} is {text[:80]!r}{cause}; it must be a JSON object, such as '{example}'"
         )
     return found
 

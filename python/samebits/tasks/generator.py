@@ -62,7 +62,8 @@ class Generator(Reloading):
     ) -> None:
         memory = None if cache_memory is None else as_bytes(cache_memory, "cache_memory")
         model = open_model(model, revision)
-        smaller = None if draft is None or draft == LOOKUP else open_model(draft).absolute()
+        looks_up = isinstance(draft, str) and draft == LOOKUP
+        smaller = None if draft is None or looks_up else open_model(draft).absolute()
         speed = {"cache_memory": memory, "draft": smaller or draft}
         self._remember(model, threads=threads, backend=backend, **speed)
         self._tokenizer = load_tokenizer(model)
@@ -76,7 +77,7 @@ class Generator(Reloading):
         if not self._core.grows_in_place:
             log.warning("this export's cache cannot grow in place, so long texts will be slow")
         drafting = self._load_draft(smaller) if smaller else None
-        self._new_engine = partial(_core.Engine, self._core, memory, draft == LOOKUP, drafting)
+        self._new_engine = partial(_core.Engine, self._core, memory, looks_up, drafting)
         self._engines = {(os.getpid(), 0): self._new_engine()}
         self._config = GenerationConfig(model, self._tokenizer)
         self._prompts = PromptEncoder(

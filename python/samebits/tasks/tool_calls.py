@@ -62,7 +62,7 @@ class CallFormat:
     @property
     def opener(self) -> str:
         """Where the reply has this text, the calls begin: their first tag, or first word."""
-        return re.findall(r"<\S+?>|\[\w+]|\S+", self.before)[0]
+        return str(re.findall(r"<\S+?>|\[\w+]|\S+", self.before)[0])
 
     def write(self, calls: Iterable[Mapping[str, Any]]) -> str:
         each = (f"{c.get('name')}{self.between}{json.dumps(c.get('arguments'))}" for c in calls)

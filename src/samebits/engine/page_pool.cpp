@@ -108,7 +108,7 @@ bool PagePool::reserve(Lease& lease, int64_t tokens) {
 }
 
 void PagePool::commit(Lease& lease, std::span<const int64_t> tokens) const {
-  for (int64_t at = lease.length_; decoder_.grows_in_place() && at < std::ssize(tokens); ++at) {
+  for (int64_t at = lease.length_; decoder_.takes_batches() && at < std::ssize(tokens); ++at) {
     lease.pages_[at / kPageTokens]->tokens.push_back(tokens[at]);
   }
   lease.length_ = std::ssize(tokens);

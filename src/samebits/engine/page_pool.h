@@ -32,7 +32,8 @@ class PagePool {
   };
 
   // It has at most `capacity` pages. Beyond `kept`, it reuses an idle page before it makes one. If
-  // the decoder's cache is not in pages, they only count its memory, and nothing is shared.
+  // the decoder's cache is not in pages, they only count its memory. Unless it takes batches,
+  // nothing is shared.
   PagePool(const Decoder& decoder, int64_t capacity, int64_t kept);
 
   // How many of the first tokens the pool holds.

@@ -64,9 +64,9 @@ Scheduler::Scheduler(Decoder& decoder, const EngineOptions& options,
   if (options.draft == nullptr && !options.looks_up) {
     return;
   }
-  if (!decoder.grows_in_place() || (options.draft != nullptr && !options.draft->grows_in_place())) {
-    throw ValueError("speculation needs models whose caches grow in place, and the ",
-                     decoder.grows_in_place() ? "draft" : "model", "'s does not");
+  if (!decoder.takes_batches() || (options.draft != nullptr && !options.draft->takes_batches())) {
+    throw ValueError("speculation needs models that take batches, and the ",
+                     decoder.takes_batches() ? "draft" : "model", " does not");
   }
   drafter_ = options.draft != nullptr
                  ? make_model_drafter(*options.draft, pages.first, pages.second)
@@ -114,7 +114,7 @@ bool Scheduler::will_be_cached(const Sequence& sequence) {
   constexpr int64_t kWorthWaiting = 16;
   const std::span<const int64_t> tokens = sequence.reusable();
   const int64_t known = pool_.known_length(tokens);
-  return decoder_.grows_in_place() && std::ranges::any_of(sequences_, [&](const Sequence& other) {
+  return decoder_.takes_batches() && std::ranges::any_of(sequences_, [&](const Sequence& other) {
            return other.cache.is_held() && !other.awaits_mask() &&
                   std::ranges::mismatch(tokens, other.needed()).in1 - tokens.begin() >=
                       known + kWorthWaiting;
@@ -171,9 +171,9 @@ void Scheduler::add_prompts(std::vector<Slot>& slots) {
         continue;
       }
     }
-    // A model without pages may scale a whole piece together, so its pieces never vary.
+    // A model that takes no batches may scale a whole piece together, so its pieces never vary.
     const int64_t past = sequence.cache.length();
-    const int64_t most = decoder_.grows_in_place()
+    const int64_t most = decoder_.takes_batches()
                              ? rows
                              : std::clamp<int64_t>(sequence.reply_start() - past, 1, kStepTokens);
     const auto tokens =
@@ -282,7 +282,7 @@ bool Scheduler::step() {
   }
   blocked_steps_ = 0;
   ++counts_.steps;
-  if (decoder_.grows_in_place() && slots.size() > 1) {
+  if (decoder_.takes_batches() && slots.size() > 1) {
     try {
       run(slots);
       return true;

@@ -164,7 +164,7 @@ Prepared prepare(const Context& context, const Graph& graph, const Node& node,
 
 std::vector<Tensor> evaluate(const Context& context, const Node& node,
                              std::span<const ValueInfo* const> inputs, const void* prepared,
-                             uint64_t seed) {
+                             uint64_t seed, const std::vector<PagedSegment>* segments) {
   const Operator& op = operator_of(node);
   std::vector<const Tensor*> arguments;
   for (const ValueInfo* input : inputs) {
@@ -183,7 +183,7 @@ std::vector<Tensor> evaluate(const Context& context, const Node& node,
   }
   if (!op.is_view()) {
     const StandardFloatMode mode;
-    run_operator(op, {context, node, arguments, outputs, prepared, nullptr, seed});
+    run_operator(op, {context, node, arguments, outputs, prepared, nullptr, seed, segments});
   }
   return results;
 }

@@ -167,7 +167,8 @@ Prepared prepare(const Context& context, const Graph& graph, const Node& node,
 // Runs a node whose inputs are all constants, into tensors of its own.
 std::vector<Tensor> evaluate(const Context& context, const Node& node,
                              std::span<const ValueInfo* const> inputs,
-                             const void* prepared = nullptr, uint64_t seed = 0);
+                             const void* prepared = nullptr, uint64_t seed = 0,
+                             const std::vector<PagedSegment>* segments = nullptr);
 
 // The tensor that a value must be, if its elements are all known; else an empty Tensor.
 Tensor tensor_from_elements(const ValueInfo& info);

@@ -51,7 +51,9 @@ void Decoder::load(Graph graph, const std::string& name, const Kernels& kernels)
   find_caches(graph);
   const Context context{kernels, *pool_};
   optimize(context, graph);
-  grows_in_place_ = !caches_.empty() && context_ > 0 && page(context, graph);
+  if (!caches_.empty() && context_ > 0) {
+    page(context, graph);
+  }
   const ValueId logits = std::ranges::find(graph.outputs, "logits", &Port::name)->value;
   if (const auto& shape = graph.values[logits].shape;
       shape && !shape->empty() && shape->back().is_constant()) {
@@ -61,17 +63,18 @@ void Decoder::load(Graph graph, const std::string& name, const Kernels& kernels)
   session_ = std::make_unique<Session>(std::move(graph), context);
 }
 
-bool Decoder::page(const Context& context, Graph& graph) {
+void Decoder::page(const Context& context, Graph& graph) {
   try {
     PagedGraph paged = page_caches(context, graph);
-    if (!treats_tokens_apart(context, paged.graph) || !has_causal_masks(context, graph, context_)) {
-      return false;
+    if (reads_elements(paged.graph, kPastPrefix) || !has_causal_masks(context, graph, context_)) {
+      return;
     }
     graph = std::move(paged.graph);
     page_bytes_ = paged.page_bytes;
-    return true;
+    grows_in_place_ = true;
+    takes_batches_ = treats_tokens_apart(context, graph);
   } catch (const Error&) {  // it cannot take the trial's shapes, but may well take a user's
-    return false;
+    return;
   }
 }
 
@@ -140,11 +143,17 @@ Tensor Decoder::run_paged(std::span<const Segment> segments) {
       pages.push_back(page.data<uint8_t>());
     }
   }
-  return run_session({"logits"},
-                     {{"input_ids", row_of(ids)},
-                      {"position_ids", row_of(positions)},
-                      {kLogitRows, Tensor::of(logit_rows)}},
-                     {.segments = &paged})[0];
+  Feeds feeds{{"input_ids", row_of(ids)},
+              {"position_ids", row_of(positions)},
+              {kLogitRows, Tensor::of(logit_rows)}};
+  if (const Segment& only = segments.front(); !takes_batches_) {
+    feeds["attention_mask"] = row_of(std::vector<int64_t>(only.tokens.size(), 1));
+    for (const Cache& cache : caches_) {  // of which it reads only the shape
+      feeds[cache.input] =
+          Tensor(DType::kFloat32, {1, cache.heads, only.past, cache.size}, nullptr);
+    }
+  }
+  return run_session({"logits"}, std::move(feeds), {.segments = &paged})[0];
 }
 
 Tensor Decoder::run_copying(const Segment& segment) {
@@ -171,9 +180,9 @@ Tensor Decoder::run_copying(const Segment& segment) {
 }
 
 Tensor Decoder::run(std::span<const Segment> segments) {
-  if (segments.empty() || (segments.size() > 1 && !grows_in_place_)) {
+  if (segments.empty() || (segments.size() > 1 && !takes_batches_)) {
     throw ValueError("a run has ", segments.size(),
-                     " segments; it needs one, or more if the cache grows in place");
+                     " segments; it needs one, or more if the model takes batches");
   }
   for (const auto& [tokens, past, wanted, caches] : segments) {
     const int64_t count = std::ssize(tokens) - past;

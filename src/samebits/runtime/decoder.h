@@ -40,13 +40,15 @@ class Decoder {
   // They are the same bytes however the sequence was split into calls.
   Tensor feed(State& state, std::span<const int64_t> tokens, int64_t wanted);
 
-  // The wanted logits of one segment after another's. There may be several only if the cache grows
-  // in place, and then no segment changes another's bytes.
+  // The wanted logits of one segment after another's. There may be several only if it takes
+  // batches.
   Tensor run(std::span<const Segment> segments);
 
   // Whether the cache is in pages of kPageTokens. If not, each call copies the cache, or computes
   // the whole sequence if the model has none.
   bool grows_in_place() const { return grows_in_place_; }
+  // Whether it is known that a token's bytes never depend on which others share its run.
+  bool takes_batches() const { return takes_batches_; }
   // What kPageTokens tokens take in the cache.
   int64_t page_bytes() const { return page_bytes_; }
   Tensor new_page() const { return Tensor::zeros(DType::kUInt8, {page_bytes_}); }
@@ -65,7 +67,7 @@ class Decoder {
 
   void load(Graph graph, const std::string& name, const Kernels& kernels);
   void find_caches(Graph& graph);
-  bool page(const Context& context, Graph& graph);
+  void page(const Context& context, Graph& graph);
   std::vector<Tensor> run_session(const std::vector<std::string>& outputs, Feeds feeds,
                                   const RunOptions& options);
   Tensor run_paged(std::span<const Segment> segments);
@@ -76,6 +78,7 @@ class Decoder {
   int64_t page_bytes_ = 0;
   std::vector<Cache> caches_;
   bool grows_in_place_ = false;
+  bool takes_batches_ = false;
   std::shared_ptr<ThreadPool> pool_;
   std::unique_ptr<Session> session_;
 };

@@ -54,21 +54,6 @@ Feeds probe_feeds(const Context& context, const Graph& graph, int64_t past, int6
   return feeds;
 }
 
-// Whether a node reads the elements of the caches or of the tokens, and not only their shapes.
-bool reads_contents(const Graph& graph) {
-  std::set<ValueId> contents;
-  for (const Port& port : graph.inputs) {
-    if (port.name != "attention_mask" && port.name != "position_ids") {
-      contents.insert(port.value);
-    }
-  }
-  const auto is_content = [&](ValueId value) { return contents.contains(value); };
-  return std::ranges::any_of(graph.outputs, is_content, &Port::value) ||
-         std::ranges::any_of(graph.nodes, [&](const Node& node) {
-           return node.op != "Shape" && std::ranges::any_of(node.inputs, is_content);
-         });
-}
-
 bool is_causal(const Tensor& mask, int64_t past, int64_t count) {
   const int64_t keys = past + count;
   const int rank = mask.rank();
@@ -201,9 +186,24 @@ class TokenAxes {
 
 }  // namespace
 
+bool reads_elements(const Graph& graph, std::string_view prefix) {
+  std::set<ValueId> inputs;
+  for (const Port& port : graph.inputs) {
+    if (port.name.starts_with(prefix)) {
+      inputs.insert(port.value);
+    }
+  }
+  const auto is_input = [&](ValueId value) { return inputs.contains(value); };
+  return std::ranges::any_of(graph.outputs, is_input, &Port::value) ||
+         std::ranges::any_of(graph.nodes, [&](const Node& node) {
+           return node.op != "Shape" && std::ranges::any_of(node.inputs, is_input);
+         });
+}
+
 bool has_causal_masks(const Context& context, const Graph& graph, int64_t longest) {
   Graph masks = masks_of(graph);
-  if (masks.outputs.empty() || reads_contents(masks)) {
+  if (masks.outputs.empty() || reads_elements(masks, "past") ||
+      reads_elements(masks, "input_ids")) {
     return false;
   }
   Session session(std::move(masks), context);

@@ -5,6 +5,9 @@
 
 namespace samebits {
 
+// Whether more than the shape is needed of an input whose name starts with `prefix`.
+bool reads_elements(const Graph& graph, std::string_view prefix);
+
 // Whether every Attention's mask adds 0 for a query's own and earlier tokens, and hides the others,
 // in sequences of up to `longest` tokens.
 bool has_causal_masks(const Context& context, const Graph& graph, int64_t longest);

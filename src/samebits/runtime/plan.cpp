@@ -176,7 +176,8 @@ std::unordered_map<ValueId, Shape> planned_shapes(const Graph& graph, const Plan
 }
 
 void run_unplaced(const Context& context, const Graph& graph, const Node& node,
-                  const void* prepared, std::vector<Tensor>& values, uint64_t seed) {
+                  const void* prepared, std::vector<Tensor>& values, uint64_t seed,
+                  const std::vector<PagedSegment>* segments) {
   std::deque<ValueInfo> infos;
   std::vector<const ValueInfo*> inputs;
   for (const ValueId input : node.inputs) {
@@ -186,7 +187,7 @@ void run_unplaced(const Context& context, const Graph& graph, const Node& node,
       inputs.push_back(&infos.emplace_back(ValueInfo::of_constant(values[input])));
     }
   }
-  std::vector<Tensor> results = evaluate(context, node, inputs, prepared, seed);
+  std::vector<Tensor> results = evaluate(context, node, inputs, prepared, seed, segments);
   for (size_t index = 0; index < results.size(); ++index) {
     values[node.outputs[index]] = std::move(results[index]);
   }

@@ -37,6 +37,7 @@ std::unordered_map<ValueId, Shape> planned_shapes(const Graph& graph, const Plan
 // Runs a node whose outputs have no places in an arena. `values` holds the node's inputs, and gets
 // its outputs as new tensors.
 void run_unplaced(const Context& context, const Graph& graph, const Node& node,
-                  const void* prepared, std::vector<Tensor>& values, uint64_t seed = 0);
+                  const void* prepared, std::vector<Tensor>& values, uint64_t seed = 0,
+                  const std::vector<PagedSegment>* segments = nullptr);
 
 }  // namespace samebits

@@ -186,7 +186,8 @@ bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packe
       if (!node.bodies.empty()) {
         static_cast<const Bodies*>(prepared)->run(node, step, workspace.values, options.seed);
       } else if (step.outputs.empty()) {
-        run_unplaced(context_, graph_, node, prepared, workspace.values, options.seed);
+        run_unplaced(context_, graph_, node, prepared, workspace.values, options.seed,
+                     options.segments);
       } else {
         run_planned(step, arena, workspace, options);
       }

@@ -83,7 +83,7 @@ def decoder_model(key_heads, value_heads, repeats=1, rows="x = Identity(embedded
     )
 
 
-def assert_decodes_as_a_session_runs(path, heads, is_paged):
+def assert_decodes_as_a_session_runs(path, heads, takes_batches):
     ids = np.array([[3, 1, 4]])
     feeds = {
         "input_ids": ids,
@@ -93,7 +93,7 @@ def assert_decodes_as_a_session_runs(path, heads, is_paged):
         "past_key_values.0.value": normal(1, heads[1], 0, 8),
     }
     decoder = _core.Decoder(_core.Graph.read(path), str(path), 256, 1, None)
-    assert decoder.grows_in_place == is_paged
+    assert decoder.takes_batches == takes_batches
     logits = decoder.feed(_core.DecoderState(), [3, 1, 4], 3)
     assert_same_bytes(logits, sb.Session(path).run(["logits"], feeds)[0][0])
 

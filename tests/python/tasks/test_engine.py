@@ -37,9 +37,9 @@ def models(tmp_path_factory):
     sb.quantize_model(folder / "gpt2", folder / "gpt2 int4", "int4", cures="none")
     sb.quantize_model(folder / "float", folder / "int4", "int4", cures="none")
     # One range for all the tokens of a run, as in many published exports.
-    shutil.copytree(folder / "gpt2", folder / "unpaged")
+    shutil.copytree(folder / "gpt2", folder / "one range")
     open_model(folder / "gpt2").graph().write(folder / "plain.onnx")
-    quantize_dynamic(folder / "plain.onnx", folder / "unpaged/model.onnx", ["MatMul"])
+    quantize_dynamic(folder / "plain.onnx", folder / "one range/model.onnx", ["MatMul"])
     return folder, peer
 
 
@@ -73,11 +73,12 @@ def counts(generator):
     return generator._engine.counts()
 
 
-@pytest.mark.parametrize("name", ["float", "gpt2", "int8 cache", "int4", "unpaged"])
+@pytest.mark.parametrize("name", ["float", "gpt2", "int8 cache", "int4", "one range"])
 def test_a_result_is_the_same_however_it_is_run(models, name):
     folder, requests = models[0] / name, some_requests()
     generator = sb.Generator(folder, threads=1)
-    assert generator._core.grows_in_place == (name != "unpaged")
+    assert generator._core.grows_in_place
+    assert generator._core.takes_batches == (name != "one range")
     alone = []
     for prompt, options in requests:
         generator._engines.clear()
@@ -91,7 +92,7 @@ def test_a_result_is_the_same_however_it_is_run(models, name):
     small = sb.Generator(folder, 6 * generator._core.page_bytes)
     assert together(small, requests) == alone
     assert counts(small)["evictions"] > 0 and counts(small)["pages_allocated"] <= 6
-    if name == "unpaged":
+    if name == "one range":
         return
     assert all(result.cached_tokens == result.prompt_tokens - 1 for result in warm)
     for draft in ("lookup", models[0] / {"gpt2": "gpt2 int4", "int4": "float"}.get(name, "int4")):
@@ -102,8 +103,8 @@ def test_a_result_is_the_same_however_it_is_run(models, name):
             assert 0 < counts(guessing)["accepted"] < counts(guessing)["guessed"]
 
 
-def test_a_model_without_pages_keeps_the_pieces_that_it_was_released_with(models):
-    generator, ids = sb.Generator(models[0] / "unpaged"), [*range(256), 1, 2, 3, 4]
+def test_a_model_without_batches_keeps_the_pieces_that_it_was_released_with(models):
+    generator, ids = sb.Generator(models[0] / "one range"), [*range(256), 1, 2, 3, 4]
     state, pending, expected = _core.DecoderState(), ids[256:], []
     generator._core.feed(state, ids[:256], 0)
     for _ in range(20):
@@ -112,8 +113,23 @@ def test_a_model_without_pages_keeps_the_pieces_that_it_was_released_with(models
     assert generator.complete([[5] * 100, ids], 20)[1].tokens == expected
     assert generator.verify(ids, expected)
     assert generator.score(ids, expected) == generator.complete(ids, 20, logprobs=0).logprobs
-    with pytest.raises(ValueError, match="speculation needs models whose caches grow in place"):
-        sb.Generator(models[0] / "unpaged", draft="lookup")
+    with pytest.raises(ValueError, match="speculation needs models that take batches"):
+        sb.Generator(models[0] / "one range", draft="lookup")
+
+
+def test_a_model_that_copies_its_cache_survives_eviction(models, tmp_path):
+    shutil.copytree(models[0] / "gpt2", tmp_path, dirs_exist_ok=True)
+    open_model(tmp_path).graph().write(tmp_path / "model.onnx")
+    model = onnx.load(tmp_path / "model.onnx")
+    # A mask that favours nothing, but is not 0, is not known to be plainly causal.
+    (choice,) = (node for node in model.graph.node if node.op_type == "Where")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1e-30), "tiny"))
+    choice.input[1] = "tiny"
+    onnx.save(model, tmp_path / "model.onnx")
+    generator, requests = sb.Generator(tmp_path, "400kB"), some_requests()
+    assert not generator._core.grows_in_place
+    assert together(generator, requests) == together(sb.Generator(models[0] / "gpt2"), requests)
+    assert counts(generator)["evictions"] > 0
 
 
 def test_threads_share_the_steps(models):

@@ -236,7 +236,7 @@ def test_a_quantized_model_keeps_a_tokenizer_that_has_only_the_older_files(tmp_p
     write(source, {"tokenizer_config.json": {}, "added_tokens.json": {"<end>": 256}})
     sb.quantize_model(source, tmp_path / "int8")
     wanted = transformers.AutoTokenizer.from_pretrained(source)("Hi<end>").input_ids
-    assert sb.Generator(tmp_path / "int8")._encode("Hi<end>") == wanted
+    assert sb.Generator(tmp_path / "int8")._prompts.encode("Hi<end>", {}) == wanted
 
 
 def damage(value, rng):
