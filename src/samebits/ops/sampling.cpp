@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <unordered_map>
+#include <utility>
 
 #include "samebits/base/float_mode.h"
 #include "samebits/base/mix.h"
@@ -71,7 +72,7 @@ void keep_likeliest(std::span<const float> weights, int64_t most, double mass,
 }
 
 void check_token(int64_t token, size_t vocabulary) {
-  if (token < 0 || token >= static_cast<int64_t>(vocabulary)) {
+  if (token < 0 || std::cmp_greater_equal(token, vocabulary)) {
     throw ValueError("the token ", token, " is outside the model's vocabulary of ", vocabulary);
   }
 }
