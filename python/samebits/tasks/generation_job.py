@@ -51,7 +51,7 @@ class GenerationJob:
     ) -> None:
         self._texts, self._as_prompt = texts, as_prompt
         self._reply_to = generator._replier(options)
-        whole = Tally(self._replies(), _tokens_of)
+        whole = Tally(self._replies(tries_each=True), _tokens_of)
         whole.skip()
         self.count = whole.count
         # All that decides the bytes. The tokens stand for the texts, their template and its date.
@@ -60,12 +60,13 @@ class GenerationJob:
             for name, value in asdict(options).items()
         }
 
-    def _replies(self) -> Iterator[Reply]:
+    def _replies(self, tries_each: bool = False) -> Iterator[Reply]:
         for number, text in enumerate(self._texts, 1):
             try:
                 reply = self._reply_to(self._as_prompt(text))
-                reply.start()  # the engine's own checks, such as whether it fits the cache
-                reply.cancel()
+                if tries_each:  # for the engine's own checks, such as whether it fits the cache
+                    reply.start()
+                    reply.cancel()
             except Error as error:
                 raise type(error)(f"in prompt {number}, {error}") from None
             yield reply
