@@ -18,7 +18,7 @@ from data_folder import IMAGES, SST2
 from race import Files, race_on
 from samebits._base.arrays import Array
 from samebits.data.images import ImageEncoder
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from timing import alternate, median, speedup
 
 NETWORKS = {

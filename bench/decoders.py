@@ -22,7 +22,7 @@ from llama_peer import LlamaPeer
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits.data.tokenizer import load_tokenizer
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from samebits.models.weight_files import weights_in
 from timing import Times, fastest, median, speedup
 

@@ -19,7 +19,7 @@ from metrics import cosines
 from race import Files, int8_peers, race, race_on
 from samebits import _core
 from samebits._base.arrays import Array
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from timing import median
 
 MODELS = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "BERT-base": "dslim/bert-base-NER"}

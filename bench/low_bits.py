@@ -24,7 +24,7 @@ from llama_peer import LlamaPeer
 from samebits import _core
 from samebits._base.arrays import Array
 from samebits.data.tokenizer import load_tokenizer
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from timing import Times, fastest, median, speedup
 
 Row = dict[str, Any]

@@ -20,7 +20,8 @@ from metrics import cosines
 from samebits._base.arrays import Array
 from samebits.data.samples import read_samples
 from samebits.data.tokenizer import TextEncoder
-from samebits.models.model import Model, open_model
+from samebits.models.model import Model
+from samebits.models.resolve import open_model
 from timing import alternate, fastest, median, speedup
 
 MODELS = (

@@ -7,7 +7,7 @@ from typing import Any
 import serving_checks
 from data_folder import WIKITEXT
 from samebits.data.tokenizer import load_tokenizer
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from serving_models import MODELS, Files, files_of
 from serving_speed import SpeedBench
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import llama_tools
 import samebits as sb
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 
 # Each model's format for its tied table. Its other weights are int4, as Q4_0's are.
 MODELS = {"SmolLM2-360M": "int8", "SmolLM2-1.7B": "int5"}

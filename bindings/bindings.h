@@ -75,6 +75,7 @@ void bind_conversion(nb::module_& module);
 void bind_rules(nb::module_& module);
 void bind_tasks(nb::module_& module);
 void bind_generation(nb::module_& module);
+void bind_checkpoints(nb::module_& module);
 void bind_graphs(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_models(nb::module_& module);

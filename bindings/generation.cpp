@@ -91,6 +91,9 @@ void bind_generation(nb::module_& module) {
       .def_prop_ro("grows_in_place", &Decoder::grows_in_place)
       .def_prop_ro("takes_batches", &Decoder::takes_batches)
       .def_prop_ro("page_bytes", &Decoder::page_bytes)
+      .def_prop_ro("context_length", &Decoder::context_length)
+      .def_prop_ro("has_window", &Decoder::has_window)
+      .def("limit_context", &Decoder::limit_context)
       .def("feed", feed_tokens, Released());
   nb::class_<Engine>(module, "Engine")
       .def("__init__", open_engine, "decoder"_a, "cache_memory"_a.none(), "looks_up"_a,

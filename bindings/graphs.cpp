@@ -3,15 +3,11 @@
 // In Python a Graph is a LoadedModel, and a value of one is its number. A function that takes a
 // Graph leaves it empty, so that each weight can be freed as soon as it has been packed or
 // quantized.
-#include <nanobind/stl/shared_ptr.h>
-
 #include "bindings.h"
 #include "samebits/base/scalar_math.h"
-#include "samebits/files/safetensors.h"
 #include "samebits/nodes/builder.h"
 #include "samebits/onnx/external_data.h"
 #include "samebits/onnx/onnx.h"
-#include "samebits/ops/cast.h"
 
 namespace samebits {
 
@@ -97,21 +93,6 @@ std::vector<std::optional<int64_t>> known_shape(const LoadedModel& model, ValueI
   return sizes;
 }
 
-// A safetensors file's tensors as weights for a graph. One that holds integers is None.
-nb::typed<nb::dict, std::string, std::optional<QTensor>> float_tensors(
-    const MappedFile& file, const std::filesystem::path& path) {
-  ThreadPool alone(1);
-  nb::dict weights;
-  for (auto& [name, tensor] : map_safetensors(file, path).tensors) {
-    if (tensor.dtype() == DType::kFloat64) {
-      tensor = cast(alone, tensor, DType::kFloat32);
-    }
-    weights[text(name)] =
-        is_floating(tensor.dtype()) ? std::optional(QTensor::of_floats(tensor)) : std::nullopt;
-  }
-  return weights;
-}
-
 // As bytes, since a file's name need not be UTF-8.
 std::vector<nb::bytes> external_locations_of(const std::filesystem::path& model) {
   std::vector<nb::bytes> locations;
@@ -154,10 +135,6 @@ void bind_graphs(nb::module_& module) {
       .def("add_node", add_node, "op"_a, "inputs"_a, "attributes"_a, "name"_a = "", "outputs"_a = 1)
       .def("shape", known_shape);
 
-  nb::class_<MappedFile>(module, "MappedFile")
-      .def(nb::new_(
-          [](const std::filesystem::path& path) { return std::make_shared<MappedFile>(path); }))
-      .def("float_tensors", float_tensors);
   module.def("external_locations", external_locations_of);
   module.def("portable_log", portable_log);
   module.def("portable_pow", portable_pow);

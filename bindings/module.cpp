@@ -46,6 +46,7 @@ NB_MODULE(_core, module) {
   samebits::bind_calibration(module);
   samebits::bind_training(module);
   samebits::bind_graphs(module);
+  samebits::bind_checkpoints(module);
   samebits::bind_models(module);
   samebits::bind_generation(module);
   samebits::bind_quantizer(module);

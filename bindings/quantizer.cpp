@@ -74,6 +74,8 @@ void bind_quantizer_types(nb::module_& module) {
       .def_prop_ro("shape",
                    [](const Layer& own) { return Ints(own.shape.begin(), own.shape.end()); })
       .def_ro("refusal", &Layer::refusal)
+      .def_ro("table", &Layer::table)
+      .def_ro("float_bytes", &Layer::float_bytes)
       .def("takes_gptq",
            [](const Layer& layer, const Rule& rule, const Cures& cures) {
              return rule.weight_format != nullptr && takes_gptq({layer, rule}, cures);
@@ -142,6 +144,17 @@ void bind_quantizer(nb::module_& module) {
            with_context([](const Context& context, ModelQuantizer& self, Batches samples,
                            const Cures& cures, const Probes& probes, const OnProgress& progress) {
              return self.layer_losses(context, samples, cures, probes, progress);
+           }))
+      .def("quantize_weights",
+           with_context([](const Context& context, ModelQuantizer& self, Batches samples,
+                           const Cures& cures, const OnProgress& progress, const Journal& journal) {
+             std::vector<std::optional<std::pair<QTensor, std::vector<std::string>>>> weights;
+             for (const auto& result :
+                  self.quantize_weights(context, samples, cures, {progress, journal})) {
+               weights.push_back(result ? std::optional(std::pair(*result->weight, result->cures))
+                                        : std::nullopt);
+             }
+             return weights;
            }))
       .def("write",
            with_context([](const Context& context, ModelQuantizer& self,

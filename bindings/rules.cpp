@@ -1,6 +1,7 @@
 // Formats, and the rules that name them.
 #include "bindings.h"
 #include "samebits/calib/rule.h"
+#include "samebits/formats/blocks.h"
 #include "samebits/formats/trellis.h"
 
 namespace samebits {
@@ -28,6 +29,8 @@ void bind_rules(nb::module_& module) {
       .def_ro("bits", &Format::bits)
       .def_prop_ro("is_trellis", &Format::is_trellis)
       .def_prop_ro("has_blocks", [](const Format& own) { return own.scale_table != nullptr; })
+      .def_prop_ro("gguf_block",
+                   [](const Format& own) { return own.blocks != nullptr ? own.blocks->size() : 0; })
       .def_ro("has_tensor_scale", &Format::has_tensor_scale)
       .def_ro("lowest", &Format::lowest)
       .def_ro("highest", &Format::highest)

@@ -56,7 +56,10 @@ void bind_tensors(nb::module_& module) {
                    [](const Quantization& q) { return q.grouping().granularity().tile_size; })
       .def_prop_ro("tensor_scale", &Quantization::tensor_scale)
       .def("scale", [](const Quantization& q) { return q.float_scales().clone(); })
-      .def("zero_point", [](const Quantization& q) { return q.zero_point().clone(); });
+      .def("zero_point", [](const Quantization& q) {
+        return q.zero_point() ? q.zero_point().clone()
+                              : Tensor::zeros(DType::kInt32, q.scale().shape());
+      });
 
   nb::class_<QTensor, Quantization>(module, "QTensor")
       .def("take",
@@ -71,6 +74,7 @@ void bind_tensors(nb::module_& module) {
              return transpose(context, q, Shape(order));
            }))
       .def_prop_ro("code_bytes", [](const QTensor& q) { return q.storage().count(); })
+      .def_prop_ro("stored_bytes", &QTensor::stored_bytes)
       .def("storage", [](const QTensor& q) { return q.storage().clone(); })
       .def("int_repr",
            [](const QTensor& q) { return q.format().is_packed() ? q.codes() : q.codes().clone(); })

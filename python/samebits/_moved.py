@@ -30,7 +30,8 @@ _MOVED = {
     "_storage": "tensor.storage",
     "_tables": "tensor.tables",
 }
-_RENAMED = {"find_model": "open_model"}
+# The names that are not in their old module's successor.
+_RENAMED = {"find_model": ("models.resolve", "open_model")}
 
 
 class _Forwarder(ModuleType):
@@ -38,7 +39,8 @@ class _Forwarder(ModuleType):
         if name.startswith("__"):  # tools ask every module for __file__ and the like
             raise AttributeError(name)
         new = _MOVED[self.__name__.removeprefix("samebits.")]
-        return getattr(importlib.import_module(f"samebits.{new}"), _RENAMED.get(name, name))
+        new, name = _RENAMED.get(name, (new, name))
+        return getattr(importlib.import_module(f"samebits.{new}"), name)
 
 
 def register() -> None:

@@ -13,7 +13,8 @@ from typing import Any
 from samebits._base.arrays import PathArgument, as_int, as_path, as_text
 from samebits._base.errors import InvalidValueError, ModelError, log
 from samebits.data.texts.columns import choose_column
-from samebits.models.model import Model, open_model
+from samebits.models.model import Model
+from samebits.models.resolve import open_model
 from samebits.tasks import classifier, embedder
 from samebits.tasks.generator import Generator
 from samebits.tasks.keywords import as_limit

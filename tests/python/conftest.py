@@ -6,7 +6,7 @@ from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 import samebits as sb
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from support import MINILM
 
 settings.register_profile(

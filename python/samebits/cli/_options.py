@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="An ONNX file, a folder, or a Hugging Face name.")
+    str, Argument(metavar="MODEL", help="An ONNX or GGUF file, a folder, or a Hugging Face name.")
 ]
 Revision = Annotated[
     str | None, Option(help="Pins a Hugging Face model to a commit, tag or branch.")

@@ -16,11 +16,14 @@ from samebits.cli._report import (
     show,
     showing_stages,
 )
+from samebits.quantizer.destination import KINDS
 from samebits.quantizer.quantize import quantize_model
 from samebits.quantizer.reports.compare import compare as compare_models
+from samebits.quantizer.targets.gguf import MIXES
 from samebits.rules.rules_file import WEIGHT_FORMATS
 
-WeightFormat = Literal[WEIGHT_FORMATS]  # type: ignore[valid-type]
+WeightFormat = Literal[(*WEIGHT_FORMATS, *MIXES)]  # type: ignore[valid-type]
+Kind = Literal[KINDS]  # type: ignore[valid-type]
 
 
 def quantize(
@@ -29,13 +32,17 @@ def quantize(
         ...,
         "--output",
         "-o",
-        help="A file that ends in .onnx, or a folder, which also gets the tokenizer.",
+        help="A file that ends in .onnx or .gguf, or a folder, which also gets the tokenizer.",
+    ),
+    to: Kind | None = Option(
+        None, help="The kind of file. By default the output's ending, or else onnx."
     ),
     weights: WeightFormat = Option(
         "int8",
         metavar="FORMAT",
         help="The weights' format: int2 to int8, uint2 to uint8, trellis2 to trellis5, nf4, mxfp4, "
-        "mxfp8, nvfp4, e4m3 or e5m2.",
+        "mxfp8, nvfp4, e4m3 or e5m2. For GGUF: q8_0, q6_k, q5_k_m, q5_k, q5_1, q5_0, q4_k_m, "
+        "q4_k, q4_1, q4_0, iq4_nl, iq4_xs or mxfp4.",
     ),
     bits: float | None = Option(
         None,
@@ -75,7 +82,7 @@ def quantize(
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
-    """Quantize a float model into a standard ONNX file, and check it."""
+    """Quantize a float model into standard ONNX, GGUF or compressed-tensors, and check it."""
     check_page(page)
     with showing_stages("reading") as progress:
         report = quantize_model(
@@ -97,6 +104,7 @@ def quantize(
             bits=bits,
             seed=seed,
             cache=cache,
+            to=to,
         )
     if not as_json:
         say(f"wrote    {report.output}")

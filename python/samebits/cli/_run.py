@@ -6,7 +6,7 @@ from samebits._base.array_files import read_arrays, write_arrays
 from samebits._base.files import check_not_an_input, replacing
 from samebits.cli._options import Json, Model, Revision, Threads
 from samebits.cli._output import check_output_name, print_json, say
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from samebits.runtime.session import Session
 
 

@@ -17,8 +17,8 @@ _END_MARK = "SAMEBITS_CONTINUES_HERE"
 
 def _find_templates(model: Model) -> dict[str, Any]:
     """Each template by its name. One that is no text is refused only if it is used."""
-    files = {"default": model.folder / "chat_template.jinja"}
-    files = {name: path for name, path in files.items() if path.is_file()}
+    own = "chat_template.jinja"
+    files = {"default": model.folder / own} if model.has(own) else {}
     files |= {path.stem: path for path in model.folder.glob("additional_chat_templates/*.jinja")}
     if files:
         return {name: model.text(str(p.relative_to(model.folder))) for name, p in files.items()}
@@ -99,6 +99,15 @@ class ChatTemplate:
     @property
     def exists(self) -> bool:
         return "default" in self._templates
+
+    @property
+    def default(self) -> str:
+        return self._source(None, has_tools=False)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """Each template by its name."""
+        return {name: self._source(name, has_tools=False) for name in self._templates}
 
     def _source(self, chosen: Any, has_tools: bool) -> str:
         """`chosen` is a template's name, or a template."""

@@ -1,12 +1,16 @@
 """Which files of a folder make up a model, in the layout that Hugging Face's repositories use."""
 
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from samebits import _core
 from samebits._base.errors import ModelError
+from samebits._base.files import reading
 
+GGUF_MAGIC = b"GGUF"
 ONNX_NAMES = ("model.onnx", "onnx/model.onnx")
 # Those that samebits 0.1.0 knew. Its unfinished jobs hold a digest of them, so this list is fixed.
 FIRST_COMPANIONS = (
@@ -90,6 +94,32 @@ def onnx_in(folder: Path, shown: str) -> Path | None:
         names = ", ".join(str(path.relative_to(folder)) for path in found)
         raise ModelError(f"'{shown}' holds several ONNX files ({names}); name one of them")
     return found[0] if found else None
+
+
+def is_gguf(path: Path) -> bool:
+    """Some programs keep such a file under a name of their own."""
+    if path.suffix.lower() in (".gguf", ".onnx") or not path.is_file():
+        return path.suffix.lower() == ".gguf"
+    with reading(path), path.open("rb") as file:
+        return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
+
+
+def first_parts(names: Iterable[str]) -> list[str]:
+    """The GGUF files among these, with only the first of a model that is split."""
+    is_model = re.compile(r"(?!.*-(?!00001)\d{5}-of-\d{5}\.gguf).*\.gguf", re.IGNORECASE)
+    return sorted(filter(is_model.fullmatch, names))
+
+
+def gguf_in(folder: Path, shown: str) -> Path | None:
+    """A folder's one GGUF file, unless it has a checkpoint too."""
+    found = first_parts(path.name for path in folder.glob("*.gguf"))
+    if not found or any(folder.glob("*.safetensors")):
+        return None
+    if len(found) > 1:
+        raise ModelError(
+            f"'{shown}' holds several GGUF files ({', '.join(found)}); name one of them"
+        )
+    return folder / found[0]
 
 
 def configuration_folder(onnx: Path) -> Path:

@@ -1,4 +1,4 @@
-"""What a Hugging Face name stands for: owner/name, or owner/name/path/to/file.onnx."""
+"""What a Hugging Face name stands for: owner/name, or owner/name/path/to/file.onnx or .gguf."""
 
 import glob
 import os
@@ -13,6 +13,7 @@ from samebits.hub.layout import (
     FIRST_COMPANIONS,
     ONNX_NAMES,
     external_data_of,
+    first_parts,
 )
 
 _PART = r"\w[\w.-]*"
@@ -21,13 +22,13 @@ _FILE = re.compile(rf"({_PART}/{_PART})/((?:[^/.][^/]*/)*[^/]+)")
 _MOST_LISTED = 8
 
 
-def _is_onnx(name: str) -> bool:
-    return name.lower().endswith(".onnx")
+def _is_model_file(name: str) -> bool:
+    return name.lower().endswith((".onnx", ".gguf"))
 
 
 def split_hub_name(name: str) -> tuple[str, str | None] | None:
     """The repository and any file in it. None if the name can only be a local path."""
-    if not _is_onnx(name):
+    if not _is_model_file(name):
         return (name, None) if _REPOSITORY.fullmatch(name) else None
     match = _FILE.fullmatch(name)
     if match is None or os.path.exists(match[1]):  # noqa: PTH110 (Path's raises for a long name)
@@ -39,7 +40,8 @@ def _choices(snapshot: Snapshot, names: list[str]) -> str:
     others = ", ".join(names[1:_MOST_LISTED])
     if len(names) > _MOST_LISTED:
         others += f" and {len(names) - _MOST_LISTED} more"
-    example = f"name an ONNX file, as in '{snapshot.repository}/{names[0]}'"
+    kind = "an ONNX" if names[0].lower().endswith(".onnx") else "a GGUF"
+    example = f"name {kind} file, as in '{snapshot.repository}/{names[0]}'"
     return f"{example} (the others: {others})" if others else example
 
 
@@ -51,10 +53,10 @@ def _known_files(snapshot: Snapshot, named: str | None) -> list[str]:
     return sorted(str(path.relative_to(snapshot.folder)) for path in snapshot.folder.rglob("*"))
 
 
-def choose_onnx(snapshot: Snapshot, named: str | None) -> str | None:
-    """The ONNX file to run; None if the repository is to be read as a checkpoint."""
+def choose_file(snapshot: Snapshot, named: str | None) -> str | None:
+    """The ONNX or GGUF file to run; None if the repository is to be read as a checkpoint."""
     files = _known_files(snapshot, named)
-    found = [name for name in files if _is_onnx(name)]
+    found = [name for name in files if _is_model_file(name)]
     if named is not None and named not in found:
         place = "the cache" if snapshot.files is None else "Hugging Face"
         namesakes = [name for name in found if Path(name).name == Path(named).name]
@@ -65,8 +67,9 @@ def choose_onnx(snapshot: Snapshot, named: str | None) -> str | None:
         )
     if usual := named or next((name for name in ONNX_NAMES if name in found), None):
         return usual
+    found = [name for name in found if name.lower().endswith(".onnx")] or first_parts(found)
     has_weights = any(name.endswith(".safetensors") and "/" not in name for name in files)
-    if not found or (has_weights and "config.json" in files):
+    if not found or (has_weights and {"config.json", "adapter_config.json"} & {*files}):
         return None
     if len(found) > 1 or snapshot.files is None:
         raise ModelError(

@@ -50,6 +50,9 @@ class Config(dict[str, Any]):
         """With no default, the key is required."""
         return float(self._positive(key, (int, float), "a positive number", default))
 
+    def optional_number(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
+
     def flag(self, key: str, default: bool = False) -> bool:
         """Some writers spell true and false as 1 and 0."""
         value = self.typed(key, (bool, int), "true or false", default)
@@ -74,15 +77,22 @@ class Config(dict[str, Any]):
             raise self.wrong(key, allowed)
         return value
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config({**defaults, **self}, self.file, self._prefix)
+
+    def changed(self, **values: Any) -> "Config":
+        return Config({**self, **values}, self.file, self._prefix)
+
     def section(self, key: str) -> "Config":
         """The object under a key; an empty one if there is none."""
         return Config(self.typed(key, (dict,), "an object", {}), self.file, f"{self._prefix}{key}.")
 
 
-def read_json(path: Path, kind: type) -> Any:
-    """`kind` is dict or list. Gives an empty one if there is no such file."""
+def read_json(path: Path, kind: type, stored: bytes | None = None) -> Any:
+    """`kind` is dict or list. Gives an empty one if there is no such file, and nothing `stored`."""
     try:
-        content = json.loads(path.read_bytes()) if path.is_file() else kind()
+        is_there = stored is not None or path.is_file()
+        content = json.loads(stored or path.read_bytes()) if is_there else kind()
     except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"cannot read '{path}': {error}") from None
     if not isinstance(content, kind):

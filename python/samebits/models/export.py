@@ -36,12 +36,14 @@ def local_key(folder: Path, root: Path) -> str:
     return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
 
 
-def check_exporter(shown: str, is_timm: bool) -> None:
+def check_exporter(shown: str, is_timm: bool, reason: str) -> None:
     needed = ("torch", "onnx", "onnxscript", "timm" if is_timm else "transformers")
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise ModelError(
             f"'{shown}' has no ONNX file, and exporting its PyTorch weights needs "
             f"{', '.join(missing)}: run pip install 'samebits[torch]'"
+            + f" ({reason})"
+            * (not is_timm)
         )
 
 

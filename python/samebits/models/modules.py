@@ -1,12 +1,13 @@
 """The list of modules in a sentence-transformers folder, and where its encoder's files are."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from samebits._base.errors import ModelError
 from samebits.hub.layout import CONFIGURATION_MARKS
-from samebits.models.config import Config, read_config, read_json
+from samebits.models.config import Config, read_json
 
 # Early releases named the Transformer module's configuration after the encoder's family.
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -35,9 +36,9 @@ def list_modules(root: Path) -> list[Module]:
     return modules
 
 
-def sentence_config(folder: Path) -> Config:
+def sentence_config(read: Callable[[str], Config]) -> Config:
     """The Transformer module's configuration; an empty one if there is none."""
-    configs = [read_config(folder, f"sentence_{family}_config.json") for family in _FAMILIES]
+    configs = [read(f"sentence_{family}_config.json") for family in _FAMILIES]
     return next(filter(None, configs), configs[0])
 
 

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samebits import _core
+from samebits.models.layers import module_of
 from samebits.models.model import Model
 from samebits.quantizer.journal import Journal
 from samebits.quantizer.reports.data import Batch, Samples
 from samebits.quantizer.reports.progress import OnStage, steps_of
 from samebits.quantizer.reports.report import Layer, Report
+from samebits.quantizer.targets.target import Target
 from samebits.rules.rule import Rule, resolve
 
 
@@ -32,7 +34,11 @@ def _described(layer: _core.Layer, rule: Rule, cures: list[str], size: int) -> L
 class Writer:
     """Writes the model to one path, as often as it is called with a rule for each layer."""
 
-    def __init__(self, path: Path, samples: Samples, cures: _core.Cures) -> None:
+    def __init__(
+        self, path: Path, samples: Samples, cures: _core.Cures, target: Target | None = None
+    ) -> None:
+        """Without a `target`, the file is ONNX."""
+        self._path, self._target = path, target
         source = samples.ports.model
         self.core = _core.ModelQuantizer(source.graph(), str(source.path))
         self._model, self._samples = Model(path, source.folder), samples
@@ -51,20 +57,39 @@ class Writer:
         if self.core.needs_ranges() and self._samples.source == "data":
             for batch in self._samples.stream():
                 self.core.observe(batch)
-        result = self.core.write(
-            self._model.path,
+        arguments = (
             self.fitting,
             self.cures,
             steps_of("quantizing", progress),
             journal.for_layers(rules, self.fitting) if journal else _core.Journal(),
         )
-        each = zip(self.layers, rules, result.cures, result.weight_bytes, strict=True)
+        if self._target:
+            results = self._write_target(self._target, self.core.quantize_weights(*arguments))
+        else:
+            written = self.core.write(self._path, *arguments)
+            results = written.output_bytes, written.cures, written.weight_bytes
+        size, cures, weight_bytes = results
+        each = zip(self.layers, rules, cures, weight_bytes, strict=True)
         self.report = Report(
             "",
-            result.input_bytes,
-            result.output_bytes,
+            self._samples.ports.stored_bytes,
+            size,
             [_described(*parts) for parts in each],
-            bits=8 * result.output_bytes / self.core.weight_count(),
+            bits=8 * size / self.core.weight_count(),
         )
         self._written = rules
         return self._model
+
+    def _write_target(
+        self, target: Target, results: Sequence[tuple[_core.QTensor, list[str]] | None]
+    ) -> tuple[int, list[list[str]], list[int]]:
+        """Returns the file's size, and each layer's cures and size."""
+        each = list(zip(self.layers, results, strict=True))
+        quantized = {f"{module_of(layer.name)}.weight": own[0] for layer, own in each if own}
+        self._model = target.write(self._path, quantized)
+        cures = [own[1] if own and layer.op != "embedding" else [] for layer, own in each]
+        sizes = [
+            own[0].stored_bytes if own else layer.float_bytes * math.prod(layer.shape)
+            for layer, own in each
+        ]
+        return self._path.stat().st_size, cures, sizes

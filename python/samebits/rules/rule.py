@@ -110,6 +110,11 @@ class Rule:
             elif isinstance(field.default, bool) and not isinstance(value, bool):
                 raise InvalidTypeError(f"{field.name} is {value!r}; it must be True or False")
         check_type("rotate", self.rotate, bool | None, "True, False or None")
+        for name in ("act_qtype", "bwd_qtype", *["weight_qtype"] * isinstance(self, QtRule)):
+            if (own := getattr(self, name, None)) and _core.rule_format(own, name).gguf_block:
+                raise InvalidValueError(
+                    f"{name} is {own!r}, a type of GGUF's, which is only for quantize_model's weights"
+                )
         if self.act_static_scale and self.act_qtype is None:
             raise InvalidValueError("act_static_scale is set, but act_qtype is None")
         resolved = resolve(self)

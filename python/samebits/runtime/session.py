@@ -8,7 +8,8 @@ import numpy as np
 from samebits import _core
 from samebits._base.arrays import Array, PathArgument, as_array, as_int, as_optional_int, as_text
 from samebits._base.errors import InvalidTypeError, InvalidValueError
-from samebits.models.model import Model, open_model
+from samebits.models.model import Model
+from samebits.models.resolve import open_model
 from samebits.runtime.reloading import Reloading
 
 

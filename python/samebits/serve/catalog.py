@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 from samebits._base.arrays import PathArgument, as_path
 from samebits._base.errors import InvalidValueError
-from samebits.models.architectures import ARCHITECTURES
-from samebits.models.model import Model, open_model
+from samebits.models.architectures import DECODERS
+from samebits.models.model import Model
 from samebits.models.modules import list_modules
+from samebits.models.resolve import open_model
 from samebits.serve.encoders import RankingModel, VectorModel
 from samebits.serve.errors import ApiError
 from samebits.serve.metrics import Metrics
@@ -33,13 +34,16 @@ def _name_of(given: PathArgument, model: Model) -> str:
 
 def _kind_of(model: Model) -> type[Served]:
     config = model.config()
-    if any(module.kind == "Pooling" for module in list_modules(model.root)):
+    modules = [module.kind for module in list_modules(model.root)]
+    if "Pooling" in modules:
         return VectorModel
     classes = config.texts("architectures")
-    if any(name.endswith("ForSequenceClassification") for name in classes):
+    if "LogitScore" in modules or any(
+        name.endswith("ForSequenceClassification") for name in classes
+    ):
         return RankingModel
     writes = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
-    return Writer if writes or config.text("model_type") in ARCHITECTURES else VectorModel
+    return Writer if writes or config.text("model_type") in DECODERS else VectorModel
 
 
 class Catalog:

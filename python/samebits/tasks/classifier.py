@@ -168,7 +168,7 @@ class Classifier(Reloading):
         """A graph need not declare its output's shape, so a given text is scored to find it."""
         assert isinstance(self._encoder, TextEncoder)
         if not self._labels:
-            self._score(self._encoder.pad([self._encoder.tokenize(text)])[0])
+            self._score(self._encoder.pad([self._encoder.tokenize(*self._encoder.trial(text))])[0])
         return len(self._labels)
 
     def _check_ranks(self, query: str) -> None:
@@ -252,7 +252,7 @@ class Classifier(Reloading):
         self, encoder: TextEncoder, inputs: _Numbered, prompt: str, batch_size: int | None
     ) -> Iterator[_Batch]:
         texts = [(index, as_texts(item, f"inputs[{index}]")) for index, item in inputs]
-        tokenized = (encoder.tokenize(prompt + first, *rest) for _, (first, *rest) in texts)
+        tokenized = (encoder.tokenize(*own, prompt=prompt) for _, own in texts)
         for rows, batch in encoder.batches(tokenized, self._session.threads, batch_size):
             self.truncated += sum(tokens.was_truncated for tokens in batch)
             yield [texts[row][0] for row in rows], encoder.pad(batch)[0]

@@ -168,7 +168,7 @@ class Embedder(Reloading):
         unpooled = self._encoder.prefix_length(request.prompt) if hides_prompt else 0
         vectors, truncated = None, 0
         # With no texts, one empty text finds the dimension.
-        tokenized = (self._encoder.tokenize(request.prompt + text) for text in texts or [""])
+        tokenized = (self._encoder.tokenize(text, prompt=request.prompt) for text in texts or [""])
         threads = self._session.threads
         for rows, batch in self._encoder.batches(tokenized, threads, request.batch_size):
             truncated += sum(tokens.was_truncated for tokens in batch)

@@ -15,8 +15,10 @@ from samebits._base.arrays import PathArgument, as_bytes, as_int, as_list, as_op
 from samebits._base.errors import Error, InvalidValueError, ModelError, check_value, log
 from samebits.data.chat import ChatTemplate
 from samebits.data.tokenizer import PiecewiseTokenizer, load_tokenizer
-from samebits.models.architectures import context_length
-from samebits.models.model import Model, open_model
+from samebits.models.architectures import completed, context_length
+from samebits.models.attention import sliding_window_size
+from samebits.models.model import Model
+from samebits.models.resolve import open_model
 from samebits.runtime.reloading import Reloading
 from samebits.tasks.generated_text import Detokenizer, TextStream
 from samebits.tasks.generation_config import GenerationConfig
@@ -41,10 +43,17 @@ def _context_of(model: Model) -> int:
     return context
 
 
+def _end_at_window(model: Model, decoder: _core.Decoder) -> None:
+    """An ONNX file may lack the sliding window that its config.json has, and is right only so far."""
+    window = sliding_window_size(completed(model.config()))
+    if window and not model.is_checkpoint and not decoder.has_window:
+        decoder.limit_context(window)
+
+
 class Generator(Reloading):
     """A float or quantized language model, with its tokenizer.
 
-    `model` is a folder, an ONNX file in one, or a Hugging Face name. Threads may share a generator,
+    `model` is a folder, an ONNX file in one, a GGUF file, or a Hugging Face name. Threads may share a generator,
     and their requests then run together. `cache_memory` limits the cache, in bytes or as "4GB".
     `draft` speculates: "lookup" from the prompt's own text, or else a smaller model with the same
     tokenizer. Neither option changes a result.
@@ -67,12 +76,14 @@ class Generator(Reloading):
         speed = {"cache_memory": memory, "draft": smaller or draft}
         self._remember(model, threads=threads, backend=backend, **speed)
         self._tokenizer = load_tokenizer(model)
-        self.context_length = context = _context_of(model)
+        context = _context_of(model)
         threads = as_optional_int(threads, "threads")
         backend = None if backend is None else as_text(backend, "backend")
         graph = model.graph(for_generation=True)
         self._stamps = model.absolute().stamps()
         self._core = _core.Decoder(graph, str(model.path), context, threads, backend)
+        _end_at_window(model, self._core)
+        self.context_length = context = self._core.context_length
         model.check_unchanged()
         if not self._core.grows_in_place:
             log.warning("this export's cache cannot grow in place, so long texts will be slow")

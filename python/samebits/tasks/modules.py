@@ -6,12 +6,14 @@ from typing import Any
 from samebits._base.arrays import PathArgument
 from samebits._base.errors import ModelError
 from samebits.models.config import Config, read_config
-from samebits.models.model import Model, open_model
+from samebits.models.model import Model
 from samebits.models.modules import list_modules, sentence_config
+from samebits.models.resolve import open_model
 
 # The Transformer module's task, the output that it takes from the graph, and its name for that.
 EMBEDDING = ("feature-extraction", "last_hidden_state", "token_embeddings")
 SCORING = ("sequence-classification", "logits", "scores")
+ANSWERING = ("text-generation", "logits", "causal_logits")
 
 # The tokenizer reads these keys of the Transformer module's configuration.
 _TOKENIZER_KEYS = ("max_seq_length", "do_lower_case", "tokenizer_args", "processor_kwargs")
@@ -56,7 +58,7 @@ def check_usual(config: Config, key: str, *usual: Any) -> None:
 
 def check_transformer(model: Model, role: tuple[str, str, str]) -> None:
     """Refuses any setting under which the module does more than run the graph on a text."""
-    config = sentence_config(model.folder)
+    config = sentence_config(model.config)
     task, graph_output, module_output = role
     usual = {"transformer_task": task, "module_output_name": module_output}
     for key in config:
@@ -78,22 +80,21 @@ def check_transformer(model: Model, role: tuple[str, str, str]) -> None:
 
 
 def _check_modalities(modalities: Config, graph_output: str) -> None:
-    if "message" in modalities:
-        raise modalities.wrong(
-            "message", "absent, since samebits does not put texts through the chat template"
-        )
-    if modalities and "text" not in modalities:
+    kind = "message" if "message" in modalities else "text"
+    if modalities and kind not in modalities:
         raise modalities.wrong("text", "present, since samebits gives this model texts")
-    check_usual(modalities.section("text"), "method", "forward")
-    check_usual(modalities.section("text"), "method_output_name", graph_output, [graph_output])
+    check_usual(modalities.section(kind), "method", "forward")
+    check_usual(modalities.section(kind), "method_output_name", graph_output, [graph_output])
 
 
 def check_scores_come_from_graph(model: Model) -> None:
-    modules = list_modules(model.root)
+    modules, role = list_modules(model.root), SCORING
+    if [module.kind for module in modules[1:]] == ["LogitScore"]:  # which the graph includes
+        modules, role = modules[:1], ANSWERING
     extra = [module.type for at, module in enumerate(modules) if at or module.kind != "Transformer"]
     if extra:
         raise ModelError(
             f"modules.json needs modules that a Classifier does not have: {', '.join(extra)}"
         )
     if modules:
-        check_transformer(model, SCORING)
+        check_transformer(model, role)

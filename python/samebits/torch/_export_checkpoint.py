@@ -14,6 +14,7 @@ from samebits._base.errors import ModelError
 from samebits._base.files import full_disk_behind
 from samebits.data.image_recipe import read_image_recipe
 from samebits.hub.layout import VOCABULARIES
+from samebits.models.architectures import ARCHITECTURES
 from samebits.models.export import MESSAGES
 from samebits.models.model import Model
 from samebits.models.weight_files import weights_in
@@ -111,7 +112,7 @@ def _load_transformers(source: Path, exported: Model) -> Network:
     if stated.get("model_type") not in transformers.CONFIG_MAPPING or "auto_map" in stated:
         raise ModelError(
             f"its model_type, {stated.get('model_type')!r}, needs code that transformers does not "
-            "have, and no repository's code is run"
+            f"have, and no repository's code is run; samebits itself builds {', '.join(ARCHITECTURES)}"
         )
     config = transformers.CONFIG_MAPPING[stated["model_type"]].from_dict(
         # The keys left out can name kernels to download.

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from samebits import _core
 from samebits._base.errors import InvalidValueError
-from samebits.models.architectures.architecture import Architecture
-from samebits.models.checkpoint import Weights
-from samebits.models.decoder import DecoderLayers
+from samebits.models.architectures.architecture import Decoder
+from samebits.models.decoder import HEAD, DecoderLayers
 from samebits.models.layers import ONNX_FLOAT32, Value
+from samebits.models.weights import Weights
 from samebits.torch._classes import restoring
 from samebits.torch._converted import RowwiseTable
 from samebits.torch._engines import as_numpy
@@ -52,7 +52,7 @@ class _TrainedLayers(DecoderLayers):
             name.replace(".base_layer", ""): _core.from_floats(as_numpy(parameter.float()))
             for name, parameter in floats.items()
         }
-        super().__init__(graph, Weights(dict(tensors)), generates=True)
+        super().__init__(graph, Weights(tensors), generates=True)
 
     def _base(self, name: str) -> Any:
         """The layer that computes, inside any wrapper of peft's."""
@@ -97,16 +97,15 @@ class _TrainedLayers(DecoderLayers):
     def token_embedding(self, module: str, is_tied: bool) -> Value:
         return self.embedding(module, self.ids)
 
-    def head(self, module: str, hidden: Value) -> Value:
-        return self.linear(module, hidden)
+    def head(self, hidden: Value) -> Value:
+        return self.linear(HEAD, hidden)
 
 
-def export_built(model: nn.Module, architecture: Architecture, path: Path) -> None:
+def export_built(model: nn.Module, architecture: Decoder, path: Path) -> None:
     """With samebits' own graph of the architecture, which needs no tracing."""
     graph = _core.Graph()
     with restoring(model):
-        net = _TrainedLayers(graph, model)
-        net.add_outputs(architecture.hidden_states(net))
+        architecture.add_language_model(_TrainedLayers(graph, model))
         graph.write(path)
 
 

@@ -18,8 +18,10 @@ from samebits._base.files import staging_folder
 from samebits.hub.download import Snapshot
 from samebits.hub.layout import companions_in, gather_companions
 from samebits.hub.names import fetch_companions, split_hub_name
-from samebits.models.architectures import architecture_of
+from samebits.models.architectures import DECODERS, architecture_of
+from samebits.models.architectures.architecture import Decoder
 from samebits.models.model import Model
+from samebits.models.task import is_language_model
 from samebits.quantizer.folders import check_folder, publish_folder
 from samebits.torch._classes import restoring
 from samebits.torch._export_checkpoint import image_shape
@@ -30,6 +32,9 @@ from samebits.torch._network import HEADS, TRACED, Network, check_export, exampl
 # Float operators round differently in PyTorch, which moves a code now and then. A graph in which
 # tracing has frozen a size or a mask is much further off.
 _TOLERANCE = 0.2
+
+# The others keep all their experts in one module, or their text model inside another.
+_BUILT_FROM_MODULES = {*DECODERS} - {"gemma3", "mixtral", "qwen3_moe"}
 
 
 def transformers_model_in(model: nn.Module) -> Any:
@@ -105,7 +110,9 @@ def _export_encoder(model: Any, outputs: list[str], exported: Model) -> None:
 
 
 def _export_language_model(model: Any, exported: Model) -> None:
-    if architecture := architecture_of(exported.config()):
+    config = exported.config()
+    is_built = config.text("model_type") in _BUILT_FROM_MODULES and is_language_model(config)
+    if is_built and isinstance(architecture := architecture_of(config), Decoder):
         export_built(model, architecture, exported.path)
     else:
         export_with_cache(model, exported.path)

@@ -5,6 +5,8 @@
 
 namespace samebits {
 
+inline constexpr float kSmallestHalf = 0x1p-24F;
+
 inline float float_from_half(uint16_t half) {
   const uint32_t sign = (half & 0x8000U) << 16;
   const uint32_t magnitude = half & 0x7FFFU;

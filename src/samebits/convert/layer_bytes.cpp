@@ -35,7 +35,8 @@ void require(bool holds, const char* part) {
 }
 
 QTensor weight_in(Safetensors& file, const Shape& matrix) {
-  const Format& format = format_named(file.metadata["format"], "a converted layer's format");
+  const Format& format = format_named(file.metadata["format"], "a converted layer's format",
+                                      [](const Format& own) { return own.blocks == nullptr; });
   const Tensor& tile_size = file.tensors["tile_size"];
   const Tensor& scale = file.tensors["scale"];
   const Tensor& zero_point = file.tensors["zero_point"];

@@ -10,8 +10,8 @@ PagePool::PagePool(const Decoder& decoder, int64_t capacity, int64_t kept)
     : decoder_(decoder), capacity_(capacity), kept_(std::min(kept, capacity)) {}
 
 // Sequences that ran side by side may have equal pages, so several branches can match.
-PagePool::Match PagePool::find(std::span<const int64_t> tokens) {
-  Match best{&root_, 0};
+PagePool::Match PagePool::find(std::span<const int64_t> tokens, bool is_long) {
+  Match best{root(is_long), 0};
   std::vector<Match> open{best};
   while (!open.empty()) {
     const Match parent = open.back();
@@ -61,7 +61,7 @@ PagePool::Page* PagePool::take_page() {
 
 void PagePool::append(Lease& lease, Page* page) {
   if (page->parent == nullptr) {
-    page->parent = lease.is_held() ? lease.pages_.back() : &root_;
+    page->parent = lease.is_held() ? lease.pages_.back() : root(lease.is_long_);
     page->parent->children.push_back(page);
   }
   if (page->users++ == 0) {
@@ -73,17 +73,19 @@ void PagePool::append(Lease& lease, Page* page) {
   }
 }
 
-bool PagePool::acquire(Lease& lease, std::span<const int64_t> reusable, int64_t tokens) {
-  const auto [last, length] = find(reusable);
+bool PagePool::acquire(Lease& lease, std::span<const int64_t> reusable, int64_t tokens,
+                       bool is_long) {
+  const auto [last, length] = find(reusable, is_long);
   const bool ends_inside = length % kPageTokens != 0;
   std::vector<Page*> shared;
-  for (Page* page = ends_inside ? last->parent : last; page != &root_; page = page->parent) {
+  for (Page* page = ends_inside ? last->parent : last; page != root(is_long); page = page->parent) {
     shared.push_back(page);
   }
   const int64_t used = std::ranges::count_if(shared, [](Page* page) { return page->users > 0; });
   if (ceil_div(tokens, kPageTokens) - used > capacity_ - in_use()) {
     return false;
   }
+  lease.is_long_ = is_long;
   std::for_each(shared.rbegin(), shared.rend(), [&](Page* page) { append(lease, page); });
   reserve(lease, tokens);
   // A page that matches in part is copied, since the sequence will write to it. If it has just been

@@ -22,6 +22,7 @@ class PagePool {
     int64_t length() const { return length_; }
     bool is_held() const { return !pages_.empty(); }
     // For Decoder::Segment.
+    bool is_long() const { return is_long_; }
     std::vector<Tensor>* caches() { return &caches_; }
 
    private:
@@ -29,6 +30,7 @@ class PagePool {
     std::vector<Page*> pages_;
     std::vector<Tensor> caches_;
     int64_t length_ = 0;
+    bool is_long_ = false;
   };
 
   // It has at most `capacity` pages. Beyond `kept`, it reuses an idle page before it makes one. If
@@ -37,11 +39,14 @@ class PagePool {
   PagePool(const Decoder& decoder, int64_t capacity, int64_t kept);
 
   // How many of the first tokens the pool holds.
-  int64_t known_length(std::span<const int64_t> tokens) { return find(tokens).length; }
+  int64_t known_length(std::span<const int64_t> tokens, bool is_long = false) {
+    return find(tokens, is_long).length;
+  }
 
   // These two return false, and change nothing, if too many pages are in use.
   // Starts a lease with as much of `reusable` as the pool holds, and room for `tokens` in all.
-  bool acquire(Lease& lease, std::span<const int64_t> reusable, int64_t tokens);
+  bool acquire(Lease& lease, std::span<const int64_t> reusable, int64_t tokens,
+               bool is_long = false);
   bool reserve(Lease& lease, int64_t tokens);
 
   // Says that the lease's pages now hold all these tokens. What was written past them, such as a
@@ -69,7 +74,8 @@ class PagePool {
     int64_t length;
   };
 
-  Match find(std::span<const int64_t> tokens);
+  Page* root(bool is_long) { return is_long ? &long_root_ : &root_; }
+  Match find(std::span<const int64_t> tokens, bool is_long);
   void add_page();
   Page* take_page();
   void append(Lease& lease, Page* page);
@@ -79,6 +85,8 @@ class PagePool {
   int64_t capacity_;
   int64_t kept_;
   Page root_;
+  // Sequences that pass the decoder's short_context() have other keys for the same tokens.
+  Page long_root_;
   std::deque<Page> pages_;
   // A page always comes before its parent, so the first has no children.
   std::list<Page*> idle_;

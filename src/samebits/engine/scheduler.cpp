@@ -113,9 +113,10 @@ bool Scheduler::make_room(Sequence& sequence) {
 bool Scheduler::will_be_cached(const Sequence& sequence) {
   constexpr int64_t kWorthWaiting = 16;
   const std::span<const int64_t> tokens = sequence.reusable();
-  const int64_t known = pool_.known_length(tokens);
+  const int64_t known = pool_.known_length(tokens, sequence.is_long());
   return decoder_.takes_batches() && std::ranges::any_of(sequences_, [&](const Sequence& other) {
            return other.cache.is_held() && !other.awaits_mask() &&
+                  other.is_long() == sequence.is_long() &&
                   std::ranges::mismatch(tokens, other.needed()).in1 - tokens.begin() >=
                       known + kWorthWaiting;
          });
@@ -123,7 +124,8 @@ bool Scheduler::will_be_cached(const Sequence& sequence) {
 
 bool Scheduler::admit(Sequence& sequence) {
   if (counts().running >= kMostRunning || will_be_cached(sequence) ||
-      !pool_.acquire(sequence.cache, sequence.reusable(), std::ssize(sequence.needed()))) {
+      !pool_.acquire(sequence.cache, sequence.reusable(), std::ssize(sequence.needed()),
+                     sequence.is_long())) {
     return false;
   }
   sequence.cached_tokens = sequence.cached_tokens.value_or(sequence.cache.length());
@@ -137,7 +139,7 @@ void Scheduler::add_guesses(std::vector<Slot>& slots) {
     Sequence& sequence = *slot.sequence;
     const int64_t length = std::ssize(slot.tokens);
     const int64_t most =
-        std::min({sequence.draft_length.next(), spare, sequence.longest() - length});
+        std::min({sequence.draft_length.next(), spare, sequence.longest_for_now() - length});
     if (most > 0 && !sequence.request().is_constrained &&
         has_room_to_guess(pool_, sequence, length + most)) {
       drafts.push_back(
@@ -186,6 +188,9 @@ void Scheduler::add_prompts(std::vector<Slot>& slots) {
 std::vector<Scheduler::Slot> Scheduler::schedule() {
   std::vector<Slot> slots;
   for (Sequence& sequence : sequences_) {
+    if (sequence.cache.is_held() && sequence.cache.is_long() != sequence.is_long()) {
+      release(sequence);
+    }
     if (!sequence.is_finished() && sequence.is_decoding() && !sequence.awaits_mask() &&
         takes_pages(sequence, [&] { return make_room(sequence); })) {
       slots.push_back({&sequence, {sequence.needed().begin(), sequence.needed().end()}});
@@ -232,7 +237,8 @@ void Scheduler::run(std::span<Slot> slots) {
     const int64_t length = std::ssize(slot.tokens);
     const int64_t wanted = slot.sequence->wanted(length);
     segments.push_back({slot.tokens, cache.length(), wanted,
-                        decoder_.grows_in_place() ? cache.caches() : &(unpaged = *cache.caches())});
+                        decoder_.grows_in_place() ? cache.caches() : &(unpaged = *cache.caches()),
+                        cache.is_long()});
     for (int64_t end = length - wanted + 1; end <= length; ++end) {
       rows.emplace_back(slot.sequence, std::span(slot.tokens).first(end));
     }

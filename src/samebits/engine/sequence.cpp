@@ -40,7 +40,7 @@ void check_request(const Request& request, const Decoder& decoder) {
 }  // namespace
 
 Sequence::Sequence(int64_t id, Request request, const Decoder& decoder)
-    : id(id), request_(std::move(request)) {
+    : id(id), request_(std::move(request)), short_context_(decoder.short_context()) {
   check_request(request_, decoder);
   tokens_ = std::move(request_.prompt);
   const int64_t size = std::ssize(tokens_);
@@ -53,7 +53,7 @@ Sequence::Sequence(int64_t id, Request request, const Decoder& decoder)
 }
 
 std::span<const int64_t> Sequence::needed() const {
-  return std::span(tokens_).first(std::min(std::ssize(tokens_), longest()));
+  return std::span(tokens_).first(std::min(std::ssize(tokens_), longest_for_now()));
 }
 
 bool Sequence::is_decoding() const {

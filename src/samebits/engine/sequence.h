@@ -19,6 +19,12 @@ class Sequence {
   std::span<const int64_t> reusable() const { return std::span(tokens_).first(next_ - 1); }
   // The most tokens that its cache will ever hold.
   int64_t longest() const { return end_ - 1; }
+  // Whether its next logits follow more than the decoder's short_context(). Until then, its cache
+  // goes no further than that, so a token's logits depend only on the tokens before it.
+  bool is_long() const { return next_ > short_context_; }
+  int64_t longest_for_now() const {
+    return is_long() ? longest() : std::min(longest(), short_context_);
+  }
   int64_t reply_start() const { return reply_start_; }
   const Request& request() const { return request_; }
   bool is_finished() const { return is_finished_; }
@@ -48,6 +54,7 @@ class Sequence {
   int64_t first_draw() const { return std::max(next_, reply_start_); }
 
   Request request_;
+  int64_t short_context_;
   std::vector<int64_t> tokens_;
   int64_t reply_start_;
   // The index of the token that its next event is about, and the index at which it ends.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "samebits/base/checked.h"
+#include "samebits/formats/blocks.h"
 #include "samebits/formats/float8.h"
 #include "samebits/formats/integers.h"
 #include "samebits/formats/microscaling.h"
@@ -42,6 +43,16 @@ constexpr std::array kFormats{
     Trellis3::format("trellis3"),
     Trellis4::format("trellis4"),
     Trellis5::format("trellis5"),
+    block_format("q4_0", kQ4Zero),
+    block_format("q4_1", kQ4One),
+    block_format("q5_0", kQ5Zero),
+    block_format("q5_1", kQ5One),
+    block_format("q8_0", kQ8Zero),
+    block_format("q4_k", kQ4K),
+    block_format("q5_k", kQ5K),
+    block_format("q6_k", kQ6K),
+    block_format("iq4_nl", kIq4Nl),
+    block_format("iq4_xs", kIq4Xs),
     Format{"bfloat16", 16, DType::kBFloat16},
     Format{"float16", 16, DType::kFloat16},
     Format{"float32", 32, DType::kFloat32},
@@ -49,7 +60,10 @@ constexpr std::array kFormats{
 
 }  // namespace
 
-int64_t Format::bytes_for(int64_t count) const { return ceil_div(checked_mul(count, bits), 8); }
+int64_t Format::bytes_for(int64_t count) const {
+  return blocks != nullptr ? checked_mul(ceil_div(count, blocks->size()), blocks->bytes)
+                           : ceil_div(checked_mul(count, bits), 8);
+}
 
 std::span<const Format> all_formats() { return kFormats; }
 
@@ -71,7 +85,9 @@ const Format& integer_format(std::string_view name) {
 }
 
 const Format& quantized_format(std::string_view name) {
-  return format_named(name, "dtype", [](const Format& format) { return !format.is_plain(); });
+  return format_named(name, "dtype", [](const Format& format) {
+    return !format.is_plain() && format.blocks == nullptr;
+  });
 }
 
 const Format& integer_format(int64_t bits, bool is_signed) {

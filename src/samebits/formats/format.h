@@ -3,6 +3,7 @@
 // Everything that depends on a format reads these fields. Nothing parses a format's name, or
 // guesses a format from a number of bytes. format.cpp has the one table that names them all.
 #pragma once
+#include <cmath>
 #include <span>
 #include <string_view>
 
@@ -21,6 +22,19 @@ struct CodeTable {
   // For a float of 8 bits.
   int mantissa_bits = 0;
 };
+
+// CodeTable::nearest for ascending values. Ties go to the lower code.
+template <const auto& Values>
+uint8_t nearest_in(float x) {
+  const float number = std::isnan(x) ? 0 : x;
+  uint8_t code = 0;
+  for (size_t above = 1; above < Values.size(); ++above) {
+    code += number > (Values[above - 1] + Values[above]) / 2 ? 1 : 0;
+  }
+  return code;
+}
+
+struct Blocks;
 
 struct Format {
   std::string_view name;
@@ -45,13 +59,20 @@ struct Format {
   bool has_tensor_scale = false;
   // A second name.
   std::string_view alias = {};
+  // If the storage is blocks that hold their own parameters; see blocks.h. Only a model's weights
+  // have such a format.
+  const Blocks* blocks = nullptr;
 
   // float32, float16 and bfloat16 are plain: their codes are their values, and have no scales.
   bool is_plain() const { return is_floating(unpacked); }
-  bool is_integer() const { return !is_plain() && table == nullptr && levels == nullptr; }
+  bool is_integer() const {
+    return !is_plain() && table == nullptr && levels == nullptr && blocks == nullptr;
+  }
   bool is_trellis() const { return levels != nullptr && levels->is_trellis; }
   // Whether a product can take its weights as integers, and so quantizes its input.
-  bool multiplies_as_integers() const { return is_integer() || levels != nullptr; }
+  bool multiplies_as_integers() const {
+    return is_integer() || levels != nullptr || blocks != nullptr;
+  }
   bool is_signed() const { return lowest < 0; }
   bool is_packed() const { return bits < 8; }
   // The storage that `count` codes take.
@@ -66,7 +87,7 @@ using FormatFilter = bool (*)(const Format& format);
 const Format& format_named(std::string_view name, std::string_view argument = "dtype",
                            FormatFilter filter = nullptr);
 const Format& integer_format(std::string_view name);
-// Any format but the plain ones.
+// Any format but the plain ones and those in blocks.
 const Format& quantized_format(std::string_view name);
 const Format& integer_format(int64_t bits, bool is_signed);
 // The format whose codes are this type's elements. Throws ValueError if there is none.

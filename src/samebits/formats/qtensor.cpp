@@ -4,6 +4,7 @@
 
 #include "samebits/base/float_mode.h"
 #include "samebits/base/half.h"
+#include "samebits/formats/block_parts.h"
 
 namespace samebits {
 
@@ -115,6 +116,10 @@ void check_grouping(const Format& format, const Grouping& grouping) {
   if (format.is_trellis()) {
     require(rank == 2 && axis == 0 && tile_size.value_or(INT64_MAX) >= grouping.shape()[1],
             "a matrix with one scale for each row (axis=0)");
+  } else if (format.blocks != nullptr) {
+    require(rank == 2 && axis == 0 && tile_size == format.group_size &&
+                grouping.shape()[1] % format.blocks->size() == 0,
+            "a matrix whose rows are a multiple of ", format.blocks->size(), " long");
   } else if (format.scale_table != nullptr) {
     require(tile_size == format.group_size && (rank == 1 || (rank == 2 && axis == 0)),
             "a vector, or a matrix with axis=0, with tile_size ", format.group_size);
@@ -123,6 +128,9 @@ void check_grouping(const Format& format, const Grouping& grouping) {
 
 void check_reserved_codes(const QTensor& q) {
   const Format& format = q.format();
+  if (format.blocks != nullptr) {
+    return check_block_scales(q);
+  }
   const auto* codes = q.storage().data<uint8_t>();
   // Every code of four bits has a value.
   for (int64_t at = 0; format.table != nullptr && !format.is_packed() && at < q.shape().count();
@@ -145,6 +153,10 @@ Quantization::Quantization(const Format& format, const Grouping& grouping, const
                            const Tensor& zero_point, const std::string& prefix, float tensor_scale)
     : Quantization(format, grouping) {
   const StandardFloatMode mode;
+  if (format.blocks != nullptr) {
+    throw ValueError(std::string(format.name),
+                     " is one of GGUF's types, which only quantize_model writes");
+  }
   check_grouping(format, grouping);
   scale_ = format.scale_table != nullptr ? checked_scale_codes(grouping, scale, tensor_scale)
                                          : checked_scale(grouping, prefix + "scale", scale);
@@ -159,7 +171,9 @@ Quantization Quantization::as_stored(const Format& format, const Grouping& group
                                      const Tensor& scale, const Tensor& zero_point,
                                      float tensor_scale) {
   Quantization stored(format, grouping);
-  stored.scale_ = format.is_plain() ? Tensor() : shaped_for(grouping, "scale", scale);
+  stored.scale_ = format.is_plain() || format.blocks != nullptr
+                      ? Tensor()
+                      : shaped_for(grouping, "scale", scale);
   stored.zero_point_ = zero_point ? shaped_for(grouping, "zero_point", zero_point) : Tensor();
   stored.tensor_scale_ = tensor_scale;
   return stored;
@@ -226,6 +240,9 @@ int64_t QTensor::stored_bytes() const {
 }
 
 Tensor QTensor::codes() const {
+  if (format().blocks != nullptr) {
+    return BlockParts(*this).codes;
+  }
   if (!format().is_packed()) {
     return view_of(storage_, format().unpacked, shape());
   }

@@ -18,7 +18,8 @@ class Quantization {
                const Tensor& zero_point, const std::string& prefix = "", float tensor_scale = 1);
   // For a model's weights, whose parameters are kept as small as they come and may have any value.
   // Each has an element for each group: a scale of any floating dtype, and a zero point of any
-  // integer one. No zero points means 0, and a plain format has no scales either.
+  // integer one. No zero points means 0, and a plain format, or one in blocks, has no scales
+  // either.
   static Quantization as_stored(const Format& format, const Grouping& grouping, const Tensor& scale,
                                 const Tensor& zero_point = {}, float tensor_scale = 1);
 

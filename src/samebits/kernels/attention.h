@@ -32,7 +32,8 @@ inline void pack_keys(const AttentionHead& head, KeyRange keys) {
     float* to = head.key_panels + key / kLanes * kLanes * head.key_size + key % kLanes;
     const int64_t present = smaller(kBlock, keys.count - key);
     const float* from =
-        head.key.data + (keys.first + smaller(key, keys.count - 1)) * head.key.stride;
+        head.key.data +
+        (keys.first - head.first_key + smaller(key, keys.count - 1)) * head.key.stride;
     int64_t k = 0;
     for (; present == kBlock && k + kBlock <= head.key_size; k += kBlock) {
       transpose_8x8(from + k, head.key.stride, to + k * kLanes, kLanes);
@@ -48,7 +49,7 @@ inline void pack_keys(const AttentionHead& head, KeyRange keys) {
 
 inline void pack_values(const AttentionHead& head, KeyRange keys) {
   for (int64_t key = 0; key < keys.count; ++key) {
-    const float* from = head.value.data + (keys.first + key) * head.value.stride;
+    const float* from = head.value.data + (keys.first - head.first_key + key) * head.value.stride;
     for_each_vector(head.value_size, [&](auto at) {
       store(head.value_panels + at.at * keys.count + key * kLanes, at.read(from));
     });
@@ -57,6 +58,13 @@ inline void pack_values(const AttentionHead& head, KeyRange keys) {
 
 inline const float* mask_row(const AttentionHead& head, int64_t query, KeyRange keys) {
   return head.mask.data + query * head.mask.stride + keys.first;
+}
+
+// Soft-capping. It also covers the rest of the row's last vector.
+[[gnu::flatten]] inline void cap_scores(float inner_scale, int64_t count, float* scores) {
+  for (int64_t at = 0; inner_scale != 0 && at < count; at += kLanes) {
+    store(scores + at, tanh(load(scores + at) * splat(inner_scale)));
+  }
 }
 
 // Scales and masks a padded row of scores, and returns the largest.
@@ -131,6 +139,7 @@ inline void attend_tile(const AttentionHead& head, KeyRange packed, int64_t quer
       head.scores, scores_stride);
   float largest[kQueryTile];
   for (int64_t i = 0; i < queries; ++i) {
+    cap_scores(head.inner_scale, keys.count, head.scores + i * scores_stride);
     largest[i] = mask_scores(head, query + i, keys, head.scores + i * scores_stride);
   }
   float totals[kQueryTile];

@@ -20,6 +20,8 @@ inline constexpr int32_t kCodeOffset = 128;
 // The group product gives each run of this many activations a scale of its own.
 inline constexpr int64_t kGroupDepth = 32;
 inline constexpr int kGroupLevelBits = 5;
+// Where scales have two levels, the upper one serves this many weights.
+inline constexpr int64_t kBlockDepth = 256;
 // A trellis links outputs that lie kPanelColumns apart, and starts afresh after this many outputs.
 inline constexpr int64_t kTrellisOutputs = 1024;
 // The top bits of the codes that lie this many links back add up to a code's parity.
@@ -132,6 +134,11 @@ struct PackedMatrix {
   int mantissa_bits = 0;
   // Integer products read these in place of the codes. They go without zero points.
   const Levels* levels = nullptr;
+  // With multipliers, half_scales has one for each kBlockDepth, and a tile's scale is the product.
+  int8_t* multipliers = nullptr;
+  // What is added to each weight, in the same one or two levels. Codes then count from 0.
+  uint16_t* half_minimums = nullptr;
+  int8_t* minimum_multipliers = nullptr;
 };
 
 // Each product multiplies `rows` rows by `columns` columns of its weights, from `column` on.
@@ -203,14 +210,15 @@ struct Int8Product {
 struct GroupParameters {
   float scale;        // NaN if the group is not finite
   float negated_sum;  // of the group's codes
+  float negated_first_half = 0;
 };
 
 struct GroupProduct {
   const int8_t* codes;                // [rows][groups][kGroupDepth], padded with zeros
   const GroupParameters* parameters;  // [rows][groups]
   int64_t rows;
-  // kCodes of at most 7 bits, in one tile or in tiles of whole groups. Or codes of 4 bits in tiles
-  // of one group, with levels of at most kGroupLevelBits.
+  // kCodes in one tile or in tiles of whole groups. Or codes of 4 bits in tiles
+  // of one group, with levels of at most kGroupLevelBits. Or any format of formats/blocks.h.
   PackedMatrix weights;
   int64_t column;
   int64_t columns;
@@ -317,6 +325,10 @@ struct AttentionHead {
   float* value_panels;  // keys x padded value_size
   float* scores;        // kQueryTile x padded keys
   float* context;       // kQueryTile x padded value_size
+  // Unless this is 0, a product p of a query and a key becomes tanh(p * inner_scale).
+  float inner_scale = 0;
+  // The mask's number for the first row of `key` and `value`. No earlier key is visible.
+  int64_t first_key = 0;
 };
 
 // Causal attention of one sequence's new tokens to one head of its cache. In a page, the head's
@@ -339,8 +351,10 @@ struct PagedHead {
   // Working memory.
   float* scores;  // queries x scores_stride, which is at least the visible keys' whole pages
   int64_t scores_stride;
-  float* context;  // queries x padded value_size
-  float* widened;  // the larger block, as floats
+  float* context;              // queries x padded value_size
+  float* widened;              // the larger block, as floats
+  float inner_scale = 0;       // as in AttentionHead
+  int64_t window = INT64_MAX;  // a query sees only this many of its last keys
 };
 
 // int32 can only be dequantized.

@@ -46,6 +46,7 @@ struct PageProduct {
   float* sums;
   int64_t sums_stride;
   bool continues;
+  int64_t skipped = 0;  // of the block's first rows
 };
 
 template <int Rows, int Panels, typename Block>
@@ -59,7 +60,7 @@ template <int Rows, int Panels, typename Block>
   F32 tile[Rows * Panels];
   unrolled<Rows * Panels>(
       [&]<int I>(Count<I>) { tile[I] = product.continues ? load(sums_at(I)) : splat(0.0F); });
-  for (int64_t k = 0, depth = product.depth; k < depth; ++k) {
+  for (int64_t k = product.skipped, depth = product.depth; k < depth; ++k) {
     F32 weights[Panels];
     unrolled<Panels>([&]<int I>(Count<I>) { weights[I] = block.read(k, (panel + I) * kLanes); });
     unrolled<Rows * Panels>([&]<int I>(Count<I>) {
@@ -107,8 +108,13 @@ void multiply_page(const PagedHead& head, const PageProduct& product, FloatBlock
   multiply_block(product, block);
 }
 
+inline int64_t first_seen(const PagedHead& head, int64_t query) {
+  return larger(head.visible[query] - head.window, int64_t{0});
+}
+
 inline void score_pages(const PagedHead& head, int64_t keys) {
-  for (int64_t page = 0, first = 0; first < keys; ++page, first += kPageTokens) {
+  for (int64_t page = first_seen(head, 0) / kPageTokens, first = page * kPageTokens; first < keys;
+       ++page, first += kPageTokens) {
     const bool is_last = first + kPageTokens >= keys;
     const uint8_t* next =
         is_last ? head.pages[0] + head.values_at : head.pages[page + 1] + head.keys_at;
@@ -145,7 +151,9 @@ inline void score_pages(const PagedHead& head, int64_t keys) {
 inline void sum_values(const PagedHead& head, int64_t query, int64_t queries) {
   const int64_t keys = head.visible[query + queries - 1];
   const int64_t panels = vectors_for(head.value_size);
-  for (int64_t page = 0, first = 0; first < keys; ++page, first += kPageTokens) {
+  const int64_t start = first_seen(head, query);
+  for (int64_t page = start / kPageTokens, first = page * kPageTokens; first < keys;
+       ++page, first += kPageTokens) {
     const uint8_t* next = first + kPageTokens >= keys ? head.pages[0] + head.next_at
                                                       : head.pages[page + 1] + head.values_at;
     multiply_page<false>(head,
@@ -155,7 +163,8 @@ inline void sum_values(const PagedHead& head, int64_t query, int64_t queries) {
                           panels,
                           head.context + query * panels * kLanes,
                           panels * kLanes,
-                          first > 0},
+                          first > start,
+                          larger(start - first, int64_t{0})},
                          {head.pages[page] + head.values_at, next, panels * kLanes});
   }
 }
@@ -165,13 +174,20 @@ inline void paged_attention(const PagedHead& head) {
   score_pages(head, keys);
   float totals[kPagedQueries];
   for (int64_t query = 0; query < head.queries; ++query) {
-    totals[query] = weigh_scores(head.scores + query * head.scores_stride, head.visible[query],
-                                 keys, head.scale);
+    // The sum of a vector's lanes is the same wherever the row starts in them.
+    const int64_t first = first_seen(head, query);
+    float* scores = head.scores + query * head.scores_stride;
+    for (int64_t key = first_seen(head, 0); key < first; ++key) {
+      scores[key] = 0;
+    }
+    cap_scores(head.inner_scale, head.visible[query] - first, scores + first);
+    totals[query] =
+        weigh_scores(scores + first, head.visible[query] - first, keys - first, head.scale);
   }
   sum_values(head, 0, head.queries);
   for (int64_t query = 0; query < head.queries; ++query) {
     const float* context = head.context + query * vectors_for(head.value_size) * kLanes;
-    // 0 x NaN is NaN, so a row that came out non-finite is summed again without the later tokens.
+    // 0 x NaN is NaN, so a row that came out non-finite is summed again without the unseen tokens.
     if (!write_context(head, context, totals[query], head.outputs[query])) {
       sum_values(head, query, 1);
       write_context(head, context, totals[query], head.outputs[query]);

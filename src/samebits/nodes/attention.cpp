@@ -1,6 +1,9 @@
 // Attention(query, key, value, optional mask) and Rotary(x, cosines, sines), in the layouts of
 // ops/attention/attention.h. PagedAttention(query, key, value) is causal, and keeps its keys and
 // values in the pages of the run's segments.
+//
+// IsLongContext(positions [batch, tokens], limit) says for each token whether its sequence has more
+// than `limit` tokens. LongRoPE chooses its frequencies by that.
 #include "samebits/nodes/attention.h"
 
 #include "samebits/ops/attention/attention.h"
@@ -13,6 +16,10 @@ namespace {
 DType attention_dtype(const Inference& node) {
   for (size_t index = 0; index < node.input_count(); ++index) {
     node.expect(index, {DType::kFloat32});
+  }
+  if (node.node.attributes.contains("is_capped") &&
+      node.node.attributes.real("inner_scale", 0) == 0) {
+    throw ValueError("its inner_scale is 0; it must be another number");
   }
   return DType::kFloat32;
 }
@@ -52,7 +59,8 @@ AttentionInputs inputs_of(const Call& call) {
           call.input(3),
           attributes.real("scale", 1),
           attributes.integer("nan_rows_are_zero", 0) != 0,
-          attributes.integer("group", 1)};
+          attributes.integer("group", 1),
+          attributes.real("inner_scale", 0)};
 }
 
 void run_attention(const Call& call) { attention(call.context, inputs_of(call), call.output()); }
@@ -118,21 +126,56 @@ void run_rotary(const Call& call) {
       });
 }
 
+DType long_context_dtype(const Inference& node) {
+  node.expect(0, {DType::kInt64});
+  node.expect(1, {DType::kInt64});
+  const Tensor& limit = node.input(1).constant;
+  if (!limit || limit.rank() != 0 || limit.integer_at(0) < 1) {
+    throw ValueError("its limit must be one positive constant");
+  }
+  return DType::kBool;
+}
+
+void long_context_shapes(Inference& node) {
+  if (node.rank(0) != 2) {
+    throw ValueError("the positions have shape ", node.shape(0), "; they must be [batch, tokens]");
+  }
+  shape_of_first(node);
+}
+
+// A run may hold only a piece of a sequence, so the segments know better than the positions.
+void run_long_context(const Call& call) {
+  auto* next = call.output().data<uint8_t>();
+  const uint8_t* end = next + call.output().count();
+  if (call.segments != nullptr) {
+    for (const PagedSegment& segment : *call.segments) {
+      next =
+          std::fill_n(next, std::min<int64_t>(segment.count, end - next), segment.is_long ? 1 : 0);
+    }
+  }
+  while (next < end) {
+    const int64_t* row = call.input(0).data<int64_t>() + (next - call.output().data<uint8_t>());
+    const int64_t count = std::min<int64_t>(call.output().shape()[1], end - next);
+    next = std::fill_n(next, count,
+                       *std::max_element(row, row + count) >= call.input(1).integer_at(0) ? 1 : 0);
+  }
+}
+
 }  // namespace
 
 CacheLayer cache_layer_of(const Node& paged_attention) {
   const Ints& fields = *paged_attention.attributes.find_as<Ints>("cache");
-  return {fields[0], fields[1], fields[2], fields[3] != 0, fields[4]};
+  return {fields[0], fields[1], fields[2], fields[3] != 0, fields[4], fields[5]};
 }
 
 void set_cache_layer(Attributes& attributes, const CacheLayer& layer) {
-  attributes["cache"] =
-      Ints{layer.heads, layer.key_size, layer.value_size, layer.is_int8 ? 1 : 0, layer.offset};
+  attributes["cache"] = Ints{layer.heads,           layer.key_size, layer.value_size,
+                             layer.is_int8 ? 1 : 0, layer.offset,   layer.window};
 }
 
-bool run_packed_attention(const Call& call, std::span<const int64_t> lengths,
+bool run_packed_attention(const Call& call, std::span<const TokenSpan> spans,
                           int64_t padded_length) {
-  return packed_attention(call.context, inputs_of(call), lengths, padded_length, call.output());
+  return packed_attention(call.context, inputs_of(call), spans, padded_length, call.output());
 }
 
 void add_attention_operators(OperatorTable& table) {
@@ -141,7 +184,10 @@ void add_attention_operators(OperatorTable& table) {
       {.fused = true, .per_token = PerToken::kAttention, .multiply_adds = attention_multiply_adds});
   table.add("PagedAttention", 3, 3, attention_dtype, paged_attention_shapes, run_paged_attention,
             {.fused = true});
-  table.add("Rotary", 3, 3, float32_only, rotary_shapes, run_rotary, {.fused = true});
+  table.add("Rotary", 3, 3, float32_only, rotary_shapes, run_rotary,
+            {.fused = true, .per_token = PerToken::kRotary});
+  table.add("IsLongContext", 2, 2, long_context_dtype, long_context_shapes, run_long_context,
+            {.fused = true});
 }
 
 }  // namespace samebits

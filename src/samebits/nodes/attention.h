@@ -9,7 +9,7 @@ CacheLayer cache_layer_of(const Node& paged_attention);
 void set_cache_layer(Attributes& attributes, const CacheLayer& layer);
 
 // See packed_attention in ops/attention/attention.h.
-bool run_packed_attention(const Call& call, std::span<const int64_t> lengths,
+bool run_packed_attention(const Call& call, std::span<const TokenSpan> spans,
                           int64_t padded_length);
 
 }  // namespace samebits

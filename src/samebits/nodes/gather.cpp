@@ -96,8 +96,7 @@ Prepared prepare_embedding(const Call& call) {
   }
   const QTensor& table = *(*call.weights)[call.node.input(0)].weight;
   if (!table.format().is_integer() && !table.format().is_plain()) {
-    auto packed = std::make_shared<const PackedWeight>(call.context, table, 0, std::nullopt);
-    return {std::make_shared<Table>(std::move(packed)), {0}};
+    return {std::make_shared<Table>(call.weights->pack(call.node.input(0), 0, std::nullopt)), {0}};
   }
   const auto own = [](const Tensor& part) { return part ? part.clone() : part; };
   const Quantization quantization = Quantization::as_stored(

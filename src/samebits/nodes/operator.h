@@ -76,7 +76,7 @@ inline constexpr size_t kAnyNumber = SIZE_MAX;
 
 // How an operator that is neither element-wise nor a view keeps the tokens of a batch apart, which
 // lets runtime/padding.h leave the padded ones out.
-enum class PerToken : uint8_t { kNo, kLinear, kNorm, kAttention };
+enum class PerToken : uint8_t { kNo, kLinear, kNorm, kAttention, kRotary };
 
 // What the rest of the core asks about an operator. A row names the fields that it sets.
 struct OperatorProperties {

@@ -5,8 +5,8 @@ namespace samebits {
 
 using AddRows = void(OperatorTable& table);
 AddRows add_arithmetic_operators, add_attention_operators, add_code_operators,
-    add_control_flow_operators, add_convolution_operators, add_gather_operators,
-    add_generator_operators, add_layout_operators, add_linear_operators,
+    add_control_flow_operators, add_convolution_operators, add_expert_operators,
+    add_gather_operators, add_generator_operators, add_layout_operators, add_linear_operators,
     add_normalization_operators, add_pad_operators, add_pool_operators, add_quantization_operators,
     add_random_operators, add_reduction_operators, add_resize_operators, add_selection_operators,
     add_spectrum_operators, add_tiled_operators, add_unary_operators, add_view_operators;
@@ -17,13 +17,14 @@ const std::unordered_map<std::string_view, Operator>& table() {
   static const OperatorTable operators = [] {
     OperatorTable filled;
     for (AddRows* add_rows :
-         {add_arithmetic_operators,    add_attention_operators,   add_code_operators,
-          add_control_flow_operators,  add_convolution_operators, add_gather_operators,
-          add_generator_operators,     add_layout_operators,      add_linear_operators,
-          add_normalization_operators, add_pad_operators,         add_pool_operators,
-          add_quantization_operators,  add_random_operators,      add_reduction_operators,
-          add_resize_operators,        add_selection_operators,   add_spectrum_operators,
-          add_tiled_operators,         add_unary_operators,       add_view_operators}) {
+         {add_arithmetic_operators,   add_attention_operators,     add_code_operators,
+          add_control_flow_operators, add_convolution_operators,   add_expert_operators,
+          add_gather_operators,       add_generator_operators,     add_layout_operators,
+          add_linear_operators,       add_normalization_operators, add_pad_operators,
+          add_pool_operators,         add_quantization_operators,  add_random_operators,
+          add_reduction_operators,    add_resize_operators,        add_selection_operators,
+          add_spectrum_operators,     add_tiled_operators,         add_unary_operators,
+          add_view_operators}) {
       add_rows(filled);
     }
     return filled;

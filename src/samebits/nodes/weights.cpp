@@ -37,18 +37,27 @@ std::shared_ptr<const QTensor> without_data(const QTensor& weight) {
 std::shared_ptr<const PackedWeight> WeightCache::matrix(ValueId id,
                                                         const std::optional<InputTiles>& input) {
   const QTensor* shared = graph_.values[id].weight.get();
-  const ValueInfo value = weight_of(graph_.values[id]);
-  const int output_axis = value.is_transposed ? 0 : 1;
+  const int output_axis = graph_.values[id].is_transposed ? 0 : 1;
   for (auto [entry, end] = packed_.equal_range(shared); entry != end; ++entry) {
     if (entry->second.output_axis == output_axis && entry->second.input == input) {
       return entry->second.weight;
     }
   }
-  auto packed = std::make_shared<const PackedWeight>(context_, *value.weight, output_axis, input);
+  auto packed = pack(id, output_axis, input);
   if (shared != nullptr) {
     packed_.emplace(shared, Packed{output_axis, input, packed});
   }
   return packed;
+}
+
+std::shared_ptr<const PackedWeight> WeightCache::pack(
+    ValueId id, int output_axis, const std::optional<InputTiles>& input) const {
+  try {
+    return std::make_shared<const PackedWeight>(context_, *weight_of(graph_.values[id]).weight,
+                                                output_axis, input);
+  } catch (const ValueError& error) {
+    throw ValueError("in the weight '", graph_.values[id].name, "', ", error.what());
+  }
 }
 
 std::shared_ptr<const PackedWeight> WeightCache::tied_table(ValueId id) {

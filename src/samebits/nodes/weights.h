@@ -31,6 +31,9 @@ class WeightCache {
   std::shared_ptr<const PackedWeight> matrix(ValueId id, const std::optional<InputTiles>& input);
   // For a table of [rows, size]: its packed form if a product is tied to it, and else null.
   std::shared_ptr<const PackedWeight> tied_table(ValueId id);
+  // A copy that no other node shares.
+  std::shared_ptr<const PackedWeight> pack(ValueId id, int output_axis,
+                                           const std::optional<InputTiles>& input) const;
 
  private:
   struct Packed {

@@ -46,10 +46,11 @@ Function make_rotary() {
 
 // The queries of a group are stacked into one product, so no key or value has to be repeated. In a
 // Reshape's shape, 0 keeps the size of an axis.
-Function make_attention() {
+Function make_attention(bool is_capped) {
   const Attributes swap{{"perm", Ints{0, 2, 1, 3}}};
   const Attributes first_axis{{"axis", int64_t{0}}};
-  Function function = make_function("GroupedAttention", {"query", "key", "value", "mask"}, {"y"});
+  Function function = make_function(is_capped ? "CappedAttention" : "GroupedAttention",
+                                    {"query", "key", "value", "mask"}, {"y"});
   function.defaults = {{"scale", 1.0F}, {"group", int64_t{1}}};
   function.nodes = {
       from_attribute("scale", "value_float"),
@@ -67,15 +68,36 @@ Function make_attention() {
       {"Reshape", {"queries", "by_group"}, {"grouped_queries"}},
       {"MatMul", {"grouped_queries", "keys"}, {"grouped_products"}},
       {"Reshape", {"grouped_products", "by_head"}, {"products"}},
-      {"Mul", {"products", "scale"}, {"scores"}},
-      {"Add", {"scores", "mask"}, {"masked_scores"}},
-      {"Softmax", {"masked_scores"}, {"weights"}},
-      {"Reshape", {"weights", "by_group"}, {"grouped_weights"}},
-      {"MatMul", {"grouped_weights", "values"}, {"grouped_results"}},
-      {"Reshape", {"grouped_results", "by_head"}, {"results"}},
-      {"Transpose", {"results"}, {"y"}, swap},
   };
+  if (is_capped) {
+    function.defaults["inner_scale"] = 1.0F;
+    append(function, {
+                         from_attribute("inner_scale", "value_float"),
+                         {"Mul", {"products", "inner_scale"}, {"scaled_products"}},
+                         {"Tanh", {"scaled_products"}, {"capped_products"}},
+                     });
+  }
+  append(function, {
+                       {"Mul", {is_capped ? "capped_products" : "products", "scale"}, {"scores"}},
+                       {"Add", {"scores", "mask"}, {"masked_scores"}},
+                       {"Softmax", {"masked_scores"}, {"weights"}},
+                       {"Reshape", {"weights", "by_group"}, {"grouped_weights"}},
+                       {"MatMul", {"grouped_weights", "values"}, {"grouped_results"}},
+                       {"Reshape", {"grouped_results", "by_head"}, {"results"}},
+                       {"Transpose", {"results"}, {"y"}, swap},
+                   });
   return function;
+}
+
+Function make_is_long_context() {
+  return make_function("IsLongContext", {"positions", "limit"}, {"y"},
+                       {
+                           constant("last_axis", Tensor::of(Ints{-1})),
+                           {"ReduceMax", {"positions", "last_axis"}, {"last_position"}},
+                           {"GreaterOrEqual", {"last_position", "limit"}, {"is_long"}},
+                           {"Shape", {"positions"}, {"shape"}},
+                           {"Expand", {"is_long", "shape"}, {"y"}},
+                       });
 }
 
 }  // namespace samebits::onnx

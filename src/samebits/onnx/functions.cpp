@@ -192,7 +192,11 @@ std::vector<OperatorFunction> make_operator_functions() {
       {make_unpack("UnpackUnsigned", false), "Unpack", {{"signed", int64_t{0}}}},
       {make_rms_norm(), "RmsNorm"},
       {make_rotary(), "Rotary"},
+      {make_attention(true), "Attention", {{"is_capped", int64_t{1}}}},
       {make_attention(), "Attention"},
+      {make_is_long_context(), "IsLongContext"},
+      {make_expert_rows(), "ExpertRows"},
+      {make_add_expert(), "AddExpert"},
       {make_hadamard(false), "Hadamard", {{"transposed", int64_t{0}}}},
       {make_hadamard(true), "Hadamard", {{"transposed", int64_t{1}}}},
   };

@@ -34,7 +34,17 @@ Function make_rms_norm();
 Function make_rotary();
 // (query, key and value [batch, tokens, heads, size], a mask that is added to the scores), with the
 // attributes scale and group. Each head of the key and value serves `group` heads of the query.
-Function make_attention();
+// A capped one has the attribute inner_scale too.
+Function make_attention(bool is_capped = false);
+// (int64 positions [batch, tokens], int64 limit) -> bool of that shape
+Function make_is_long_context();
+
+// These two are in expert_functions.cpp, and nodes/experts.h describes them.
+Function make_expert_rows();
+Function make_add_expert();
+
+// In block_functions.cpp: (uint8 bytes, int64 shape [2]) -> the float32 matrix
+Function make_block_decoder(const char* name, const Format& format);
 
 // These three are in low_bit_functions.cpp.
 // (x [..., size], gain [size], signs [size])

@@ -73,8 +73,8 @@ std::string decoder_name(std::string_view format) {
   std::string name = "Decode";
   for (size_t at = 0; at < format.size(); ++at) {
     if (format[at] != '_') {
-      name +=
-          at == 0 || format[at - 1] == '_' ? static_cast<char>(format[at] - 'a' + 'A') : format[at];
+      const bool is_capital = (at == 0 || format[at - 1] == '_') && format[at] >= 'a';
+      name += is_capital ? static_cast<char>(format[at] - 'a' + 'A') : format[at];
     }
   }
   return name;
@@ -130,6 +130,9 @@ Function make_unpack(const char* name, bool is_signed) {
 }
 
 Function make_decoder(const Format& format) {
+  if (format.blocks != nullptr) {
+    return make_block_decoder(decoder_name(format.name).c_str(), format);
+  }
   Function function = make_function(decoder_name(format.name).c_str(),
                                     {"bytes", "shape", "scale", "tile_size"}, {"weight"});
   if (format.is_packed()) {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "samebits/formats/block_parts.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/onnx_dtype.h"
 #include "samebits/nodes/tiled.h"
@@ -187,9 +188,11 @@ class WeightLowering : GraphBuilder {
     const QTensor& weight = *value.weight;
     const std::string format(weight.format().name);
     std::vector<ValueId> inputs{part_of(value, format, weight.storage()),
-                                integers({weight.shape()[0], weight.shape()[1]}),
-                                part_of(value, "scale", weight.scale()),
-                                integers({weight.granularity().tile_size.value()})};
+                                integers({weight.shape()[0], weight.shape()[1]})};
+    if (weight.scale()) {
+      inputs.insert(inputs.end(), {part_of(value, "scale", weight.scale()),
+                                   integers({weight.granularity().tile_size.value()})});
+    }
     if (weight.format().has_tensor_scale) {
       inputs.push_back(part_of(value, "tensor_scale", Tensor::of(weight.tensor_scale())));
     }
@@ -287,6 +290,10 @@ std::shared_ptr<const QTensor> decoded_weight(GraphBuilder& graph, const Node& n
     return tensor;
   };
   const Tensor shape = stored(1, "shape", {DType::kInt64}, 2);
+  if (format.blocks != nullptr) {
+    return std::make_shared<const QTensor>(matrix_of_blocks(
+        format, {shape.integer_at(0), shape.integer_at(1)}, stored(0, "bytes", {DType::kUInt8})));
+  }
   const Grouping grouping({shape.integer_at(0), shape.integer_at(1)},
                           {0, stored(3, "tile size", {DType::kInt64}, 1).integer_at(0)});
   check_grouping(format, grouping);

@@ -5,6 +5,7 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/float_mode.h"
+#include "samebits/formats/block_parts.h"
 #include "samebits/ops/cast.h"
 #include "samebits/ops/trellis.h"
 
@@ -162,6 +163,10 @@ Tensor dequantize(const Context& context, const QTensor& q) {
   }
   if (format.is_trellis()) {
     return dequantize_trellis(context, q);
+  }
+  if (format.blocks != nullptr) {
+    const StandardFloatMode mode;
+    return BlockParts(q).values();
   }
   const Tensor scales = q.float_scales();
   const Tensor zero_points = float_zero_points(context, q);

@@ -40,21 +40,22 @@ ValueId unrounded(Rewriter& graph, ValueId x, int64_t size) {
   return fits ? rounding->input(0) : kNoValue;
 }
 
-RewriteRule attend_to_pages(PagedGraph& paged) {
+RewriteRule attend_to_pages(PagedGraph& paged, const Windows& windows) {
   const Pattern attention = op("Attention", {any("query").rank(4), appended("key", "new key"),
                                              appended("value", "new value"), present("mask")});
-  return attention.rewrite([&paged](Rewriter& graph, Match& m) {
+  return attention.rewrite([&](Rewriter& graph, Match& m) {
     const Dims& keys = *graph[m["key"]].shape;
     const Dims& values = *graph[m["value"]].shape;
     const Dim heads = (*graph[m["query"]].shape)[2];
-    if (!heads.is_constant() || keys[1] != values[1] || keys[1] == 0 ||
-        heads.value() % keys[1].value() != 0) {
+    if (!windows.contains(m["mask"]) || !heads.is_constant() || keys[1] != values[1] ||
+        keys[1] == 0 || heads.value() % keys[1].value() != 0) {
       return kNoValue;
     }
     const ValueId key = unrounded(graph, m["new key"], keys[3].value());
     const ValueId value = unrounded(graph, m["new value"], values[3].value());
-    const CacheLayer layer{keys[1].value(), keys[3].value(), values[3].value(),
-                           key != kNoValue && value != kNoValue, paged.page_bytes};
+    const CacheLayer layer{keys[1].value(),   keys[3].value(),
+                           values[3].value(), key != kNoValue && value != kNoValue,
+                           paged.page_bytes,  windows.at(m["mask"])};
     Attributes attributes = m.root().attributes;
     attributes["group"] = heads.value() / layer.heads;
     set_cache_layer(attributes, layer);
@@ -68,10 +69,10 @@ RewriteRule attend_to_pages(PagedGraph& paged) {
 
 }  // namespace
 
-PagedGraph page_caches(const Context& context, const Graph& graph) {
+PagedGraph page_caches(const Context& context, const Graph& graph, const Windows& windows) {
   PagedGraph paged{graph};
   std::erase_if(paged.graph.outputs, [](const Port& port) { return port.name != "logits"; });
-  Rewriter::apply(context, paged.graph, std::array{attend_to_pages(paged)});
+  Rewriter::apply(context, paged.graph, std::array{attend_to_pages(paged, windows)});
   const std::vector<int> uses = paged.graph.count_uses();
   std::erase_if(paged.graph.inputs, [&](const Port& port) {
     return uses[port.value] == 0 && port.name != "input_ids";

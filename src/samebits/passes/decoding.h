@@ -13,9 +13,12 @@ struct PagedGraph {
   int64_t page_bytes = 0;
 };
 
-// Turns each attention to a past input into PagedAttention, whatever its mask is. Only the logits
-// are kept, and the inputs that they still need.
-PagedGraph page_caches(const Context& context, const Graph& graph);
+// For each mask, how many of the last tokens it lets a token see.
+using Windows = std::map<ValueId, int64_t>;
+
+// Turns each attention to a past input into PagedAttention, if its mask is among `windows`. Only
+// the logits are kept, and the inputs that they still need.
+PagedGraph page_caches(const Context& context, const Graph& graph, const Windows& windows);
 
 // Makes the model compute logits only for the tokens that the input kLogitRows lists.
 void select_logits(Graph& graph);

@@ -26,6 +26,11 @@ LinearInput input_for(Rewriter& graph, const Node& product, const Value& matrix)
   const int64_t depth = matrix.weight->shape()[1];
   const int64_t block = *matrix.weight->granularity().tile_size;
   const int64_t tile_size = std::min(graph[rounded->input(1)].constant.integer_at(0), depth);
+  if (matrix.weight->format().blocks != nullptr) {
+    const bool fits =
+        calibrated == nullptr && InputTiles{tile_size, scaling_of(*rounded)} == kGroupTiles;
+    return fits ? LinearInput{rounded->input(0), kGroupTiles} : LinearInput{product.input(0)};
+  }
   if (block < depth && block % tile_size != 0) {
     graph.report(kIntegerLayer, product, "a tile of its input spans several blocks of its weight");
     return {product.input(0)};

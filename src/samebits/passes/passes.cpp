@@ -87,6 +87,7 @@ std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
     rewrite<Stage::kFuse>(context, graph);
   }
   widen_unpacked_weights(context, graph);
+  fuse_experts(graph, near_misses);
   merge_sibling_linears(graph);
   return near_misses;
 }

@@ -1,6 +1,7 @@
 #include "samebits/passes/rewriter.h"
 
 #include "samebits/base/float_mode.h"
+#include "samebits/nodes/experts.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/weights.h"
@@ -17,12 +18,12 @@ constexpr int64_t kAlwaysFoldedBytes = int64_t{1} << 20;
 // Constants up to this size are compared by content.
 constexpr int64_t kMergedConstantBytes = 128;
 
-// Whether this input is the matrix of a Linear or the table of an Embedding.
+// Whether this input is the matrix of a Linear or an expert, or the table of an Embedding.
 bool is_layer_weight(const Node& node, size_t index) {
   if (node.op == "Linear" && index > 0) {
     return std::ranges::count(layers_of(node), node.inputs[index], &LinearLayer::weight) > 0;
   }
-  return node.op == "Embedding" && index == 0;
+  return (node.op == "Embedding" && index == 0) || is_expert_weight(node, index);
 }
 
 }  // namespace

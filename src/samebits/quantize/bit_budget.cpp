@@ -34,6 +34,9 @@ constexpr int64_t kLayerBytes = 640;
 constexpr int64_t kNamesInLayer = 16;
 
 int64_t stored_bytes(const Format& format, int64_t tile_size, int64_t rows, int64_t row_size) {
+  if (format.blocks != nullptr) {
+    return format.bytes_for(rows * row_size);
+  }
   const int64_t scales = rows * (tile_size > 0 ? ceil_div(row_size, tile_size) : 1);
   const int64_t zero_points = format.is_integer() && !format.is_signed() ? scales : 0;
   return format.bytes_for(rows * row_size + zero_points) + scales * size_of(format.scale_dtype);

@@ -159,6 +159,7 @@ class Gptq::Rounding {
       : context_(context),
         gptq_(gptq),
         format_(quantization.format()),
+        has_float_zero_points_(quantization.has_float_zero_point()),
         tile_size_(quantization.granularity().tile_size.value_or(gptq.size_)),
         count_(rows.shape()[0]),
         stride_(padded_stride(count_)),
@@ -243,8 +244,9 @@ class Gptq::Rounding {
       ones.fill(1);
       const Affine affine{ones.data(), zero_points, true};
       const CodeType type = format_.is_signed() ? CodeType::kInt8 : CodeType::kUInt8;
-      kernels.quantize({values.data(), count, affine, false, static_cast<float>(format_.lowest),
-                        static_cast<float>(format_.highest), type, codes});
+      kernels.quantize({values.data(), count, affine, has_float_zero_points_,
+                        static_cast<float>(format_.lowest), static_cast<float>(format_.highest),
+                        type, codes});
       kernels.dequantize(codes, type, count, affine, values.data());
     }
   }
@@ -252,6 +254,7 @@ class Gptq::Rounding {
   const Context& context_;
   const Gptq& gptq_;
   const Format& format_;
+  bool has_float_zero_points_;
   int64_t tile_size_;
   int64_t count_;
   int64_t stride_;
@@ -276,6 +279,14 @@ QTensor Gptq::round(const Context& context, const Tensor& rows, const Quantizati
   }
   return QTensor::of_codes(quantization,
                            Rounding(context, *this, rows, quantization, std::move(sums)).codes());
+}
+
+std::vector<float> Gptq::importance() const {
+  std::vector<float> all(size_);
+  for (int64_t k = 0; k < size_; ++k) {
+    all[order_[k]] = *upper(k, k) * *upper(k, k);
+  }
+  return all;
 }
 
 double Gptq::loss(const Context& context, const Tensor& rows,

@@ -33,6 +33,8 @@ class Gptq {
                 std::optional<int64_t> first_output) const;
   // The loss that round() leaves without `first_output`, in units that only this object knows.
   double loss(const Context& context, const Tensor& rows, const Quantization& quantization) const;
+  // For each channel, how much of that loss a squared error in it leaves.
+  std::vector<float> importance() const;
 
  private:
   class Rounding;

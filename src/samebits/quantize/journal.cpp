@@ -41,7 +41,6 @@ void Journal::write(const LayerJob& job) const {
       {"codes", weight.storage()},
       {"layout", Tensor::of(Ints{weight.shape()[0], weight.shape()[1],
                                  weight.granularity().tile_size.value()})},
-      {"scale", weight.scale()},
       {"tensor_scale", Tensor::of(weight.tensor_scale())},
       {"offsets",
        Tensor::copy_of(DType::kFloat64, {std::ssize(result.offsets)}, result.offsets.data())},
@@ -50,8 +49,11 @@ void Journal::write(const LayerJob& job) const {
       {"rotation_gain", Tensor::of(result.rotation.gain)},
       {"rotation_signs", Tensor::of(result.rotation.signs)},
   };
-  if (weight.zero_point()) {
-    file.tensors["zero_point"] = weight.zero_point();
+  for (const auto& [name, part] :
+       {std::pair("scale", weight.scale()), {"zero_point", weight.zero_point()}}) {
+    if (part) {
+      file.tensors[name] = part;
+    }
   }
   file.metadata = {{"seal", seal_of(*this, file)}, {"cures", join(result.cures, " ")}};
   AtomicFile output(path_of(*this, job));
@@ -71,8 +73,8 @@ std::shared_ptr<const QuantizedLayer> Journal::read(const LayerJob& job) const {
     const Ints layout = vector_in<int64_t>(file, "layout");
     const Quantization quantization = Quantization::as_stored(
         *job.rule.weight_format, {{layout.at(0), layout.at(1)}, {0, layout.at(2)}},
-        file.tensors.at("scale"), file.tensors["zero_point"],
-        vector_in<float>(file, "tensor_scale").at(0));
+        job.rule.weight_format->blocks != nullptr ? Tensor() : file.tensors.at("scale"),
+        file.tensors["zero_point"], vector_in<float>(file, "tensor_scale").at(0));
     std::istringstream cures(file.metadata["cures"]);
     return std::make_shared<QuantizedLayer>(QuantizedLayer{
         std::make_shared<QTensor>(quantization, file.tensors.at("codes")),

@@ -7,6 +7,7 @@
 #include "samebits/base/checked.h"
 #include "samebits/calib/greedy_search.h"
 #include "samebits/nodes/convolution.h"
+#include "samebits/nodes/experts.h"
 #include "samebits/ops/strided.h"
 #include "samebits/quantize/samples.h"
 #include "samebits/quantize/stand_ins.h"
@@ -185,6 +186,11 @@ class LayerWalk {
       }
     };
     run.run(cure_readers, [&](const Node& node) {
+      // An expert must get the same tokens in both models, for their rows to correspond.
+      const ValueId choices = runs_both ? choices_of(node) : kNoValue;
+      for (size_t batch = 0; run.find(choices) != nullptr && batch < samples.size(); ++batch) {
+        run.supply(choices, samples.size() + batch, run.tensor(choices, batch));
+      }
       stand_ins.supply(node, [&](const LayerJob&) {
         return runs_both ? std::optional<size_t>(1) : std::nullopt;
       });

@@ -6,7 +6,9 @@
 
 #include "samebits/calib/greedy_search.h"
 #include "samebits/calib/table_scales.h"
+#include "samebits/formats/blocks.h"
 #include "samebits/nodes/control_flow.h"
+#include "samebits/nodes/experts.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/quantize/layer_forms.h"
@@ -89,6 +91,7 @@ class LayerFinder {
           (operator_of(node).is_view() && lopsided_.contains(node.input(0)))) {
         lopsided_.insert(node.outputs[0]);
       }
+      follow_experts(node);
     }
     spare_small_tables();
     tie_tables(pool);
@@ -125,6 +128,7 @@ class LayerFinder {
     const Node& node = graph_.nodes[index];
     Layer& layer = add(index, "linear", node.input(1));
     layer.has_lopsided_input = lopsided_.contains(node.input(0));
+    layer.is_in_expert = in_experts_.contains(node.input(0));
     if (layer.shape[0] > kDeepestLinear) {
       layer.refusal = concat("other runtimes' int32 sums hold at most ", kDeepestLinear, " inputs");
     }
@@ -174,6 +178,22 @@ class LayerFinder {
     }
   }
 
+  // A router is tiny, and an error in it sends a token to other experts.
+  void follow_experts(const Node& node) {
+    if (node.op == "ExpertRows" || in_experts_.contains(node.input(0))) {
+      in_experts_.insert(node.outputs.begin(), node.outputs.end());
+    }
+    if (node.op == "Softmax" || node.op == "TopK") {
+      const auto& earlier = node.op == "Softmax" ? linears_ : scorers_;
+      if (const auto found = earlier.find(node.input(0)); found != earlier.end()) {
+        scorers_[node.outputs.back()] = found->second;
+      }
+    }
+    if (const auto router = scorers_.find(choices_of(node)); router != scorers_.end()) {
+      layers_[router->second].refusal = "it chooses the experts";
+    }
+  }
+
   // A small table, such as that of token types, saves nothing and puts its error in every token.
   void spare_small_tables() {
     constexpr int64_t kShare = 1000;
@@ -209,7 +229,10 @@ class LayerFinder {
   std::set<std::string>& names_;
   std::set<ValueId> reported_;
   std::set<ValueId> lopsided_;
+  std::set<ValueId> in_experts_;
   std::map<ValueId, size_t> linears_;
+  // The layers whose softmax, or whose best places, these values are.
+  std::map<ValueId, size_t> scorers_;
   std::vector<Layer> layers_;
 };
 
@@ -228,7 +251,7 @@ std::string misfit_of(const Layer& layer, const Rule& rule) {
     return concat(layer.op == "conv" ? "a convolution" : "a layer with static activations",
                   " takes integers, and no rotation");
   }
-  if (format.is_trellis() || format.scale_table != nullptr) {
+  if (format.is_trellis() || format.scale_table != nullptr || format.blocks != nullptr) {
     if (rule.tile_size != format.group_size) {
       return format.is_trellis() ? "it has one scale for each output"
                                  : concat("its tile_size is always ", format.group_size);
@@ -240,8 +263,9 @@ std::string misfit_of(const Layer& layer, const Rule& rule) {
   }
   const int64_t inputs = layer.shape[layer.op == "linear" ? 0 : 1];
   // The last tile may be short, but not a group of the input or a block of a rotation.
-  const int64_t unit =
-      is_rotated(rule) ? kHadamardOrder : std::min(format.group_size, kShortestTile);
+  const int64_t unit = format.blocks != nullptr ? format.blocks->size()
+                       : is_rotated(rule)       ? kHadamardOrder
+                                                : std::min(format.group_size, kShortestTile);
   return unit > 0 && inputs % unit != 0
              ? concat("its ", inputs, " inputs are not a multiple of ", unit)
              : "";
@@ -325,7 +349,7 @@ Rule default_rule(const Layer& layer, const Rule& options) {
   Rule rule{.weight_format = &format_of(DType::kInt8), .act_format = options.act_format};
   const Format& format = *options.weight_format;
   const Rule asked{.weight_format = &format, .tile_size = format.group_size};
-  if (options.act_static_scale && layer.graph == 0) {
+  if (options.act_static_scale && layer.graph == 0 && !layer.is_in_expert) {
     rule.act_format = &format_of(DType::kUInt8);
     rule.act_static_scale = true;
     rule.act_method = CalibrationMethod("mse");
@@ -384,6 +408,11 @@ Rule fit_rule(const Layer& layer, Rule rule) {
           " activations; it can take int8 or uint8");
   require(!rule.act_static_scale || layer.graph == 0,
           "static activations: it is inside an If or a Loop, where no range is observed");
+  require(!rule.act_static_scale || !layer.is_in_expert,
+          "static activations: it is an expert's, which the data may never reach");
+  require(rule.weight_format->blocks == nullptr ||
+              (rule.weight_method == Rule().weight_method && rule.act_method == Rule().act_method),
+          "a calibration method beside ", rule.weight_format->name, ", which has its own");
   require(rule.act_static_scale || rule.act_method == CalibrationMethod("absmax") ||
               dynamic_scaling(rule) == RowScaling::kAffine,
           "the act_calibration_method '", rule.act_method.text(),

@@ -33,6 +33,8 @@ struct Layer {
   const std::byte* elements = nullptr;
   // Equal for layers, in any graph, that can share one quantized weight.
   std::pair<const std::byte*, bool> sharing = {};
+  // Whether it reads only the tokens that chose its expert, which in some data may be none.
+  bool is_in_expert = false;
 };
 
 // Visits the graph, and then the bodies of its nodes at any depth, each with its number.

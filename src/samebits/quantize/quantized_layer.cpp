@@ -7,6 +7,7 @@
 #include "samebits/calib/greedy_search.h"
 #include "samebits/ops/quantize.h"
 #include "samebits/ops/strided.h"
+#include "samebits/quantize/block_scales.h"
 #include "samebits/quantize/weight_scales.h"
 
 namespace samebits {
@@ -68,6 +69,26 @@ void add_inherited_errors(const Learnt& learnt, int64_t first, const Tensor& row
   }
 }
 
+// `rows` are the layer's from `first` on.
+QTensor round_strip(const Context& context, const LayerJob& job, const ScaleSettings& settings,
+                    const Gptq* gptq, int64_t first, const Tensor& rows) {
+  // A head that is also a table must keep its values, and so makes up for no other layer.
+  const std::optional<int64_t> place = job.layer.table ? std::nullopt : std::optional(first);
+  const auto round_to = [&](const Quantization& scales) {
+    return gptq != nullptr ? gptq->round(context, rows, scales, place)
+                           : quantize(context, rows, scales);
+  };
+  if (const Format& format = *job.rule.weight_format; format.blocks != nullptr) {
+    const std::vector importance = gptq != nullptr ? gptq->importance() : std::vector<float>();
+    BlockParts parts = BlockScales(context, rows, format, importance).rounded(settings.factor);
+    parts.codes = round_to(quantization_of(parts)).codes();
+    return parts.joined();
+  }
+  const std::span least = job.least_scales;
+  return round_to(choose_scales(context, rows, settings,
+                                least.empty() ? least : least.subspan(first, rows.shape()[0])));
+}
+
 // Rows depend on each other only within kTrellisOutputs, so the strips' size changes no byte.
 QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const LayerJob& job,
                               const Learnt& learnt, const Gptq* gptq) {
@@ -79,7 +100,9 @@ QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const 
   const Grouping grouping({weight.count(), size},
                           {0, job.rule.tile_size > 0 ? job.rule.tile_size : size});
   Tensor storage = tensor_in_slab(DType::kUInt8, {format.bytes_for(grouping.shape().count())});
-  Tensor scale = tensor_in_slab(format.scale_dtype, grouping.parameter_shape());
+  Tensor scale = format.blocks != nullptr
+                     ? Tensor()
+                     : tensor_in_slab(format.scale_dtype, grouping.parameter_shape());
   Tensor zero_point(format.unpacked, grouping.parameter_shape());
   bool has_zero_points = false;
   const bool corrects_bias = !learnt.means.empty() && node.op != "ConvTranspose";
@@ -105,13 +128,7 @@ QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const 
   float tensor_scale = 1;
   weight.for_each_strip(context.pool, [&](int64_t first, Tensor& rows) {
     transform(rows, &offsets[first]);
-    const std::span least = job.least_scales;
-    const Quantization scales = choose_scales(
-        context, rows, settings, least.empty() ? least : least.subspan(first, rows.shape()[0]));
-    // A head that is also a table must keep its values, and so makes up for no other layer.
-    const std::optional<int64_t> place = job.layer.table ? std::nullopt : std::optional(first);
-    const QTensor strip = gptq != nullptr ? gptq->round(context, rows, scales, place)
-                                          : quantize(context, rows, scales);
+    const QTensor strip = round_strip(context, job, settings, gptq, first, rows);
     if (corrects_bias) {
       add_mean_errors(context, learnt.means, node.attributes.integer("group", 1), first, rows,
                       strip, offsets);
@@ -121,10 +138,12 @@ QuantizedLayer quantize_layer(const Context& context, const Graph& graph, const 
     const auto put = [](const Tensor& part, std::byte* to) {
       std::copy_n(part.data(), part.bytes(), to);
     };
-    const int64_t group = first * scale.shape()[1];
+    const int64_t group = first * zero_point.shape()[1];
     put(strip.storage(), storage.data() + format.bytes_for(first * size));
-    put(strip.scale(), scale.data() + group * size_of(scale.dtype()));
-    put(strip.zero_point(), zero_point.data() + group * size_of(zero_point.dtype()));
+    if (scale) {
+      put(strip.scale(), scale.data() + group * size_of(scale.dtype()));
+      put(strip.zero_point(), zero_point.data() + group * size_of(zero_point.dtype()));
+    }
     has_zero_points |= strip.has_nonzero_zero_point();
   });
   QuantizedLayer result{.smoothing = smoothing, .rotation = learnt.rotation};

@@ -120,24 +120,41 @@ void Quantizer::use_int8_cache() {
   has_int8_cache_ = true;
 }
 
+Rewrite Quantizer::walk(const Context& context, std::span<const Feeds> samples, const Cures& cures,
+                        const WalkOptions& options) {
+  std::ranges::replace_if(rules_, &Rule::act_static_scale, Rule());
+  Rewrite rewrite;
+  for (size_t index = 0; index < rules_.size() && layers_[index].graph == 0; ++index) {
+    rewrite.jobs.push_back({layers_[index], rules_[index]});
+  }
+  quantize_each_layer(context, floats_, samples, cures, rewrite, options);
+  return rewrite;
+}
+
+std::vector<std::shared_ptr<const QuantizedLayer>> Quantizer::quantize_weights(
+    const Context& context, std::span<const Feeds> samples, const Cures& cures,
+    const WalkOptions& options) {
+  const StandardFloatMode mode;
+  std::vector<std::shared_ptr<const QuantizedLayer>> results;
+  for (const Rewrite done = walk(context, samples, cures, options);
+       const LayerJob& job : done.jobs) {
+    results.push_back(job.result);
+  }
+  return results;
+}
+
 std::vector<double> Quantizer::layer_losses(const Context& context, std::span<const Feeds> samples,
                                             const Cures& cures, const Probes& probes,
                                             const OnProgress& progress) {
   const StandardFloatMode mode;
-  std::vector<Rule> rules = std::exchange(rules_, {});
-  std::ranges::replace_if(rules, &Rule::act_static_scale, Rule());
-  Rewrite rewrite;
-  for (size_t index = 0; index < rules.size() && layers_[index].graph == 0; ++index) {
-    rewrite.jobs.push_back({layers_[index], rules[index]});
-  }
+  const int64_t layers = std::ranges::count(layers_, size_t{0}, &Layer::graph);
   const auto half = [&](int64_t number) {
     return [&, number](int64_t done, int64_t total) {
-      const int64_t layers = std::ssize(rewrite.jobs);
       progress(number * layers + done * layers / std::max<int64_t>(total, 1), 2 * layers);
     };
   };
-  quantize_each_layer(context, floats_, samples, cures, rewrite,
-                      {.progress = half(0), .isolates_layers = true});
+  const Rewrite rewrite =
+      walk(context, samples, cures, {.progress = half(0), .isolates_layers = true});
   std::vector<double> losses = measure_losses(context, floats_, rewrite.jobs, probes, half(1));
   losses.resize(layers_.size());
   return losses;

@@ -37,6 +37,12 @@ class Quantizer {
   QuantizedGraph quantize(const Context& context, std::span<const Feeds> samples = {},
                           const Cures& cures = {}, const WalkOptions& options = {});
 
+  // In place of quantize(), for a file that is no graph: each layer's result, or null if it stays
+  // in float. The graph has no static layer and no bodies.
+  std::vector<std::shared_ptr<const QuantizedLayer>> quantize_weights(
+      const Context& context, std::span<const Feeds> samples, const Cures& cures,
+      const WalkOptions& options);
+
   BitBudget bit_budget(std::vector<Rule> rules, const std::vector<bool>& is_fixed) const {
     return {floats_, layers_, std::move(rules), is_fixed};
   }
@@ -47,6 +53,10 @@ class Quantizer {
                                    const OnProgress& progress);
 
  private:
+  // Quantizes the outermost graph's layers, without the static ones.
+  Rewrite walk(const Context& context, std::span<const Feeds> samples, const Cures& cures,
+               const WalkOptions& options);
+
   Graph floats_;
   std::vector<Layer> layers_;
   std::vector<Rule> rules_;

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "samebits/base/half.h"
 #include "samebits/calib/calibrate.h"
 #include "samebits/ops/cast.h"
 #include "samebits/ops/strided.h"
+#include "samebits/quantize/block_scales.h"
 
 namespace samebits {
 
@@ -15,7 +17,6 @@ namespace {
 constexpr int kPlaces = 13;
 constexpr double kFarthestPlace = 1.2;
 constexpr float kPlaceStep = 0.2F;
-constexpr float kSmallestHalf = 0x1p-24F;
 
 // Each candidate scale is refitted by least squares, and the one with the least error is kept.
 float searched_scale(const Kernels& kernels, const Format& format, std::span<const float> group) {
@@ -92,26 +93,9 @@ Quantization stored_scales(const Context& context, const Quantization& found, fl
                                  cast(context.pool, exact, format.scale_dtype), zero_points);
 }
 
-}  // namespace
-
-Quantization choose_scales(const Context& context, const Tensor& rows,
-                           const ScaleSettings& settings, std::span<const float> least_scales) {
-  return stored_scales(context, exact_scales(context, rows, settings), settings.factor,
-                       least_scales);
-}
-
-float search_scale_factor(const Context& context, const Gptq& gptq, const Tensor& rows,
-                          const ScaleSettings& settings) {
+float factor_with_least(FunctionRef<double(float)> loss_with) {
   constexpr float kStep = 1.05F;
   constexpr int kMostSteps = 8;
-  const Format& format = *settings.rule.weight_format;
-  if (format.scale_table != nullptr || !format.is_packed()) {
-    return 1;
-  }
-  const Quantization exact = exact_scales(context, rows, settings);
-  const auto loss_with = [&](float factor) {
-    return gptq.loss(context, rows, stored_scales(context, exact, factor, {}));
-  };
   float best = 1;
   double least = loss_with(best);
   for (const float step : {kStep, 1 / kStep}) {
@@ -125,6 +109,32 @@ float search_scale_factor(const Context& context, const Gptq& gptq, const Tensor
     }
   }
   return best;
+}
+
+}  // namespace
+
+Quantization choose_scales(const Context& context, const Tensor& rows,
+                           const ScaleSettings& settings, std::span<const float> least_scales) {
+  return stored_scales(context, exact_scales(context, rows, settings), settings.factor,
+                       least_scales);
+}
+
+float search_scale_factor(const Context& context, const Gptq& gptq, const Tensor& rows,
+                          const ScaleSettings& settings) {
+  const Format& format = *settings.rule.weight_format;
+  if (format.scale_table != nullptr || !format.is_packed()) {
+    return 1;
+  }
+  if (format.blocks != nullptr) {
+    const BlockScales exact(context, rows, format, gptq.importance());
+    return factor_with_least([&](float factor) {
+      return gptq.loss(context, rows, quantization_of(exact.rounded(factor)));
+    });
+  }
+  const Quantization exact = exact_scales(context, rows, settings);
+  return factor_with_least([&](float factor) {
+    return gptq.loss(context, rows, stored_scales(context, exact, factor, {}));
+  });
 }
 
 }  // namespace samebits

@@ -65,11 +65,19 @@ void Decoder::load(Graph graph, const std::string& name, const Kernels& kernels)
 
 void Decoder::page(const Context& context, Graph& graph) {
   try {
-    PagedGraph paged = page_caches(context, graph);
-    if (reads_elements(paged.graph, kPastPrefix) || !has_causal_masks(context, graph, context_)) {
+    const Windows windows = find_windows(context, graph, context_);
+    has_window_ =
+        std::ranges::any_of(windows, [](const auto& own) { return own.second < INT64_MAX; });
+    PagedGraph paged = page_caches(context, graph, windows);
+    if (windows.empty() || reads_elements(paged.graph, kPastPrefix)) {
       return;
     }
     graph = std::move(paged.graph);
+    for (const Node& node : graph.nodes) {
+      if (node.op == "IsLongContext") {
+        short_context_ = graph.values[node.input(1)].constant.integer_at(0);
+      }
+    }
     page_bytes_ = paged.page_bytes;
     grows_in_place_ = true;
     takes_batches_ = treats_tokens_apart(context, graph);
@@ -133,12 +141,12 @@ Tensor Decoder::run_paged(std::span<const Segment> segments) {
   std::vector<int64_t> positions;
   std::vector<int64_t> logit_rows;
   std::vector<PagedSegment> paged;
-  for (const auto& [tokens, past, wanted, caches] : segments) {
+  for (const auto& [tokens, past, wanted, caches, is_long] : segments) {
     const int64_t count = std::ssize(tokens) - past;
     ids.insert(ids.end(), tokens.begin() + past, tokens.end());
     append_counting(positions, past, count);
     append_counting(logit_rows, std::ssize(ids) - wanted, wanted);
-    std::vector<uint8_t*>& pages = paged.emplace_back(PagedSegment{{}, past, count}).pages;
+    std::vector<uint8_t*>& pages = paged.emplace_back(PagedSegment{{}, past, count, is_long}).pages;
     for (Tensor& page : *caches) {
       pages.push_back(page.data<uint8_t>());
     }
@@ -184,7 +192,7 @@ Tensor Decoder::run(std::span<const Segment> segments) {
     throw ValueError("a run has ", segments.size(),
                      " segments; it needs one, or more if the model takes batches");
   }
-  for (const auto& [tokens, past, wanted, caches] : segments) {
+  for (const auto& [tokens, past, wanted, caches, is_long] : segments) {
     const int64_t count = std::ssize(tokens) - past;
     if (past < 0 || count < 1 || wanted < 0 || wanted > count) {
       throw ValueError("the logits of ", wanted, " tokens are wanted, and ", count, " are given");
@@ -204,7 +212,10 @@ Tensor Decoder::feed(State& state, std::span<const int64_t> tokens, int64_t want
     state.caches.push_back(new_page());
     state.capacity += kPageTokens;
   }
-  Tensor logits = run(std::array{Segment{all, std::ssize(state.tokens), wanted, &state.caches}});
+  const bool is_long = std::ssize(all) > short_context_;
+  const int64_t known = std::ssize(state.tokens);
+  const int64_t past = is_long && known <= short_context_ ? 0 : known;
+  Tensor logits = run(std::array{Segment{all, past, wanted, &state.caches, is_long}});
   state.tokens = std::move(all);
   return logits;
 }

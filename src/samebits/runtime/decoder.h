@@ -25,6 +25,8 @@ class Decoder {
     int64_t wanted;
     // Pages with room for all the tokens, or else the model's own tensors, which the run replaces.
     std::vector<Tensor>* caches;
+    // Whether the whole sequence, with its cache, is computed as one that passes short_context().
+    bool is_long = false;
   };
 
   // `context` is the most tokens that a sequence may have.
@@ -37,7 +39,8 @@ class Decoder {
   Decoder(Graph graph, const std::string& name, int64_t context, const Decoder& beside);
 
   // Appends tokens, and returns the logits of the last `wanted` of them, as [wanted, vocabulary].
-  // They are the same bytes however the sequence was split into calls.
+  // They are the same bytes however the sequence was split into calls, on either side of
+  // short_context().
   Tensor feed(State& state, std::span<const int64_t> tokens, int64_t wanted);
 
   // The wanted logits of one segment after another's. There may be several only if it takes
@@ -53,6 +56,13 @@ class Decoder {
   int64_t page_bytes() const { return page_bytes_; }
   Tensor new_page() const { return Tensor::zeros(DType::kUInt8, {page_bytes_}); }
   int64_t context_length() const { return context_; }
+  // Lowers the context. Call it before an Engine is made.
+  void limit_context(int64_t tokens) { context_ = std::min(context_, tokens); }
+  // Whether it is known that some layer sees only a window of the tokens.
+  bool has_window() const { return has_window_; }
+  // A longer sequence has other keys from its first token on, as with LongRoPE. For most models it
+  // is the largest int64.
+  int64_t short_context() const { return short_context_; }
   // The largest int64 if the model does not say.
   int64_t vocabulary() const { return vocabulary_; }
   const Session& session() const { return *session_; }
@@ -75,10 +85,12 @@ class Decoder {
 
   int64_t context_;
   int64_t vocabulary_ = INT64_MAX;
+  int64_t short_context_ = INT64_MAX;
   int64_t page_bytes_ = 0;
   std::vector<Cache> caches_;
   bool grows_in_place_ = false;
   bool takes_batches_ = false;
+  bool has_window_ = false;
   std::shared_ptr<ThreadPool> pool_;
   std::unique_ptr<Session> session_;
 };

@@ -2,6 +2,7 @@
 
 #include "samebits/formats/format.h"
 #include "samebits/nodes/convolution.h"
+#include "samebits/nodes/experts.h"
 #include "samebits/nodes/kinds.h"
 #include "samebits/nodes/linear.h"
 #include "samebits/nodes/operator.h"
@@ -123,6 +124,12 @@ NodeSummary summarize(const Graph& graph, const Node& node) {
   }
   if (is_fused_convolution(node)) {
     return summarize_convolution(graph, node);
+  }
+  if (node.op == "Experts") {
+    const std::array layers = expert_of(node, 0).layers;
+    NodeSummary summary = summary_for(graph.values[layers[0].weight], layers[0].tiles.has_value());
+    summary.layers = layers.size() * count_experts(node);
+    return summary;
   }
   if (node.op != "Linear") {
     return {dtype(node.outputs[0]), {}};

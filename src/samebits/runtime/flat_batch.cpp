@@ -54,7 +54,7 @@ Feeds probe_feeds(const Context& context, const Graph& graph, int64_t past, int6
   return feeds;
 }
 
-bool is_causal(const Tensor& mask, int64_t past, int64_t count) {
+bool is_causal(const Tensor& mask, int64_t past, int64_t count, int64_t window) {
   const int64_t keys = past + count;
   const int rank = mask.rank();
   if (rank < 2 || mask.shape()[rank - 1] != keys || mask.shape()[rank - 2] != count) {
@@ -62,7 +62,8 @@ bool is_causal(const Tensor& mask, int64_t past, int64_t count) {
   }
   for (int64_t index = 0; index < mask.count(); ++index) {
     const float added = mask.data<float>()[index];
-    if (index % keys <= past + index / keys % count ? added != 0 : !(added < -kHidingMargin)) {
+    const int64_t distance = past + index / keys % count - index % keys;
+    if (distance >= 0 && distance < window ? added != 0 : !(added < -kHidingMargin)) {
       return false;
     }
   }
@@ -159,7 +160,7 @@ class TokenAxes {
     if (op.is_view()) {
       return shape(x).count(0, axis) == shape(node.outputs[0]).count(0, axes_.at(node.outputs[0]));
     }
-    if (op.per_token == PerToken::kNorm || is_one_of(node, {"Softmax", "LogSoftmax"})) {
+    if (op.per_token == PerToken::kNorm || is_one_of(node, {"Softmax", "LogSoftmax", "TopK"})) {
       return own_axis(-1) > axis;
     }
     if (op.per_token == PerToken::kLinear) {
@@ -171,8 +172,9 @@ class TokenAxes {
       return steps.count() == 1 && steps.integer_at(0) > 0;
     }
     return is_one_of(node, {"Transpose", "Split", "Concat", "MatMul", "ReduceMean", "ReduceSum",
-                            "ReduceMax", "QuantizeLinear", "DequantizeLinear"}) ||
-           (is_one_of(node, {"PagedAttention", "Rotary", "RoundTiles"}) && is_before_last) ||
+                            "ReduceMax", "QuantizeLinear", "DequantizeLinear", "IsLongContext"}) ||
+           (is_one_of(node, {"PagedAttention", "Rotary", "RoundTiles", "Experts"}) &&
+            is_before_last) ||
            (node.op == "Gather" && own_axis(0) != axis);
   }
 
@@ -200,23 +202,35 @@ bool reads_elements(const Graph& graph, std::string_view prefix) {
          });
 }
 
-bool has_causal_masks(const Context& context, const Graph& graph, int64_t longest) {
+Windows find_windows(const Context& context, const Graph& graph, int64_t longest) {
   Graph masks = masks_of(graph);
-  if (masks.outputs.empty() || reads_elements(masks, "past") ||
-      reads_elements(masks, "input_ids")) {
-    return false;
+  const std::vector<Port> ports = masks.outputs;
+  if (ports.empty() || reads_elements(masks, "past") || reads_elements(masks, "input_ids")) {
+    return {};
   }
   Session session(std::move(masks), context);
+  const auto run = [&](int64_t past, int64_t count) {
+    return session.run({}, probe_feeds(context, session.graph(), past, count));
+  };
   const int64_t last = std::min(longest, kLongestProbe);
   const int64_t few = std::min<int64_t>(last, 5);
-  const std::array<std::pair<int64_t, int64_t>, 3> probes{
-      {{0, few}, {last - few, few}, {last - 1, 1}}};
-  return std::ranges::all_of(probes, [&](const auto& probe) {
-    const std::vector<Tensor> results =
-        session.run({}, probe_feeds(context, session.graph(), probe.first, probe.second));
-    return std::ranges::all_of(
-        results, [&](const Tensor& mask) { return is_causal(mask, probe.first, probe.second); });
-  });
+  // Each is a number of earlier tokens, and of new ones.
+  std::set<std::pair<int64_t, int64_t>> probes{{0, few}, {last - few, few}, {last - 1, 1}};
+  Windows windows;
+  for (size_t index = 0; const Tensor& mask : run(last - 1, 1)) {
+    const int64_t seen =
+        std::count(mask.data<float>(), mask.data<float>() + std::min(mask.count(), last), 0.0F);
+    windows[ports[index++].value] = seen < last ? std::max<int64_t>(seen, 1) : INT64_MAX;
+    probes.emplace(std::clamp<int64_t>(seen - 2, 0, last - few), few);
+  }
+  for (const auto& [past, count] : probes) {
+    for (size_t index = 0; const Tensor& mask : run(past, count)) {
+      if (!is_causal(mask, past, count, windows[ports[index++].value])) {
+        return {};
+      }
+    }
+  }
+  return windows;
 }
 
 bool treats_tokens_apart(const Context& context, const Graph& graph) {

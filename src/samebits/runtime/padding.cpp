@@ -1,7 +1,6 @@
 #include "samebits/runtime/padding.h"
 
 #include <cstring>
-#include <numeric>
 
 #include "samebits/nodes/attention.h"
 #include "samebits/nodes/linear.h"
@@ -19,18 +18,22 @@ bool is_zero_index(const Tensor& index) {
   return index && index.count() == 1 && index.integer_at(0) == 0;
 }
 
-// Each sample's length up to its last real token. A sample with no real token keeps its padding.
-std::vector<int64_t> real_lengths(const Tensor& mask) {
+// From each sample's first real token to its last. A sample with none keeps its padding.
+std::vector<TokenSpan> real_spans(const Tensor& mask, bool starts_at_zero) {
   const int64_t width = mask.shape()[1];
-  std::vector<int64_t> lengths;
+  std::vector<TokenSpan> spans;
   for (int64_t sample = 0; sample < mask.shape()[0]; ++sample) {
-    int64_t length = width;
-    while (length > 0 && !is_real(mask, sample * width + length - 1)) {
-      --length;
+    int64_t first = 0;
+    int64_t end = width;
+    while (end > 0 && !is_real(mask, sample * width + end - 1)) {
+      --end;
     }
-    lengths.push_back(length > 0 ? length : width);
+    while (!starts_at_zero && first < end && !is_real(mask, sample * width + first)) {
+      ++first;
+    }
+    spans.push_back({first, end > 0 ? end - first : width});
   }
-  return lengths;
+  return spans;
 }
 
 }  // namespace
@@ -57,6 +60,7 @@ PaddingPlan::PaddingPlan(const Graph& graph, const Plan& plan, std::span<const S
     const Node& node = graph.nodes[step.node];
     packed_inputs_.push_back(step.outputs.empty() ? std::vector<ValueId>() : token_inputs(node));
     const State state = state_after(node, packed_inputs_.back());
+    reads_first_position_ |= node.op == "Gather" && ignores_padding(node);
     for (const ValueId output : node.outputs) {
       states_[output] = state;
     }
@@ -81,6 +85,11 @@ int PaddingPlan::token_axes(ValueId value) const {
   return 0;
 }
 
+bool PaddingPlan::is_by_position(ValueId value) const {
+  const Shape& shape = shapes_.at(value);
+  return token_axes(value) == 0 && shape.rank() == 4 && shape.slice(0, 3) == Shape{1, batch_[1], 1};
+}
+
 std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
   const int axes = node.inputs.empty() || node.input(0) == kNoValue ? 0 : token_axes(node.input(0));
   const auto rank_of = [&](ValueId value) {
@@ -89,10 +98,13 @@ std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
   const int within_token = rank_of(node.input(0)) - axes;
   const Operator& op = operator_of(node);
   std::vector<ValueId> tokens;
-  if (op.per_token == PerToken::kAttention) {
+  if (op.per_token == PerToken::kAttention || op.per_token == PerToken::kRotary) {
     tokens = {node.inputs[0], node.inputs[1], node.inputs[2]};
     const auto is_of_batch = [&](ValueId value) { return shapes_.at(value).slice(0, 2) == batch_; };
-    return std::ranges::all_of(tokens, is_of_batch) && is_of_batch(node.outputs[0])
+    const auto fits = [&](ValueId value) {
+      return is_of_batch(value) || (op.per_token == PerToken::kRotary && is_by_position(value));
+    };
+    return std::ranges::all_of(tokens, fits) && is_of_batch(node.outputs[0])
                ? tokens
                : std::vector<ValueId>();
   }
@@ -108,7 +120,9 @@ std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
     if (axis >= axes && std::max(rank_of(node.input(1)), rank_of(node.input(2))) <= within_token) {
       tokens = {node.inputs[0]};
     }
-  } else if (op.is_view()) {
+  } else if (op.is_view() ||
+             (node.op == "Split" &&
+              normalize_axis(node.attributes.integer("axis", 0), rank_of(node.input(0))) >= axes)) {
     tokens = {node.inputs[0]};
   } else if (op.is_elementwise) {
     tokens = elementwise_token_inputs(node);
@@ -216,13 +230,16 @@ void PaddingPlan::zero_padding(ValueId output, std::span<const Tensor> values,
 
 PackedRun::PackedRun(const PaddingPlan& plan, std::vector<Tensor>& values)
     : plan_(plan),
-      lengths_(real_lengths(values[plan.mask_])),
-      tokens_(std::reduce(lengths_.begin(), lengths_.end())),
-      values_(values) {}
+      spans_(real_spans(values[plan.mask_], plan.reads_first_position_)),
+      values_(values) {
+  for (const TokenSpan span : spans_) {
+    tokens_ += span.count;
+  }
+}
 
 Shape PackedRun::packed_shape(ValueId value) const {
   Shape shape = plan_.shapes_.at(value);
-  const int axes = plan_.token_axes(value);
+  const int axes = plan_.is_by_position(value) ? 2 : plan_.token_axes(value);
   for (int axis = 0; axis < axes; ++axis) {
     shape[axis] = axis + 1 < axes ? 1 : tokens_;
   }
@@ -234,12 +251,13 @@ const Tensor& PackedRun::packed(ValueId value) {
   if (!tensor) {
     const Tensor& whole = values_[value];
     tensor = Tensor(whole.dtype(), packed_shape(value));
-    const int64_t bytes = whole.bytes() / plan_.batch_.count();
+    const int64_t bytes = tensor.bytes() / tokens_;
+    const int64_t stride = plan_.is_by_position(value) ? 0 : plan_.batch_[1] * bytes;
     const std::byte* from = whole.data();
     std::byte* to = tensor.data();
-    for (const int64_t length : lengths_) {
-      to = std::copy_n(from, length * bytes, to);
-      from += plan_.batch_[1] * bytes;
+    for (const auto [first, count] : spans_) {
+      to = std::copy_n(from + first * bytes, count * bytes, to);
+      from += stride;
     }
   }
   return tensor;
@@ -254,10 +272,10 @@ Tensor PackedRun::unpack(ValueId value) const {
   const int64_t bytes = tensor.bytes() / tokens_;
   const std::byte* from = tensor.data();
   std::byte* to = whole.data();
-  for (const int64_t length : lengths_) {
-    to = std::fill_n(std::copy_n(from, length * bytes, to), (plan_.batch_[1] - length) * bytes,
-                     std::byte{0});
-    from += length * bytes;
+  for (const auto [first, count] : spans_) {
+    to = std::copy_n(from, count * bytes, std::fill_n(to, first * bytes, std::byte{0}));
+    to = std::fill_n(to, (plan_.batch_[1] - first - count) * bytes, std::byte{0});
+    from += count * bytes;
   }
   return whole;
 }
@@ -265,9 +283,11 @@ Tensor PackedRun::unpack(ValueId value) const {
 bool PackedRun::is_zero_at_padding(const Tensor& tensor) const {
   const int64_t size = tensor.count() / plan_.batch_.count();
   const auto* sample = tensor.data<float>();
-  for (const int64_t length : lengths_) {
+  const auto is_nonzero = [](float x) { return x != 0; };
+  for (const auto [first, count] : spans_) {
     const float* end = sample + plan_.batch_[1] * size;
-    if (std::any_of(sample + length * size, end, [](float x) { return x != 0; })) {
+    if (std::any_of(sample, sample + first * size, is_nonzero) ||
+        std::any_of(sample + (first + count) * size, end, is_nonzero)) {
       return false;
     }
     sample = end;
@@ -316,8 +336,8 @@ PackedRun::Outcome PackedRun::run(const Context& context, size_t index, const St
   }
   const Call call{context, node, inputs, outputs, prepared};
   if (is_attention) {
-    return run_packed_attention(call, lengths_, plan_.batch_[1]) ? Outcome::kDone
-                                                                 : Outcome::kPaddingIsVisible;
+    return run_packed_attention(call, spans_, plan_.batch_[1]) ? Outcome::kDone
+                                                               : Outcome::kPaddingIsVisible;
   }
   run_operator(*step.op, call);
   return Outcome::kDone;

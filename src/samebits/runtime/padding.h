@@ -1,12 +1,13 @@
 // Runs an encoder on the real tokens of a padded batch alone.
 //
-// Linear layers, norms and elementwise operators treat each token by itself, and attention does not
-// read the keys that its mask hides. Such steps keep their tensors packed, with no padded rows. The
-// real tokens get the same bytes either way.
+// Linear layers, norms, rotary positions and elementwise operators treat each token by itself, and
+// attention does not read the keys that its mask hides. Such steps keep their tensors packed, with
+// no padded rows. The real tokens get the same bytes either way.
 #pragma once
 #include <unordered_map>
 #include <unordered_set>
 
+#include "samebits/ops/attention/attention.h"
 #include "samebits/runtime/plan.h"
 
 namespace samebits {
@@ -42,6 +43,8 @@ class PaddingPlan {
   // The inputs that have a row for each token, or nothing if the node mixes tokens.
   std::vector<ValueId> token_inputs(const Node& node) const;
   std::vector<ValueId> elementwise_token_inputs(const Node& node) const;
+  // Whether it has a row for each position, which all samples share.
+  bool is_by_position(ValueId value) const;
   bool ignores_padding(const Node& node) const;
   State state_after(const Node& node, const std::vector<ValueId>& tokens) const;
   bool is_packed(ValueId value) const;
@@ -52,6 +55,8 @@ class PaddingPlan {
   Shape batch_;  // [samples, tokens]
   std::unordered_map<ValueId, Shape> shapes_;
   std::vector<State> states_;
+  // A graph that pools by the first position needs that computed, even if it is padding.
+  bool reads_first_position_ = false;
   // For each step, the inputs that it takes packed; none if the step runs as usual.
   std::vector<std::vector<ValueId>> packed_inputs_;
 };
@@ -77,8 +82,8 @@ class PackedRun {
   bool is_zero_at_padding(const Tensor& tensor) const;
 
   const PaddingPlan& plan_;
-  std::vector<int64_t> lengths_;
-  int64_t tokens_;
+  std::vector<TokenSpan> spans_;
+  int64_t tokens_ = 0;
   std::vector<Tensor>& values_;
   std::unordered_map<ValueId, Tensor> packed_;
   // The products that would have been zero at padded positions.

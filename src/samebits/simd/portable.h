@@ -291,6 +291,8 @@ inline I32 add_quad_products(I32 sums, const CodeQuad& codes, const WeightQuads&
 // to 127. The sums start at 0, and only narrow_sums can read them. With kNarrowSumsAre16Bits, they
 // hold only 2^(7 - n) such steps with bytes of n bits.
 inline constexpr bool kNarrowSumsAre16Bits = false;
+// Whether the weights may go up to 255 after all.
+inline constexpr bool kNarrowWeightsHave8Bits = false;
 inline I32 add_narrow_products(I32 sums, const int8_t* codes, const I32& weights) {
   uint32_t quad = 0;
   std::memcpy(&quad, codes, sizeof(quad));

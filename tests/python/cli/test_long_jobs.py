@@ -16,7 +16,7 @@ import samebits as sb
 import tiny
 from samebits import _core
 from samebits._base.files import publish
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from samebits.tasks import embedding_job
 from support import (
     DATA,

@@ -12,7 +12,7 @@ import transformers
 import checkpoints
 import samebits as sb
 from samebits import _core
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from support import assert_same_bytes, cosine, normal, operators, peer_run
 
 IDS = np.array([[i * i % checkpoints.VOCABULARY for i in range(40)]])

@@ -15,7 +15,7 @@ import checkpoints
 import samebits as sb
 from samebits import _core
 from samebits.models.export import local_key
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from support import DATA, assert_matches_peer, assert_same_bytes, build, normal
 
 IDS = [i * i % checkpoints.VOCABULARY for i in range(140)]

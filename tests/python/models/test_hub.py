@@ -22,7 +22,7 @@ import samebits as sb
 import tiny
 from samebits.hub.layout import FIRST_COMPANIONS
 from samebits.models.export import cached_export
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from support import build
 
 NAME, COMMIT = "owner/name", "c0ffee00" * 5

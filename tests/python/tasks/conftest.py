@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from support import MINILM
 
 

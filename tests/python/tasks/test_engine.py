@@ -20,7 +20,7 @@ from onnxruntime.quantization import quantize_dynamic
 import decoders
 import samebits as sb
 from samebits import _core
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from samebits.tasks.reply import run_replies
 from samebits.tasks.reply_options import ReplyOptions
 from support import assert_same_bytes, cosine, peer_run

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import samebits as sb
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from samebits.torch import _export_checkpoint
 from support import SENTENCES, export_in_process, token_feeds
 

@@ -16,7 +16,7 @@ import decoders
 import samebits as sb
 from exact import tiled_product
 from samebits import _core
-from samebits.models.model import open_model
+from samebits.models.resolve import open_model
 from support import SENTENCES, assert_same_bytes, cosine, operators, peer_run
 
 IDS = np.random.default_rng(0).integers(256, size=300).tolist()

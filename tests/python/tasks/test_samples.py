@@ -7,7 +7,8 @@ from PIL import Image
 
 import samebits as sb
 from samebits.data.samples import read_samples
-from samebits.models.model import Model, open_model
+from samebits.models.model import Model
+from samebits.models.resolve import open_model
 from samebits.runtime.session import Port
 from support import MINILM, assert_same_bytes, normal
 

@@ -243,8 +243,8 @@ def class_name(model: Model, settings: Settings) -> str:
     stated = settings.holding("tokenizer_class").text("tokenizer_class")
     stated = (stated or config.text("tokenizer_class")).removesuffix("Fast")
     name = fixed or stated.removesuffix("Tokenizer") or usual
-    has_stored = (model.folder / "tokenizer.json").is_file()
-    has_settings = settings.overrides or (model.folder / "tokenizer_config.json").is_file()
+    has_stored = model.has("tokenizer.json")
+    has_settings = settings.overrides or model.has("tokenizer_config.json")
     if has_stored and not has_settings:
         # The class's settings are then unknown, and its defaults would lowercase a cased BERT.
         return GENERIC

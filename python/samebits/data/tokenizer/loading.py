@@ -24,7 +24,7 @@ _EMPTY_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 
 def _has_older_files(model: Model, kind: TokenizerClass | None) -> bool:
     names = OLDER_FILES.get(kind.model, ()) if kind and not kind.has_byte_fallback else ()
-    return bool(names) and all((model.folder / name).is_file() for name in names)
+    return bool(names) and all(map(model.has, names))
 
 
 def special_tokens(model: Model) -> dict[str, str]:
@@ -88,7 +88,7 @@ class LoadedTokenizer:
             self._set_templates(kind)
             self._refuse_unsupported(name, stored)
             self.core.encode_special_tokens = settings.flag("split_special_tokens")
-            if sentence_config(model.folder).flag("do_lower_case"):
+            if sentence_config(model.config).flag("do_lower_case"):
                 self._lowercase_first()
 
     def _read(self, model: Model, stored: Config) -> Any:

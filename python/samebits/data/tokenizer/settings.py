@@ -62,10 +62,10 @@ class Settings:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._config = model.config("tokenizer_config.json")
-        if (model.folder / "tokenizer.json").is_file():  # its post_processor decides these
+        if model.has("tokenizer.json"):  # its post_processor decides these
             self._config.pop("add_bos_token", None)
             self._config.pop("add_eos_token", None)
-        sentence = sentence_config(model.folder)
+        sentence = sentence_config(model.config)
         key = "tokenizer_args" if "tokenizer_args" in sentence else "processor_kwargs"
         self.overrides = sentence.section(key)
         # A config that lists the added tokens replaces the two older files.

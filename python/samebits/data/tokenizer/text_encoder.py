@@ -69,6 +69,11 @@ class TextEncoder:
         self._pad_id = _size(config.get("pad_token_id")) or 0
         self._first_position = 2 if config.text("model_type") in _OFFSET_POSITIONS else 0
         self.max_length = self._choose_length(model, loaded.settings, max_length)
+        self._messages = None
+        if "message" in (settings := sentence_config(model.config)).section("modality_config"):
+            from samebits.data.message_encoder import MessageEncoder  # which imports this package
+
+            self._messages = MessageEncoder(model, settings, self._tokenizer)
         if self.max_length is None:
             log.warning("the model states no length, so texts are not cut (--max-length cuts them)")
 
@@ -85,7 +90,7 @@ class TextEncoder:
         configured = (
             asked
             or _stated_length(settings.overrides, "model_max_length")
-            or _stated_length(sentence_config(model.folder), "max_seq_length")
+            or _stated_length(sentence_config(model.config), "max_seq_length")
             or _stated_length(
                 config, "model_max_length" if "model_max_length" in config else "max_len"
             )
@@ -98,8 +103,13 @@ class TextEncoder:
             )
         return _size(length)
 
-    def tokenize(self, *texts: str) -> Tokens:
+    def tokenize(self, *texts: str, prompt: str = "") -> Tokens:
         """One text, or a pair. If a pair is too long, its longer text is cut."""
+        if self._messages:
+            most = self.max_length or _NO_LIMIT
+            ids, was_truncated = self._messages.ids(prompt, texts, most, self._keeps_end)
+            return Tokens(ids, [0] * len(ids), was_truncated)
+        texts = (prompt + texts[0], *texts[1:])
         special = self._tokenizer.special_count(len(texts))
         room = (self.max_length or _NO_LIMIT) - special
         if room < len(texts):
@@ -118,6 +128,10 @@ class TextEncoder:
         ids, type_ids = self._tokenizer.with_special(*parts)
         return Tokens(ids, type_ids if self._gives_types else [0] * len(ids), was_truncated)
 
+    def trial(self, text: str) -> tuple[str, ...]:
+        """An input that a scoring model takes: a template for pairs may print no single text."""
+        return (text, text) if self._messages else (text,)
+
     def _shares(self, texts: Sequence[str], parts: Sequence[list[int]], room: int) -> list[int]:
         """The shorter text keeps up to half of the room, rounded down, and the other the rest."""
         first, second = map(len, parts)
@@ -130,6 +144,8 @@ class TextEncoder:
 
     def prefix_length(self, prompt: str) -> int:
         """How many tokens a prompt takes at the start of a text, special ones included."""
+        if self._messages:  # sentence-transformers pools a system message too
+            return 0
         ids = self.tokenize(prompt).ids
         added = self._tokenizer.with_special([-1])[0][-1]
         return len(ids) - (bool(ids) and (ids[-1] in self._special_ids or ids[-1] == added))

@@ -16,7 +16,7 @@ OLDER_FILES = {"WordPiece": ("vocab.txt",), "BPE": ("vocab.json", "merges.txt")}
 def read_stored(model: Model) -> Config:
     """tokenizer.json, or an empty Config."""
     name = "tokenizer.json"
-    if not (model.folder / name).is_file():
+    if not model.has(name):
         return Config({}, name)
     try:
         content = json.loads(model.text(name))

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from samebits.models.architectures.architecture import Architecture
+from samebits.models.architectures.architecture import Decoder
+from samebits.models.attention import Heads, count_layers
 from samebits.models.config import Config
-from samebits.models.decoder import DecoderLayers, Heads
+from samebits.models.decoder import DecoderLayers
 from samebits.models.layers import Value, read_activation
+from samebits.models.task import Head
 
 # transformers takes the other families' names too, and prefers them.
 _SYNONYMS = {
@@ -20,30 +22,35 @@ _SYNONYMS = {
 }
 
 
-class Gpt2(Architecture):
+class Gpt2(Decoder):
+    PREFIX = "transformer."
     DEFAULTS: ClassVar[Mapping[str, Any]] = {"n_positions": 1024}
 
     @classmethod
     def completed(cls, config: Config) -> Config:
         renamed = {own: config.count(key) for key, own in _SYNONYMS.items() if config.get(key)}
-        return Config(super().completed(config) | renamed, config.file)
+        return super().completed(config).changed(**renamed)
 
     def __init__(self, config: Config) -> None:
         heads = config.count("n_head", 12)
-        self.layers = config.count("n_layer", 12)
+        self.layers = count_layers(config, "n_layer", 12)
         self.heads = Heads(heads, heads, config.count("n_embd", 768) // heads)
         self.epsilon = config.number("layer_norm_epsilon", 1e-5)
         self.activation = read_activation(config, "activation_function", "gelu_new")
         self.is_tied = config.flag("tie_word_embeddings", True)
-        self.scale = self.heads.scale if config.flag("scale_attn_weights", True) else np.float32(1)
+        is_scaled = config.flag("scale_attn_weights", True)
+        self.scale = self.heads.scale(is_traced=False) if is_scaled else np.float32(1)
         self.scales_by_layer = config.flag("scale_attn_by_inverse_layer_idx")
 
-    def block(self, net: DecoderLayers, layer: int, x: Value) -> Value:
-        name, heads = f"transformer.h.{layer}", self.heads
+    def keeps_exports_bytes(self, head: Head) -> bool:
+        return False
+
+    def block(self, net: DecoderLayers, name: str, layer: int, x: Value) -> Value:
+        heads = self.heads
         linear = partial(net.linear, is_transposed=False)  # GPT-2 stores its weights as [in, out]
         joined = linear(f"{name}.attn.c_attn", net.layer_norm(f"{name}.ln_1", x, self.epsilon))
         query, key, value = (
-            net.split_heads(y, heads.keys, heads.size) for y in net.split(joined, 3)
+            net.split_heads(y, heads.keys, heads.size) for y in net.split_evenly(joined, 3)
         )
         scale = self.scale / np.float32(layer + 1 if self.scales_by_layer else 1)
         attended = net.attention(layer, query, key, value, heads, scale)
@@ -51,9 +58,9 @@ class Gpt2(Architecture):
         inner = linear(f"{name}.mlp.c_fc", net.layer_norm(f"{name}.ln_2", x, self.epsilon))
         return net.op("Add", x, linear(f"{name}.mlp.c_proj", self.activation(net, inner)))
 
-    def hidden_states(self, net: DecoderLayers) -> Value:
-        x = net.token_embedding("transformer.wte", self.is_tied)
-        x = net.op("Add", x, net.embedding("transformer.wpe", net.positions))
+    def hidden_states(self, net: DecoderLayers, prefix: str) -> Value:
+        x = net.token_embedding(f"{prefix}wte", self.is_tied)
+        x = net.op("Add", x, net.embedding(f"{prefix}wpe", net.positions))
         for layer in range(self.layers):
-            x = self.block(net, layer, x)
-        return net.layer_norm("transformer.ln_f", x, self.epsilon)
+            x = self.block(net, f"{prefix}h.{layer}", layer, x)
+        return net.layer_norm(f"{prefix}ln_f", x, self.epsilon)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from samebits.models.architectures.llama import Llama
+from samebits.models.attention import read_windows, sliding_window_size
 from samebits.models.config import Config
-from samebits.models.decoder import SlidingWindow
 
 
 class Mistral(Llama):
@@ -19,9 +19,11 @@ class Mistral(Llama):
     @classmethod
     def completed(cls, config: Config) -> Config:
         """This family has no switch for its window."""
-        return Config(super().completed(config) | {"use_sliding_window": True}, config.file)
+        return super().completed(config).changed(use_sliding_window=True)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.biased = set()
-        self.window = SlidingWindow.read(config, self.layers, first_layer=0)
+        self.windows = read_windows(
+            config, self.layers, sliding_window_size(config), lambda _: True
+        )

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from samebits.models.architectures.llama import Llama
+from samebits.models.attention import read_windows, sliding_window_size
 from samebits.models.config import Config
-from samebits.models.decoder import SlidingWindow
 
 
 class Qwen2(Llama):
@@ -21,4 +21,5 @@ class Qwen2(Llama):
         super().__init__(config)
         self.biased = {"q_proj", "k_proj", "v_proj"}
         first_layer = config.typed("max_window_layers", (int,), "a whole number", 28)
-        self.window = SlidingWindow.read(config, self.layers, first_layer)
+        size = sliding_window_size(config)
+        self.windows = read_windows(config, self.layers, size, lambda layer: layer >= first_layer)

@@ -18,4 +18,4 @@ class Qwen3(Qwen2):
         self.biased = set(ATTENTION_PROJECTIONS if config.flag("attention_bias") else ())
 
     def head_norm(self, net: DecoderLayers, name: str, x: Value) -> Value:
-        return net.rms_norm(name, x, self.epsilon)
+        return self.norm(net, name, x)

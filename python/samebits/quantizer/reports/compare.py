@@ -6,7 +6,8 @@ from samebits._base.arrays import PathArgument
 from samebits._base.errors import ModelError, log
 from samebits._base.machine import using_threads
 from samebits.data.samples import Data
-from samebits.models.model import Model, open_model
+from samebits.models.model import Model
+from samebits.models.resolve import open_model
 from samebits.quantizer.reports.budget import CheckedBatches, as_budget
 from samebits.quantizer.reports.data import Samples
 from samebits.quantizer.reports.layers import (
@@ -108,7 +109,8 @@ def compare(
         _check_correspondence(ports, other_ports)
         if other_ports.stored_bytes > _SWAPPED_RATIO * ports.stored_bytes:
             log.warning("'%s' is much the larger; the float model must come first", quantized)
-        if not any(files.folder.glob("*.json")):  # the quantized model may have the tokenizer
+        # The quantized model may have the tokenizer.
+        if not files.is_checkpoint and not any(files.folder.glob("*.json")):
             ports.model = dataclasses.replace(
                 files, folder=other.folder, outer_folder=other.outer_folder
             )

@@ -1,4 +1,4 @@
-// The product of weights of 2 to 7 bits with int8 activations that have a scale for each group of
+// The product of weights of 2 to 8 bits with int8 activations that have a scale for each group of
 // 32. A group's sum is exact, and the groups meet in one ascending chain of fused multiply-adds.
 #pragma once
 #include "samebits/kernels/matmul/int8_finish.h"
@@ -39,13 +39,33 @@ inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
     const I32 second = convert(kLanes);
     store_bytes(reinterpret_cast<uint8_t*>(codes) + group * kGroupDepth, first, second, 0);
     parameters[group].negated_sum = 0 - reduce_add(to_float(first + second));
+    parameters[group].negated_first_half = 0 - reduce_add(to_float(first));
   }
 }
 
-// Groups of some neighbouring panels, as they are stored. Unless each group has a scale of its own,
-// finding one takes a division.
+// How a group's sums become floats. Beside its scales a group has one other parameter, which is
+// named here.
+enum class GroupSum : uint8_t {
+  kCentred,       // zero points
+  kWithMinimums,  // minimums
+  kHalves,        // the scales of its second half; the codes have 6 bits, around their middle
+};
+
+// Groups of some neighbouring panels.
+struct GroupRange {
+  I32 levels;
+  const PackedMatrix& matrix;
+  int64_t groups;
+  int64_t first_panel;
+  int64_t first_group;
+};
+
+// Reads them as they are stored. Unless each group has a scale of its own, finding one takes a
+// division.
 template <int Bits, bool ScaleForEachGroup, bool HasLevels>
-struct StoredGroups {
+struct StoredGroups : GroupRange {
+  explicit StoredGroups(const GroupRange& range) : GroupRange(range) {}
+
   static constexpr int64_t kGroupWords = int64_t{Bits} * kLanes;
 
   template <int Quad>
@@ -65,7 +85,7 @@ struct StoredGroups {
     const F32 own = load_scales(matrix, tile(panel, group) * kLanes);
     return HasLevels ? own * splat(matrix.levels->step) : own;
   }
-  F32 zero_points(int64_t panel, int64_t group) const {
+  F32 others(int64_t panel, int64_t group) const {
     return load_zero_points(matrix, tile(panel, group) * kLanes,
                             HasLevels ? matrix.levels->bits : Bits);
   }
@@ -83,12 +103,6 @@ struct StoredGroups {
     return (first_panel + kInt8TilePanels - 1) * groups + (first_group + group) * kInt8TilePanels +
            panel;
   }
-
-  I32 levels;
-  const PackedMatrix& matrix;
-  int64_t groups;
-  int64_t first_panel;
-  int64_t first_group;
 };
 
 // A copy of some StoredGroups, with a byte for each weight and floats for their parameters.
@@ -98,14 +112,12 @@ struct UnpackedGroups {
     return load(groups[group][panel].words[Quad]);
   }
   F32 scales(int64_t panel, int64_t group) const { return load(groups[group][panel].scales); }
-  F32 zero_points(int64_t panel, int64_t group) const {
-    return load(groups[group][panel].zero_points);
-  }
+  F32 others(int64_t panel, int64_t group) const { return load(groups[group][panel].others); }
 
   struct alignas(64) Group {
     int32_t words[kGroupQuads][kLanes];
     float scales[kLanes];
-    float zero_points[kLanes];
+    float others[kLanes];
   };
   Group groups[kUnpackedGroups][kInt8TilePanels];
 };
@@ -133,7 +145,7 @@ template <typename Stored>
         store(own.words[Quad], stored.template weights<Quad>(panel, group));
       });
       store(own.scales, stored.scales(panel, group));
-      store(own.zero_points, stored.zero_points(panel, group));
+      store(own.others, stored.others(panel, group));
     }
   }
 }
@@ -146,8 +158,50 @@ struct GroupTile {
   float* sums;  // [rows][kInt8TileWidth]
 };
 
-// `Run` is the number of quads whose products add_narrow_products can sum.
-template <int Rows, int Panels, int Run, typename Groups>
+// The part of a group that one pass multiplies by.
+enum class GroupPart : uint8_t { kAll, kFirstHalf, kSecondHalf, kLowNibbles, kHighNibbles };
+
+// The number of quads whose products add_narrow_products can sum, for weights of so many bits. 0 if
+// it takes them only a nibble at a time.
+constexpr int quads_in_a_run(int bits) {
+  if (bits == 8 && !kNarrowWeightsHave8Bits) {
+    return 0;
+  }
+  return kNarrowSumsAre16Bits && bits > 4 ? 1 << (7 - bits) : kGroupQuads;
+}
+
+template <int Rows, int Panels, int Run, GroupPart Part, typename Groups>
+void sum_group(const GroupTile& job, const Groups& source, int64_t group,
+               I32 (&totals)[Rows * Panels]) {
+  constexpr bool kIsHalf = Part == GroupPart::kFirstHalf || Part == GroupPart::kSecondHalf;
+  constexpr int kQuads = kIsHalf ? kGroupQuads / 2 : kGroupQuads;
+  constexpr int kRun = Run < kQuads ? Run : kQuads;
+  I32 runs[Rows * Panels];
+  for_each_quad([&]<int Quad>(Count<Quad>) {
+    if constexpr (!kIsHalf || (Quad < kQuads) == (Part == GroupPart::kFirstHalf)) {
+      constexpr int kTurn = kIsHalf ? Quad % 4 : Quad % 4 * 2 + Quad / 4;
+      I32 weights[Panels];
+      unrolled<Panels>([&]<int Panel>(Count<Panel>) {
+        weights[Panel] = source.template weights<Quad>(Panel, group);
+        if constexpr (Part == GroupPart::kHighNibbles) {
+          weights[Panel] = shift_right(weights[Panel], splat(4)) & splat_byte(0x0F);
+        } else if constexpr (Part == GroupPart::kLowNibbles) {
+          weights[Panel] = weights[Panel] & splat_byte(0x0F);
+        }
+      });
+      unrolled<Rows * Panels>([&]<int I>(Count<I>) {
+        const int8_t* codes = job.codes + (I / Panels * job.row_groups + group) * kGroupDepth;
+        runs[I] = add_narrow_products(kTurn % kRun == 0 ? splat(0) : runs[I], codes + Quad * kQuad,
+                                      weights[I % Panels]);
+        if constexpr (kTurn % kRun == kRun - 1) {
+          totals[I] = kTurn < kRun ? narrow_sums(runs[I]) : totals[I] + narrow_sums(runs[I]);
+        }
+      });
+    }
+  });
+}
+
+template <int Rows, int Panels, int Run, GroupSum Sum, typename Groups>
 [[gnu::noinline, gnu::flatten]] void group_tile(const GroupTile job, const Groups& source) {
   const auto sums_at = [=](int i) {
     return job.sums + i / Panels * kInt8TileWidth + i % Panels * kPanelColumns;
@@ -155,39 +209,53 @@ template <int Rows, int Panels, int Run, typename Groups>
   F32 held[Rows * Panels];
   unrolled<kHoldsSums ? Rows * Panels : 0>([&]<int I>(Count<I>) { held[I] = load(sums_at(I)); });
   for (int64_t group = 0; group < job.groups; ++group) {
-    I32 runs[Rows * Panels];
     I32 totals[Rows * Panels];
-    for_each_quad([&]<int Quad>(Count<Quad>) {
-      constexpr int kTurn = Quad % 4 * 2 + Quad / 4;
-      I32 weights[Panels];
-      unrolled<Panels>([&]<int Panel>(Count<Panel>) {
-        weights[Panel] = source.template weights<Quad>(Panel, group);
-      });
+    // `step(sum so far, total, row's parameters, panel)` gives the new sum.
+    const auto accumulate = [&](auto step) {
       unrolled<Rows * Panels>([&]<int I>(Count<I>) {
-        const int8_t* codes = job.codes + (I / Panels * job.row_groups + group) * kGroupDepth;
-        runs[I] = add_narrow_products(kTurn % Run == 0 ? splat(0) : runs[I], codes + Quad * kQuad,
-                                      weights[I % Panels]);
-        if constexpr (Run < kGroupQuads && kTurn % Run == Run - 1) {
-          totals[I] = kTurn < Run ? narrow_sums(runs[I]) : totals[I] + narrow_sums(runs[I]);
+        const GroupParameters& row = job.parameters[I / Panels * job.row_groups + group];
+        if constexpr (kHoldsSums) {
+          held[I] = step(held[I], to_float(totals[I]), row, I % Panels);
+        } else {
+          store(sums_at(I), step(load(sums_at(I)), to_float(totals[I]), row, I % Panels));
         }
       });
-    });
-    unrolled<Rows * Panels>([&]<int I>(Count<I>) {
-      const GroupParameters row = job.parameters[I / Panels * job.row_groups + group];
-      const F32 exact = fma(source.zero_points(I % Panels, group), splat(row.negated_sum),
-                            to_float(Run < kGroupQuads ? totals[I] : narrow_sums(runs[I])));
-      const F32 scale = splat(row.scale) * source.scales(I % Panels, group);
-      if constexpr (kHoldsSums) {
-        held[I] = fma(exact, scale, held[I]);
-      } else {
-        store(sums_at(I), fma(exact, scale, load(sums_at(I))));
-      }
+    };
+    if constexpr (Sum == GroupSum::kHalves) {
+      const F32 middle = splat(32.0F);
+      sum_group<Rows, Panels, Run, GroupPart::kFirstHalf>(job, source, group, totals);
+      accumulate([&](F32 sum, F32 total, const GroupParameters& row, int panel) {
+        return fma(fma(middle, splat(row.negated_first_half), total),
+                   splat(row.scale) * source.scales(panel, group), sum);
+      });
+      sum_group<Rows, Panels, Run, GroupPart::kSecondHalf>(job, source, group, totals);
+      accumulate([&](F32 sum, F32 total, const GroupParameters& row, int panel) {
+        return fma(fma(middle, splat(row.negated_sum - row.negated_first_half), total),
+                   splat(row.scale) * source.others(panel, group), sum);
+      });
+      continue;
+    } else if constexpr (Run == 0) {
+      I32 high[Rows * Panels];
+      sum_group<Rows, Panels, kGroupQuads, GroupPart::kHighNibbles>(job, source, group, high);
+      sum_group<Rows, Panels, kGroupQuads, GroupPart::kLowNibbles>(job, source, group, totals);
+      unrolled<Rows * Panels>(
+          [&]<int I>(Count<I>) { totals[I] = totals[I] + shift_left<4>(high[I]); });
+    } else {
+      sum_group<Rows, Panels, Run, GroupPart::kAll>(job, source, group, totals);
+    }
+    accumulate([&](F32 sum, F32 total, const GroupParameters& row, int panel) {
+      const F32 scales = source.scales(panel, group);
+      const F32 others = source.others(panel, group);
+      return Sum == GroupSum::kWithMinimums
+                 ? fma(fma(others, splat(0 - row.negated_sum), total * scales), splat(row.scale),
+                       sum)
+                 : fma(fma(others, splat(row.negated_sum), total), splat(row.scale) * scales, sum);
     });
   }
   unrolled<kHoldsSums ? Rows * Panels : 0>([&]<int I>(Count<I>) { store(sums_at(I), held[I]); });
 }
 
-template <int MostRows, int Run, typename Groups>
+template <int MostRows, int Run, GroupSum Sum, typename Groups>
 void multiply_groups(const GroupProduct& product, int64_t first, int64_t groups, int64_t panels,
                      const Groups& source, float* sums) {
   const int64_t row_groups = groups_of(product.weights);
@@ -197,19 +265,19 @@ void multiply_groups(const GroupProduct& product, int64_t first, int64_t groups,
                         groups, sums + row * kInt8TileWidth};
     with_count<kInt8TilePanels>(panels, [&](auto width) {
       with_count<MostRows>(product.rows - row, [&](auto height) {
-        group_tile<decltype(height)::value, decltype(width)::value, Run>(job, source);
+        group_tile<decltype(height)::value, decltype(width)::value, Run, Sum>(job, source);
       });
     });
   }
 }
 
 // Up to `RowsInPlace` rows read the bit planes in place. More repay unpacking them once.
-template <int Bits, bool ScaleForEachGroup, int RowsInPlace, bool HasLevels = false>
+// `Widest` is the bits of what Stored gives.
+template <typename Stored, int Widest, int RowsInPlace, GroupSum Sum = GroupSum::kCentred>
 void group_product_of(const GroupProduct& product) {
-  using Stored = StoredGroups<Bits, ScaleForEachGroup, HasLevels>;
-  constexpr int kWidest = HasLevels ? kGroupLevelBits : Bits;
-  constexpr int kRun = kNarrowSumsAre16Bits && kWidest > 4 ? 1 << (7 - kWidest) : kGroupQuads;
-  const I32 levels = HasLevels ? level_table(*product.weights.levels) : splat(0);
+  constexpr int kRun = quads_in_a_run(Widest);
+  const Levels* own_levels = product.weights.levels;
+  const I32 levels = own_levels != nullptr ? level_table(*own_levels) : splat(0);
   const int64_t all = groups_of(product.weights);
   alignas(64) float sums[kBlockRows * kInt8TileWidth];
   UnpackedGroups unpacked;
@@ -220,28 +288,37 @@ void group_product_of(const GroupProduct& product) {
       store(sums + at, splat(product.start));
     }
     if (product.rows <= RowsInPlace) {
-      multiply_groups<RowsInPlace, kRun>(product, 0, all, panels,
-                                         Stored{levels, product.weights, all, panel, 0}, sums);
+      multiply_groups<RowsInPlace, kRun, Sum>(
+          product, 0, all, panels, Stored({levels, product.weights, all, panel, 0}), sums);
     }
     for (int64_t first = 0; product.rows > RowsInPlace && first < all; first += kUnpackedGroups) {
       const int64_t groups = smaller(kUnpackedGroups, all - first);
-      unpack_groups(Stored{levels, product.weights, all, panel, first}, panels, groups, unpacked);
-      multiply_groups<kGroupTileRows, kRun>(product, first, groups, panels, unpacked, sums);
+      unpack_groups(Stored({levels, product.weights, all, panel, first}), panels, groups, unpacked);
+      multiply_groups<kGroupTileRows, kRun, Sum>(product, first, groups, panels, unpacked, sums);
     }
     finish_floats(product.epilogue, product.rows, column, product.columns, sums);
   }
 }
 
-inline void group_product(const GroupProduct& product) {
-  if (product.weights.levels != nullptr) {
-    return group_product_of<4, true, 1, true>(product);
+inline void plain_group_product(const GroupProduct& product) {
+  const PackedMatrix& weights = product.weights;
+  if (weights.levels != nullptr) {
+    return group_product_of<StoredGroups<4, true, true>, kGroupLevelBits, 1>(product);
   }
-  // The commonest format has loops of its own.
-  if (product.weights.bits == 4 && product.weights.tile_size == kGroupDepth) {
-    return group_product_of < 4, true, kHoldsSums ? 3 : 2 > (product);
+  // The commonest formats have loops of their own.
+  if (weights.bits == 4 && weights.tile_size == kGroupDepth) {
+    constexpr int kRowsInPlace = kHoldsSums ? 3 : 2;
+    return group_product_of<StoredGroups<4, true, false>, 4, kRowsInPlace>(product);
   }
-  with_count<6>(product.weights.bits - 1,
-                [&]<int N>(Count<N>) { group_product_of<N + 1, false, 1>(product); });
+  if (weights.bits == 5 && weights.tile_size == kGroupDepth) {
+    return group_product_of<StoredGroups<5, true, false>, 5, 1>(product);
+  }
+  if (weights.bits == 8 && weights.tile_size == kGroupDepth) {
+    return group_product_of<StoredGroups<8, true, false>, 8, 1>(product);
+  }
+  with_count<7>(weights.bits - 1, [&]<int N>(Count<N>) {
+    group_product_of<StoredGroups<N + 1, false, false>, N + 1, 1>(product);
+  });
 }
 
 }  // namespace samebits::SAMEBITS_ISA

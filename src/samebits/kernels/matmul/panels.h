@@ -102,6 +102,14 @@ inline F32 load_scales(const PackedMatrix& matrix, int64_t at) {
   return matrix.half_scales != nullptr ? load_halves(matrix.half_scales + at)
                                        : load(matrix.scales + at);
 }
+// A parameter of one or two levels. `tile` counts through all panels.
+inline F32 load_multiplied(const uint16_t* halves, const int8_t* multipliers, int64_t tile,
+                           int64_t tile_size) {
+  const uint64_t block = static_cast<uint64_t>(tile * tile_size) / kBlockDepth;
+  return multipliers == nullptr
+             ? load_halves(halves + tile * kLanes)
+             : load_halves(halves + block * kLanes) * to_float(load(multipliers + tile * kLanes));
+}
 inline F32 load_zero_points(const PackedMatrix& matrix, int64_t at, int bits) {
   return matrix.zero_points != nullptr ? to_float(load(matrix.zero_points + at))
                                        : splat(static_cast<float>(1 << (bits - 1)));

@@ -76,11 +76,21 @@ void for_each_weight(const PackedMatrix& matrix, int64_t panel, Body body) {
   // `value_of(codes, zero points)` reads the lowest byte of each lane.
   const auto read_codes = [&](auto value_of) {
     for (int64_t k = 0, at = panel * matrix.tiles * kLanes; k < depth; at += kLanes) {
-      const F32 scales = load_scales(matrix, at);
-      const F32 zero_points = load_zero_points(matrix, at, integer_bits(matrix));
+      const auto of_tile = [&](const uint16_t* halves, const int8_t* multipliers) {
+        return load_multiplied(halves, multipliers, at / kLanes, matrix.tile_size);
+      };
+      const F32 scales = matrix.multipliers != nullptr
+                             ? of_tile(matrix.half_scales, matrix.multipliers)
+                             : load_scales(matrix, at);
+      const bool has_minimums = matrix.half_minimums != nullptr;
+      const F32 zero_points =
+          has_minimums ? splat(0.0F) : load_zero_points(matrix, at, integer_bits(matrix));
+      const F32 minimums =
+          has_minimums ? of_tile(matrix.half_minimums, matrix.minimum_multipliers) : zero_points;
       for (const int64_t end = smaller(depth, k + matrix.tile_size); k < end; ++k) {
         const I32 codes = shift_right(quads(k / kQuad), splat(static_cast<int32_t>(k % kQuad * 8)));
-        body(k, value_of(codes, zero_points) * scales);
+        const F32 scaled = value_of(codes, zero_points) * scales;
+        body(k, has_minimums ? scaled + minimums : scaled);
       }
     }
   };

@@ -59,11 +59,13 @@ class Mask {
   bool is_shared_by_heads() const { return row_strides_[1] == 0; }
   bool is_shared_by_queries() const { return row_strides_[2] == 0; }
 
-  // Whether a sample's first `length` queries see no key after them.
-  bool ends_at(int64_t sample, int64_t heads, int64_t length) const {
+  // Whether these queries of a sample see no key outside them.
+  bool stays_within(int64_t sample, int64_t heads, TokenSpan span) const {
+    const int64_t end = span.first + span.count;
     for (int64_t head = 0; head < (is_shared_by_heads() ? 1 : heads); ++head) {
-      for (int64_t query = 0; query < length; ++query) {
-        if (visible_[row_of(sample, head, query)].end > length) {
+      for (int64_t query = span.first; query < end; ++query) {
+        const VisibleKeys& visible = visible_[row_of(sample, head, query)];
+        if (visible.first < span.first || visible.end > end) {
           return false;
         }
       }
@@ -115,6 +117,7 @@ struct Sample {
   int64_t index;
   int64_t first_token;
   int64_t queries;
+  int64_t skipped = 0;  // the tokens before those, which only the mask has
 };
 
 void attend(const Context& context, const AttentionInputs& inputs, const Mask& mask,
@@ -137,12 +140,13 @@ void attend(const Context& context, const AttentionInputs& inputs, const Mask& m
     job.key_size = inputs.key.shape()[3];
     job.value_size = output.shape()[3];
     job.scale = inputs.scale;
+    job.inner_scale = inputs.inner_scale;
     job.nan_rows_are_zero = inputs.nan_rows_are_zero;
     job.output_stride = (together > 1 ? 1 : heads) * job.value_size;
     attach_scratch(job, keys);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t sample = task / runs * together / heads;
-      const auto [index, first, own_queries] = samples[sample];
+      const auto [index, first, own_queries, skipped] = samples[sample];
       const int64_t head = task / runs * together % heads;
       const int64_t shared = head / inputs.group;
       const int64_t query = task % runs * run_length;
@@ -156,7 +160,8 @@ void attend(const Context& context, const AttentionInputs& inputs, const Mask& m
       job.value = rows_of(inputs.value, index, first, shared);
       job.output = output.data<float>() +
                    ((index * output.shape()[1] + first + query) * heads + head) * job.value_size;
-      mask.attach(job, sample, head, query);
+      job.first_key = skipped;
+      mask.attach(job, sample, head, skipped + query);
       context.kernels.attention(job);
     }
   });
@@ -165,16 +170,16 @@ void attend(const Context& context, const AttentionInputs& inputs, const Mask& m
 }  // namespace
 
 bool packed_attention(const Context& context, const AttentionInputs& inputs,
-                      std::span<const int64_t> lengths, int64_t padded_length, Tensor& output) {
+                      std::span<const TokenSpan> spans, int64_t padded_length, Tensor& output) {
   const Mask mask(context, inputs.mask, padded_length);
   std::vector<Sample> samples;
   int64_t first = 0;
-  for (const int64_t length : lengths) {
-    if (!mask.ends_at(std::ssize(samples), output.shape()[2], length)) {
+  for (const TokenSpan span : spans) {
+    if (!mask.stays_within(std::ssize(samples), output.shape()[2], span)) {
       return false;
     }
-    samples.push_back({0, first, length});
-    first += length;
+    samples.push_back({0, first, span.count, span.first});
+    first += span.count;
   }
   if (output.count() > 0) {
     attend(context, inputs, mask, samples, output);

@@ -21,6 +21,14 @@ struct AttentionInputs {
   bool nan_rows_are_zero;
   // This many neighbouring heads of the query share one of the key and the value.
   int64_t group = 1;
+  // Soft-capping: unless this is 0, a score is scale * tanh(inner_scale * product).
+  float inner_scale = 0;
+};
+
+// The tokens of a padded sample that are computed.
+struct TokenSpan {
+  int64_t first;
+  int64_t count;
 };
 
 // output: [batch, queries, heads, value size]
@@ -30,6 +38,6 @@ void attention(const Context& context, const AttentionInputs& inputs, Tensor& ou
 // [1, tokens, heads, size]. The mask is that of the padded batch. Returns false, with nothing done,
 // if it lets a real token see a padded one.
 bool packed_attention(const Context& context, const AttentionInputs& inputs,
-                      std::span<const int64_t> lengths, int64_t padded_length, Tensor& output);
+                      std::span<const TokenSpan> spans, int64_t padded_length, Tensor& output);
 
 }  // namespace samebits

@@ -100,7 +100,9 @@ void attend_to_head(const Kernels& kernels, const AttentionInputs& inputs, const
                            .scores = scores.in(scratch),
                            .scores_stride = scores_stride,
                            .context = context.in(scratch),
-                           .widened = widened.in(scratch)});
+                           .widened = widened.in(scratch),
+                           .inner_scale = inputs.inner_scale,
+                           .window = layer.window});
 }
 
 }  // namespace
@@ -136,7 +138,8 @@ void paged_attention(const Context& context, const AttentionInputs& inputs, cons
       }
     }
     first_token += segment.count;
-    work += layer.heads * queries * (segment.past + segment.count) * layer.key_size;
+    work += layer.heads * queries * std::min(segment.past + segment.count, layer.window) *
+            layer.key_size;
   }
   if (first_token != output.shape()[1]) {
     throw ValueError("the model attends with ", output.shape()[1], " queries for ", first_token,

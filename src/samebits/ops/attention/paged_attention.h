@@ -18,6 +18,8 @@ struct CacheLayer {
   // Each head of a token is rounded as RoundTiles does it, and kept as codes with a scale.
   bool is_int8;
   int64_t offset;  // in bytes from the page's start
+  // A token sees only this many of the last tokens, itself among them.
+  int64_t window = INT64_MAX;
 };
 
 // A sequence that has `past` tokens in its pages, and `count` new ones, for which they have room.
@@ -25,6 +27,8 @@ struct PagedSegment {
   std::vector<uint8_t*> pages;
   int64_t past;
   int64_t count;
+  // What IsLongContext gives for its tokens.
+  bool is_long = false;
 };
 
 // The operands are [1, tokens, heads, size], with one segment's tokens after another's, and there

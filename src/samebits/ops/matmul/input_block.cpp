@@ -111,7 +111,8 @@ InputBlock::InputBlock(const PackedWeight& weight, const QuantizedRows& input,
       for (int64_t group = 0; group < count; ++group, own += kGroupDepth) {
         groups_.parameters[row * count + group] = {
             input.parameters(part.row + row, group).scale,
-            static_cast<float>(-std::accumulate(own, own + kGroupDepth, 0))};
+            static_cast<float>(-std::accumulate(own, own + kGroupDepth, 0)),
+            static_cast<float>(-std::accumulate(own, own + kGroupDepth / 2, 0))};
       }
     }
     return;

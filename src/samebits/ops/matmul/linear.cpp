@@ -1,5 +1,6 @@
 #include "samebits/ops/matmul/linear.h"
 
+#include "samebits/base/checked.h"
 #include "samebits/ops/quantize.h"
 
 namespace samebits {
@@ -105,29 +106,34 @@ QTensor Linear::operator()(ThreadPool& pool, const QTensor& x, const Quantizatio
 }
 
 template <typename Rows>
+void Linear::run_part(const Rows& input, std::span<const LinearTarget> targets,
+                      const ProductPart& part) {
+  std::optional<InputBlock> block;
+  const PackedWeight* previous = nullptr;
+  for (const auto& [layer, activation, residual, output] : targets) {
+    const PackedWeight& weight = layer->weight();
+    const auto [column, columns] = part.columns_of(weight.columns());
+    if (columns == 0) {
+      continue;
+    }
+    if (!block || !weight.shares_input_with(*previous)) {
+      block.emplace(weight, input, part);
+    }
+    previous = &weight;
+    const ProductOutput whole({layer->bias(), residual, activation, output, weight.columns()});
+    block->multiply(weight, column, columns, whole.from(part.row, column));
+  }
+}
+
+template <typename Rows>
 void Linear::run_rows(ThreadPool& pool, const Rows& input, std::span<const LinearTarget> targets) {
   int64_t all_columns = 0;
   for (const LinearTarget& target : targets) {
     all_columns += target.layer->columns();
   }
   const int64_t depth = targets.front().layer->depth();
-  for_each_product_part(pool, input.rows, depth, all_columns, [&](const ProductPart& part) {
-    std::optional<InputBlock> block;
-    const PackedWeight* previous = nullptr;
-    for (const auto& [layer, activation, residual, output] : targets) {
-      const PackedWeight& weight = layer->weight();
-      const auto [column, columns] = part.columns_of(weight.columns());
-      if (columns == 0) {
-        continue;
-      }
-      if (!block || !weight.shares_input_with(*previous)) {
-        block.emplace(weight, input, part);
-      }
-      previous = &weight;
-      const ProductOutput whole({layer->bias(), residual, activation, output, weight.columns()});
-      block->multiply(weight, column, columns, whole.from(part.row, column));
-    }
-  });
+  for_each_product_part(pool, input.rows, depth, all_columns,
+                        [&](const ProductPart& part) { run_part(input, targets, part); });
 }
 
 void Linear::run(ThreadPool& pool, const LinearRows& input, std::span<const LinearTarget> targets) {
@@ -138,6 +144,23 @@ void Linear::run(ThreadPool& pool, const QTensor& input, std::span<const LinearT
   for (const LinearTarget& target : targets) {
     run_rows(pool, QuantizedRows(input, target.layer->weight()), {&target, 1});
   }
+}
+
+void Linear::run_together(ThreadPool& pool, std::span<const LinearJob> jobs) {
+  constexpr int64_t kTasksForEachThread = 4;
+  std::vector<std::pair<const LinearJob*, int64_t>> blocks;
+  for (const LinearJob& job : jobs) {
+    for (int64_t row = 0; row < job.input.rows; row += kBlockRows) {
+      blocks.emplace_back(&job, row);
+    }
+  }
+  const int64_t parts =
+      ceil_div(kTasksForEachThread * pool.threads(), std::max<int64_t>(std::ssize(blocks), 1));
+  pool.run(std::ssize(blocks) * parts, [&](int64_t task) {
+    const auto [job, row] = blocks[task / parts];
+    run_part(job->input, job->targets,
+             {row, std::min(kBlockRows, job->input.rows - row), task % parts, parts});
+  });
 }
 
 }  // namespace samebits

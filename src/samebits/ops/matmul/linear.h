@@ -19,6 +19,12 @@ struct LinearTarget {
   float* output;
 };
 
+// Layers that read the same rows.
+struct LinearJob {
+  LinearRows input;
+  std::vector<LinearTarget> targets;
+};
+
 class Linear {
  public:
   // These two take the weight as PyTorch has it, [out, in], and check their arguments.
@@ -46,8 +52,13 @@ class Linear {
   // The same for codes of [rows, depth], with a scale of any value for each of the weights' input
   // tiles. It gives the bytes of training's forward pass, where several tiles are added to +0.
   static void run(ThreadPool& pool, const QTensor& input, std::span<const LinearTarget> targets);
+  // Runs many small jobs with one wait for the threads. Each gives the bytes of run().
+  static void run_together(ThreadPool& pool, std::span<const LinearJob> jobs);
 
  private:
+  template <typename Rows>
+  static void run_part(const Rows& input, std::span<const LinearTarget> targets,
+                       const ProductPart& part);
   template <typename Rows>
   static void run_rows(ThreadPool& pool, const Rows& input, std::span<const LinearTarget> targets);
 

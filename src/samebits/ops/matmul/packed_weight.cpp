@@ -13,7 +13,7 @@ namespace {
 // Narrow codes are expanded to int8 this many columns at a time.
 constexpr int64_t kExpandedColumns = 128;
 
-WeightKind kind_of(const Format& format, bool takes_codes) {
+WeightKind kind_of(const Format& format, bool takes_long_tiles) {
   switch (format.unpacked) {
     case DType::kFloat32:
       return WeightKind::kFloat32;
@@ -22,7 +22,7 @@ WeightKind kind_of(const Format& format, bool takes_codes) {
     case DType::kBFloat16:
       return WeightKind::kBFloat16;
     default:
-      return takes_codes && !format.is_packed() ? WeightKind::kInt8 : WeightKind::kCodes;
+      return takes_long_tiles && !format.is_packed() ? WeightKind::kInt8 : WeightKind::kCodes;
   }
 }
 
@@ -160,6 +160,10 @@ PackedWeight::PackedWeight(const Context& context, const QTensor& matrix, int ou
                    input) {
   check_packable(matrix, output_axis);
   const Format& format = matrix.format();
+  if (format.blocks != nullptr) {
+    pack_blocks(context.pool, matrix);
+    return;
+  }
   const Tensor transposed = output_axis == 1 ? matrix.codes() : Tensor();
   build(context.pool, {matrix, 0, depth_, columns_}, [&](int64_t first, int64_t count) {
     if (transposed) {
@@ -221,7 +225,7 @@ void PackedWeight::plan_parts(const Parameters& parameters) {
     throw ValueError("the input has tiles of ", tile_size_, " and the weight of ",
                      parameters.tile_size, "; the weight's must be a multiple of the input's");
   }
-  const WeightKind kind = kind_of(format, input_.has_value());
+  const WeightKind kind = kind_of(format, input_ && (*input_ != kGroupTiles || tiles_ == 1));
   if (kind != WeightKind::kInt8) {
     parts_ = {
         {kind, format.bits, depth_, columns_, nullptr, parameters.tile_size, parameters.tiles}};
@@ -230,8 +234,7 @@ void PackedWeight::plan_parts(const Parameters& parameters) {
       parts_.front().mantissa_bits = format.table->mantissa_bits;
     }
     parts_.front().levels = format.levels;
-    takes_groups_ =
-        input_ == InputTiles{kGroupDepth, RowScaling::kSymmetric} && !format.is_trellis();
+    takes_groups_ = input_ == kGroupTiles && !format.is_trellis();
     return;
   }
   for (int64_t tile = 0; tile < tiles_; ++tile) {

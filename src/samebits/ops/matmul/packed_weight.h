@@ -19,6 +19,9 @@ struct InputTiles {
   bool operator==(const InputTiles&) const = default;
 };
 
+// What the group product reads.
+inline constexpr InputTiles kGroupTiles{kGroupDepth, RowScaling::kSymmetric};
+
 // Rows of int8 codes with a scale for each kGroupDepth. GroupProduct describes the members.
 struct GroupBlock {
   int8_t* codes;
@@ -89,6 +92,7 @@ class PackedWeight {
   // Packs the columns in ranges. `pack_range(first, count)` calls pack() for each.
   void build(ThreadPool& pool, const Parameters& parameters,
              FunctionRef<void(int64_t, int64_t)> pack_range);
+  void pack_blocks(ThreadPool& pool, const QTensor& matrix);
   void plan_parts(const Parameters& parameters);
   void allocate_parts(const Parameters& parameters);
   // `source` is the codes from `column` on, and `format` is theirs.

@@ -49,6 +49,7 @@ template <int First>
 }
 
 inline constexpr bool kNarrowSumsAre16Bits = false;
+inline constexpr bool kNarrowWeightsHave8Bits = false;
 inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
   const int8x16_t quad = splat_quad(codes);
   const auto add = [=](int32x4_t sum, int32x4_t columns) {

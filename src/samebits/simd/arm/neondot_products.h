@@ -35,6 +35,7 @@ I32 add_quad_products(I32 sums, CodeQuad<Quad> codes, WeightQuads weights) {
 }
 
 inline constexpr bool kNarrowSumsAre16Bits = false;
+inline constexpr bool kNarrowWeightsHave8Bits = false;
 inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
   const auto as_bytes = [](int32x4_t columns) { return vreinterpretq_s8_s32(columns); };
   return add_quad_products(sums, CodeQuad<0>{splat_quad(codes)}, each_quarter(as_bytes, weights));

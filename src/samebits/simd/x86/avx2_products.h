@@ -7,6 +7,7 @@ namespace samebits::SAMEBITS_ISA {
 inline constexpr int kInt8TileRows = 4;
 
 inline constexpr bool kNarrowSumsAre16Bits = true;
+inline constexpr bool kNarrowWeightsHave8Bits = false;
 inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
   const __m256i quad = _mm256_set1_epi32(load_32(codes));
   const auto add = [=](__m256i words, __m256i bytes) {

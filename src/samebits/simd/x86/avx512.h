@@ -176,6 +176,7 @@ inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
 }
 
 inline constexpr bool kNarrowSumsAre16Bits = false;
+inline constexpr bool kNarrowWeightsHave8Bits = true;
 inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
   return add_quad_products(sums, weights, splat(load_32(codes)));
 }

@@ -17,6 +17,7 @@ inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
 }
 
 inline constexpr bool kNarrowSumsAre16Bits = false;
+inline constexpr bool kNarrowWeightsHave8Bits = true;
 inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
   const __m256i quad = _mm256_set1_epi32(load_32(codes));
   return {add_byte_products(sums.low, weights.low, quad),

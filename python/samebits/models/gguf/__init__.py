@@ -1,0 +1,1 @@
+"""GGUF, the file that llama.cpp runs: a model's settings, tokenizer and weights in one."""
