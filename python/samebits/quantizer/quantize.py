@@ -178,11 +178,14 @@ def _quantize(
     has_gptq = _takes_gptq(write, sizing.trial if sizing else chosen)
     is_long = has_gptq and write.core.weight_count() >= journals.FEWEST_WEIGHTS
     journal = journals.Journal(destination.output, files, write.cures.flags(), is_long)
-    writes_text = has_gptq and samples.source != "data"
+    has_data = samples.source == "data"
+    takes_texts = has_gptq and samples.ports.is_decoder and bool(samples.ports.tokenizer)
+    # GPTQ is the only cure that another engine's file holds, so there it gets both kinds of text.
+    writes_text = (has_gptq and not has_data) or (takes_texts and target is not None)
+    write.fitting = with_varied_text(samples) if takes_texts and has_data else samples.first
     if writes_text:
-        write.fitting = own_text(samples, seed, journal, progress)
-    elif has_gptq and samples.ports.is_decoder and samples.ports.tokenizer:
-        write.fitting = with_varied_text(samples)
+        written = own_text(samples, seed, journal, progress)
+        write.fitting = [*write.fitting, *written] if has_data else written
     summary = None
     curve: list[tuple[float, float]] = []
     if sizing:
