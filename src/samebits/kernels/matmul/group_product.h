@@ -12,7 +12,7 @@ inline constexpr bool kHoldsSums = kBundleVectors > 1;
 inline constexpr int kGroupTileRows = kHoldsSums ? kInt8TileRows / 2 : kInt8TileRows;
 // As many groups as fill 16 KiB once they are unpacked.
 inline constexpr int64_t kUnpackedGroups = 32 / kInt8TilePanels;
-inline constexpr int64_t kWordsAhead = 512;
+inline constexpr int64_t kWordsAhead = 1024;
 inline constexpr int64_t kScalesAhead = 256;
 // What a wide tile fetches ahead would crowd the first-level cache, so it goes to the second.
 inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
@@ -58,6 +58,7 @@ struct GroupRange {
   int64_t groups;
   int64_t first_panel;
   int64_t first_group;
+  int64_t panels;
 };
 
 // Reads them as they are stored. Unless each group has a scale of its own, finding one takes a
@@ -100,8 +101,7 @@ struct StoredGroups : GroupRange {
   }
   // A tile reads its panels side by side, but fetches what follows them as one stream.
   int64_t fetched(int64_t panel, int64_t group) const {
-    return (first_panel + kInt8TilePanels - 1) * groups + (first_group + group) * kInt8TilePanels +
-           panel;
+    return (first_panel + panels - 1) * groups + (first_group + group) * panels + panel;
   }
 };
 
@@ -136,9 +136,8 @@ void for_each_quad(Body body) {
 }
 
 template <typename Stored>
-[[gnu::flatten]] void unpack_groups(const Stored stored, int64_t panels, int64_t groups,
-                                    UnpackedGroups& to) {
-  for (int64_t panel = 0; panel < panels; ++panel) {
+[[gnu::flatten]] void unpack_groups(const Stored stored, int64_t groups, UnpackedGroups& to) {
+  for (int64_t panel = 0; panel < stored.panels; ++panel) {
     for (int64_t group = 0; group < groups; ++group) {
       UnpackedGroups::Group& own = to.groups[group][panel];
       for_each_quad([&]<int Quad>(Count<Quad>) {
@@ -202,7 +201,7 @@ void sum_group(const GroupTile& job, const Groups& source, int64_t group,
 }
 
 template <int Rows, int Panels, int Run, GroupSum Sum, typename Groups>
-[[gnu::noinline, gnu::flatten]] void group_tile(const GroupTile job, const Groups& source) {
+void group_tile(const GroupTile job, const Groups& source) {
   const auto sums_at = [=](int i) {
     return job.sums + i / Panels * kInt8TileWidth + i % Panels * kPanelColumns;
   };
@@ -255,17 +254,35 @@ template <int Rows, int Panels, int Run, GroupSum Sum, typename Groups>
   unrolled<kHoldsSums ? Rows * Panels : 0>([&]<int I>(Count<I>) { store(sums_at(I), held[I]); });
 }
 
-template <int MostRows, int Run, GroupSum Sum, typename Groups>
-void multiply_groups(const GroupProduct& product, int64_t first, int64_t groups, int64_t panels,
-                     const Groups& source, float* sums) {
+// One panel at a time, since memory delivers one stream a quarter faster than four side by side.
+template <int Rows, int Run, GroupSum Sum, typename Stored>
+[[gnu::noinline, gnu::flatten]] void multiply_in_place(const GroupProduct& product,
+                                                       const GroupRange range, float* sums) {
+  for (int64_t panel = 0; panel < range.panels; ++panel) {
+    group_tile<Rows, 1, Run, Sum>(
+        {product.codes, product.parameters, range.groups, range.groups, sums + panel * kLanes},
+        Stored({range.levels, range.matrix, range.groups, range.first_panel + panel, 0, 1}));
+  }
+}
+
+template <int Rows, int Panels, int Run, GroupSum Sum>
+[[gnu::noinline, gnu::flatten]] void unpacked_tile(const GroupTile job,
+                                                   const UnpackedGroups& source) {
+  group_tile<Rows, Panels, Run, Sum>(job, source);
+}
+
+template <int Run, GroupSum Sum>
+void multiply_unpacked(const GroupProduct& product, int64_t first,
+                                                       int64_t groups, int64_t panels,
+                                                       const UnpackedGroups& source, float* sums) {
   const int64_t row_groups = groups_of(product.weights);
-  for (int64_t row = 0; row < product.rows; row += MostRows) {
+  for (int64_t row = 0; row < product.rows; row += kGroupTileRows) {
     const int64_t start = row * row_groups + first;
     const GroupTile job{product.codes + start * kGroupDepth, product.parameters + start, row_groups,
                         groups, sums + row * kInt8TileWidth};
     with_count<kInt8TilePanels>(panels, [&](auto width) {
-      with_count<MostRows>(product.rows - row, [&](auto height) {
-        group_tile<decltype(height)::value, decltype(width)::value, Run, Sum>(job, source);
+      with_count<kGroupTileRows>(product.rows - row, [&](auto height) {
+        unpacked_tile<decltype(height)::value, decltype(width)::value, Run, Sum>(job, source);
       });
     });
   }
@@ -288,13 +305,15 @@ void group_product_of(const GroupProduct& product) {
       store(sums + at, splat(product.start));
     }
     if (product.rows <= RowsInPlace) {
-      multiply_groups<RowsInPlace, kRun, Sum>(
-          product, 0, all, panels, Stored({levels, product.weights, all, panel, 0}), sums);
+      with_count<RowsInPlace>(product.rows, [&]<int Rows>(Count<Rows>) {
+        multiply_in_place<Rows, kRun, Sum, Stored>(
+            product, {levels, product.weights, all, panel, 0, panels}, sums);
+      });
     }
     for (int64_t first = 0; product.rows > RowsInPlace && first < all; first += kUnpackedGroups) {
       const int64_t groups = smaller(kUnpackedGroups, all - first);
-      unpack_groups(Stored({levels, product.weights, all, panel, first}), panels, groups, unpacked);
-      multiply_groups<kGroupTileRows, kRun, Sum>(product, first, groups, panels, unpacked, sums);
+      unpack_groups(Stored({levels, product.weights, all, panel, first, panels}), groups, unpacked);
+      multiply_unpacked<kRun, Sum>(product, first, groups, panels, unpacked, sums);
     }
     finish_floats(product.epilogue, product.rows, column, product.columns, sums);
   }
