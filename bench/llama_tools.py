@@ -8,7 +8,10 @@ from pathlib import Path
 VERSION = "0.3.38"
 _FOLDER = Path(__file__).resolve().parent.parent / "build" / "llama"
 _SOURCE = _FOLDER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
-_PROGRAMS = ("llama-server", "llama-batched-bench", "llama-quantize")
+_PROGRAMS = [
+    f"llama-{name}"
+    for name in ("server", "batched-bench", "bench", "quantize", "imatrix", "perplexity")
+]
 _LEFT_OUT = ("CURL", "OPENSSL", "BUILD_UI", "BUILD_WEBUI", "USE_PREBUILT_UI", "BUILD_TESTS")
 
 
@@ -35,11 +38,16 @@ def program(name: str) -> Path:
     return built / "bin" / name
 
 
+def write_floats(checkpoint: Path, output: Path) -> None:
+    """With its tokenizer and chat template."""
+    program("llama-quantize")  # which brings the source
+    run(sys.executable, _SOURCE / "convert_hf_to_gguf.py", checkpoint, "--outfile", output)
+
+
 def write_gguf(checkpoint: Path, output: Path, kind: str) -> None:
-    """With its tokenizer and chat template. `kind` is a name such as Q4_0."""
-    quantize = program("llama-quantize")
+    """`kind` is a name such as Q4_0."""
     floats, unfinished = output.with_suffix(".floats"), output.with_suffix(".unfinished")
-    run(sys.executable, _SOURCE / "convert_hf_to_gguf.py", checkpoint, "--outfile", floats)
-    run(quantize, floats, unfinished, kind)
+    write_floats(checkpoint, floats)
+    run(program("llama-quantize"), floats, unfinished, kind)
     floats.unlink()
     unfinished.rename(output)

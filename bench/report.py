@@ -171,6 +171,31 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "prefill speed-up": ratio("prefill_vs_llama"),
         },
     ),
+    "gguf_speed": (
+        "SmolLM2-1.7B from llama.cpp's Q4_K_M file: speed",
+        {
+            "threads": text("threads"),
+            "prefill, tokens/s": text("prefill", ".0f"),
+            "prefill speed-up": ratio("prefill_vs_llama"),
+            "decode, tokens/s": text("decode", ".1f"),
+            "decode speed-up": ratio("decode_vs_llama"),
+            "seconds from the start to the first token": text("first", ".1f"),
+            "at worst": text("slowest_first", ".1f"),
+        },
+    ),
+    "gguf_losses": (
+        "SmolLM2-360M as GGUF: our file and llama.cpp's, both run by llama.cpp",
+        {
+            "type": text("kind"),
+            "MB": text("mb", ".1f"),
+            "llama.cpp's MB": lambda row: f"{row['peer']['mb']:.1f}",
+            "KL on WikiText": text("wikitext", ".4f"),
+            "KL on code": text("code", ".4f"),
+            "KL over llama.cpp's, WikiText": over_peer("wikitext"),
+            "KL over llama.cpp's, code": over_peer("code"),
+            "minutes to quantize": lambda row: f"{row['seconds'] / 60:.0f}",
+        },
+    ),
     "embedders": (
         "Sentence encoders: loss and size",
         {

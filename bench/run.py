@@ -13,6 +13,7 @@ from typing import Any
 import chart
 import data_folder
 import embedders
+import gguf_files
 import growth
 import products
 import report
@@ -38,6 +39,8 @@ _DATA_NEEDED = {
     "low_bits": [WIKITEXT],
     "llama_losses": [WIKITEXT],
     "low_bit_speed": [WIKITEXT],
+    "gguf_speed": [WIKITEXT],  # like the other tables that compile llama.cpp
+    "gguf_losses": [WIKITEXT],
     "embedders": [STSB],
     "converted_accuracy": [STSB],
     "converted_speed": [STSB],
@@ -120,6 +123,8 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
             for bits in bench.sizes
             for n in thread_counts
         ],
+        "gguf_speed": lambda: [gguf_files.speed(work, n, rounds) for n in thread_counts],
+        "gguf_losses": lambda: gguf_files.LossBench(data, work).losses(),
         "embedders": lambda: embedders.measure(data, work, rounds),
         "converted_accuracy": lambda: converted().accuracy(),
         "converted_speed": lambda: [

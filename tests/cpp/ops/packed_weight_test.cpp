@@ -5,6 +5,7 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/mix.h"
+#include "samebits/formats/block_parts.h"
 #include "samebits/ops/cast.h"
 #include "samebits/ops/conv/convolution.h"
 #include "samebits/ops/matmul/linear.h"
@@ -147,6 +148,37 @@ Tensor product_by_definition(const Tensor& x, const Tensor& weight) {
   return y;
 }
 
+Tensor product_by_definition(const QTensor& x, const BlockParts& weight) {
+  const int64_t depth = x.shape()[1];
+  const int64_t columns = weight.codes.shape()[0];
+  const int64_t size = weight.format.group_size;
+  const std::vector<float> meanings = weight.format.blocks->meanings();
+  const Tensor left = cast(any_context().pool, x.codes(), DType::kInt32);
+  Tensor y = Tensor::filled(DType::kFloat32, {x.shape()[0], columns}, -0.0F);
+  for (int64_t i = 0; i < y.count(); ++i) {
+    const int32_t* a = left.data<int32_t>() + i / columns * depth;
+    const uint8_t* b = weight.codes.data<uint8_t>() + i % columns * depth;
+    for (int64_t first = 0; first < depth; first += size) {
+      const int64_t a_group = group_at(x, i / columns, first);
+      const int64_t b_group = (i % columns * depth + first) / size;
+      int64_t inputs = 0;
+      int64_t products = 0;
+      for (int64_t k = first; k < first + size; ++k) {
+        inputs += a[k];
+        products += int64_t{a[k]} * static_cast<int64_t>(meanings[b[k]]);
+      }
+      const auto sum = static_cast<float>(products);
+      const float scale = weight.scale_of(b_group);
+      float& total = y.data<float>()[i];
+      total = weight.minimums ? std::fma(std::fma(weight.minimum_of(b_group),
+                                                  static_cast<float>(inputs), sum * scale),
+                                         x.scale_of(a_group), total)
+                              : std::fma(sum, x.scale_of(a_group) * scale, total);
+    }
+  }
+  return y;
+}
+
 // Compares the product of each number of x's first rows that has a path of its own, and every row
 // of the weight as it is read back.
 void expect_exact_product(const Tensor& x, const QTensor& weight, Tiling input) {
@@ -154,9 +186,14 @@ void expect_exact_product(const Tensor& x, const QTensor& weight, Tiling input) 
                       weight.granularity().tile_size.value_or(0), " and ",
                       input ? input->tile_size : -1));
   const Tensor values = dequantize(any_context(), weight);
-  const Tensor expected =
-      input ? product_by_definition(quantized_by_definition(x, *input), weight, -0.0F)
-            : product_by_definition(x, values);
+  const Tensor expected = [&] {
+    if (!input) {
+      return product_by_definition(x, values);
+    }
+    const QTensor codes = quantized_by_definition(x, *input);
+    return weight.format().blocks != nullptr ? product_by_definition(codes, BlockParts(weight))
+                                             : product_by_definition(codes, weight, -0.0F);
+  }();
   on_each_backend([&](const Context& context) {
     const Linear layer = layer_of(context, weight, input);
     for (const int64_t rows : {int64_t{1}, int64_t{2}, x.shape()[0]}) {
@@ -216,6 +253,31 @@ TEST(PackedWeight, NarrowSumsDoNotOverflowWhenEveryProductIsExtreme) {
       for (const float x : {-127.5F, 127.5F}) {
         expect_exact_product(Tensor::filled(DType::kFloat32, {5, 64}, x), weight, InputTiles{32});
       }
+    }
+  }
+}
+
+TEST(PackedWeight, BlocksFollowTheDefinitionAlsoWhenEveryProductIsExtreme) {
+  uint64_t seed = 0;
+  for (const char* name :
+       {"q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"}) {
+    const Format& format = format_named(name);
+    const Shape shape{static_cast<int64_t>(60 + ++seed), 512};
+    Tensor bytes = random_codes(format_named("uint8"), {format.bytes_for(shape.count())}, seed);
+    BlockParts parts(matrix_of_blocks(format, shape, bytes));
+    for (Tensor* halves : {&parts.scales, &parts.minimums}) {
+      if (*halves) {
+        const Tensor values = seeded_uniform(halves->shape(), ++seed, 0.1F);
+        *halves = cast(any_context().pool, values, DType::kFloat16);
+      }
+    }
+    for (const Tiling& input : {Tiling(InputTiles{32}), Tiling()}) {
+      expect_exact_product(seeded_uniform({7, 512}, seed, 3), parts.joined(), input);
+    }
+    for (const int64_t code : {int64_t{0}, format.blocks->code_format.highest}) {
+      std::fill_n(parts.codes.data<uint8_t>(), shape.count(), code);
+      const Tensor lowest = Tensor::filled(DType::kFloat32, {3, 512}, -127.5F);
+      expect_exact_product(lowest, parts.joined(), InputTiles{32});
     }
   }
 }

@@ -170,6 +170,8 @@ TEST(Digest, OfCuredDecodersAndOfWhatTheySampleIsTheCommittedOne) {
               "1b12f8d42a03d6f5");
     quantize_on(context, source, quantized, "trellis3", false, feeds);
     EXPECT_EQ(digest_of_file(quantized), "59e61900212e3d3e");
+    quantize_on(context, source, quantized, "q4_1", false, feeds);
+    EXPECT_EQ(digest_of_file(quantized), "A1");
   });
 }
 
@@ -185,6 +187,18 @@ TEST(Digest, OfWhatAStoredDecoderInEveryFormatSamplesIsTheCommittedOne) {
   on_every_backend([&](const Context& context) {
     EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-low-bits-v1.onnx"),
               "bc732b92f459270f");
+  });
+}
+
+// A Mixtral with a window and each of GGUF's blocks, a Gemma 2, and a Phi-3 that outgrows its
+// short context.
+TEST(Digest, OfWhatStoredDecodersOfOtherFamiliesSampleIsTheCommittedOne) {
+  on_every_backend([&](const Context& context) {
+    EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-experts-v1.onnx"),
+              "A2");
+    EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-capped-v1.onnx"),
+              "A3");
+    EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-long-v1.onnx"), "A4");
   });
 }
 

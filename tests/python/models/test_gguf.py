@@ -1,5 +1,6 @@
 """GGUF in and out, against the gguf package and transformers' reader."""
 
+import hashlib
 import json
 import struct
 
@@ -294,6 +295,15 @@ def test_the_tokenizer_is_kept(tmp_path, kind, name):
     for text in (text.strip() for text in TEXTS):
         assert (ids := ours.encode(text).ids) == peer(text).input_ids
         assert ours.decode(ids) == peer.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [("decoder-v1.gguf", "f36dbdb6ad22e6ff"), ("compressed-v1", "b4e31890558a0305")],
+)
+def test_what_a_release_wrote_for_another_engine_gives_the_same_bytes(name, digest):
+    actual = logits(sb.Session(ROOT / "tests/data" / name))
+    assert hashlib.sha256(actual.tobytes()).hexdigest()[:16] == digest
 
 
 def test_the_commands_take_and_give_gguf(tmp_path):
