@@ -111,7 +111,12 @@ class LossBench:
         start = time.perf_counter()
         sb.quantize_model(_checkpoint(_WRITTEN), ours, kind.lower(), data=self._calibration)
         seconds = time.perf_counter() - start
-        return {"kind": kind, "seconds": seconds, **self._judged(ours), "peer": self._judged(theirs)}
+        return {
+            "kind": kind,
+            "seconds": seconds,
+            **self._judged(ours),
+            "peer": self._judged(theirs),
+        }
 
     def losses(self) -> list[Row]:
         return list(map(self._row, _WRITTEN_TYPES))

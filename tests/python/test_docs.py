@@ -29,7 +29,8 @@ def readers_files(tmp_path_factory):
     sb.quantize_model(tiny.encoder(folder / MINILM), folder / "minilm-int8")
     tiny.classifier(folder / "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     tiny.classifier(folder / "cross-encoder/ms-marco-MiniLM-L6-v2", ["LABEL_0"])
-    families.save("bert", folder / "dslim/bert-base-NER", "ForTokenClassification")
+    families.save("bert", tagger := folder / "dslim/bert-base-NER", "ForTokenClassification")
+    (tagger / "tokenizer_config.json").unlink()  # BERT's own class gives token types
     tiny.image_classifier(folder / "microsoft/resnet-50")
     tiny.image_classifier(folder / "timm/resnet18.a1_in1k")
     context = {"max_position_embeddings": 1000}

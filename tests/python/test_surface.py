@@ -59,7 +59,7 @@ def command_surface():
         for option in command.params:
             spelling = "/".join(option.opts + option.secondary_opts)
             hint = typing.get_type_hints(inspect.unwrap(command.callback))[option.name]
-            choices = re.findall(r"'(\w+)'", str(hint)) if "Literal" in str(hint) else []
+            choices = re.findall(r"'([\w-]+)'", str(hint)) if "Literal" in str(hint) else []
             kind = "|".join(choices) or option.param_type_name
             default = "required" if option.required else f"= {option.default}"
             yield f"samebits {name} {spelling} ({kind}) {default}"

@@ -29,8 +29,9 @@ def _made_up_input(port: Port, batch: int, tokens: int) -> Array:
         raise InvalidValueError(
             f"the input '{port.name}' declares no shape; give real inputs with --inputs"
         )
+    length = 0 if port.name.startswith("past_key_values.") else tokens
     shape = [
-        size if isinstance(size, int) else (tokens if axis else batch)
+        size if isinstance(size, int) else (length if axis else batch)
         for axis, size in enumerate(port.shape)
     ]
     if "float" in port.dtype:

@@ -105,8 +105,10 @@ def is_gguf(path: Path) -> bool:
 
 
 def first_parts(names: Iterable[str]) -> list[str]:
-    """The GGUF files among these, with only the first of a model that is split."""
-    is_model = re.compile(r"(?!.*-(?!00001)\d{5}-of-\d{5}\.gguf).*\.gguf", re.IGNORECASE)
+    """The GGUF files among these, without a model's later parts or its projector for images."""
+    is_model = re.compile(
+        r"(?!.*mmproj)(?!.*-(?!00001)\d{5}-of-\d{5}\.gguf).*\.gguf", re.IGNORECASE
+    )
     return sorted(filter(is_model.fullmatch, names))
 
 

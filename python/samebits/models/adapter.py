@@ -31,9 +31,10 @@ _HEADS = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
+    "FEATURE_EXTRACTION": "Model",
 }
 _HEAD, _TABLES = "lm_head.weight", ("embed_tokens.weight", "wte.weight")
-_TOKENIZER_FILES = re.compile(r"token|vocab|merges")
+_TOKENIZER_FILES = re.compile(r"token|vocab|merges|chat_template")
 _PART = re.compile(r"(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.(weight|bias))?")
 
 
@@ -57,11 +58,10 @@ class Adapter:
             files = {
                 str(name): (base / name).read_bytes()
                 for name in companions_in(base) - own
-                if not (has_tokenizer and _TOKENIZER_FILES.search(name.name))
+                if not (has_tokenizer and _TOKENIZER_FILES.search(str(name)))
             }
         config = read_config(base if "config.json" in files else self._folder, "config.json")
-        head = _HEADS.get(self.config.text("task_type"))
-        if head and not any(name.endswith(head) for name in config.texts("architectures")):
+        if head := _HEADS.get(self.config.text("task_type")):
             files["config.json"] = json.dumps(config | {"architectures": [head]}).encode()
         return files
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from samebits import _core
-from samebits._base.errors import ModelError, log
+from samebits._base.errors import InvalidValueError, ModelError, log
 from samebits._base.files import reading
 from samebits.hub.layout import FileStamp, file_stamp
 from samebits.models.adapter import Adapter
@@ -70,7 +70,10 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def weights(self) -> Weights:
         self.check_unchanged()
-        shards = {path: file.safetensors(path) for path, file in self.files.items()}
+        try:
+            shards = {path: file.safetensors(path) for path, file in self.files.items()}
+        except InvalidValueError as error:
+            raise ModelError(str(error)) from None
         added: Tensors = shards.pop(self._adapter.weight_file) if self._adapter else {}
         tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
         weights = unpacked_weights(tensors, self.config)

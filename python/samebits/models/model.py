@@ -128,12 +128,11 @@ class Model:
 
     def _files(self) -> list[tuple[Path, set[Path]]]:
         """Every file that can change the model's results, by folder."""
-        own = gather_companions(self.folder, self.root).values()
-        found = [self._weight_files(), (self.root, {path.relative_to(self.root) for path in own})]
         if self.has_adapter:
-            found += [(self.folder, {Path(ADAPTER_CONFIG), Path(ADAPTER_WEIGHTS)})]
-            found += [(self.path, companions_in(self.path))]
-        return found
+            own = {Path(ADAPTER_CONFIG), Path(ADAPTER_WEIGHTS), *companions_in(self.folder)}
+            return [self._weight_files(), (self.folder, own), (self.path, companions_in(self.path))]
+        paths = gather_companions(self.folder, self.root).values()
+        return [self._weight_files(), (self.root, {path.relative_to(self.root) for path in paths})]
 
     def digest(self) -> str:
         return "".join(_hash(folder, names) for folder, names in self._files())

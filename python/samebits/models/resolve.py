@@ -70,13 +70,16 @@ def _exported(model: Model, shown: str, snapshot: Snapshot | None, reason: str) 
 
 
 def _with_base(folder: Path, root: Path, shown: str, snapshot: Snapshot | None) -> Model:
-    """As in transformers, weights that lie beside an adapter are its base."""
+    """As in transformers, weights beside an adapter are its base, but only in a local folder."""
     if snapshot:
         snapshot.fetch([ADAPTER_CONFIG, ADAPTER_WEIGHTS])
     settings, base, own = Adapter(folder).config, folder, snapshot
     if not (folder / ADAPTER_WEIGHTS).is_file():
-        raise ModelError(f"'{shown}' has no {ADAPTER_WEIGHTS}; pickled weights are never read")
-    if not (folder / "config.json").is_file() or not weights_in(folder, snapshot):
+        raise ModelError(
+            f"'{shown}' has no {ADAPTER_WEIGHTS}, and pickled weights are never read; if the "
+            f"adapter is merged already, remove {ADAPTER_CONFIG}"
+        )
+    if snapshot or not (folder / "config.json").is_file() or not weights_in(folder):
         name = settings.text(key := "base_model_name_or_path")
         base, own = Path(name), None
         if not name or not os.path.isdir(name):  # noqa: PTH112 (Path's raises for a long name)
@@ -91,14 +94,15 @@ def _with_base(folder: Path, root: Path, shown: str, snapshot: Snapshot | None) 
 
 def _why_not_built(model: Model, config: Config, snapshot: Snapshot | None) -> str:
     """Empty if samebits builds it. What a release exported is built only with the same bytes."""
+    family = config.text("model_type")
     try:
         architecture, head = architecture_of(config), model.task().head
     except ModelError as error:
         return str(error)
     is_new = head is Head.YES_OR_NO or model.has_adapter or config.get("quantization_config")
-    was_built = config["model_type"] in _ALWAYS_BUILT and is_language_model(config)
-    if config["model_type"] in DECODERS and head in (Head.TOKENS, Head.ANSWERS):
-        return f"samebits builds no {config['model_type']} {head.value}"
+    was_built = family in _ALWAYS_BUILT and is_language_model(config)
+    if family in DECODERS and head in (Head.TOKENS, Head.ANSWERS):
+        return f"samebits builds no {family} {head.value}"
     if "auto_map" in config and not (head is Head.LANGUAGE or was_built):
         return "its auto_map names code of its own"
     if is_new or was_built or (head is Head.LANGUAGE and not model.has("modules.json")):

@@ -11,6 +11,7 @@ from samebits.models.architectures import DECODERS
 from samebits.models.model import Model
 from samebits.models.modules import list_modules
 from samebits.models.resolve import open_model
+from samebits.models.task import is_language_model
 from samebits.serve.encoders import RankingModel, VectorModel
 from samebits.serve.errors import ApiError
 from samebits.serve.metrics import Metrics
@@ -42,8 +43,8 @@ def _kind_of(model: Model) -> type[Served]:
         name.endswith("ForSequenceClassification") for name in classes
     ):
         return RankingModel
-    writes = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
-    return Writer if writes or config.text("model_type") in DECODERS else VectorModel
+    is_known = bool(classes) or config.text("model_type") in DECODERS
+    return Writer if is_known and is_language_model(config) else VectorModel
 
 
 class Catalog:

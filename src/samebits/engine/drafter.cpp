@@ -80,9 +80,14 @@ class ModelDrafter : public Drafter {
       const auto before_last = tokens.first(tokens.size() - 1);
       const int64_t room = std::ssize(tokens) + draft.most - 1;
       auto& [cache, written] = followers_[draft.id];
+      const bool is_long = std::ssize(tokens) > decoder_.short_context();
+      if (cache.is_held() && cache.is_long() != is_long) {
+        pool_.release(cache);
+        written.clear();
+      }
       if (room > decoder_.context_length() ||
           !(cache.is_held() ? pool_.reserve(cache, room)
-                            : pool_.acquire(cache, before_last, room))) {
+                            : pool_.acquire(cache, before_last, room, is_long))) {
         continue;
       }
       const int64_t right = std::ranges::mismatch(written, before_last).in1 - written.begin();
@@ -92,7 +97,8 @@ class ModelDrafter : public Drafter {
         ready.push_back(draft);
       } else if (budget > 0) {
         const auto piece = tokens.first(cache.length() + budget);
-        decoder_.run(std::array{Decoder::Segment{piece, cache.length(), 0, cache.caches()}});
+        decoder_.run(
+            std::array{Decoder::Segment{piece, cache.length(), 0, cache.caches(), is_long}});
         pool_.commit(cache, piece);
       }
       budget -= std::min(missing, budget);
@@ -105,7 +111,7 @@ class ModelDrafter : public Drafter {
     std::vector<Decoder::Segment> segments;
     for (const Draft& draft : drafts) {
       auto& [cache, written] = followers_.at(draft.id);
-      segments.push_back({*draft.tokens, std::ssize(written), 1, cache.caches()});
+      segments.push_back({*draft.tokens, std::ssize(written), 1, cache.caches(), cache.is_long()});
     }
     Tensor logits = decoder_.run(segments);
     const int64_t size = logits.shape().back();

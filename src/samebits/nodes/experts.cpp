@@ -22,8 +22,9 @@ DType one_expert_dtype(const Inference& node) {
     node.expect(index, {index < choices ? DType::kFloat32 : DType::kInt64});
   }
   const Tensor& number = node.input(choices + 1).constant;
-  if (!number || number.rank() != 0 || number.integer_at(0) < 0) {
-    throw ValueError("its expert must be one constant, of 0 or more");
+  if (!number || number.rank() != 0 || number.integer_at(0) < 0 ||
+      number.integer_at(0) > INT32_MAX) {
+    throw ValueError("its expert must be one constant, from 0 to ", INT32_MAX);
   }
   return DType::kFloat32;
 }

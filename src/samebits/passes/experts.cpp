@@ -14,7 +14,8 @@ namespace {
 
 class ExpertFinder {
  public:
-  explicit ExpertFinder(const Graph& graph) : graph_(graph), producers_(graph.values.size()) {
+  explicit ExpertFinder(const Graph& graph)
+      : graph_(graph), producers_(graph.values.size()), uses_(graph.count_uses()) {
     for (const Node& node : graph.nodes) {
       for (const ValueId output : node.outputs) {
         producers_[output] = &node;
@@ -29,7 +30,7 @@ class ExpertFinder {
   // Whether an AddExpert node adds the last of its experts.
   bool is_last(const Node& add) const {
     const std::optional<Dims>& shares = graph_.values[add.input(2)].shape;
-    return shares && shares->back() == number_in(add) + 1;
+    return shares && !shares->empty() && shares->back() == number_in(add) + 1;
   }
 
   std::optional<Node> fuse(const Node& last) {
@@ -46,7 +47,7 @@ class ExpertFinder {
       }
       experts.push_back(*expert);
       sums = add->input(0);
-      add = number_in(*add) > 0 ? producer(sums, "AddExpert") : nullptr;
+      add = number_in(*add) > 0 && uses_[sums] == 1 ? producer(sums, "AddExpert") : nullptr;
     }
     if (std::ssize(experts) != number_in(last) + 1) {
       return std::nullopt;
@@ -146,6 +147,7 @@ class ExpertFinder {
 
   const Graph& graph_;
   std::vector<const Node*> producers_;
+  std::vector<int> uses_;
   std::set<ValueId> outputs_;
   // Of the experts that have been found so far.
   const Node* rows_ = nullptr;

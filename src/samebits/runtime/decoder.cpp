@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "samebits/base/checked.h"
 #include "samebits/ops/attention/paged_attention.h"
@@ -54,6 +55,7 @@ void Decoder::load(Graph graph, const std::string& name, const Kernels& kernels)
   if (!caches_.empty() && context_ > 0) {
     page(context, graph);
   }
+  find_short_context(graph);
   const ValueId logits = std::ranges::find(graph.outputs, "logits", &Port::name)->value;
   if (const auto& shape = graph.values[logits].shape;
       shape && !shape->empty() && shape->back().is_constant()) {
@@ -73,16 +75,26 @@ void Decoder::page(const Context& context, Graph& graph) {
       return;
     }
     graph = std::move(paged.graph);
-    for (const Node& node : graph.nodes) {
-      if (node.op == "IsLongContext") {
-        short_context_ = graph.values[node.input(1)].constant.integer_at(0);
-      }
-    }
     page_bytes_ = paged.page_bytes;
     grows_in_place_ = true;
     takes_batches_ = treats_tokens_apart(context, graph);
   } catch (const Error&) {  // it cannot take the trial's shapes, but may well take a user's
     return;
+  }
+}
+
+// Only pages can be computed again, and only at one length. Otherwise the context ends there.
+void Decoder::find_short_context(const Graph& graph) {
+  std::set<int64_t> limits;
+  for (const Node& node : graph.nodes) {
+    if (node.op == "IsLongContext") {
+      limits.insert(graph.values[node.input(1)].constant.integer_at(0));
+    }
+  }
+  if (limits.size() == 1 && grows_in_place_) {
+    short_context_ = *limits.begin();
+  } else if (!limits.empty()) {
+    limit_context(*limits.begin());
   }
 }
 

@@ -77,6 +77,7 @@ class Decoder {
 
   void load(Graph graph, const std::string& name, const Kernels& kernels);
   void find_caches(Graph& graph);
+  void find_short_context(const Graph& graph);
   void page(const Context& context, Graph& graph);
   std::vector<Tensor> run_session(const std::vector<std::string>& outputs, Feeds feeds,
                                   const RunOptions& options);

@@ -208,6 +208,11 @@ Windows find_windows(const Context& context, const Graph& graph, int64_t longest
   if (ports.empty() || reads_elements(masks, "past") || reads_elements(masks, "input_ids")) {
     return {};
   }
+  // A few probes cannot tell a window from one with exceptions, but its operators can.
+  const bool may_slide = std::ranges::all_of(masks.nodes, [](const Node& node) {
+    return is_one_of(node, {"Shape", "Range", "Add", "Sub", "Squeeze", "Unsqueeze", "Reshape",
+                            "Cast", "Concat", "Gather", "LessOrEqual", "Greater", "And", "Where"});
+  });
   Session session(std::move(masks), context);
   const auto run = [&](int64_t past, int64_t count) {
     return session.run({}, probe_feeds(context, session.graph(), past, count));
@@ -220,7 +225,8 @@ Windows find_windows(const Context& context, const Graph& graph, int64_t longest
   for (size_t index = 0; const Tensor& mask : run(last - 1, 1)) {
     const int64_t seen =
         std::count(mask.data<float>(), mask.data<float>() + std::min(mask.count(), last), 0.0F);
-    windows[ports[index++].value] = seen < last ? std::max<int64_t>(seen, 1) : INT64_MAX;
+    windows[ports[index++].value] =
+        may_slide && seen < last ? std::max<int64_t>(seen, 1) : INT64_MAX;
     probes.emplace(std::clamp<int64_t>(seen - 2, 0, last - few), few);
   }
   for (const auto& [past, count] : probes) {

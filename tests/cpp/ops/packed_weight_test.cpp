@@ -335,9 +335,9 @@ TEST(PackedWeight, LayersThatCannotShareAnInputStillRunTogether) {
   const Context context = any_context();
   const Tensor x = seeded_uniform({5, 64}, 1, 3);
   std::vector<Linear> layers;
-  for (const char* name : {"int4", "int3", "int8"}) {
-    const QTensor weight = random_qtensor(format_named(name), {{20, 64}, {0, 32}}, 1);
-    layers.push_back(layer_of(context, weight, InputTiles{32}));
+  for (const auto& [name, tile] : {std::pair("int4", 32), {"int3", 32}, {"int8", 64}}) {
+    const QTensor weight = random_qtensor(format_named(name), {{20, 64}, {0, tile}}, 1);
+    layers.push_back(layer_of(context, weight, InputTiles{tile}));
   }
   EXPECT_TRUE(layers[0].weight().shares_input_with(layers[1].weight()));
   EXPECT_FALSE(layers[1].weight().shares_input_with(layers[2].weight()));

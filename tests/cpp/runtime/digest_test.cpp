@@ -171,7 +171,7 @@ TEST(Digest, OfCuredDecodersAndOfWhatTheySampleIsTheCommittedOne) {
     quantize_on(context, source, quantized, "trellis3", false, feeds);
     EXPECT_EQ(digest_of_file(quantized), "59e61900212e3d3e");
     quantize_on(context, source, quantized, "q4_1", false, feeds);
-    EXPECT_EQ(digest_of_file(quantized), "A1");
+    EXPECT_EQ(digest_of_file(quantized), "5805c02b7d29199f");
   });
 }
 
@@ -195,10 +195,11 @@ TEST(Digest, OfWhatAStoredDecoderInEveryFormatSamplesIsTheCommittedOne) {
 TEST(Digest, OfWhatStoredDecodersOfOtherFamiliesSampleIsTheCommittedOne) {
   on_every_backend([&](const Context& context) {
     EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-experts-v1.onnx"),
-              "A2");
+              "96fa06f971e9ac03");
     EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-capped-v1.onnx"),
-              "A3");
-    EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-long-v1.onnx"), "A4");
+              "a4f5830199973bdb");
+    EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-long-v1.onnx"),
+              "41d541d9a3543694");
   });
 }
 

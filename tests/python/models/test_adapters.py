@@ -67,6 +67,21 @@ def test_a_classifier_on_a_base_without_a_head(tmp_path):
     assert len(sb.Classifier(folder).predict("a text")) == 2
 
 
+def test_an_embedder_on_a_language_model(tmp_path):
+    folder, peer = save_adapter(tmp_path, "llama", "", task_type="FEATURE_EXTRACTION")
+    feeds = {"input_ids": IDS, "attention_mask": IDS * 0 + 1}
+    expected = peer(torch.tensor(IDS)).last_hidden_state.detach().numpy()
+    assert_close(sb.Session(folder).run(None, feeds)[0], expected)
+
+
+def test_its_own_chat_template_goes_before_the_bases(tmp_path):
+    folder, _ = save_adapter(tmp_path, "llama")
+    (folder / "tokenizer.json").write_bytes((tmp_path / "base/tokenizer.json").read_bytes())
+    (folder / "tokenizer_config.json").write_text('{"chat_template": "own"}')
+    (tmp_path / "base/chat_template.jinja").write_text("the base's")
+    assert sb.Generator(folder).complete([{"role": "user", "content": ""}], 1).prompt_tokens == 3
+
+
 def test_it_is_quantized_with_the_bases_tokenizer_and_has_a_fingerprint_of_its_own(tmp_path):
     folder, peer = save_adapter(tmp_path, "llama", task_type="CAUSAL_LM")
     generator = sb.Generator(folder, threads=1)

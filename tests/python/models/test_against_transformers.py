@@ -142,11 +142,10 @@ def test_a_missing_size_has_its_familys_default(tmp_path, family, missing, sizes
     ],
     ids=str,
 )
-def test_the_context_ends_at_the_familys_positions_or_window(tmp_path, name, changes):
+def test_the_context_ends_at_the_familys_positions(tmp_path, name, changes):
     folder = save(tmp_path, name, {"max_position_embeddings": ABSENT} | changes)
     config = transformers.AutoConfig.from_pretrained(folder)
-    expected = getattr(config, "sliding_window", None) or config.max_position_embeddings
-    assert sb.Generator(folder, threads=1).context_length == expected
+    assert sb.Generator(folder, threads=1).context_length == config.max_position_embeddings
 
 
 def test_a_sliding_window_holds_with_a_past_and_in_a_written_file(tmp_path):
@@ -154,10 +153,8 @@ def test_a_sliding_window_holds_with_a_past_and_in_a_written_file(tmp_path):
     session, generator = sb.Session(folder, threads=1), sb.Generator(folder, threads=1)
     expected = session.run(None, feeds_for(session, IDS))[0]
     assert_same_bytes(
-        generator._core.feed(_core.DecoderState(), IDS[0, :7].tolist(), 7), expected[0, :7]
+        generator._core.feed(_core.DecoderState(), IDS[0].tolist(), IDS.size), expected[0]
     )
-    with pytest.raises(sb.Error, match="7"):
-        generator.generate("1 2 3 4 5 6 7 8")
     open_model(folder).graph().write(path := tmp_path / "written.onnx")
     onnx.checker.check_model(path, full_check=True)
     written = sb.Session(path, threads=1)
@@ -271,7 +268,7 @@ def test_a_safetensors_file_may_have_null_metadata(tmp_path):
     ("changes", "key"),
     [
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.type"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.rope_type"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.short_factor"),
         ({"rope_parameters": {"full_attention": LINEAR}}, "rope_parameters"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor"),
         ({"rope_scaling": "linear"}, "rope_scaling"),
@@ -284,7 +281,7 @@ def test_a_safetensors_file_may_have_null_metadata(tmp_path):
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
         ({"hidden_act": "mish"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config.quant_method"),
         ({"quantization": {"bits": 4}}, "quantization"),
         ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         ({"tie_word_embeddings": "no"}, "tie_word_embeddings"),

@@ -12,7 +12,7 @@ import samebits as sb
 from families import DECODERS, IDS, SHORT_CONTEXT, assert_close, change_config, logits, peer_logits
 from samebits import _core
 from samebits.models.resolve import open_model
-from support import assert_same_bytes, peer_run
+from support import DATA, assert_same_bytes, peer_run
 
 
 def log_softmax(rows):
@@ -93,11 +93,11 @@ def test_a_window_and_an_int8_cache_give_a_sessions_bytes(tmp_path):
     assert_same_bytes(np.concatenate(fed), logits(sb.Session(out, threads=1)))
 
 
-@pytest.mark.parametrize("draft", [None, "lookup"])
+@pytest.mark.parametrize("draft", [None, "lookup", "itself"])
 def test_longrope_gives_each_token_the_logits_of_the_text_before_it(tmp_path, draft):
     peer = families.save("phi3-long", tmp_path)
     prompts = [IDS[0, :count].tolist() for count in (SHORT_CONTEXT - 5, SHORT_CONTEXT, 70, 20)]
-    generator = sb.Generator(tmp_path, draft=draft, threads=1)
+    generator = sb.Generator(tmp_path, draft=tmp_path if draft == "itself" else draft, threads=1)
     options = {"max_tokens": 12, "logprobs": 0, "logit_bias": {256: -100}}
     for prompt, result in zip(prompts, generator.complete(prompts, **options), strict=True):
         (alone,) = sb.Generator(tmp_path, threads=1).complete([prompt], **options)
@@ -109,6 +109,57 @@ def test_longrope_gives_each_token_the_logits_of_the_text_before_it(tmp_path, dr
         expected = log_softmax(np.stack(rows))[np.arange(12), result.tokens]
         np.testing.assert_allclose(generator.score(prompt, result.tokens), expected, atol=1e-3)
         assert generator.verify(prompt, result.tokens, logit_bias={256: -100})
+
+
+def edited_decoder(name, changed_op, change):
+    """A stored file, in which a node's result is also true where `change`'s new one is."""
+    model = onnx.load(DATA / name)
+    nodes = [*model.graph.node]
+
+    def add(op, *inputs, domain=""):
+        names = [x if isinstance(x, str) else f"number_{x}" for x in inputs]
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(np.array(x), name)
+            for x, name in zip(inputs, names, strict=True)
+            if x != name
+        )
+        nodes.append(onnx.helper.make_node(op, names, [f"new_{len(nodes)}"], domain=domain))
+        return nodes[-1].output[0]
+
+    changed = next(node for node in nodes if node.op_type == changed_op)
+    after = nodes[nodes.index(changed) + 1 :]
+    del nodes[-len(after) :]
+    output, changed.output[0] = changed.output[0], "old"
+    other = change(nodes, changed, add)
+    nodes += [onnx.helper.make_node("Or", ["old", other], [output]), *after]
+    model.graph.CopyFrom(
+        onnx.helper.make_graph(
+            nodes, "edited", model.graph.input, model.graph.output, model.graph.initializer
+        )
+    )
+    return model
+
+
+def test_a_window_with_exceptions_is_not_taken_for_a_plain_one(tmp_path):
+    def some_see_all(nodes, node, add):
+        queries = next(own for own in nodes if node.input[1] in own.output).input[0]
+        return add("Equal", add("Mod", queries, 64), 40)
+
+    model = edited_decoder("decoder-capped-v1.onnx", "Greater", some_see_all)
+    onnx.save(model, path := tmp_path / "edited.onnx")
+    decoder, ids = _core.Decoder(_core.Graph.read(path), "", 256, 1, None), IDS % 32
+    actual = decoder.feed(_core.DecoderState(), ids[0].tolist(), ids.size)
+    assert_same_bytes(actual, logits(sb.Session(path), ids))
+
+
+def test_with_several_short_contexts_the_first_is_the_end(tmp_path):
+    def later(_, node, add):
+        return add(node.op_type, node.input[0], 200, domain=node.domain)
+
+    onnx.save(
+        edited_decoder("decoder-long-v1.onnx", "IsLongContext", later), path := tmp_path / "e.onnx"
+    )
+    assert _core.Decoder(_core.Graph.read(path), "", 256, 1, None).context_length == 12
 
 
 def test_an_unknown_family_is_refused_with_those_that_work(tmp_path):

@@ -10,7 +10,7 @@ import samebits as sb
 from families import IDS, assert_close, logits, peer_logits
 from samebits import _core
 from samebits.models.resolve import open_model
-from support import SENTENCES, assert_same_bytes, operators, peer_run
+from support import DATA, SENTENCES, assert_same_bytes, operators, peer_run
 
 ROUTER = "model.layers.0.block_sparse_moe.gate.weight"
 
@@ -107,6 +107,19 @@ def test_an_expert_that_the_data_never_reaches_is_quantized_too(tmp_path):
     static = sb.Rule(".*experts.*", weight_qtype="int8", act_qtype="int8", act_static_scale=True)
     with pytest.raises(sb.Error, match="may never reach"):
         sb.quantize_model(source, tmp_path / "static", data=SENTENCES, rules=static)
+
+
+def test_shares_with_no_axis_are_refused(tmp_path):
+    model = onnx.load(DATA / "decoder-experts-v1.onnx")
+    for name, shape in (("one_share", []), ("any_sums", None)):
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, 1, shape))
+    for node in (node for node in model.graph.node if node.op_type == "AddExpert"):
+        node.input[0], node.input[2] = "any_sums", "one_share"
+    onnx.save(model, path := tmp_path / "edited.onnx")
+    feeds = families.feeds_for(sb.Session(DATA / "decoder-experts-v1.onnx"), np.array([[1, 2]]))
+    feeds |= {"one_share": np.ones((), "f"), "any_sums": np.ones((1, 2, 256), "f")}
+    with pytest.raises(sb.Error, match="AddExpert"):
+        sb.Session(path).run(None, feeds)
 
 
 def test_a_size_in_bits_covers_the_experts(tmp_path):

@@ -297,6 +297,39 @@ def test_the_tokenizer_is_kept(tmp_path, kind, name):
         assert ours.decode(ids) == peer.decode(ids, skip_special_tokens=True)
 
 
+def test_added_tokens_and_further_ends_are_written_as_llama_cpp_expects(tmp_path):
+    peer = trained_tokenizer("pieces")
+    peer.add_tokens(["▁▁▁▁"])
+    peer.add_special_tokens({"pad_token": "<|endoftext|>"})
+    peer.add_tokens([tokenizers.AddedToken("<|user|>", rstrip=True, special=True), "<no row>"])
+    families.save("phi3", source := tmp_path / "float", changes={"vocab_size": len(peer) - 1})
+    peer.save_pretrained(source)
+    (source / "generation_config.json").write_text('{"eos_token_id": [2, 300]}')
+    sb.quantize_model(source, path := tmp_path / "model.gguf")
+    fields = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+    assert fields["tokenizer.ggml.tokens"][-3:] == ["    ", "<|endoftext|>", "<|user|>"]
+    assert (fields["general.name"], fields["phi3.context_length"]) == ("phi3", 50)
+    assert fields["tokenizer.ggml.eot_token_id"] == 300
+
+
+def test_a_head_is_written_if_llama_cpp_looks_for_one(tmp_path):
+    families.save("olmo2", tmp_path / "tied", changes={"tie_word_embeddings": True})
+    sb.quantize_model(tmp_path / "tied", path := tmp_path / "model.gguf")
+    assert "output.weight" in [tensor.name for tensor in gguf.GGUFReader(path).tensors]
+    families.save("gemma2", tmp_path / "untied", changes={"tie_word_embeddings": False})
+    with pytest.raises(sb.ModelError, match="one tensor for its table and its head"):
+        sb.quantize_model(tmp_path / "untied", path)
+
+
+def test_the_settings_have_the_size_of_the_table_which_transformers_needs():
+    assert open_model(ROOT / "tests/data/decoder-v1.gguf").config()["vocab_size"] == 257
+
+
+def test_a_file_is_timed_on_made_up_inputs():
+    done = samebits("bench", ROOT / "tests/data/decoder-v1.gguf", "--seconds", "0", "--json")
+    assert json.loads(done.stdout)["inputs"]["past_key_values.0.key"][2] == 0
+
+
 @pytest.mark.parametrize(
     ("name", "digest"),
     [("decoder-v1.gguf", "f36dbdb6ad22e6ff"), ("compressed-v1", "b4e31890558a0305")],

@@ -12,18 +12,20 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import numpy as np
 import onnx
+import peft
 import pytest
 import safetensors.numpy
 from huggingface_hub import constants
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import checkpoints
+import families
 import samebits as sb
 import tiny
 from samebits.hub.layout import FIRST_COMPANIONS
 from samebits.models.export import cached_export
 from samebits.models.resolve import open_model
-from support import build
+from support import DATA, build
 
 NAME, COMMIT = "owner/name", "c0ffee00" * 5
 
@@ -202,7 +204,33 @@ def test_an_earlier_export_gains_the_files_that_it_lacks(repository):
     assert open_model(NAME).config("processor_config.json") == {"a": 1}
 
 
-def test_an_adapter_is_refused(repository):
+def test_a_repositorys_only_gguf_model_is_fetched(repository):
+    shutil.copy(stored := DATA / "decoder-v1.gguf", repository / "a.gguf")
+    (repository / "mmproj-a.gguf").write_text("for images")
+    assert sb.Generator(NAME).generate("a") == sb.Generator(stored).generate("a")
+
+
+def test_one_of_several_gguf_files_is_fetched_by_its_name(repository):
+    (repository / "a.gguf").write_text("another")
+    shutil.copy(stored := DATA / "decoder-v1.gguf", repository / "b.gguf")
+    expected = sb.Generator(stored).generate("a")
+    with pytest.raises(sb.ModelError, match=r"a\.gguf.*b\.gguf"):
+        sb.Generator(NAME)
+    assert sb.Generator(f"{NAME}/b.gguf").generate("a") == expected
+
+
+def test_a_repositorys_adapter_is_not_merged_into_the_weights_beside_it(repository, tmp_path):
+    peer = peft.get_peft_model(
+        families.save("llama", base := tmp_path / "base"), peft.LoraConfig(init_lora_weights=False)
+    )
+    peer.peft_config["default"].base_model_name_or_path = str(base)
+    peer.save_pretrained(repository)
+    expected = families.peer_logits(peer)
+    peer.merge_and_unload().save_pretrained(repository)
+    families.assert_close(families.logits(sb.Session(NAME)), expected)
+
+
+def test_an_adapter_of_no_known_kind_is_refused(repository):
     (checkpoints.save("llama", repository) / "adapter_config.json").write_text("{}")
     for model in (NAME, repository):
         with pytest.raises(sb.ModelError, match=r"adapter_config\.json.*merge"):

@@ -171,6 +171,12 @@ def test_an_encoder_and_a_mixture_are_written_too(tmp_path):
         assert np.median(cosine(written, peer_logits(peer))) > 0.999
 
 
+def test_experts_get_no_zero_points(tmp_path):
+    families.save("mixtral", tmp_path / "float")
+    with pytest.raises(ValueError, match="no zero points for experts; use int4"):
+        sb.quantize_model(tmp_path / "float", tmp_path / "out", "uint4", to="compressed-tensors")
+
+
 def test_the_source_is_never_overwritten(tmp_path):
     families.save("llama", tmp_path)
     with pytest.raises(ValueError, match="model.safetensors"):

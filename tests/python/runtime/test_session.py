@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+import families
 import samebits as sb
 from support import (
     DATA,
@@ -28,20 +29,28 @@ def test_float_minilm_is_within_1e_4_of_onnx_runtime(minilm):
     assert_matches_peer(minilm, token_feeds([128, 9, 70], 30522), 1e-4)
 
 
-def test_minilm_and_its_quantized_file_are_the_same_on_every_backend_and_thread_count(
-    minilm, tmp_path
+@pytest.mark.parametrize("is_published", [False, True])
+def test_an_encoder_and_its_quantized_file_are_the_same_on_every_backend_and_thread_count(
+    minilm, tmp_path, is_published
 ):
+    """The small model gets every pair. With MiniLM, the backends share out the thread counts."""
+    model = minilm
+    if not is_published:
+        sizes = {"hidden_size": 192, "intermediate_size": 384, "vocab_size": 30522}
+        families.save("bert", model := tmp_path / "bert", "", sizes | {"num_hidden_layers": 1})
+        for file in model.glob("tokenizer*"):
+            file.unlink()
     np.savez(tmp_path / "feeds.npz", **FEEDS)
     output = run_with_emulated_backends(f"""
 import hashlib, os, pathlib, numpy, samebits as sb
 feeds = dict(numpy.load({str(tmp_path / "feeds.npz")!r}))
 path = pathlib.Path({str(tmp_path / "q.onnx")!r})
-for backend in sb.backends():
+for turn, backend in enumerate(sb.backends()):
     os.environ["SAMEBITS_BACKEND"] = backend
-    for threads in 1, 2, 5:
+    for threads in [(2, 5, 1)[turn % 3]] if {is_published} else (1, 2, 5):
         sb.set_num_threads(threads)
-        sb.quantize_model({str(minilm)!r}, path, cures="smooth,bias", check_samples=1)
-        results = [sb.Session(m, threads).run(None, feeds)[0] for m in (path, {str(minilm)!r})]
+        sb.quantize_model({str(model)!r}, path, cures="smooth,bias", check_samples=1)
+        results = [sb.Session(m, threads).run(None, feeds)[0] for m in (path, {str(model)!r})]
         print(backend, *(hashlib.sha256(r).hexdigest() for r in (path.read_bytes(), *results)))
 """)
     lines = [line.split(maxsplit=1) for line in output.splitlines()]

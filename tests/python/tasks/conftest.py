@@ -14,7 +14,7 @@ def tiny_bert(tmp_path_factory):
     def make(kind=transformers.BertForSequenceClassification, **settings):
         torch.manual_seed(0)
         sizes = {"hidden_size": 16, "intermediate_size": 24, "max_position_embeddings": 40}
-        config = transformers.BertConfig(
+        config = kind.config_class(
             num_hidden_layers=1, num_attention_heads=2, initializer_range=0.5, **sizes | settings
         )
         folder = tmp_path_factory.mktemp("bert")

@@ -48,6 +48,8 @@ class GgufCheckpoint(Checkpoint):
             if name in self._tensors
         }
         self.config = read_settings(metadata, self._tensors, factors)
+        if table := self._tensors.get("token_embd.weight"):
+            self.config["vocab_size"] = table.shape[0]
         self._architecture = architecture_of(self.config)
 
     @property

@@ -94,6 +94,8 @@ def read_settings(
     for key in ("attention.causal", *["rope.scaling.finetuned"] * (name == "granite")):
         if not own.flag(key, True):
             raise own.wrong(key, "true")
+    if own.get("pooling_type"):
+        raise own.wrong("pooling_type", "absent: GGUF files only generate; embed with safetensors")
     heads, hidden = own.count("attention.head_count"), own.count("embedding_length")
     size = own.count("attention.key_length", hidden // heads)
     config: dict[str, Any] = {
@@ -181,10 +183,10 @@ def written_settings(name: str, config: Config) -> tuple[dict[str, Any], dict[st
             keys["rope.freq_base_swa"] = sliding.base
         if name in _LAYERS_OF_27B:
             keys |= {_WINDOW: window, _PATTERN: [bool(own) for own in windows]} if window else {}
-        elif name == "phi3":
-            keys[_WINDOW] = window
         elif window:  # llama.cpp has none for these, so the file's context ends before it matters
             keys["context_length"] = min(keys["context_length"], window)
+        if name == "phi3":
+            keys[_WINDOW] = window
         full = by_window.get(None) if name == "gemma3" else None
         rotary = full or next(filter(None, architecture.rotaries))
         own, factors = _rotary_settings(given, rotary)

@@ -59,6 +59,7 @@ class Layout(NamedTuple):
     # llama.cpp turns a head's neighbours together, where transformers turns its two halves.
     turns_neighbours: bool = False
     layers: str = "model.layers"
+    has_head: bool | None = None  # if llama.cpp always or never takes a tensor for it
 
     def module_named(self, name: str) -> str | None:
         """The checkpoint's name for a tensor of GGUF's."""
@@ -79,12 +80,12 @@ class Layout(NamedTuple):
 
 # By general.architecture.
 LAYOUTS = {
-    "gemma2": Layout(("gemma2",), _NORMS_AFTER),
+    "gemma2": Layout(("gemma2",), _NORMS_AFTER, has_head=False),
     "gemma3": Layout(("gemma3_text", "gemma3"), _NORMS_AFTER),
     "gpt2": Layout(("gpt2",), _GPT2, layers="transformer.h"),
     "granite": Layout(("granite",), turns_neighbours=True),
     "llama": Layout(("llama", "mistral", "ministral", "mixtral"), turns_neighbours=True),
-    "olmo2": Layout(("olmo2",), _NORMS_AFTER),
+    "olmo2": Layout(("olmo2",), _NORMS_AFTER, has_head=True),
     "phi3": Layout(("phi3",), _LLAMA | {"ffn_up": "mlp.gate_up_proj"}),
     "qwen2": Layout(("qwen2",)),
     "qwen3": Layout(("qwen3",)),

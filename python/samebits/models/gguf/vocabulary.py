@@ -1,6 +1,7 @@
 """Between GGUF's vocabulary and the tokenizer's files of a Hugging Face folder."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from samebits._base.errors import ModelError
@@ -166,7 +167,8 @@ def read_vocabulary(metadata: Config) -> dict[str, Any]:
         "vocab": {tokens[at]: at for at in reversed(range(len(tokens)))},
     }
     # Phi-3's special tokens take the spaces that follow them, which no key says.
-    strips = is_pieces and metadata["general.architecture"] == "phi3"
+    name = f"{metadata['general.architecture']} {metadata.text('general.name')}".lower()
+    strips = is_pieces and "phi3" in name.replace("-", "")
     plain = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
     stored["added_tokens"] = [
         plain
@@ -221,11 +223,12 @@ def _splitting_of(stored: Mapping[str, Any]) -> str:
 
 
 def written_vocabulary(
-    tokenizer: Any, stored: Mapping[str, Any], size: int, special: Mapping[str, str]
+    tokenizer: Any, size: int, special: Mapping[str, str], ends: Collection[int]
 ) -> dict[str, Any]:
-    """The metadata for a tokenizers.Tokenizer, whose JSON is `stored`, and a table of `size`."""
+    """The metadata for a tokenizers.Tokenizer, and a table of `size`."""
+    stored = json.loads(tokenizer.to_str())
     model = stored["model"]
-    if model["type"] != "BPE" or tokenizer.get_vocab_size() > size:
+    if model["type"] != "BPE" or max(tokenizer.get_vocab(False).values(), default=size) >= size:
         raise ModelError(
             f"the tokenizer is a {model['type']} of {tokenizer.get_vocab_size()} tokens; GGUF needs "
             f"a BPE, of at most the model's {size}"
@@ -234,9 +237,13 @@ def written_vocabulary(
     for token, at in tokenizer.get_vocab(False).items():
         is_byte = model["byte_fallback"] and len(token) == 6 and token.startswith("<0x")
         tokens[at], kinds[at] = token, _BYTE if is_byte else _NORMAL
-    for at, added in tokenizer.get_added_tokens_decoder().items():
+    # Gemma 3 1B has a token for images, and no row for it.
+    additions = {at: own for at, own in tokenizer.get_added_tokens_decoder().items() if at < size}
+    for at, added in additions.items():
         is_unknown = model["byte_fallback"] and added.content == model["unk_token"]
-        tokens[at] = added.content
+        # llama.cpp finds and prints an added token as it is spelled.
+        is_spelled = model["byte_fallback"] and not added.special
+        tokens[at] = added.content.replace(_SPACE, " ") if is_spelled else added.content
         kinds[at] = _UNKNOWN if is_unknown else _CONTROL if added.special else _USER_DEFINED
     keys: dict[str, Any] = {"tokens": tokens, "token_type": kinds}
     plain, whole = (tokenizer.encode("a", add_special_tokens=adds) for adds in (False, True))
@@ -261,4 +268,9 @@ def written_vocabulary(
         if (at := tokenizer.token_to_id(special.get(f"{role}_token", ""))) is not None:
             keys[f"{key}_token_id"] = at
     keys |= {"bos_token_id": whole.ids[0]} if keys["add_bos_token"] else {}
-    return {_PREFIX + key: value for key, value in keys.items()}
+    others = [at for at in sorted(ends) if 0 <= at < size and at != keys.get("eos_token_id")]
+    keys |= dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    # This name alone makes llama.cpp's special tokens take the spaces that follow them.
+    strips = any(added.rstrip for added in additions.values()) and "<|endoftext|>" in tokens
+    name = {"general.name": "phi3"} if strips and model["byte_fallback"] else {}
+    return name | {_PREFIX + key: value for key, value in keys.items()}

@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits import _core
 from samebits._base.arrays import Array
-from samebits._base.errors import ModelError, check_choice
+from samebits._base.errors import InvalidValueError, ModelError, check_choice
 from samebits._base.files import writing
 from samebits.models.model import Model
 from samebits.models.packed_weights import pack
@@ -21,6 +21,7 @@ from samebits.rules.rule import Rule
 
 _FORMATS = [f"{sign}int{bits}" for sign in ("", "u") for bits in range(2, 9)]
 _FORMAT = "pack-quantized"
+_LABEL_HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 
 
 def _scheme_of(weight: _core.QTensor) -> dict[str, Any]:
@@ -67,6 +68,11 @@ class CompressedTensors(Target):
     def default_rules(self, layers: Sequence[_core.Layer], weights: str) -> list[Rule]:
         """As is usual in this format, tables and a language model's head stay in float."""
         check_choice("for compressed-tensors, weights", weights, _FORMATS)
+        if weights.startswith("uint") and any(".experts." in layer.name for layer in layers):
+            raise InvalidValueError(
+                f"weights is {weights}, and transformers reads no zero points for experts; "
+                f"use {weights[1:]}"
+            )
         each = zip(layers, default_rules(layers, weights, "float"), strict=True)
         return [
             Rule() if self.misfit(layer, rule) or layer.name == "lm_head" else rule
@@ -78,6 +84,8 @@ class CompressedTensors(Target):
             return "a table, and a head that is tied to one, stay in float"
         if rule.weight_qtype not in _FORMATS:
             return f"its formats are {', '.join(_FORMATS)}"
+        if rule.weight_qtype.startswith("uint") and ".experts." in layer.name:
+            return "transformers reads no zero points for experts"
         if rule.weight_qtype.startswith("int") and rule.weight_calibration_method.startswith(
             "minmax"
         ):
@@ -112,6 +120,11 @@ class CompressedTensors(Target):
         config = {
             key: x for key, x in self.source.config().items() if key != "transformers_weights"
         }
+        # An adapter may bring a head that its base's configuration knows nothing of.
+        for head in filter(weights.__contains__, _LABEL_HEADS):
+            if (count := weights[head].shape[0]) != len(config.get("id2label", "01")):
+                config["id2label"] = {at: f"LABEL_{at}" for at in range(count)}
+                config.pop("label2id", None)
         with writing(path):
             text = json.dumps(config | {"quantization_config": settings}, indent=2)
             (path.parent / "config.json").write_text(text, "utf-8")

@@ -1,6 +1,5 @@
 """Writes a language model as GGUF, in llama.cpp's own types."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -27,6 +26,7 @@ from samebits.quantizer.layer_rules import from_core
 from samebits.quantizer.targets.gguf_meaning import check_same_model
 from samebits.quantizer.targets.target import Target
 from samebits.rules.rule import Rule, resolve
+from samebits.tasks.generation_config import GenerationConfig
 
 _TYPES = {kind.format: kind for kind in TYPES.values()}
 _QUANTIZED = [kind.format for kind in TYPES.values() if kind.size > 1]
@@ -61,8 +61,8 @@ class Gguf(Target):
         weights, table = source.checkpoint.weights(), self._layout.modules["token_embd"]
         size = weights[f"{table if f'{table}.weight' in weights else _HEAD}.weight"].shape[0]
         tokenizer = load_tokenizer(source)
-        stored, special = json.loads(tokenizer.to_str()), special_tokens(source)
-        self._metadata = settings | written_vocabulary(tokenizer, stored, size, special)
+        special, ends = special_tokens(source), GenerationConfig(source, tokenizer).ends
+        self._metadata = settings | written_vocabulary(tokenizer, size, special, ends)
         self._templates = ChatTemplate(source).sources
         self._kind = "q8_0"
 
@@ -104,6 +104,11 @@ class Gguf(Target):
         super().check(layers, rules)
         stacks: dict[str, str | None] = {}
         for layer, rule in zip(layers, rules, strict=True):
+            is_tied = (
+                layer.table is not None and rules[layer.table].weight_qtype == rule.weight_qtype
+            )
+            if layer.name == _HEAD and self._layout.has_head is False and not is_tied:
+                raise ModelError(f"GGUF's {self._name} needs one tensor for its table and its head")
             stack = re.sub(r"experts\.\d+", "experts", layer.name)
             if stacks.setdefault(stack, rule.weight_qtype) != rule.weight_qtype:
                 raise InvalidValueError(
@@ -181,7 +186,7 @@ class Gguf(Target):
         if short_name(head) not in weights.used:  # it is tied to the table
             formats = [own and own.dtype for own in map(kept.get, (table, head))]
             kept[head] = kept.get(head) or weights[table]
-            if formats[0] == formats[1]:
+            if formats[0] == formats[1] and not self._layout.has_head:
                 del kept[head]
         writer = gguf.GGUFWriter(path, self._name)
         self._add_metadata(writer)

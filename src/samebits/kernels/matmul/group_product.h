@@ -272,9 +272,8 @@ template <int Rows, int Panels, int Run, GroupSum Sum>
 }
 
 template <int Run, GroupSum Sum>
-void multiply_unpacked(const GroupProduct& product, int64_t first,
-                                                       int64_t groups, int64_t panels,
-                                                       const UnpackedGroups& source, float* sums) {
+void multiply_unpacked(const GroupProduct& product, int64_t first, int64_t groups, int64_t panels,
+                       const UnpackedGroups& source, float* sums) {
   const int64_t row_groups = groups_of(product.weights);
   for (int64_t row = 0; row < product.rows; row += kGroupTileRows) {
     const int64_t start = row * row_groups + first;
