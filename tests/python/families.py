@@ -41,7 +41,7 @@ DECODERS = {
         | {"rope_local_base_freq": 100.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
     "gemma3-1b": ("gemma3_text", _GEMMA | {"sliding_window_pattern": 2, "num_key_value_heads": 1}),
-    "phi3": ("phi3", _DECODER | {"sliding_window": 50}),
+    "phi3": ("phi3", _DECODER | {"sliding_window": 80}),
     "phi3-long": ("phi3", _DECODER | _longrope(8) | {"num_key_value_heads": 4}),
     "phi4-mini": (
         "phi3",

@@ -1,8 +1,8 @@
-"""Puts an embedder's or a reranker's texts through its chat template, as sentence-transformers does."""
+"""Puts an encoder's texts through its chat template, as sentence-transformers does."""
 
-import os
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from samebits._base.errors import InvalidValueError, ModelError
@@ -55,7 +55,8 @@ class MessageEncoder:
         )
         if first == second:
             raise ModelError("the model's chat template leaves out the texts that it is given")
-        return list(os.path.commonprefix([first, second]))[::-1]  # type: ignore[list-item]
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+        return [token for token, _ in shared][::-1]
 
     def ids(
         self, prompt: str, texts: Sequence[str], most: int, keeps_end: bool

@@ -79,7 +79,7 @@ class Model:
     def graph(self, for_generation: bool = False) -> _core.Graph:
         """A new graph for each call, whose weights point into the model's mapped files.
 
-        A language model that sentence-transformers wraps does its job there, unless `for_generation`.
+        A language model has its task in sentence-transformers, if any, unless `for_generation`.
         """
         if not self.is_checkpoint:
             return _core.Graph.read(self.path)

@@ -89,7 +89,7 @@ def _with_base(folder: Path, root: Path, shown: str, snapshot: Snapshot | None) 
             fetch_companions(own, base := own.folder)
         _require_weights(base, name, own)
     outer = root if (root / "modules.json").is_file() else base
-    return Model(base, folder, snapshot and shown, True, outer, has_adapter=True)
+    return Model(base, folder, shown if snapshot else None, True, outer, has_adapter=True)
 
 
 def _why_not_built(model: Model, config: Config, snapshot: Snapshot | None) -> str:
@@ -125,7 +125,9 @@ def _why_not_built(model: Model, config: Config, snapshot: Snapshot | None) -> s
 def _from_checkpoint(
     folder: Path, root: Path, shown: str, snapshot: Snapshot | None = None
 ) -> Model:
-    model = Model(folder, folder, snapshot and shown, is_checkpoint=True, outer_folder=root)
+    model = Model(
+        folder, folder, shown if snapshot else None, is_checkpoint=True, outer_folder=root
+    )
     if (folder / ADAPTER_CONFIG).is_file() or (
         snapshot and ADAPTER_CONFIG in (snapshot.files or ())
     ):

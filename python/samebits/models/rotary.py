@@ -148,7 +148,7 @@ class Rotary:
 
     def angles(self, net: Layers, positions: Value, is_traced: bool) -> Angles:
         """A model that PyTorch once exported keeps its rounding."""
-        own = self.frequencies
+        own: Array = self.frequencies
         if is_traced and self.kind == "default":
             own = np.float32(1) / traced_powers(self.base, self.size)
         frequencies = net.graph.add_constant(own, "rotary_frequencies")

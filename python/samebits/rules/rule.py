@@ -113,7 +113,7 @@ class Rule:
         for name in ("act_qtype", "bwd_qtype", *["weight_qtype"] * isinstance(self, QtRule)):
             if (own := getattr(self, name, None)) and _core.rule_format(own, name).gguf_block:
                 raise InvalidValueError(
-                    f"{name} is {own!r}, a type of GGUF's, which is only for quantize_model's weights"
+                    f"{name} is {own!r}, a type of GGUF's; it is only for quantize_model's weights"
                 )
         if self.act_static_scale and self.act_qtype is None:
             raise InvalidValueError("act_static_scale is set, but act_qtype is None")

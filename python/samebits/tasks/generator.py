@@ -44,7 +44,7 @@ def _context_of(model: Model) -> int:
 
 
 def _end_at_window(model: Model, decoder: _core.Decoder) -> None:
-    """An ONNX file may lack the sliding window that its config.json has, and is right only so far."""
+    """An ONNX file may lack the sliding window of its config.json, and is right only so far."""
     window = sliding_window_size(completed(model.config()))
     if window and not model.is_checkpoint and not decoder.has_window:
         decoder.limit_context(window)
@@ -53,10 +53,10 @@ def _end_at_window(model: Model, decoder: _core.Decoder) -> None:
 class Generator(Reloading):
     """A float or quantized language model, with its tokenizer.
 
-    `model` is a folder, an ONNX file in one, a GGUF file, or a Hugging Face name. Threads may share a generator,
-    and their requests then run together. `cache_memory` limits the cache, in bytes or as "4GB".
-    `draft` speculates: "lookup" from the prompt's own text, or else a smaller model with the same
-    tokenizer. Neither option changes a result.
+    `model` is a folder, an ONNX file in one, a GGUF file, or a Hugging Face name. Threads may share
+    a generator, and their requests then run together. `cache_memory` limits the cache, in bytes or
+    as "4GB". `draft` speculates: "lookup" from the prompt's own text, or else a smaller model with
+    the same tokenizer. Neither option changes a result.
     """
 
     def __init__(

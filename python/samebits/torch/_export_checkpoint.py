@@ -112,7 +112,8 @@ def _load_transformers(source: Path, exported: Model) -> Network:
     if stated.get("model_type") not in transformers.CONFIG_MAPPING or "auto_map" in stated:
         raise ModelError(
             f"its model_type, {stated.get('model_type')!r}, needs code that transformers does not "
-            f"have, and no repository's code is run; samebits itself builds {', '.join(ARCHITECTURES)}"
+            f"have, and no repository's code is run; samebits itself builds "
+            f"{', '.join(ARCHITECTURES)}"
         )
     config = transformers.CONFIG_MAPPING[stated["model_type"]].from_dict(
         # The keys left out can name kernels to download.

@@ -83,7 +83,7 @@ def test_its_own_chat_template_goes_before_the_bases(tmp_path):
 
 
 def test_it_is_quantized_with_the_bases_tokenizer_and_has_a_fingerprint_of_its_own(tmp_path):
-    folder, peer = save_adapter(tmp_path, "llama", task_type="CAUSAL_LM")
+    folder, _ = save_adapter(tmp_path, "llama", task_type="CAUSAL_LM")
     generator = sb.Generator(folder, threads=1)
     assert generator.fingerprint != sb.Generator(tmp_path / "base").fingerprint
     assert pickle.loads(pickle.dumps(generator)).generate("a") == generator.generate("a")

@@ -156,7 +156,7 @@ WITHOUT_TORCH = """
 import json, sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "onnx", "onnxscript"]))
 import samebits as sb
-print(sb.quantize_model(sys.argv[1], sys.argv[2]).verdict, sb.Embedder(sys.argv[2]).encode("a").shape)
+print(sb.quantize_model(*sys.argv[1:3]).verdict, sb.Embedder(sys.argv[2]).encode("a").shape)
 """
 
 

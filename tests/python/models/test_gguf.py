@@ -14,7 +14,6 @@ import transformers
 import families
 import samebits as sb
 from families import IDS, assert_close, logits, peer_logits
-from samebits import _core
 from samebits.data.tokenizer import load_tokenizer
 from samebits.models.gguf.container import TYPES
 from samebits.models.resolve import open_model
@@ -308,7 +307,7 @@ def test_added_tokens_and_further_ends_are_written_as_llama_cpp_expects(tmp_path
     sb.quantize_model(source, path := tmp_path / "model.gguf")
     fields = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
     assert fields["tokenizer.ggml.tokens"][-3:] == ["    ", "<|endoftext|>", "<|user|>"]
-    assert (fields["general.name"], fields["phi3.context_length"]) == ("phi3", 50)
+    assert (fields["general.name"], fields["phi3.context_length"]) == ("phi3", 80)
     assert fields["tokenizer.ggml.eot_token_id"] == 300
 
 

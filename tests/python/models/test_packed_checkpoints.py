@@ -1,7 +1,5 @@
 """GPTQ, AWQ and compressed-tensors checkpoints in, and compressed-tensors out."""
 
-import json
-
 import compressed_tensors as ct
 import numpy as np
 import pytest
@@ -179,7 +177,7 @@ def test_experts_get_no_zero_points(tmp_path):
 
 def test_the_source_is_never_overwritten(tmp_path):
     families.save("llama", tmp_path)
-    with pytest.raises(ValueError, match="model.safetensors"):
+    with pytest.raises(ValueError, match=r"model\.safetensors"):
         sb.quantize_model(tmp_path, tmp_path, to="compressed-tensors")
 
 

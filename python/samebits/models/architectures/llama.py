@@ -117,9 +117,11 @@ class Llama(Decoder):
         x = net.token_embedding(f"{prefix}embed_tokens", self.is_tied)
         x = net.scaled(x, self.embedding_factor)
         angles = {
-            rotary: rotary and rotary.angles(net, net.positions, is_traced=not net.generates)
-            for rotary in dict.fromkeys(self.rotaries)
+            rotary: rotary.angles(net, net.positions, is_traced=not net.generates)
+            for rotary in filter(None, dict.fromkeys(self.rotaries))
         }
         for layer, rotary in enumerate(self.rotaries):
-            x = self.block(net, f"{prefix}layers.{layer}", layer, x, angles[rotary])
+            x = self.block(
+                net, f"{prefix}layers.{layer}", layer, x, angles[rotary] if rotary else None
+            )
         return self.norm(net, f"{prefix}norm", x)

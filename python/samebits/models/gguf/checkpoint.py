@@ -1,4 +1,4 @@
-"""A GGUF file as a checkpoint, with the configuration and the tokenizer that a folder would have."""
+"""A GGUF file as a checkpoint, with the configuration and tokenizer that a folder would have."""
 
 import json
 import re

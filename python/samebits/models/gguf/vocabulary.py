@@ -230,8 +230,8 @@ def written_vocabulary(
     model = stored["model"]
     if model["type"] != "BPE" or max(tokenizer.get_vocab(False).values(), default=size) >= size:
         raise ModelError(
-            f"the tokenizer is a {model['type']} of {tokenizer.get_vocab_size()} tokens; GGUF needs "
-            f"a BPE, of at most the model's {size}"
+            f"the tokenizer is a {model['type']} of {tokenizer.get_vocab_size()} tokens; GGUF "
+            f"needs a BPE, of at most the model's {size}"
         )
     tokens, kinds = [f"[PAD{at}]" for at in range(size)], [_UNUSED] * size
     for token, at in tokenizer.get_vocab(False).items():

@@ -94,7 +94,8 @@ class CompressedTensors(Target):
 
     def write(self, path: Path, quantized: Mapping[str, _core.QTensor]) -> Model:
         weights = self.source.checkpoint.weights()
-        floats, arrays = dict(weights.stored), {}
+        floats = dict(weights.stored)
+        arrays: dict[str, Array] = {}
         targets: dict[str, list[str]] = {}
         for name, weight in quantized.items():
             del floats[stored := weights.stored_name(name)]

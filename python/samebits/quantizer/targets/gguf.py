@@ -86,7 +86,7 @@ class Gguf(Target):
         return None if layer.name.endswith("wpe") else next(fitting, None)
 
     def default_rules(self, layers: Sequence[_core.Layer], weights: str) -> list[Rule]:
-        """As llama.cpp chooses, a head has at least 6 bits, and so has a table that is tied to it."""
+        """As in llama.cpp, a head has at least 6 bits, and so has a table that is tied to it."""
         check_choice("for GGUF, weights", weights, [*_QUANTIZED, *MIXES, *_ALIASES])
         self._kind = _ALIASES.get(weights, weights)
         tables = {layer.table for layer in layers}

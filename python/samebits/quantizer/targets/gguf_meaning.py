@@ -46,6 +46,6 @@ def check_same_model(
     ]
     if differing:
         raise ModelError(
-            f"GGUF's {name} cannot describe this model: llama.cpp would take other settings for its "
-            f"{', '.join(key.replace('_', ' ') for key in differing)}"
+            f"GGUF's {name} cannot describe this model: llama.cpp would take other settings for "
+            f"its {', '.join(key.replace('_', ' ') for key in differing)}"
         )

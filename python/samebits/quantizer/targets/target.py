@@ -40,7 +40,8 @@ class Target(ABC):
             reason = "it holds no rotation or static scale" if is_changed else ""
             if rule.weight_qtype and (reason := reason or self.misfit(layer, rule)):
                 raise InvalidValueError(
-                    f"{self.NAME} cannot have the layer '{layer.name}' in {rule.weight_qtype}: {reason}"
+                    f"{self.NAME} cannot have the layer '{layer.name}' in {rule.weight_qtype}: "
+                    f"{reason}"
                 )
 
     @abstractmethod
