@@ -37,7 +37,9 @@ class EncoderBench:
         self.scores = [float(row["score"]) for row in rows]
         self.work = work
         self.tokenizers = {
-            name: Tokenizer.from_file(str(open_model(model).folder / "tokenizer.json"))
+            name: Tokenizer.from_file(
+                str(open_model(peers.float_file(model)).folder / "tokenizer.json")
+            )
             for name, model in MODELS.items()
         }
         for tokenizer in self.tokenizers.values():
@@ -45,7 +47,7 @@ class EncoderBench:
             tokenizer.enable_padding()
 
     def _files(self, name: str) -> Files:
-        source, folder = open_model(MODELS[name]).path, self.work / name
+        source, folder = peers.float_file(MODELS[name]), self.work / name
         theirs = peers.quantize(source, folder, peers.TIMED_VARIANTS)
         if not (folder / "samebits").exists():
             sb.quantize_model(MODELS[name], folder / "samebits")

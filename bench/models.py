@@ -95,7 +95,7 @@ def _fused_share(session: sb.Session, feeds: Feeds) -> float:
 
 
 def measure(name: str, data: Path, work: Path, rounds: int) -> dict[str, Any]:
-    files = open_model(name)
+    files = open_model(peers.float_file(name))
     quantized = sb.quantize_model(name, work / "samebits")
     ours = sb.Session(quantized.output, 1)
     samples, timed = _inputs(files, ours, data)

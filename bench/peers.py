@@ -10,8 +10,22 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from samebits.models.export import cached_export, export, local_key
+from samebits.models.resolve import open_model
+
 _VARIANTS = ("plain", "optimized", "per-channel")
 TIMED_VARIANTS = _VARIANTS[:2]
+
+
+def float_file(name: str) -> Path:
+    """The published ONNX file, or else PyTorch's export, which is what the peers' users have."""
+    model = open_model(name)
+    if not model.is_checkpoint:
+        return model.path
+    folder = cached_export(f"for-peers-{local_key(model.folder, model.root)}")
+    if not (folder / "model.onnx").is_file():
+        export(model.folder, model.root, folder, name)
+    return folder / "model.onnx"
 
 
 def open_session(model: Path | bytes, threads: int, exact: bool = False) -> Any:

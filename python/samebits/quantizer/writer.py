@@ -15,7 +15,7 @@ from samebits.quantizer.targets.target import Target
 from samebits.rules.rule import Rule, resolve
 
 
-def _described(layer: _core.Layer, rule: Rule, cures: list[str], size: int) -> Layer:
+def _described(layer: _core.Layer, rule: Rule, cures: list[str], size: int, other: str) -> Layer:
     activations = "static" if rule.act_static_scale else "dynamic" if rule.act_qtype else "float"
     return Layer(
         layer.name,
@@ -24,7 +24,7 @@ def _described(layer: _core.Layer, rule: Rule, cures: list[str], size: int) -> L
         rule.weight_qtype or "float",
         activations,
         affine=activations == "dynamic" and rule.act_calibration_method == "minmax",
-        reason=None if rule.weight_qtype else layer.refusal or "a rule or the search leaves it so",
+        reason=None if rule.weight_qtype else layer.refusal or f"a rule or {other} leaves it so",
         tile_size=rule.tile_size,
         cures=cures,
         bits=8 * size / math.prod(layer.shape),
@@ -74,7 +74,10 @@ class Writer:
             "",
             self._samples.ports.stored_bytes,
             size,
-            [_described(*parts) for parts in each],
+            [
+                _described(*parts, "the kind of file" if self._target else "the search")
+                for parts in each
+            ],
             bits=8 * size / self.core.weight_count(),
         )
         self._written = rules

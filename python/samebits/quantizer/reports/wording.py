@@ -17,6 +17,8 @@ def advice_on(report: Report) -> str:
     if report.curve and report.verdict in ("degraded", "collapsed"):
         return _ADVICE[report.verdict].partition(". ")[0] + ". To lower the loss, raise --bits."
     has_scores = any(output.kind == "score" for output in report.outputs)
+    if report.output.lower().endswith((".gguf", ".safetensors")):  # which have no search
+        return _ADVICE[report.verdict].format("--weights with more bits, or ")
     return _ADVICE[report.verdict].format("" if has_scores else "--min-cosine, or ")
 
 
