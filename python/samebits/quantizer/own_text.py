@@ -71,7 +71,7 @@ def own_text(samples: Samples, seed: int, journal: Journal, progress: OnStage) -
     return list(samples.as_batches(feeds))
 
 
-def with_varied_text(samples: Samples) -> list[Batch]:
+def with_varied_text(samples: Samples, takes_more: bool) -> list[Batch]:
     """The user's first texts, and a built-in page of code, mathematics and other languages."""
     text = resources.files(__package__).joinpath("varied.txt").read_text("utf-8")
-    return [*samples.first, *samples.built_in([text])]
+    return [*(samples.twice_first() if takes_more else samples.first), *samples.built_in([text])]

@@ -180,9 +180,11 @@ def _quantize(
     journal = journals.Journal(destination.output, files, write.cures.flags(), is_long)
     has_data = samples.source == "data"
     takes_texts = has_gptq and samples.ports.is_decoder and bool(samples.ports.tokenizer)
-    # GPTQ is the only cure that another engine's file holds, so there it gets both kinds of text.
+    # GPTQ is the only cure that another engine's file holds, so there it gets more text.
     writes_text = (has_gptq and not has_data) or (takes_texts and target is not None)
-    write.fitting = with_varied_text(samples) if takes_texts and has_data else samples.first
+    write.fitting = (
+        with_varied_text(samples, bool(target)) if takes_texts and has_data else samples.first
+    )
     if writes_text:
         written = own_text(samples, seed, journal, progress)
         write.fitting = [*write.fitting, *written] if has_data else written

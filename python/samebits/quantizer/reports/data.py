@@ -71,6 +71,10 @@ class Samples:
                 log.warning("the built-in sentences are not used: %s", error)
         return []
 
+    def twice_first(self) -> list[Batch]:
+        """Only `first`, of data that can be read only once."""
+        return next(chunks(self.read(), 2 * _MOST_TOKENS)) if self.can_reread else self.first
+
     def keep_all(self) -> None:
         """Holds the data in memory if it can be read only once, as a generator can."""
         if self._rest is not None and not self.can_reread:
