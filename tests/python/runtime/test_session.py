@@ -38,8 +38,7 @@ def test_an_encoder_and_its_quantized_file_are_the_same_on_every_backend_and_thr
     if not is_published:
         sizes = {"hidden_size": 192, "intermediate_size": 384, "vocab_size": 30522}
         families.save("bert", model := tmp_path / "bert", "", sizes | {"num_hidden_layers": 1})
-        for file in model.glob("tokenizer*"):
-            file.unlink()
+        (model / "tokenizer_config.json").unlink()  # BERT's own class gives token types
     np.savez(tmp_path / "feeds.npz", **FEEDS)
     output = run_with_emulated_backends(f"""
 import hashlib, os, pathlib, numpy, samebits as sb
