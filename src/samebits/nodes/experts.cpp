@@ -91,7 +91,7 @@ void run_add_expert(const Call& call) {
   }
   std::copy_n(call.input(0).data<float>(), call.output().count(), call.output().data<float>());
   std::vector<float> scaled(size);
-  for (const float* y = call.input(1).data<float>(); const int64_t token : tokens) {
+  for (const auto* y = call.input(1).data<float>(); const int64_t token : tokens) {
     float* sum = call.output().data<float>() + token * size;
     call.context.kernels.binary(Binary::kMul, y, 1,
                                 call.input(2).data<float>() + token * experts + expert, 0, size,

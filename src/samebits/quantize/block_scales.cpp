@@ -42,7 +42,7 @@ struct GroupFit {
   float scale = kSmallestHalf;
   float minimum = 0;
   // What it takes off the weighted sum of the squared weights.
-  double gain = -INFINITY;
+  double gain = -HUGE_VAL;
 };
 
 struct Group {
