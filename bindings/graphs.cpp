@@ -56,6 +56,18 @@ void add_output(LoadedModel& model, const std::string& name, ValueId value,
   model.graph.outputs.push_back({name, value, declared});
 }
 
+// Leaves the graph one output, and of that the first token. False unless it has three axes.
+bool keep_first_token(LoadedModel& model, const std::string& name) {
+  Graph& graph = model.graph;
+  GraphBuilder builder(graph);
+  const auto port = std::ranges::find(graph.outputs, name, &Port::name);
+  if (port == graph.outputs.end() || builder.rank(port->value) != 3) {
+    return false;
+  }
+  graph.outputs = {{name, builder.emit("Gather", {port->value, builder.integers({0})}, {{"axis", int64_t{1}}}), {}}};
+  return true;
+}
+
 ValueId add_constant(LoadedModel& model, const Tensor& tensor, const std::string& name) {
   return GraphBuilder(model.graph).constant(tensor.clone(), name);
 }
@@ -124,6 +136,7 @@ void bind_graphs(nb::module_& module) {
             return write_onnx(model.graph, path);
           },
           Released())
+      .def("keep_first_token", keep_first_token)
       .def_rw("stored_bytes", &LoadedModel::stored_bytes)
       .def("inputs", [](LoadedModel& own) { return describe_ports(own.graph, own.graph.inputs); })
       .def("outputs", [](LoadedModel& own) { return describe_ports(own.graph, own.graph.outputs); })

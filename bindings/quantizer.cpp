@@ -128,8 +128,8 @@ void bind_quantizer(nb::module_& module) {
   bind_quantizer_types(module);
   nb::class_<ModelQuantizer>(module, "ModelQuantizer")
       .def("__init__", with_context([](const Context& context, ModelQuantizer* self,
-                                       LoadedModel& source, const std::string& name) {
-             new (self) ModelQuantizer(context, std::exchange(source, {}), name);
+                                       LoadedModel& source, const std::string& name, bool has_integer_attention) {
+             new (self) ModelQuantizer(context, std::exchange(source, {}), name, has_integer_attention ? Attention::kInt16 : Attention::kFloat32);
            }))
       .def("layers", &ModelQuantizer::layers, nb::rv_policy::copy)
       .def("choose",

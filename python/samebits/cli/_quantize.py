@@ -56,8 +56,13 @@ def quantize(
     ),
     cache: Literal["float32", "int8"] = Option(
         "float32",
-        help="For a language model's keys and values. int8 takes about a quarter of the memory, "
+        help="For a language model's keys and values. int8 takes a quarter of float32's memory, "
         "and is faster in long texts.",
+    ),
+    attention: Literal["int16", "float32"] | None = Option(
+        None,
+        help="By default int16, which is faster and halves a language model's cache; beside float "
+        "activations, float32.",
     ),
     data: Data = None,
     column: Column = None,
@@ -105,6 +110,7 @@ def quantize(
             seed=seed,
             cache=cache,
             to=to,
+            attention=attention,
         )
     if not as_json:
         say(f"wrote    {report.output}")

@@ -61,6 +61,7 @@ class _Options:
     cures: str | Iterable[str] | None
     bits: float | None
     cache: str
+    attention: str | None
 
     def changed(self) -> list[str]:
         usual = {"weights": "int8", "activations": "dynamic", "rules": (), "cache": "float32"}
@@ -80,6 +81,8 @@ class _Options:
         check_choice("weights", weights, (*WEIGHT_FORMATS, *MIXES))
         check_choice("activations", activations, ("dynamic", "static", "float"))
         check_choice("cache", self.cache, ("float32", "int8"))
+        if self.attention is not None:
+            check_choice("attention", self.attention, ("int16", "float32"))
         if weights in MIXES and kind != "gguf":
             raise InvalidValueError(f"weights is {weights}, a mix for an output that ends in .gguf")
         if kind != "onnx" and (own := {*self.changed()} - {"weights", "rules", "cures"}):
@@ -160,7 +163,8 @@ def _quantize(
     )
     target = destination.target(files)
     own_cures, rotates = _chosen_cures(options.cures, samples, target)
-    write = Writer(staged / model.name, samples, own_cures, target)
+    usual = "float32" if target or options.activations == "float" else "int16"
+    write = Writer(staged / model.name, samples, own_cures, target, options.attention or usual)
     if options.cache == "int8":
         write.core.use_int8_cache()
     layers = write.layers
@@ -249,6 +253,7 @@ def quantize_model(
     seed: int = 0,
     cache: str = "float32",
     to: str | None = None,
+    attention: str | None = None,
 ) -> Report:
     """Writes a quantized model, and checks it against the float model.
 
@@ -264,7 +269,8 @@ def quantize_model(
 
     `bits` is the file's size in bits a weight, for which each layer's format is chosen to lose the
     least. A language model without `data` writes its own text from `seed`, if GPTQ needs some.
-    With `cache="int8"`, its keys and values take about a quarter of the memory.
+    With `cache="int8"`, its keys and values are kept in 8 bits. `attention` is int16, or float32,
+    which is the default beside float activations.
 
     `check_samples` replaces the check's default budget. `progress` is called with a stage's name,
     the steps that it has done, and how many it has at most, or None if that is not known.
@@ -273,7 +279,7 @@ def quantize_model(
     check_value("seed", seed, seed >= 0, "0 or more")
     is_path = isinstance(rules, str | os.PathLike)
     listed = read_rules(as_path(rules, "rules")) if is_path else as_rules(rules)
-    options = _Options(weights, activations, tuple(listed), min_cosine, cures, bits, cache)
+    options = _Options(weights, activations, tuple(listed), min_cosine, cures, bits, cache, attention)
     destination = Destination(as_path(output, "output"), to)
     options.check(destination.kind, data is not None)
     examine = as_flag(examine, "examine")

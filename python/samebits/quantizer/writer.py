@@ -35,12 +35,12 @@ class Writer:
     """Writes the model to one path, as often as it is called with a rule for each layer."""
 
     def __init__(
-        self, path: Path, samples: Samples, cures: _core.Cures, target: Target | None = None
+        self, path: Path, samples: Samples, cures: _core.Cures, target: Target | None = None, attention: str = "float32"
     ) -> None:
         """Without a `target`, the file is ONNX."""
         self._path, self._target = path, target
         source = samples.ports.model
-        self.core = _core.ModelQuantizer(source.graph(), str(source.path))
+        self.core = _core.ModelQuantizer(source.graph(), str(source.path), attention == "int16")
         self._model, self._samples = Model(path, source.folder), samples
         self._written: list[Rule] = []
         self.layers = self.core.layers()

@@ -87,7 +87,7 @@ class Session(Reloading):
             model, threads=threads, backend=backend, skip_padding=skip_padding, seed=seed
         )
         backend = None if backend is None else as_text(backend, "backend")
-        self._core = _core.Session(model.graph(), as_optional_int(threads, "threads"), backend)
+        self._core = _core.Session(self._graph(model), as_optional_int(threads, "threads"), backend)
         model.check_unchanged()
         self._input_dtypes = {port.name: port.dtype for port in self.get_inputs()}
         if skip_padding and not self._core.has_padding_mask:
@@ -95,6 +95,9 @@ class Session(Reloading):
                 "skip_padding needs an input attention_mask of [batch, tokens] in the model; "
                 f"its inputs are {', '.join(self._input_dtypes)}"
             )
+
+    def _graph(self, model: Model) -> _core.Graph:
+        return model.graph()
 
     @property
     def backend(self) -> str:

@@ -36,6 +36,19 @@ class Request(NamedTuple):
         return self.precision.convert(_core.normalize_rows(kept) if self.normalize else kept)
 
 
+def _token_output(outputs: Sequence[str]) -> str:
+    return next((name for name in TOKEN_OUTPUTS if name in outputs), outputs[0])
+
+
+class _FirstTokenSession(Session):
+    """Gives only each text's first token, which spares the last layer most of its work."""
+
+    def _graph(self, model: Model) -> _core.Graph:
+        graph = model.graph()
+        graph.keep_first_token(_token_output([name for name, *_ in graph.outputs()]))
+        return graph
+
+
 class Embedder(Reloading):
     """Embeds texts as sentence-transformers does, with the same bytes for a text in any batch.
 
@@ -70,11 +83,12 @@ class Embedder(Reloading):
         self._truncate_dim = dimensions or read_truncate_dim(model)
         self._prompts = Prompts(model)
         head = read_head(model, pooling)
-        self._session = Session(model, threads, backend=backend)
+        self._takes_first = head is not None and head.poolings == ["cls"] and head.includes_prompt
+        self._session = (_FirstTokenSession if self._takes_first else Session)(model, threads, backend=backend)
         length = as_optional_int(max_length, "max_length")
         self._encoder = TextEncoder(model, self._session.get_inputs(), length)
         outputs = [port.name for port in self._session.get_outputs()]
-        self._output = next((name for name in TOKEN_OUTPUTS if name in outputs), outputs[0])
+        self._output = _token_output(outputs)
         if self._output.endswith("logits"):
             raise ModelError(
                 f"'{model.path}' gives {self._output}, not vectors; use Classifier or Session"
@@ -201,5 +215,6 @@ class Embedder(Reloading):
             )
         if self._head is not None:
             pooled = mask * (np.arange(mask.shape[1]) >= unpooled)
+            pooled = pooled[:, : output.shape[1]] if self._takes_first else pooled
             output = self._head.pool(output, pooled, self._session._core)
         return output[: len(batch)]

@@ -15,7 +15,7 @@ QuantizeReport ModelQuantizer::write(const Context& context, const std::filesyst
 
 QuantizeReport quantize_model(const Context& context, const std::filesystem::path& source,
                               const std::filesystem::path& output) {
-  ModelQuantizer quantizer(context, source);
+  ModelQuantizer quantizer(context, source, Attention::kInt16);
   const Format& int8 = format_of(DType::kInt8);
   std::vector<Rule> rules;
   for (const Layer& layer : quantizer.layers()) {

@@ -21,6 +21,7 @@ namespace samebits {
 namespace {
 
 constexpr std::chrono::microseconds kSpinTime{300};
+constexpr size_t kCacheLine = 64;
 constexpr int kSpinsPerYield = 64;
 constexpr int64_t kMinTaskCost = 16384;
 // Nothing interrupts a task, so none may take long.
@@ -85,11 +86,11 @@ class Bell {
 
 class ThreadPool::Crew {
  public:
-  explicit Crew(int workers) {
+  explicit Crew(int workers) : shares_(workers + 1) {
     workers_.reserve(workers);
     try {
       for (int i = 0; i < workers; ++i) {
-        workers_.emplace_back([this] { serve(); });
+        workers_.emplace_back([this, i] { serve(i + 1); });
       }
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
       // The system allows no more threads. Fewer give the same bits.
@@ -112,39 +113,60 @@ class ThreadPool::Crew {
     count_ = count;
     failed_index_ = count;
     unfinished_ = count;
-    unclaimed_ = count;
+    for (size_t share = 0; share < shares_.size(); ++share) {
+      shares_[share].unclaimed = end_of(share) - start_of(share);
+    }
+    ++jobs_;
     work_bell_.ring();
     if (borrowed > 0) {
       const auto help = [](void* crew) {
         const StandardFloatMode mode;
-        static_cast<Crew*>(crew)->drain();
+        static_cast<Crew*>(crew)->drain(0);
       };
       own_lender.run(help, this, borrowed, 0);
     }
-    drain();
+    drain(0);
     done_bell_.wait([this] { return unfinished_ == 0; });
     return std::exchange(failure_, nullptr);
   }
 
  private:
-  void serve() {
+  // Each thread starts with the same part of every job, and so with the rows or weights that its
+  // cache holds from the last one.
+  struct alignas(kCacheLine) Share {
+    std::atomic<int64_t> unclaimed = 0;
+  };
+
+  int64_t start_of(size_t share) const {
+    return ceil_div(count_ * static_cast<int64_t>(share), std::ssize(shares_));
+  }
+  int64_t end_of(size_t share) const { return start_of(share + 1); }
+
+  void serve(size_t share) {
     const StandardFloatMode mode;
-    while (!stopping_) {
-      work_bell_.wait([this] { return unclaimed_ > 0 || stopping_; });
-      drain();
+    for (uint64_t seen = 0; !stopping_;) {
+      work_bell_.wait([&] { return jobs_ != seen || stopping_; });
+      seen = jobs_;
+      drain(share);
     }
   }
 
-  // Claims and runs tasks until none is left. task_ and count_ are read only after a claim, when
-  // run() is sure to be waiting for that task.
-  void drain() {
-    for (int64_t left = unclaimed_; left > 0; left = unclaimed_) {
-      if (unclaimed_.compare_exchange_weak(left, left - 1)) {
-        execute(count_ - left);
-        if (--unfinished_ == 0) {
-          done_bell_.ring();
+  // Runs the tasks of one share, and then what is left of the others. task_ and count_ are read
+  // only after a claim, when run() is sure to be waiting for that task.
+  void drain(size_t own) {
+    int64_t done = 0;
+    for (size_t step = 0; step < shares_.size(); ++step) {
+      const size_t share = (own + step) % shares_.size();
+      std::atomic<int64_t>& unclaimed = shares_[share].unclaimed;
+      for (int64_t left = unclaimed; left > 0; left = unclaimed) {
+        if (unclaimed.compare_exchange_weak(left, left - 1)) {
+          execute(end_of(share) - left);
+          ++done;
         }
       }
+    }
+    if (done > 0 && (unfinished_ -= done) == 0) {
+      done_bell_.ring();
     }
   }
 
@@ -165,12 +187,13 @@ class ThreadPool::Crew {
   }
 
   const int generation_ = fork_generation();
+  std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   const FunctionRef<void(int64_t)>* task_ = nullptr;
   int64_t count_ = 0;
-  std::atomic<int64_t> unclaimed_ = 0;
-  std::atomic<int64_t> unfinished_ = 0;
-  std::atomic<bool> stopping_ = false;
+  std::atomic<uint64_t> jobs_ = 0;
+  alignas(kCacheLine) std::atomic<int64_t> unfinished_ = 0;
+  alignas(kCacheLine) std::atomic<bool> stopping_ = false;
   Bell work_bell_;
   Bell done_bell_;
   std::mutex failure_mutex_;

@@ -136,7 +136,7 @@ inline void attend_tile(const AttentionHead& head, KeyRange packed, int64_t quer
   multiply_panels(
       {head.query.data + query * head.query.stride, head.query.stride}, queries, head.key_size,
       {head.key_panels + skipped * head.key_size, head.key_size * kLanes, vectors_for(keys.count)},
-      head.scores, scores_stride);
+      {head.scores, scores_stride});
   float largest[kQueryTile];
   for (int64_t i = 0; i < queries; ++i) {
     cap_scores(head.inner_scale, keys.count, head.scores + i * scores_stride);
@@ -153,8 +153,7 @@ inline void attend_tile(const AttentionHead& head, KeyRange packed, int64_t quer
   }
   const FloatPanels values{head.value_panels + skipped * kLanes, packed.count * kLanes,
                            vectors_for(head.value_size)};
-  multiply_panels({head.scores, scores_stride}, queries, keys.count, values, head.context,
-                  context_stride);
+  multiply_panels({head.scores, scores_stride}, queries, keys.count, values, {head.context, context_stride});
   for (int64_t i = 0; i < queries; ++i) {
     float* context = head.context + i * context_stride;
     float* output = head.output + (query + i) * head.output_stride;

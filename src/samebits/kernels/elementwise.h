@@ -34,6 +34,8 @@ void with_unary(Unary function, Body body) {
       });
     case Unary::kSilu:
       return body([](F32 x) { return x * sigmoid(x); });
+    case Unary::kCoarseGelu:
+      return body([](F32 x) { return coarse_gelu(x); });
   }
 }
 

@@ -35,23 +35,39 @@ F32 butterfly_lanes(F32 x) {
   }
 }
 
+template <int Distance = 1, int Rows>
+void butterfly_rows(F32 (&rows)[Rows]) {
+  if constexpr (Distance < Rows) {
+    unrolled<Rows>([&]<int I>(Count<I>) {
+      if constexpr ((I & Distance) == 0) {
+        const F32 first = rows[I];
+        rows[I] = first + rows[I + Distance];
+        rows[I + Distance] = first - rows[I + Distance];
+      }
+    });
+    butterfly_rows<2 * Distance>(rows);
+  }
+}
+
 // Transforms each column of the row as a matrix of kHadamardOrder rows.
 [[gnu::flatten]] inline void mix_across_blocks(const float* input, int64_t count, float* output) {
   const int64_t width = count / kHadamardOrder;
   const auto mix = [=](auto at) {
-    F32 rows[kHadamardOrder];
-    for (int64_t row = 0; row < kHadamardOrder; ++row) {
-      rows[row] = at.read(input + row * width);
+    // The first three rounds stay within eight neighbouring rows, and so within the registers.
+    constexpr int kNear = 8;
+    constexpr int kFar = kHadamardOrder / kNear;
+    F32 halfway[kFar][kNear];
+    for (int64_t group = 0; group < kFar; ++group) {
+      F32 rows[kNear];
+      unrolled<kNear>([&]<int I>(Count<I>) { rows[I] = at.read(input + (group * kNear + I) * width); });
+      butterfly_rows(rows);
+      unrolled<kNear>([&]<int I>(Count<I>) { halfway[group][I] = rows[I]; });
     }
-    for (int64_t distance = 1; distance < kHadamardOrder; distance *= 2) {
-      for (int64_t row = 0; row < kHadamardOrder; row = (row + distance + 1) & ~distance) {
-        const F32 first = rows[row];
-        rows[row] = first + rows[row + distance];
-        rows[row + distance] = first - rows[row + distance];
-      }
-    }
-    for (int64_t row = 0; row < kHadamardOrder; ++row) {
-      at.write(output + row * width, rows[row]);
+    for (int64_t row = 0; row < kNear; ++row) {
+      F32 rows[kFar];
+      unrolled<kFar>([&]<int I>(Count<I>) { rows[I] = halfway[I][row]; });
+      butterfly_rows(rows);
+      unrolled<kFar>([&]<int I>(Count<I>) { at.write(output + (I * kNear + row) * width, rows[I]); });
     }
   };
   if (width < kLanes) {

@@ -41,6 +41,8 @@ SAMEBITS_KERNEL(combine_codes, void(const CodePairs& job))
 
 SAMEBITS_KERNEL(attention, void(const AttentionHead& head))
 SAMEBITS_KERNEL(paged_attention, void(const PagedHead& head))
+SAMEBITS_KERNEL(write_pages, void(const PageWrite& job))
+SAMEBITS_KERNEL(integer_attention, void(const IntegerHead& head))
 
 SAMEBITS_KERNEL(softmax, void(const float* input, int64_t count, float* output))
 SAMEBITS_KERNEL(layer_norm, void(const float* input, int64_t rows, int64_t count, const float* gain,

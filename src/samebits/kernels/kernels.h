@@ -35,6 +35,17 @@ inline constexpr int64_t kQueryTile = 12;
 inline constexpr int64_t kPageTokens = 64;
 // Attention to pages handles this many queries at a time.
 inline constexpr int64_t kPagedQueries = 48;
+// A block of codes in a page starts with a scale for each token.
+inline constexpr int64_t kPageScaleBytes = kPageTokens * sizeof(float);
+// Attention in integers handles this many queries at a time.
+inline constexpr int64_t kIntegerQueries = 32;
+// It gives the codes of a query or a key this norm, so their products' sum fits in int32.
+inline constexpr float kKeyNorm = 32000;
+// The same holds for values of this norm, and weights that add up to this before they are rounded.
+inline constexpr float kValueNorm = 2047;
+inline constexpr float kWeightsSum = 0x1p19F;
+// This keeps a head of zeros from having the size 0.
+inline constexpr float kSmallestHeadSize = 0x1p-50F;
 // A computed scale below this becomes 1, so that its inverse is finite.
 inline constexpr float kSmallestScale = 0x1p-126F;
 
@@ -49,7 +60,8 @@ enum class Unary : uint8_t {
   kErf,
   kSqrt,
   kHardSwish,
-  kSilu
+  kSilu,
+  kCoarseGelu
 };
 enum class Binary : uint8_t { kAdd, kSub, kMul, kDiv, kMax, kMin };
 
@@ -248,25 +260,36 @@ struct HadamardRow {
   float* output;   // may be the input
 };
 
-// A convolution in which each channel has a filter of its own, for at most kBlockRows pixels.
-struct FloatDepthwise {
-  const float* const* pixels;  // [rows][taps], each of `channels` elements
-  int64_t rows;
+// Neighbouring output pixels, whose taps move on together.
+template <typename T>
+struct TapRun {
+  const T* const* taps;  // the first one's, and a spare after them
+  int64_t pixels;
+};
+
+// What at most kBlockRows output pixels read.
+template <typename T>
+struct TapRuns {
+  const TapRun<T>* runs;
+  int64_t count;
   int64_t taps;
+  int64_t step;  // from one pixel's tap to the next's
   int64_t channels;
+};
+
+// A convolution in which each channel has a filter of its own.
+struct FloatDepthwise {
+  TapRuns<float> input;
   const float* weights;  // [taps][channels]
   Epilogue epilogue;
 };
 
-// A depthwise convolution on codes. It needs an even number of taps, and at least kPanelColumns
-// channels.
+// The same on codes. It needs at least kPanelColumns channels.
 struct CodeDepthwise {
-  const uint8_t* const* pixels;
+  TapRuns<uint8_t> input;
   RowQuantization parameters;
-  int64_t rows;
-  int64_t taps;
-  int64_t channels;
-  const int16_t* weights;  // [taps / 2][channels][2], less their zero points
+  const int16_t* weights;  // [taps / 2, rounded up][channels][2], less their zero points
+  const int8_t* bytes;     // the same as [taps][channels], or null if they do not fit
   const int32_t* weight_sums;
   SumFinish finish;
 };
@@ -304,6 +327,8 @@ struct VisibleKeys {
   int64_t first;
   int64_t end;
   float hidden_below;
+  // Whether the mask is 0 throughout [first, end).
+  bool adds_nothing;
 };
 
 // A run of queries of one head of one sample.
@@ -355,6 +380,56 @@ struct PagedHead {
   float* widened;              // the larger block, as floats
   float inner_scale = 0;       // as in AttentionHead
   int64_t window = INT64_MAX;  // a query sees only this many of its last keys
+};
+
+// One head's keys and values as int16 or int8, in a block each of every page. After its scales, a
+// block has a matrix of [pairs][columns][2]: for keys, the columns are the page's tokens, and for
+// values the pairs are. Sizes are padded to whole panels. Every value's scale is finite, also past
+// the last token.
+struct CodePages {
+  uint8_t* const* pages;
+  int64_t keys_at;  // in bytes from a page's start
+  int64_t values_at;
+  bool is_int8;
+  int64_t key_size;
+  int64_t value_size;
+};
+
+// `count` tokens, which take the places from `first` on. Later places may be overwritten.
+struct PageWrite {
+  CodePages cache;
+  StridedRows key;
+  StridedRows value;
+  int64_t first;
+  int64_t count;
+  int16_t* scratch;  // kPanelColumns x both padded sizes
+};
+
+struct IntegerQuery {
+  const float* query;
+  const float* mask;  // null if it adds nothing
+  VisibleKeys visible;
+  float* output;
+  // A key and a value that are to be read soon, in place of which the query will do.
+  const float* next_key;
+  const float* next_value;
+};
+
+struct IntegerHead {
+  CodePages cache;
+  const IntegerQuery* queries;
+  int64_t count;  // at most kIntegerQueries
+  float scale;
+  float inner_scale;  // as in AttentionHead
+  bool nan_rows_are_zero;
+  // Working memory, with a row for each query and an even number of rows.
+  int64_t stride;        // whole panels, up to the last visible key
+  int16_t* query_codes;  // rows x padded key_size
+  float* key_scales;     // stride
+  float* value_scales;   // stride
+  int32_t* scores;       // rows x stride
+  int16_t* weights;      // rows x stride
+  int32_t* sums;         // rows x padded value_size
 };
 
 // int32 can only be dequantized.

@@ -6,7 +6,6 @@
 namespace samebits::SAMEBITS_ISA {
 
 inline constexpr int kPagePanels = kPageTokens / kLanes;
-inline constexpr int64_t kPageScaleBytes = kPageTokens * sizeof(float);
 
 // A block of a page, as a matrix. Pages lie anywhere, so each read fetches its place in `next`.
 struct FloatBlock {

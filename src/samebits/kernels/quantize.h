@@ -39,10 +39,12 @@ struct Requantize {
   // A bundle is narrowed by saturating, which does the lower half of the clamp. NaN converts to
   // the smallest integer, so it still ends as `lowest`.
   template <typename Floats, typename Multipliers>
+  I32 narrowed(const Floats& sums, const Multipliers& multipliers) const {
+    return narrow_bundle(to_int(min(highest - zero_point, sums * multipliers)).parts, zero_code, lowest_code);
+  }
+  template <typename Floats, typename Multipliers>
   void store_bundle(const Floats& sums, const Multipliers& multipliers, uint8_t* codes) const {
-    const auto rounded =
-        on_parts([](F32 x) { return to_int(x); }, min(highest - zero_point, sums * multipliers));
-    store_codes(codes, rounded.parts, zero_code, lowest_code);
+    store_narrowed<sizeof(Floats) / sizeof(F32)>(codes, narrowed(sums, multipliers));
   }
 
   // `sum_at(position)` gives the floats of a run of `count`.
@@ -175,10 +177,8 @@ F32 flaws_of(const Floats& floats) {
 struct LaneRanges {
   template <typename Floats>
   void widen(const Floats& floats) {
-    for_each_part(floats, [&](F32 x) {
-      lows = min(x, lows);
-      highs = max(x, highs);
-    });
+    lows = min(fold_parts(floats, [](F32 a, F32 b) { return min(a, b); }), lows);
+    highs = max(fold_parts(floats, [](F32 a, F32 b) { return max(a, b); }), highs);
     poison = poison + flaws_of(floats);
   }
   float low() const { return reduce_add(poison) - reduce_max(splat(0.0F) - lows); }

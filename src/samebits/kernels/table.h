@@ -7,6 +7,7 @@
 #include "samebits/kernels/depthwise.h"
 #include "samebits/kernels/elementwise.h"
 #include "samebits/kernels/hadamard.h"
+#include "samebits/kernels/integer_attention.h"
 #include "samebits/kernels/matmul/block_product.h"
 #include "samebits/kernels/matmul/dynamic_rows.h"
 #include "samebits/kernels/matmul/float_product.h"

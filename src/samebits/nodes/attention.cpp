@@ -1,6 +1,6 @@
 // Attention(query, key, value, optional mask) and Rotary(x, cosines, sines), in the layouts of
 // ops/attention/attention.h. PagedAttention(query, key, value) is causal, and keeps its keys and
-// values in the pages of the run's segments.
+// values in the pages of the run's segments. With the attribute code_bits, both are in integers.
 //
 // IsLongContext(positions [batch, tokens], limit) says for each token whether its sequence has more
 // than `limit` tokens. LongRoPE chooses its frequencies by that.
@@ -60,7 +60,8 @@ AttentionInputs inputs_of(const Call& call) {
           attributes.real("scale", 1),
           attributes.integer("nan_rows_are_zero", 0) != 0,
           attributes.integer("group", 1),
-          attributes.real("inner_scale", 0)};
+          attributes.real("inner_scale", 0),
+          static_cast<int>(attributes.integer("code_bits", 0))};
 }
 
 void run_attention(const Call& call) { attention(call.context, inputs_of(call), call.output()); }
@@ -165,7 +166,7 @@ void run_long_context(const Call& call) {
 
 CacheLayer cache_layer_of(const Node& paged_attention) {
   const Ints& fields = *paged_attention.attributes.find_as<Ints>("cache");
-  return {fields[0], fields[1], fields[2], fields[3] != 0, fields[4], fields[5]};
+  return {fields[0], fields[1], fields[2], fields[3] != 0, fields[4], fields[5], paged_attention.attributes.contains("code_bits")};
 }
 
 void set_cache_layer(Attributes& attributes, const CacheLayer& layer) {

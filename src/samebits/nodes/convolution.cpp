@@ -185,9 +185,10 @@ void run_fused(const Call& call) {
   const int first = images.rank() - 1 - layer.window_axes;
   const Window window = layer.settings.window(images.shape().count(0, first),
                                               images.shape().slice(first, images.rank() - 1));
+  const PixelRange pixels{call.first_row, call.output().count() / layer.convolution.outputs()};
   if (images.dtype() == DType::kFloat32) {
     layer.convolution.run(call.context.pool, window, images.data<float>(),
-                          output_of(call, layer).floats());
+                          output_of(call, layer).floats(), pixels);
     return;
   }
   const Tensor& scale = call.input(Input::kScale);
@@ -200,7 +201,7 @@ void run_fused(const Call& call) {
         {scale ? scale.data<float>()[i % scale.count()] : 1, zero_point.data<uint8_t>()[i]});
   }
   layer.convolution.run(call.context.pool, window, {images.data<uint8_t>(), parameters},
-                        output_of(call, layer));
+output_of(call, layer), pixels);
 }
 
 // For weights that are known only at run time. It moves the channels and packs the filters in
@@ -237,6 +238,15 @@ bool has_plain_float_result(const Node& convolution) {
   const auto has = [&](const char* name) { return convolution.attributes.contains(name); };
   return convolution.input(Input::kResidual) == kNoValue && !has("activation") && !has("low") &&
          !has("high") && !has("sums") && !has("output_grid");
+}
+
+bool is_pointwise(const Node& convolution, const Shape& weight) {
+  const auto has_only = [&](const char* name, int64_t usual) {
+    const Ints* list = convolution.attributes.find_as<Ints>(name);
+    return list == nullptr || std::ranges::count(*list, usual) == std::ssize(*list);
+  };
+  return weight.rank() == 2 || (!is_transposed(convolution) && weight.count(2, weight.rank()) == 1 &&
+                                has_only("strides", 1) && has_only("pads", 0));
 }
 
 Shape channels_last_order(int rank) {

@@ -36,6 +36,9 @@ inline bool is_fused_convolution(const Node& node) {
 // Whether the result is floats, to which nothing has been done after the bias.
 bool has_plain_float_result(const Node& convolution);
 
+// Whether each output pixel reads just the input pixel of the same number.
+bool is_pointwise(const Node& convolution, const Shape& weight);
+
 // The order of axes that moves the channels from second to last, and the one that moves them back.
 Shape channels_last_order(int rank);
 Shape channels_first_order(int rank);

@@ -63,6 +63,8 @@ struct Call {
   uint64_t seed = 0;
   // While running: the sequences that a flat run's tokens belong to, for PagedAttention.
   const std::vector<PagedSegment>* segments = nullptr;
+  // While running a convolution: the output may hold only some of the pixels, from this one on.
+  int64_t first_row = 0;
 };
 
 // What an operator makes of its constant inputs at load.
@@ -75,8 +77,8 @@ struct Prepared {
 inline constexpr size_t kAnyNumber = SIZE_MAX;
 
 // How an operator that is neither element-wise nor a view keeps the tokens of a batch apart, which
-// lets runtime/padding.h leave the padded ones out.
-enum class PerToken : uint8_t { kNo, kLinear, kNorm, kAttention, kRotary };
+// lets a run leave the padded ones out, or take a block at a time. kCodes is element-wise on codes.
+enum class PerToken : uint8_t { kNo, kLinear, kNorm, kAttention, kRotary, kCodes };
 
 // What the rest of the core asks about an operator. A row names the fields that it sets.
 struct OperatorProperties {

@@ -244,6 +244,7 @@ void add_unary_operators(OperatorTable& table) {
   add_kernel("Sqrt", Unary::kSqrt);
   add_kernel("HardSwish", Unary::kHardSwish);
   add_kernel("Silu", Unary::kSilu, /*fused=*/true);
+  add_kernel("CoarseGelu", Unary::kCoarseGelu, /*fused=*/true);
   add_float("Log", run_float<portable_log>);
   add_float("Sin", run_float<portable_sin>);
   add_float("Cos", run_float<portable_cos>);

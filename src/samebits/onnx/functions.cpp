@@ -168,6 +168,32 @@ Function make_embedding() {
                        });
 }
 
+// (x) -> y, by the polynomial of simd/math.h
+Function make_coarse_gelu() {
+  return make_function("CoarseGelu", {"x"}, {"y"},
+                       {
+                           constant("tail_ends", Tensor::of(6.0F)),
+                           constant("cubic", Tensor::of(0.00534950383F)),
+                           constant("quadratic", Tensor::of(-0.0405627862F)),
+                           constant("linear", Tensor::of(-0.0866508558F)),
+                           constant("at_zero", Tensor::of(0.916211903F)),
+                           {"Abs", {"x"}, {"size"}},
+                           {"Min", {"size", "tail_ends"}, {"t"}},
+                           {"Mul", {"t", "cubic"}, {"first_term"}},
+                           {"Add", {"first_term", "quadratic"}, {"first_sum"}},
+                           {"Mul", {"t", "first_sum"}, {"second_term"}},
+                           {"Add", {"second_term", "linear"}, {"second_sum"}},
+                           {"Mul", {"t", "second_sum"}, {"third_term"}},
+                           {"Add", {"third_term", "at_zero"}, {"eighth_root"}},
+                           {"Mul", {"eighth_root", "eighth_root"}, {"fourth_root"}},
+                           {"Mul", {"fourth_root", "fourth_root"}, {"root"}},
+                           {"Mul", {"root", "root"}, {"tail"}},
+                           {"Mul", {"tail", "t"}, {"shortfall"}},
+                           {"Relu", {"x"}, {"positive"}},
+                           {"Sub", {"positive", "shortfall"}, {"y"}},
+                       });
+}
+
 std::vector<OperatorFunction> make_operator_functions() {
   constexpr RowScaling kSymmetric = RowScaling::kSymmetric;
   constexpr RowScaling kAffine = RowScaling::kAffine;
@@ -192,8 +218,13 @@ std::vector<OperatorFunction> make_operator_functions() {
       {make_unpack("UnpackUnsigned", false), "Unpack", {{"signed", int64_t{0}}}},
       {make_rms_norm(), "RmsNorm"},
       {make_rotary(), "Rotary"},
-      {make_attention(true), "Attention", {{"is_capped", int64_t{1}}}},
-      {make_attention(), "Attention"},
+      {make_coarse_gelu(), "CoarseGelu"},
+      attention_function("CappedInt8CacheAttention", true, 8),
+      attention_function("CappedIntegerAttention", true, 16),
+      attention_function("Int8CacheAttention", false, 8),
+      attention_function("IntegerAttention", false, 16),
+      attention_function("CappedAttention", true, 0),
+      attention_function("GroupedAttention", false, 0),
       {make_is_long_context(), "IsLongContext"},
       {make_expert_rows(), "ExpertRows"},
       {make_add_expert(), "AddExpert"},
@@ -265,6 +296,12 @@ void append(Function& function, const std::vector<Node>& nodes) {
 
 Node constant(const char* name, Tensor value) {
   return {"Constant", {}, {name}, {{"value", std::move(value)}}};
+}
+
+Node from_attribute(const char* name, const char* kind) {
+  Node node{"Constant", {}, {name}};
+  node.references[kind] = name;
+  return node;
 }
 
 Node cast(const char* from, const char* to, DType dtype) {

@@ -32,12 +32,14 @@ OperatorFunction calibrated_tiles_function(const char* name, const std::string& 
 Function make_rms_norm();
 // (x [batch, tokens, heads, size], cosines and sines that broadcast to x)
 Function make_rotary();
-// (query, key and value [batch, tokens, heads, size], a mask that is added to the scores), with the
-// attributes scale and group. Each head of the key and value serves `group` heads of the query.
-// A capped one has the attribute inner_scale too.
-Function make_attention(bool is_capped = false);
 // (int64 positions [batch, tokens], int64 limit) -> bool of that shape
 Function make_is_long_context();
+
+// In attention_functions.cpp: the row for Attention with these attributes. Its function takes
+// (query, key and value [batch, tokens, heads, size], a mask that is added to the scores), with the
+// attributes scale and group. Each head of the key and value serves `group` heads of the query.
+// A capped one has the attribute inner_scale too, and one in integers has nan_rows_are_zero.
+OperatorFunction attention_function(const char* name, bool is_capped, int64_t code_bits);
 
 // These two are in expert_functions.cpp, and nodes/experts.h describes them.
 Function make_expert_rows();
@@ -60,6 +62,8 @@ Function make_function(const char* name, std::vector<std::string> inputs,
                        std::vector<std::string> outputs, std::vector<Node> nodes = {});
 void append(Function& function, const std::vector<Node>& nodes);
 Node constant(const char* name, Tensor value);
+// A constant that holds the caller's attribute of the same name. `kind` is Constant's attribute.
+Node from_attribute(const char* name, const char* kind);
 Node cast(const char* from, const char* to, DType dtype);
 
 }  // namespace samebits::onnx

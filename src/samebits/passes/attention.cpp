@@ -129,11 +129,27 @@ RewriteRule share_heads() {
   });
 }
 
-RewriteRule fuse_attention() {
+namespace {
+
+// The functions count the heads by the query, which must therefore not broadcast.
+bool has_all_heads(Rewriter& graph, ValueId query, ValueId result, int axis) {
+  return graph.rank(query) == 4 && graph.rank(result) == 4 && (*graph[query].shape)[axis] == (*graph[result].shape)[axis];
+}
+
+ValueId emit_in_integers(Rewriter& graph, Node attention) {
+  attention.attributes["code_bits"] = int64_t{16};
+  if (attention.input(3) == kNoValue) {
+    attention.inputs.resize(3);
+    attention.inputs.push_back(graph.scalar(0));
+  }
+  return graph.emit(std::move(attention), 1).front();
+}
+
+RewriteRule attention_rule(bool is_integer) {
   const Pattern softmax = op("Softmax", {"scores"}).as("softmax");
   const Pattern nan_as_zero = op("Where", {op("IsNaN", {softmax}), 0.0F, "softmax"});
   const Pattern attention = op("MatMul", {(softmax | nan_as_zero).as("weights"), "values"});
-  return attention.rewrite([](Rewriter& graph, Match& m) {
+  return attention.rewrite([=](Rewriter& graph, Match& m) {
     const auto miss = [&](const char* why) {
       return graph.report("attention", m.node("softmax"), why);
     };
@@ -155,16 +171,30 @@ RewriteRule fuse_attention() {
     if (!graph.is_used_once(m["weights"])) {
       return miss("the attention weights are also used elsewhere");
     }
+    if (is_integer && !has_all_heads(graph, product.input(0), m.value(), 1)) {
+      return kNoValue;
+    }
     graph.set_node_name(m.node("softmax").name);
     const ValueId query =
         swap_tokens_and_heads(graph, unscaled(graph, product.input(0), scores->scale));
     const ValueId key = graph.emit("Transpose", {unscaled(graph, product.input(1), scores->scale)},
                                    {{"perm", Ints{0, 3, 1, 2}}});
     const ValueId value = swap_tokens_and_heads(graph, m["values"]);
-    const ValueId fused = graph.emit(
-        "Attention", {query, key, value, emit_mask(graph, scores->masks)},
-        {{"scale", scores->scale}, {"nan_rows_are_zero", int64_t{m["weights"] != m["softmax"]}}});
-    return swap_tokens_and_heads(graph, fused);
+    const Node fused{"Attention", "", {query, key, value, emit_mask(graph, scores->masks)}, {},
+        {{"scale", scores->scale}, {"nan_rows_are_zero", int64_t{m["weights"] != m["softmax"]}}}};
+    return swap_tokens_and_heads(graph, is_integer ? emit_in_integers(graph, fused) : graph.emit(fused, 1).front());
+  });
+}
+
+}  // namespace
+
+RewriteRule fuse_attention() { return attention_rule(false); }
+RewriteRule fuse_integer_attention() { return attention_rule(true); }
+
+RewriteRule round_attention() {
+  return op("Attention", {"query"}).rewrite([](Rewriter& graph, Match& m) {
+    return m.root().attributes.contains("code_bits") || !has_all_heads(graph, m["query"], m.value(), 2)
+               ? kNoValue : emit_in_integers(graph, m.root());
   });
 }
 

@@ -53,16 +53,18 @@ RewriteRule attend_to_pages(PagedGraph& paged, const Windows& windows) {
     }
     const ValueId key = unrounded(graph, m["new key"], keys[3].value());
     const ValueId value = unrounded(graph, m["new value"], values[3].value());
-    const CacheLayer layer{keys[1].value(),   keys[3].value(),
-                           values[3].value(), key != kNoValue && value != kNoValue,
-                           paged.page_bytes,  windows.at(m["mask"])};
     Attributes attributes = m.root().attributes;
+    const int64_t code_bits = attributes.integer("code_bits", 0);
+    const bool rounds_tiles = code_bits == 0 && key != kNoValue && value != kNoValue;
+    const CacheLayer layer{keys[1].value(),   keys[3].value(),
+                           values[3].value(), rounds_tiles || code_bits == 8,
+                           paged.page_bytes,  windows.at(m["mask"]), code_bits != 0};
     attributes["group"] = heads.value() / layer.heads;
     set_cache_layer(attributes, layer);
     paged.page_bytes = checked_add(paged.page_bytes, layer.bytes());
     return graph.emit("PagedAttention",
-                      {m["query"], swap_tokens_and_heads(graph, layer.is_int8 ? key : m["new key"]),
-                       swap_tokens_and_heads(graph, layer.is_int8 ? value : m["new value"])},
+                      {m["query"], swap_tokens_and_heads(graph, rounds_tiles ? key : m["new key"]),
+                       swap_tokens_and_heads(graph, rounds_tiles ? value : m["new value"])},
                       attributes);
   });
 }

@@ -12,7 +12,7 @@ namespace samebits {
 
 namespace {
 
-enum class Stage : uint8_t { kSimplify, kChannelsLast, kIntegers, kFuse };
+enum class Stage : uint8_t { kSimplify, kIntegerAttention, kChannelsLast, kIntegers, kFuse };
 
 std::vector<RewriteRule> rules_for(Stage wanted) {
   constexpr std::pair<Stage, RewriteRule (*)()> kRows[] = {
@@ -65,6 +65,10 @@ std::vector<NearMiss> simplify(const Context& context, Graph& graph) {
   return near_misses;
 }
 
+void make_attention_integer(const Context& context, Graph& graph) {
+  rewrite<Stage::kIntegerAttention>(context, graph);
+}
+
 std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
   simplify(context, graph);
   if (has_node(graph, [](const Node& node) {
@@ -88,6 +92,7 @@ std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
   }
   widen_unpacked_weights(context, graph);
   fuse_experts(graph, near_misses);
+  compute_first_tokens(graph);
   merge_sibling_linears(graph);
   return near_misses;
 }

@@ -9,6 +9,9 @@ namespace samebits {
 // still be written as standard ONNX. Throws ModelError if the graph cannot be valid.
 std::vector<NearMiss> simplify(const Context& context, Graph& graph);
 
+// For a simplified graph. Attention that a function can describe becomes attention in integers.
+void make_attention_integer(const Context& context, Graph& graph);
+
 // Simplifies, then builds the fused nodes that Session runs.
 std::vector<NearMiss> optimize(const Context& context, Graph& graph);
 

@@ -16,7 +16,8 @@ inline ValueId swap_tokens_and_heads(Rewriter& graph, ValueId x) {
 
 // Joins the Linear nodes that read the same input. It is no rule, because it looks forwards.
 void merge_sibling_linears(Graph& graph);
-// Must come before that.
+// These two must come before that.
+void compute_first_tokens(Graph& graph);
 void fuse_experts(Graph& graph, std::vector<NearMiss>& near_misses);
 
 }  // namespace samebits

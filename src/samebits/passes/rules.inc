@@ -14,6 +14,11 @@ RULE(kSimplify, fold_gain_into_matrix)
 RULE(kSimplify, recognize_global_pool)
 RULE(kSimplify, keep_real_phases_positive)
 
+// These run when a model's attention is to be written in integers.
+RULE(kIntegerAttention, fuse_integer_attention)
+RULE(kIntegerAttention, share_heads)
+RULE(kIntegerAttention, round_attention)
+
 // These run if the graph has a convolution or a pool.
 RULE(kChannelsLast, move_channel_scales_to_filters)
 RULE(kChannelsLast, move_channels_last)

@@ -1,4 +1,5 @@
-// An int8 cache, as a file records it: each new key and value is rounded before it joins the past.
+// An int8 cache, as a file records it: attention in integers takes 8 bits of each key and value.
+// For attention in floats, each new one is rounded before it joins the past.
 // The ports stay float32, so any runtime runs the file. Decoder keeps the codes alone.
 #pragma once
 #include "samebits/graph/graph.h"

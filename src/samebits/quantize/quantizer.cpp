@@ -22,7 +22,7 @@ bool is_quantized(const Graph& graph) {
 
 }  // namespace
 
-Quantizer::Quantizer(const Context& context, Graph graph, std::string_view name)
+Quantizer::Quantizer(const Context& context, Graph graph, std::string_view name, Attention attention)
     : floats_(std::move(graph)) {
   const StandardFloatMode mode;
   for_each_graph(floats_, [&](const Graph& own, size_t) {
@@ -32,6 +32,9 @@ Quantizer::Quantizer(const Context& context, Graph graph, std::string_view name)
     }
   });
   simplify(context, floats_);
+  if (attention == Attention::kInt16) {
+    make_attention_integer(context, floats_);
+  }
   layers_ = find_layers(context, floats_);
   std::string reasons;
   for (const Layer& layer : layers_) {

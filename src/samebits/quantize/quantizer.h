@@ -14,13 +14,15 @@ struct QuantizedGraph {
   std::vector<int64_t> weight_bytes = {};
 };
 
+enum class Attention : uint8_t { kFloat32, kInt16 };
+
 // Call choose(); then observe() for each batch, if needs_ranges(); then quantize(). The three may
 // be repeated with other rules.
 class Quantizer {
  public:
   // Throws ModelError, which calls the model `name`, if it is quantized already or has nothing to
   // quantize.
-  Quantizer(const Context& context, Graph graph, std::string_view name);
+  Quantizer(const Context& context, Graph graph, std::string_view name, Attention attention = Attention::kFloat32);
 
   const std::vector<Layer>& layers() const { return layers_; }
   int64_t weight_count() const { return count_weights(layers_); }

@@ -41,6 +41,7 @@ class LayerReplacer : GraphBuilder {
   }
 
   void write() {
+    coarsen_gelus();
     old_ = std::exchange(graph_.nodes, {});
     name_layers();
     for (size_t index = 0; index < old_.size(); ++index) {
@@ -61,6 +62,20 @@ class LayerReplacer : GraphBuilder {
   }
 
  private:
+  // Rounding to 8 bits loses far more than the cheaper GELU does.
+  void coarsen_gelus() {
+    std::vector<int> other_uses = graph_.count_uses();
+    for (const auto& [index, job] : jobs_) {
+      const bool rounds = job->layer.op == "linear" && job->rule.act_format != nullptr && !job->rule.act_static_scale;
+      other_uses[graph_.nodes[index].input(0)] -= rounds ? 1 : 0;
+    }
+    for (Node& node : graph_.nodes) {
+      if (unary_function_of(node) == Unary::kGelu && other_uses[node.outputs[0]] == 0) {
+        node = {"CoarseGelu", node.name, node.inputs, node.outputs, {}};
+      }
+    }
+  }
+
   // The file must give each layer's name to its product, and not to its bias.
   void name_layers() {
     std::set<std::string_view> names;

@@ -119,8 +119,10 @@ NodeSummary summarize(const Graph& graph, const Node& node) {
     const Value& table = graph.values[node.input(0)];
     return summary_for(table, !table.weight->format().is_plain());
   }
-  if (node.op.ends_with("Attention") && node.input(3) != kNoValue) {
-    return {dtype(node.outputs[0]), {"mask"}};
+  if (node.op.ends_with("Attention")) {
+    NodeSummary summary{node.attributes.contains("code_bits") ? "int16" : "float32", {}};
+    note(summary, node.input(3) != kNoValue, "mask");
+    return summary;
   }
   if (is_fused_convolution(node)) {
     return summarize_convolution(graph, node);

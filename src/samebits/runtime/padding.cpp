@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "samebits/nodes/attention.h"
-#include "samebits/nodes/linear.h"
 
 namespace samebits {
 
@@ -75,86 +74,44 @@ bool PaddingPlan::is_packed(ValueId value) const {
          (states_[value] == State::kPacked || states_[value] == State::kMasked);
 }
 
-int PaddingPlan::token_axes(ValueId value) const {
-  const Shape& shape = shapes_.at(value);
-  for (int axes = 1; axes <= shape.rank(); ++axes) {
-    if (shape.count(0, axes) == batch_.count()) {
-      return axes;
-    }
-  }
-  return 0;
-}
-
 bool PaddingPlan::is_by_position(ValueId value) const {
   const Shape& shape = shapes_.at(value);
-  return token_axes(value) == 0 && shape.rank() == 4 && shape.slice(0, 3) == Shape{1, batch_[1], 1};
+  return tokens().axes_of(value) == 0 && shape.rank() == 4 && shape.slice(0, 3) == Shape{1, batch_[1], 1};
 }
 
 std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
-  const int axes = node.inputs.empty() || node.input(0) == kNoValue ? 0 : token_axes(node.input(0));
-  const auto rank_of = [&](ValueId value) {
-    return value == kNoValue ? 0 : shapes_.at(value).rank();
+  const PerToken kind = operator_of(node).per_token;
+  if (kind != PerToken::kAttention && kind != PerToken::kRotary) {
+    return tokens().inputs_of(node);
+  }
+  const std::vector<ValueId> inputs{node.inputs[0], node.inputs[1], node.inputs[2]};
+  const auto is_of_batch = [&](ValueId value) { return shapes_.at(value).slice(0, 2) == batch_; };
+  const auto fits = [&](ValueId value) {
+    return is_of_batch(value) || (kind == PerToken::kRotary && is_by_position(value));
   };
-  const int within_token = rank_of(node.input(0)) - axes;
-  const Operator& op = operator_of(node);
-  std::vector<ValueId> tokens;
-  if (op.per_token == PerToken::kAttention || op.per_token == PerToken::kRotary) {
-    tokens = {node.inputs[0], node.inputs[1], node.inputs[2]};
-    const auto is_of_batch = [&](ValueId value) { return shapes_.at(value).slice(0, 2) == batch_; };
-    const auto fits = [&](ValueId value) {
-      return is_of_batch(value) || (op.per_token == PerToken::kRotary && is_by_position(value));
-    };
-    return std::ranges::all_of(tokens, fits) && is_of_batch(node.outputs[0])
-               ? tokens
-               : std::vector<ValueId>();
-  }
-  if (op.per_token == PerToken::kLinear && within_token > 0 && !mixes_rows(node)) {
-    tokens = {node.inputs[0]};
-    for (const LinearLayer& layer : layers_of(node)) {
-      if (layer.residual != kNoValue) {
-        tokens.push_back(layer.residual);
-      }
-    }
-  } else if (op.per_token == PerToken::kNorm) {
-    const int axis = normalize_axis(node.attributes.integer("axis", -1), rank_of(node.input(0)));
-    if (axis >= axes && std::max(rank_of(node.input(1)), rank_of(node.input(2))) <= within_token) {
-      tokens = {node.inputs[0]};
-    }
-  } else if (op.is_view() ||
-             (node.op == "Split" &&
-              normalize_axis(node.attributes.integer("axis", 0), rank_of(node.input(0))) >= axes)) {
-    tokens = {node.inputs[0]};
-  } else if (op.is_elementwise) {
-    tokens = elementwise_token_inputs(node);
-  }
-  const auto has_tokens = [&](ValueId value) { return token_axes(value) > 0; };
-  const bool fits = !tokens.empty() && std::ranges::all_of(tokens, has_tokens) &&
-                    std::ranges::all_of(node.outputs, has_tokens);
-  return fits ? tokens : std::vector<ValueId>();
+  return std::ranges::all_of(inputs, fits) && is_of_batch(node.outputs[0]) ? inputs : std::vector<ValueId>();
 }
 
-// Each input must have all of the output's token axes, or be the same for every token.
-std::vector<ValueId> PaddingPlan::elementwise_token_inputs(const Node& node) const {
-  const Shape& output = shapes_.at(node.outputs[0]);
-  const int axes = token_axes(node.outputs[0]);
-  std::vector<ValueId> tokens;
-  for (const ValueId input : node.inputs) {
-    if (input == kNoValue) {
-      continue;
-    }
-    const Shape& shape = shapes_.at(input);
-    const int own_axes = std::max(axes - (output.rank() - shape.rank()), 0);
-    if (own_axes == axes && shape.slice(0, axes) == output.slice(0, axes)) {
-      tokens.push_back(input);
-    } else if (shape.count(0, own_axes) != 1) {
-      return {};
-    }
-  }
-  return tokens;
+bool PaddingPlan::keeps_whole(const Plan& plan, const Chain& chain) const {
+  const auto kind_of = [&](const Step& step) {
+    const ValueId output = graph_.nodes[step.node].outputs[0];
+    return is_packed(output) ? State::kPacked : states_[output];
+  };
+  const State kind = kind_of(plan.steps[chain.first]);
+  return kind != State::kSeesPadding &&
+         std::all_of(&plan.steps[chain.first], &plan.steps[chain.end - 1] + 1,
+                     [&](const Step& step) { return kind_of(step) == kind; });
 }
 
-// The two ways in which a graph pools: it takes the first token, or sums masked ones.
+// The ways in which a graph pools: it takes the first token, attends with one query, or sums masked
+// tokens.
 bool PaddingPlan::ignores_padding(const Node& node) const {
+  if (node.op == "Attention") {
+    const auto is_of_batch = [&](ValueId x) { return shapes_.at(x).slice(0, 2) == batch_; };
+    return node.input(3) != kNoValue && !is_packed(node.input(3)) && !is_packed(node.input(0)) &&
+           shapes_.at(node.outputs[0]).slice(0, 2) == Shape{batch_[0], 1} &&
+           is_of_batch(node.input(1)) && is_of_batch(node.input(2));
+  }
   if (node.op == "Gather" && is_packed(node.inputs[0]) && !is_packed(node.inputs[1])) {
     const Shape& shape = shapes_.at(node.inputs[0]);
     return shape.rank() > 1 && shape.slice(0, 2) == batch_ &&
@@ -238,12 +195,7 @@ PackedRun::PackedRun(const PaddingPlan& plan, std::vector<Tensor>& values)
 }
 
 Shape PackedRun::packed_shape(ValueId value) const {
-  Shape shape = plan_.shapes_.at(value);
-  const int axes = plan_.is_by_position(value) ? 2 : plan_.token_axes(value);
-  for (int axis = 0; axis < axes; ++axis) {
-    shape[axis] = axis + 1 < axes ? 1 : tokens_;
-  }
-  return shape;
+  return with_rows(plan_.shapes_.at(value), plan_.is_by_position(value) ? 2 : plan_.tokens().axes_of(value), tokens_);
 }
 
 const Tensor& PackedRun::packed(ValueId value) {
@@ -295,8 +247,24 @@ bool PackedRun::is_zero_at_padding(const Tensor& tensor) const {
   return true;
 }
 
+bool PackedRun::unpack_inputs(const Context& context, const Node& node) {
+  for (const ValueId input : node.inputs) {
+    if (!plan_.is_packed(input)) {
+      continue;
+    }
+    if ((node.op == "ReduceSum" && !zeroed_.contains(input)) ||
+        (node.op == "Attention" &&
+         !hides_padding(context, values_[node.input(3)], plan_.shapes_.at(node.outputs[0])[2],
+                        spans_, plan_.batch_[1]))) {
+      return false;
+    }
+    values_[input] = unpack(input);
+  }
+  return true;
+}
+
 PackedRun::Outcome PackedRun::run(const Context& context, size_t index, const Step& step,
-                                  const void* prepared, std::byte* arena) {
+                                  const void* prepared, std::byte* arena, ChainRunner& runner) {
   using State = PaddingPlan::State;
   const Node& node = plan_.graph_.nodes[step.node];
   const std::vector<ValueId>& tokens = plan_.packed_inputs_[index];
@@ -304,14 +272,7 @@ PackedRun::Outcome PackedRun::run(const Context& context, size_t index, const St
     return Outcome::kDone;
   }
   if (tokens.empty()) {
-    const ValueId first = node.input(0);
-    if (plan_.is_packed(first)) {
-      if (node.op == "ReduceSum" && !zeroed_.contains(first)) {
-        return Outcome::kPaddingIsVisible;
-      }
-      values_[first] = unpack(first);
-    }
-    return Outcome::kRunAsUsual;
+    return unpack_inputs(context, node) ? Outcome::kRunAsUsual : Outcome::kPaddingIsVisible;
   }
   if (step.op->is_view()) {
     packed_[node.outputs[0]] = packed(node.inputs[0]).reshaped(packed_shape(node.outputs[0]));
@@ -339,7 +300,7 @@ PackedRun::Outcome PackedRun::run(const Context& context, size_t index, const St
     return run_packed_attention(call, spans_, plan_.batch_[1]) ? Outcome::kDone
                                                                : Outcome::kPaddingIsVisible;
   }
-  run_operator(*step.op, call);
+  runner.run(step.node, *step.op, call);
   return Outcome::kDone;
 }
 

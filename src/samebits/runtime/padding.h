@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "samebits/ops/attention/attention.h"
+#include "samebits/runtime/chain_runner.h"
 #include "samebits/runtime/plan.h"
 
 namespace samebits {
@@ -23,6 +24,8 @@ class PaddingPlan {
   // Whether a packed run gives the same bytes for these outputs. With `may_zero`, their padded
   // positions may come out as zeros instead.
   bool allows(std::span<const ValueId> outputs, bool may_zero) const;
+  // Whether a packed run has all of the chain's steps packed, or none.
+  bool keeps_whole(const Plan& plan, const Chain& chain) const;
   // Sets an output's masked positions to zero, if it has a token axis.
   void zero_padding(ValueId output, std::span<const Tensor> values, Tensor& result) const;
 
@@ -38,11 +41,9 @@ class PaddingPlan {
     kSeesPadding
   };
 
-  // How many leading axes of a value run over the tokens; 0 if none do.
-  int token_axes(ValueId value) const;
+  Rows tokens() const { return {shapes_, batch_.count()}; }
   // The inputs that have a row for each token, or nothing if the node mixes tokens.
   std::vector<ValueId> token_inputs(const Node& node) const;
-  std::vector<ValueId> elementwise_token_inputs(const Node& node) const;
   // Whether it has a row for each position, which all samples share.
   bool is_by_position(ValueId value) const;
   bool ignores_padding(const Node& node) const;
@@ -72,13 +73,16 @@ class PackedRun {
 
   // Runs a step packed, or else makes its inputs whole.
   Outcome run(const Context& context, size_t index, const Step& step, const void* prepared,
-              std::byte* arena);
+              std::byte* arena, ChainRunner& runner);
+  const PaddingPlan& plan() const { return plan_; }
   // A new tensor, with zeros at padded positions. Empty if the value is not packed.
   Tensor unpack(ValueId value) const;
 
  private:
   Shape packed_shape(ValueId value) const;
   const Tensor& packed(ValueId value);
+  // False if the node would see the zeros that stand for padded tokens.
+  bool unpack_inputs(const Context& context, const Node& node);
   bool is_zero_at_padding(const Tensor& tensor) const;
 
   const PaddingPlan& plan_;

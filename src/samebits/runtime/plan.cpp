@@ -1,5 +1,6 @@
 #include "samebits/runtime/plan.h"
 
+#include <numeric>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -28,6 +29,7 @@ class Planner {
     for (size_t index = 0; index < graph_.nodes.size(); ++index) {
       add_node(index);
     }
+    plan_.chains = find_chains(graph_, plan_, shapes);
     place_outputs();
     return std::move(plan_);
   }
@@ -94,33 +96,14 @@ class Planner {
     }
   }
 
-  // A view's bytes belong to the value that it looks at.
-  ValueId owner_of(ValueId value) const {
-    const auto found = owners_.find(value);
-    return found == owners_.end() ? value : found->second;
-  }
-
-  std::unordered_map<ValueId, size_t> find_last_uses() {
-    std::unordered_map<ValueId, size_t> last_use;
-    for (size_t time = 0; time < plan_.steps.size(); ++time) {
-      const Node& node = graph_.nodes[plan_.steps[time].node];
-      if (plan_.steps[time].op->is_view()) {
-        owners_[node.outputs[0]] = owner_of(node.inputs[0]);
-      }
-      for (const auto* values : {&node.inputs, &node.outputs}) {
-        for (const ValueId value : *values) {
-          last_use[owner_of(value)] = time;
-        }
-      }
-    }
-    for (const Port& output : graph_.outputs) {
-      last_use[owner_of(output.value)] = plan_.steps.size();
-    }
-    return last_use;
-  }
-
   void place_outputs() {
-    const std::unordered_map<ValueId, size_t> last_use = find_last_uses();
+    const std::unordered_map<ValueId, size_t> last_use = find_last_uses(graph_, plan_);
+    // A chain's last step has run on some rows before its first has read the others.
+    std::vector<size_t> ends(plan_.steps.size() + 1);
+    std::iota(ends.begin(), ends.end(), 0);
+    for (const Chain& chain : plan_.chains) {
+      std::fill(&ends[chain.first], &ends[chain.end], chain.end - 1);
+    }
     std::vector<std::vector<const Placement*>> dying(plan_.steps.size() + 1);
     ArenaLayout arena;
     for (size_t time = 0; time < plan_.steps.size(); ++time) {
@@ -128,7 +111,8 @@ class Planner {
       for (size_t i = 0; !step.op->is_view() && i < step.outputs.size(); ++i) {
         Placement& output = step.outputs[i];
         output.offset = arena.take(bytes_of(output.dtype, output.shape));
-        dying[last_use.at(graph_.nodes[step.node].outputs[i])].push_back(&output);
+        const size_t last = last_use.at(graph_.nodes[step.node].outputs[i]);
+        dying[ends[last] == ends[time] ? last : ends[last]].push_back(&output);
       }
       for (const Placement* dead : dying[time]) {
         arena.give_back(dead->offset, bytes_of(dead->dtype, dead->shape));
@@ -142,7 +126,6 @@ class Planner {
   std::unordered_map<ValueId, ValueInfo> infos_;
   // Values whose shapes are checked only when they run, as are those of all that follow from them.
   std::unordered_set<ValueId> deferred_;
-  std::unordered_map<ValueId, ValueId> owners_;
   Plan plan_;
 };
 
@@ -173,6 +156,31 @@ std::unordered_map<ValueId, Shape> planned_shapes(const Graph& graph, const Plan
     }
   }
   return shapes;
+}
+
+std::unordered_map<ValueId, size_t> find_last_uses(const Graph& graph, const Plan& plan) {
+  // A view's bytes belong to the value that it looks at.
+  std::unordered_map<ValueId, ValueId> owners;
+  const auto owner_of = [&](ValueId value) {
+    const auto found = owners.find(value);
+    return found == owners.end() ? value : found->second;
+  };
+  std::unordered_map<ValueId, size_t> last_use;
+  for (size_t time = 0; time < plan.steps.size(); ++time) {
+    const Node& node = graph.nodes[plan.steps[time].node];
+    if (plan.steps[time].op->is_view()) {
+      owners[node.outputs[0]] = owner_of(node.inputs[0]);
+    }
+    for (const auto* values : {&node.inputs, &node.outputs}) {
+      for (const ValueId value : *values) {
+        last_use[owner_of(value)] = time;
+      }
+    }
+  }
+  for (const Port& output : graph.outputs) {
+    last_use[owner_of(output.value)] = plan.steps.size();
+  }
+  return last_use;
 }
 
 void run_unplaced(const Context& context, const Graph& graph, const Node& node,

@@ -3,7 +3,7 @@
 #pragma once
 #include <unordered_map>
 
-#include "samebits/nodes/operator.h"
+#include "samebits/runtime/chains.h"
 
 namespace samebits {
 
@@ -22,6 +22,7 @@ struct Step {
 
 struct Plan {
   std::vector<Step> steps;
+  std::vector<Chain> chains;
   // The values that the shapes alone decide.
   std::vector<std::pair<ValueId, Tensor>> known;
   int64_t arena_bytes = 0;
@@ -33,6 +34,10 @@ Plan make_plan(const Context& context, const Graph& graph, std::span<const Shape
 // The shape of each value that a step with placed outputs reads or writes.
 std::unordered_map<ValueId, Shape> planned_shapes(const Graph& graph, const Plan& plan,
                                                   std::span<const Shape> inputs);
+
+// For each value that is no view, the last step that reads or writes its bytes. An output of the
+// graph outlasts all steps.
+std::unordered_map<ValueId, size_t> find_last_uses(const Graph& graph, const Plan& plan);
 
 // Runs a node whose outputs have no places in an arena. `values` holds the node's inputs, and gets
 // its outputs as new tensors.

@@ -162,7 +162,7 @@ void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspa
     values[node.outputs[index]] = Tensor(place.dtype, place.shape, arena + place.offset);
     workspace.outputs.push_back(&values[node.outputs[index]]);
   }
-  run_operator(*step.op, {context_, node, workspace.inputs, workspace.outputs,
+  workspace.runner.run(step.node, *step.op, {context_, node, workspace.inputs, workspace.outputs,
                           prepared_[step.node].get(), nullptr, options.seed, options.segments});
 }
 
@@ -172,12 +172,23 @@ bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packe
   using Clock = std::chrono::steady_clock;
   using Outcome = PackedRun::Outcome;
   std::byte* arena = workspace.arena.reserve(plan.arena_bytes);
+  if (node_seconds != nullptr) {
+    node_seconds->resize(graph_.nodes.size());
+  }
+  workspace.runner.reset(node_seconds);
+  auto chain = plan.chains.begin();
   for (size_t index = 0; index < plan.steps.size(); ++index) {
+    if (chain != plan.chains.end() && chain->first == index) {
+      if (packed == nullptr || packed->plan().keeps_whole(plan, *chain)) {
+        workspace.runner.begin(*chain);
+      }
+      ++chain;
+    }
     const Step& step = plan.steps[index];
     const Node& node = graph_.nodes[step.node];
     const void* prepared = prepared_[step.node].get();
     const Clock::time_point start = node_seconds != nullptr ? Clock::now() : Clock::time_point();
-    const Outcome outcome = packed != nullptr ? packed->run(context_, index, step, prepared, arena)
+    const Outcome outcome = packed != nullptr ? packed->run(context_, index, step, prepared, arena, workspace.runner)
                                               : Outcome::kRunAsUsual;
     if (outcome == Outcome::kPaddingIsVisible) {
       return false;
@@ -192,8 +203,8 @@ bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packe
         run_planned(step, arena, workspace, options);
       }
     }
-    if (node_seconds != nullptr) {
-      node_seconds->resize(graph_.nodes.size());
+    // The runner times the steps that it takes.
+    if (node_seconds != nullptr && !workspace.runner.took(step.node)) {
       (*node_seconds)[step.node] += std::chrono::duration<double>(Clock::now() - start).count();
     }
   }

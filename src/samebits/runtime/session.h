@@ -49,6 +49,7 @@ class Session {
     std::vector<Tensor> values;
     std::vector<const Tensor*> inputs;
     std::vector<Tensor*> outputs;
+    ChainRunner runner;
   };
 
   struct CachedPlan {

@@ -54,6 +54,16 @@ void for_each_part(const T& x, Body body) {
       [&]<int Part>(Count<Part>) { body(part_of<Part>(x)); });
 }
 
+// One vector from a bundle's parts, where their order does not matter.
+template <typename T, typename Combine>
+F32 fold_parts(const T& x, Combine combine) {
+  if constexpr (kIsBundle<T> && kBundleVectors > 1) {
+    return combine(combine(part_of<0>(x), part_of<1>(x)), combine(part_of<2>(x), part_of<3>(x)));
+  } else {
+    return part_of<0>(x);
+  }
+}
+
 #define SAMEBITS_ON_PARTS(function)                                         \
   template <typename... Operands>                                           \
   requires SomeBundle<Operands...>                                          \
@@ -66,6 +76,7 @@ SAMEBITS_ON_PARTS(max)
 SAMEBITS_ON_PARTS(abs)
 SAMEBITS_ON_PARTS(select)
 SAMEBITS_ON_PARTS(to_float)
+SAMEBITS_ON_PARTS(to_int)
 #undef SAMEBITS_ON_PARTS
 
 #define SAMEBITS_ON_PARTS(op)                                     \
@@ -80,6 +91,17 @@ SAMEBITS_ON_PARTS(*)
 SAMEBITS_ON_PARTS(/)
 SAMEBITS_ON_PARTS(<)
 #undef SAMEBITS_ON_PARTS
+
+// The numbers of a bundle of rows from `first` on. The last of `count` stands in for missing ones.
+inline Bundle<int64_t> rows_from(int64_t first, int64_t count) {
+  return bundle_of([=]<int Part>(Count<Part>) { return smaller(first + Part, count - 1); });
+}
+
+// Calls body(parts...) for each part of some bundles.
+template <typename Body, typename... Bundles>
+void for_parts(Body body, const Bundles&... bundles) {
+  unrolled<kBundleVectors>([&]<int Part>(Count<Part>) { body(part_of<Part>(bundles)...); });
+}
 
 // The position of a bundle in an array.
 struct WholeBundle {

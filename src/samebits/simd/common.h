@@ -28,6 +28,28 @@ void keep_order(Sums& /*sums*/) {}
 // +0 where x is finite, else NaN: a sum of these tells whether a whole array was finite.
 inline F32 nan_unless_finite(F32 x) { return x - x; }  // NOLINT(misc-redundant-expression)
 
+inline constexpr float kLaneNumbers[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+// Lane i gets what the halving tree makes of rows[i], for a few instructions a row. The rows are
+// overwritten.
+template <int Distance = kLanes / 2, typename Combine>
+F32 reduce_each(F32 (&rows)[kLanes], Combine combine) {
+  if constexpr (Distance == 0) {
+    return rows[0];
+  } else {
+    const Mask is_first = load(kLaneNumbers) < swap_lanes<Distance>(load(kLaneNumbers));
+#pragma GCC unroll 8
+    for (int i = 0; i < Distance; ++i) {
+      rows[i] = combine(select(is_first, rows[i], rows[i + Distance]),
+                        swap_lanes<Distance>(select(is_first, rows[i + Distance], rows[i])));
+    }
+    return reduce_each<Distance / 2>(rows, combine);
+  }
+}
+inline F32 add_each(F32 (&rows)[kLanes]) {
+  return reduce_each(rows, [](F32 a, F32 b) { return a + b; });
+}
+
 // The position of a full vector in an array.
 struct WholeVector {
   static constexpr int64_t count = kLanes;
@@ -88,6 +110,12 @@ void unrolled(Body body) {
     unrolled<N - 1>(body);
     body(Count<N - 1>{});
   }
+}
+
+// The height of the tile that starts with `rows` rows left. The last two share their rows, because
+// a tile of one or two waits for its weights.
+inline int64_t tile_height(int64_t rows, int64_t most) {
+  return rows <= most ? rows : rows < most + most / 2 ? (rows + 1) / 2 : most;
 }
 
 // Calls body(Count<n>) for a run-time n from 1 to Max, so that tile loops unroll into registers.

@@ -53,6 +53,18 @@ Floats exp_nonpositive(Floats x) {
                 parts.fraction * power_of_two(parts.shifted));
 }
 
+// The same within 1.1e-4 of the result, for weights that are about to be rounded. It is exactly 1
+// at 0, and exactly 0 from -88 down.
+template <typename Floats>
+Floats coarse_exp(Floats x) {
+  constexpr float kLog2E = 1.44269502F;
+  constexpr float kExp2[] = {0.0550090447F, 0.242210984F, 0.693282902F, 1};
+  const Floats bounded = max(splat(-88.0F), x);
+  const Floats shifted = fma(bounded, splat(kLog2E), splat(kExponentShifter));
+  const Floats rest = fma(bounded, splat(kLog2E), splat(kExponentShifter) - shifted);
+  return polynomial(rest, kExp2) * power_of_two(shifted);
+}
+
 inline F32 exp(F32 x) {
   constexpr float kOverflowed = 89;
   const auto parts = exp_parts(min(splat(kOverflowed), x));
@@ -117,6 +129,20 @@ Floats gelu(Floats x) {
   const Floats shifted = log2_tail + splat(kExponentShifter);
   const Floats fraction = polynomial(log2_tail - (shifted - splat(kExponentShifter)), kExp2);
   return relu(x) - (t * power_of_two(shifted)) * fraction;
+}
+
+// The same within 2e-4, for values that are about to be rounded to 8 bits: the eighth root of Q is
+// nearly a cubic.
+template <typename Floats>
+Floats coarse_gelu(Floats x) {
+  constexpr float kTailEnds = 6;
+  constexpr float kTailRoot[] = {-0.00534950383F, -0.0405627862F, 0.0866508558F, 0.916211903F};
+  const Floats negative = on_parts([](F32 y) { return from_bits(bits_of(y) | splat(INT32_MIN)); }, x);
+  const Floats t = max(negative, splat(-kTailEnds));
+  Floats tail = polynomial(t, kTailRoot);
+  tail = tail * tail;
+  tail = tail * tail;
+  return fma(tail * tail, t, relu(x));
 }
 
 // The tanh approximation, as x sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)).

@@ -318,6 +318,26 @@ inline I32 add_pair_products(const I32& sums, const uint8_t* a, const uint8_t* b
          each_lane([&](int64_t i) { return a[i] * weights[2 * i] + b[i] * weights[2 * i + 1]; });
 }
 
+// Two int16 for each of 16 columns, which may be stored as int8.
+struct WordPairs {
+  int16_t words[2 * kLanes];
+};
+template <typename Code>
+WordPairs load_word_pairs(const Code* from) {
+  WordPairs pairs;
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    pairs.words[i] = int16_t{from[i]};
+  }
+  return pairs;
+}
+// Adds, in each lane, the two products of that column's words with `pair`. Wraps.
+inline I32 add_word_products(const I32& sums, const int16_t* pair, const WordPairs& columns) {
+  return each_lane([&](int64_t i) {
+    return static_cast<int32_t>(sums.lane[i] + int64_t{pair[0]} * columns.words[2 * i] +
+                                int64_t{pair[1]} * columns.words[2 * i + 1]);
+  });
+}
+
 // Transposes 8 x 8 elements of 32 bits. Strides count elements.
 template <typename T>
 void transpose_8x8(const T* from, int64_t from_stride, T* to, int64_t to_stride) {

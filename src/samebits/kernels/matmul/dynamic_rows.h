@@ -43,8 +43,13 @@ inline void quantize_rows(const DynamicRows& job) {
   if (job.shift == nullptr && job.gain == nullptr) {
     return quantize_rows_of(job, [](const float* input, auto at) { return at.read(input); });
   }
+  if (job.shift != nullptr && job.gain != nullptr) {
+    return quantize_rows_of(job, [shift = job.shift, gain = job.gain](const float* input, auto at) {
+      return (at.read(input) - at.read(shift)) * at.read(gain);
+    });
+  }
   quantize_rows_of(job, [shift = job.shift, gain = job.gain](const float* input, auto at) {
-    return (at.read(input) - read_or(at, shift, 0)) * read_or(at, gain, 1);
+    return gain != nullptr ? at.read(input) * at.read(gain) : at.read(input) - at.read(shift);
   });
 }
 

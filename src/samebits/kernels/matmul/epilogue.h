@@ -68,6 +68,9 @@ template <typename Position, typename SumOf>
       return is_relu ? relu(y) : y;
     });
   }
+  if (epilogue.activation == Unary::kCoarseGelu) {
+    return write_rows([&](int64_t row) { return coarse_gelu(sum_of(row) + bias); });
+  }
   if constexpr (kWidth > kLanes) {
     if (epilogue.activation == Unary::kGelu) {
       return write_rows([&](int64_t row) { return gelu(sum_of(row) + bias); });
@@ -129,6 +132,13 @@ template <typename Position, typename Integers, typename SumOf, typename ScaleOf
     finish_rows(epilogue, rows, at, [=](int64_t row) {
       return whole(at).read(sums + row * kBundleLanes + at.at - column);
     });
+  });
+}
+
+// The same for whole rows of sums that stand in the output.
+[[gnu::noinline]] inline void finish_in_place(const Epilogue& epilogue, int64_t rows, int64_t columns) {
+  for_each_bundle(0, columns, [&](auto at) {
+    finish_rows(epilogue, rows, at, [&](int64_t row) { return at.read(epilogue.output + row * epilogue.output_stride); });
   });
 }
 

@@ -64,8 +64,7 @@ template <int Rows, int Panels, typename Ending>
     codes += kQuadsPerStep * kQuad;
     panels += kQuadsPerStep * kQuadBytes;
   }
-  const int64_t row = job.row;
-  unrolled<Rows>([&]<int Row>(Count<Row>) { ending.finish(row + Row, tile[Row]); });
+  ending.finish(job.row, tile);
 }
 
 // All rows times the panels from `column` on.
@@ -81,22 +80,23 @@ void multiply_int8_panels(const PanelProduct& product, int64_t column, const End
                is_last ? weights : weights + Panels * product.quads * kQuadBytes,
                smaller(kQuadBytes, (Panels * kQuadBytes + tiles - 1) / tiles),
                0};
-  for (; job.row < product.rows; job.row += kInt8TileRows) {
-    with_count<kInt8TileRows>(product.rows - job.row,
-                              [&]<int Rows>(Count<Rows>) { int8_tile<Rows, Panels>(job, ending); });
-    job.codes += kInt8TileRows * job.code_stride;
+  while (job.row < product.rows) {
+    const int64_t rows = tile_height(product.rows - job.row, kInt8TileRows);
+    with_count<kInt8TileRows>(rows, [&]<int Rows>(Count<Rows>) { int8_tile<Rows, Panels>(job, ending); });
+    job.row += rows;
+    job.codes += rows * job.code_stride;
     job.prefetch += job.prefetch_step * job.quads;
   }
 }
 
-// Returns how many columns it did.
+// From `column` on. Returns the first column that it leaves.
 template <typename Ending>
-[[gnu::flatten]] int64_t multiply_in_registers(const PanelProduct& product) {
-  int64_t column = 0;
+[[gnu::flatten]] int64_t multiply_in_registers(const PanelProduct& product, int64_t column) {
   if constexpr (kBundleVectors > 1) {
+    constexpr int64_t kWidth = int64_t{Ending::kPanels} * kLanes;
     const bool is_served = product.column_zero_points == nullptr && Ending::serves(product);
-    for (; is_served && column + kBundleLanes <= product.columns; column += kBundleLanes) {
-      multiply_int8_panels<kBundleVectors>(product, column, Ending(product, {column}));
+    for (; is_served && column + kWidth <= product.columns; column += kWidth) {
+      multiply_int8_panels<Ending::kPanels>(product, column, Ending(product, column));
     }
   }
   return column;
@@ -105,8 +105,11 @@ template <typename Ending>
 inline void int8_product(const Int8Product& job) {
   const PanelProduct product(job);
   alignas(64) int32_t sums[kBlockRows * kInt8TileWidth];
-  const int64_t done =
-      multiply_in_registers<CodeEnding>(product) + multiply_in_registers<FloatEnding>(product);
+  int64_t done = multiply_in_registers<FloatEnding>(product, 0);
+  done = multiply_in_registers<CodeEnding<4>>(product, done);
+  done = multiply_in_registers<CodeEnding<2>>(product, done);
+  // A last part of a panel has to be kept, and goes faster beside a whole one.
+  done = product.columns % kLanes == 0 ? multiply_in_registers<CodeEnding<1>>(product, done) : done;
   for (int64_t column = done; column < product.columns; column += kInt8TileWidth) {
     const int64_t end = smaller(column + kInt8TileWidth, product.columns);
     with_count<kInt8TilePanels>(vectors_for(end - column), [&]<int Panels>(Count<Panels>) {

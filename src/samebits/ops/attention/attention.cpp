@@ -4,6 +4,7 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/interrupt.h"
+#include "samebits/ops/attention/integer_attention.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {
@@ -22,13 +23,14 @@ VisibleKeys find_visible_keys(const float* mask, int64_t keys) {
     largest = mask[key] > largest ? mask[key] : largest;
   }
   // The largest is never hidden, so both loops stop.
-  VisibleKeys visible{0, keys, largest - kHidingMargin};
+  VisibleKeys visible{0, keys, largest - kHidingMargin, false};
   while (mask[visible.first] < visible.hidden_below) {
     ++visible.first;
   }
   while (mask[visible.end - 1] < visible.hidden_below) {
     --visible.end;
   }
+  visible.adds_nothing = std::all_of(mask + visible.first, mask + visible.end, [](float x) { return x == 0; });
   return visible;
 }
 
@@ -143,7 +145,9 @@ void attend(const Context& context, const AttentionInputs& inputs, const Mask& m
     job.inner_scale = inputs.inner_scale;
     job.nan_rows_are_zero = inputs.nan_rows_are_zero;
     job.output_stride = (together > 1 ? 1 : heads) * job.value_size;
-    attach_scratch(job, keys);
+    if (inputs.code_bits == 0) {
+      attach_scratch(job, keys);
+    }
     for (int64_t task = begin; task < end; ++task) {
       const int64_t sample = task / runs * together / heads;
       const auto [index, first, own_queries, skipped] = samples[sample];
@@ -162,7 +166,11 @@ void attend(const Context& context, const AttentionInputs& inputs, const Mask& m
                    ((index * output.shape()[1] + first + query) * heads + head) * job.value_size;
       job.first_key = skipped;
       mask.attach(job, sample, head, skipped + query);
-      context.kernels.attention(job);
+      if (inputs.code_bits == 0) {
+        context.kernels.attention(job);
+      } else {
+        attend_in_integers(context.kernels, inputs, job);
+      }
     }
   });
 }
@@ -185,6 +193,13 @@ bool packed_attention(const Context& context, const AttentionInputs& inputs,
     attend(context, inputs, mask, samples, output);
   }
   return true;
+}
+
+bool hides_padding(const Context& context, const Tensor& mask, int64_t heads,
+                   std::span<const TokenSpan> spans, int64_t padded_length) {
+  const Mask rows(context, mask, padded_length);
+  return std::ranges::all_of(
+      spans, [&](const TokenSpan& span) { return rows.stays_within(&span - spans.data(), heads, span); });
 }
 
 void attention(const Context& context, const AttentionInputs& inputs, Tensor& output) {

@@ -1,4 +1,4 @@
-// Scaled dot-product attention in float32, reading its operands where the projections left them.
+// Scaled dot-product attention in float32 or integers, reading its operands where the projections left them.
 #pragma once
 #include "samebits/base/memory.h"
 #include "samebits/ops/context.h"
@@ -23,6 +23,8 @@ struct AttentionInputs {
   int64_t group = 1;
   // Soft-capping: unless this is 0, a score is scale * tanh(inner_scale * product).
   float inner_scale = 0;
+  // 16 or 8 for attention in integers, whose keys and values have that many bits. 0 for floats.
+  int code_bits = 0;
 };
 
 // The tokens of a padded sample that are computed.
@@ -39,5 +41,9 @@ void attention(const Context& context, const AttentionInputs& inputs, Tensor& ou
 // if it lets a real token see a padded one.
 bool packed_attention(const Context& context, const AttentionInputs& inputs,
                       std::span<const TokenSpan> spans, int64_t padded_length, Tensor& output);
+
+// For a mask with one row for each sample's queries: whether it hides the keys outside the spans.
+bool hides_padding(const Context& context, const Tensor& mask, int64_t heads,
+                   std::span<const TokenSpan> spans, int64_t padded_length);
 
 }  // namespace samebits

@@ -4,17 +4,19 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/interrupt.h"
+#include "samebits/ops/attention/integer_attention.h"
 #include "samebits/ops/strided.h"
 
 namespace samebits {
 
 namespace {
 
-constexpr int64_t kScaleBytes = kPageTokens * sizeof(float);
-
-int64_t block_bytes(int64_t size, bool is_int8) {
-  return is_int8 ? checked_add(kScaleBytes, checked_mul(kPageTokens, size))
-                 : checked_mul(kScaleBytes, size);
+int64_t block_bytes(const CacheLayer& layer, int64_t size) {
+  if (layer.is_integer) {
+    return code_block_bytes(size, layer.is_int8);
+  }
+  return layer.is_int8 ? checked_add(kPageScaleBytes, checked_mul(kPageTokens, size))
+                 : checked_mul(kPageScaleBytes, size);
 }
 
 // Some queries of a segment that share a head of the cache. Query q is head q % group of the
@@ -26,6 +28,17 @@ struct QueryRun {
   int64_t first;
   int64_t count;
 };
+
+CodePages code_pages_of(const CacheLayer& layer, const QueryRun& run) {
+  const int64_t keys_at = layer.offset + run.head * layer.head_bytes();
+  return {run.segment->pages.data(), keys_at, keys_at + layer.key_bytes(), layer.is_int8, layer.key_size, layer.value_size};
+}
+
+// A query's row in the operands, and how many tokens there are up to its own.
+std::pair<int64_t, int64_t> place_of(const AttentionInputs& inputs, const CacheLayer& layer, const QueryRun& run, int64_t index) {
+  const auto [token, sibling] = std::div(run.first + index, inputs.group);
+  return {((run.first_token + token) * layer.heads + run.head) * inputs.group + sibling, run.segment->past + token + 1};
+}
 
 // Writes one head of one token to a block, in which its elements lie `step` apart from `at` on.
 void write_token(const Kernels& kernels, std::span<const float> x, bool is_int8, uint8_t* block,
@@ -40,12 +53,20 @@ void write_token(const Kernels& kernels, std::span<const float> x, bool is_int8,
   reinterpret_cast<float*>(block)[token] =
       kernels.quantize_row(x.data(), std::ssize(x), RowScaling::kSymmetric, codes).scale;
   for (int64_t k = 0; k < std::ssize(x); ++k) {
-    block[kScaleBytes + at + k * step] = codes[k] ^ kCodeOffset;
+    block[kPageScaleBytes + at + k * step] = codes[k] ^ kCodeOffset;
   }
 }
 
 void write_head(const Kernels& kernels, const AttentionInputs& inputs, const CacheLayer& layer,
                 const QueryRun& run) {
+  if (layer.is_integer) {
+    const auto rows_of = [&](const Tensor& x) {
+      const int64_t size = x.shape().back();
+      return StridedRows{x.data<float>() + (run.first_token * layer.heads + run.head) * size, layer.heads * size};
+    };
+    write_code_pages(kernels, code_pages_of(layer, run), rows_of(inputs.key), rows_of(inputs.value), run.segment->past, run.segment->count);
+    return;
+  }
   const int64_t padded = round_up(layer.value_size, kPanelColumns);
   for (int64_t index = 0; index < run.segment->count; ++index) {
     const int64_t row = (run.first_token + index) * layer.heads + run.head;
@@ -62,6 +83,17 @@ void write_head(const Kernels& kernels, const AttentionInputs& inputs, const Cac
 
 void attend_to_head(const Kernels& kernels, const AttentionInputs& inputs, const CacheLayer& layer,
                     const QueryRun& run, Tensor& output) {
+  if (layer.is_integer) {
+    attend_to_codes(kernels, inputs, code_pages_of(layer, run), run.count, [&](int64_t index, std::span<IntegerQuery> queries) {
+      for (IntegerQuery& query : queries) {
+        const auto [row, tokens] = place_of(inputs, layer, run, index++);
+        const float* own = inputs.query.data<float>() + row * layer.key_size;
+        query = {own, nullptr, {std::max<int64_t>(tokens - layer.window, 0), tokens, 0, true},
+                 output.data<float>() + row * layer.value_size, own, own};
+      }
+    });
+    return;
+  }
   const int64_t keys = run.segment->past + (run.first + run.count - 1) / inputs.group + 1;
   // The odd panel keeps the rows out of each other's cache sets.
   const int64_t scores_stride = round_up(keys, kPageTokens) + kPanelColumns;
@@ -75,12 +107,10 @@ void attend_to_head(const Kernels& kernels, const AttentionInputs& inputs, const
   std::array<int64_t, kPagedQueries> visible{};
   std::array<float*, kPagedQueries> outputs{};
   for (int64_t index = 0; index < run.count; ++index) {
-    const auto [token, sibling] = std::div(run.first + index, inputs.group);
-    const int64_t row =
-        ((run.first_token + token) * layer.heads + run.head) * inputs.group + sibling;
+    const auto [row, tokens] = place_of(inputs, layer, run, index);
     std::copy_n(inputs.query.data<float>() + row * layer.key_size, layer.key_size,
                 queries.in(scratch) + index * layer.key_size);
-    visible[index] = run.segment->past + token + 1;
+    visible[index] = tokens;
     outputs[index] = output.data<float>() + row * layer.value_size;
   }
   const int64_t keys_at = layer.offset + run.head * layer.head_bytes();
@@ -107,10 +137,10 @@ void attend_to_head(const Kernels& kernels, const AttentionInputs& inputs, const
 
 }  // namespace
 
-int64_t CacheLayer::key_bytes() const { return block_bytes(key_size, is_int8); }
+int64_t CacheLayer::key_bytes() const { return block_bytes(*this, key_size); }
 
 int64_t CacheLayer::head_bytes() const {
-  return checked_add(key_bytes(), block_bytes(round_up(value_size, kPanelColumns), is_int8));
+  return checked_add(key_bytes(), block_bytes(*this, round_up(value_size, kPanelColumns)));
 }
 
 int64_t CacheLayer::bytes() const { return checked_mul(heads, head_bytes()); }
@@ -126,12 +156,13 @@ void paged_attention(const Context& context, const AttentionInputs& inputs, cons
   };
   int64_t first_token = 0;
   int64_t work = 0;
+  const int64_t most = layer.is_integer ? kIntegerQueries : kPagedQueries;
   for (const PagedSegment& segment : segments) {
     const int64_t queries = segment.count * inputs.group;
     for (int64_t head = 0; head < layer.heads; ++head) {
-      for (int64_t first = 0; first < queries; first += kPagedQueries) {
+      for (int64_t first = 0; first < queries; first += most) {
         runs.push_back(
-            {&segment, first_token, head, first, std::min(kPagedQueries, queries - first)});
+            {&segment, first_token, head, first, std::min(most, queries - first)});
       }
       if (!is_whole(runs.back())) {
         written_first.push_back(runs.back());

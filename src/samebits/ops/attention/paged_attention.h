@@ -6,7 +6,7 @@
 
 namespace samebits {
 
-// One layer's part of every page: for each head, the two blocks that PagedHead describes.
+// One layer's part of every page: for each head, the two blocks that PagedHead describes, or CodePages.
 struct CacheLayer {
   int64_t key_bytes() const;
   int64_t head_bytes() const;
@@ -15,11 +15,13 @@ struct CacheLayer {
   int64_t heads;
   int64_t key_size;
   int64_t value_size;
-  // Each head of a token is rounded as RoundTiles does it, and kept as codes with a scale.
+  // Each head of a token is kept as int8 with a scale. For floats, it is rounded as by RoundTiles.
   bool is_int8;
   int64_t offset;  // in bytes from the page's start
   // A token sees only this many of the last tokens, itself among them.
   int64_t window = INT64_MAX;
+  // Whether the attention is in integers. Without is_int8, the pages then hold int16.
+  bool is_integer = false;
 };
 
 // A sequence that has `past` tokens in its pages, and `count` new ones, for which they have room.

@@ -27,15 +27,22 @@ RowQuantization parameters_of(const CodeImages& images, int64_t sample) {
   return images.parameters[images.parameters.size() == 1 ? 0 : sample];
 }
 
-// Calls body(sample, first pixel, pixels) for blocks that each lie within one sample.
-void for_each_pixel_block(ThreadPool& pool, const Window& window, int64_t channels,
-                          FunctionRef<void(int64_t, int64_t, int64_t)> body) {
-  const int64_t pixels = window.output_pixels();
-  const int64_t blocks = ceil_div(pixels, kBlockRows);
-  pool.for_ranges(window.samples * blocks, kBlockRows * channels, [&](int64_t begin, int64_t end) {
-    for (int64_t block = begin; block < end; ++block) {
-      const int64_t first = block % blocks * kBlockRows;
-      body(block / blocks, block / blocks * pixels + first, std::min(kBlockRows, pixels - first));
+PixelRange within(const Window& window, PixelRange pixels) {
+  return {pixels.first, std::min(pixels.count, window.samples * window.output_pixels() - pixels.first)};
+}
+
+// Calls body(sample, taps, its first pixel's place in the range, its pixels) for blocks that each
+// lie within one sample. `fill_of(sample)` gives the padding.
+template <typename T, typename FillOf, typename Body>
+void for_each_pixel_block(ThreadPool& pool, const Window& window, PixelRange range, const T* images,
+                          int64_t channels, FillOf fill_of, Body body) {
+  const int64_t area = window.output_pixels();
+  pool.for_ranges(range.count, channels, [&](int64_t begin, int64_t end) {
+    TapFinder<T> finder(window, images, channels);
+    for (int64_t count = 0; begin < end; begin += count) {
+      const auto [sample, pixel] = std::div(range.first + begin, area);
+      count = std::min({kBlockRows, end - begin, area - pixel});
+      body(sample, finder.find(range.first + begin, count, fill_of(sample)), begin, count);
     }
   });
 }
@@ -119,6 +126,8 @@ void Convolution::pack_float_depthwise(const Context& context, const PackedWeigh
 void Convolution::pack_code_depthwise(const Tensor& filters, const Quantization& quantization) {
   depthwise_ = Tensor::zeros(DType::kInt16, {ceil_div(taps_, 2), outputs_, 2});
   depthwise_sums_.resize(outputs_);
+  Tensor bytes(DType::kInt8, {taps_, outputs_});
+  bool are_bytes = true;
   for (int64_t channel = 0; channel < outputs_; ++channel) {
     const int64_t zero_point =
         quantization.zero_point_of(channel % quantization.grouping().groups());
@@ -127,30 +136,34 @@ void Convolution::pack_code_depthwise(const Tensor& filters, const Quantization&
           static_cast<int16_t>(filters.integer_at(channel * taps_ + tap) - zero_point);
       depthwise_.data<int16_t>()[(tap / 2 * outputs_ + channel) * 2 + tap % 2] = weight;
       depthwise_sums_[channel] += weight;
+      bytes.data<int8_t>()[tap * outputs_ + channel] = static_cast<int8_t>(weight);
+      are_bytes = are_bytes && weight >= INT8_MIN && weight <= INT8_MAX;
     }
   }
+  depthwise_bytes_ = are_bytes ? bytes : Tensor();
 }
 
 void Convolution::run(ThreadPool& pool, const Window& window, const float* images,
-                      const Epilogue& output) const {
+                      const Epilogue& output, PixelRange pixels) const {
+  pixels = within(window, pixels);
   if (depthwise_) {
-    run_depthwise(pool, window, images, ProductOutput(output));
+    run_depthwise(pool, window, images, ProductOutput(output), pixels);
     return;
   }
-  const int64_t pixels = window.samples * window.output_pixels();
-  for_each_product_part(pool, pixels, depth(), group_outputs(), [&](const ProductPart& part) {
+  for_each_product_part(pool, pixels.count, depth(), group_outputs(), [&](const ProductPart& part) {
     const auto [column, columns] = part.columns_of(group_outputs());
+const int64_t first = pixels.first + part.row;
     for (int64_t group = 0; group < groups_; ++group) {
       StridedRows rows{};
       if (window.is_pointwise()) {
-        rows = {images + part.row * inputs() + group * group_inputs_, inputs()};
+        rows = {images + first * inputs() + group * group_inputs_, inputs()};
       } else {
         constexpr int64_t kSize = sizeof(float);
         const int64_t stride =
             (ceil_div(depth() * kSize + kPatchSlack, kAlignment) | 1) * kAlignment;
         std::byte* patches = thread_scratch(checked_mul(part.rows, stride));
         gather_patches(
-            window, part.row, part.row + part.rows,
+            window, first, first + part.rows,
             channels_of(images, window, inputs(), group * group_inputs_, group_inputs_),
             [](int64_t) { return 0; }, patches, stride);
         rows = {reinterpret_cast<const float*>(patches), stride / kSize};
@@ -163,29 +176,31 @@ void Convolution::run(ThreadPool& pool, const Window& window, const float* image
 }
 
 void Convolution::run(ThreadPool& pool, const Window& window, const CodeImages& images,
-                      const ProductOutput& output) const {
+                      const ProductOutput& output, PixelRange pixels) const {
+  pixels = within(window, pixels);
   if (depthwise_) {
-    run_depthwise(pool, window, images, output);
+    run_depthwise(pool, window, images, output, pixels);
     return;
   }
-  const int64_t pixels = window.output_pixels();
+  const int64_t area = window.output_pixels();
   for_each_product_part(
-      pool, window.samples * pixels, depth(), group_outputs(), [&](const ProductPart& part) {
+      pool, pixels.count, depth(), group_outputs(), [&](const ProductPart& part) {
         const auto [column, columns] = part.columns_of(group_outputs());
+const int64_t first = pixels.first + part.row;
         for (int64_t group = 0; group < groups_; ++group) {
           CodeBlock block(part.rows, depth());
           if (window.is_pointwise()) {
-            block.take_rows(images.codes + part.row * inputs() + group * group_inputs_, inputs());
+            block.take_rows(images.codes + first * inputs() + group * group_inputs_, inputs());
           } else {
             gather_patches(
-                window, part.row, part.row + part.rows,
+                window, first, first + part.rows,
                 channels_of(images.codes, window, inputs(), group * group_inputs_, group_inputs_),
                 [&](int64_t sample) { return parameters_of(images, sample).zero_point; },
                 reinterpret_cast<std::byte*>(block.row(0)), block.stride());
           }
           for (int64_t row = 0; row < part.rows;) {
-            const int64_t sample = (part.row + row) / pixels;
-            const int64_t end = std::min(part.rows, (sample + 1) * pixels - part.row);
+            const int64_t sample = (first + row) / area;
+            const int64_t end = std::min(part.rows, (sample + 1) * area - first);
             std::fill_n(&block.parameters(row), end - row, parameters_of(images, sample));
             row = end;
           }
@@ -197,55 +212,34 @@ void Convolution::run(ThreadPool& pool, const Window& window, const CodeImages& 
 }
 
 void Convolution::run_depthwise(ThreadPool& pool, const Window& window, const float* images,
-                                const ProductOutput& output) const {
-  for_each_pixel_block(pool, window, outputs_, [&](int64_t, int64_t first, int64_t pixels) {
-    BlockLayout layout;
-    const auto table = layout.add<const float*>(pixels * taps_);
-    const auto zeros = layout.add<float>(outputs_);
-    std::byte* scratch = thread_scratch(layout.bytes());
-    std::fill_n(zeros.in(scratch), outputs_, 0.0F);
-    point_to_taps<float>(window, first, first + pixels, images, outputs_, zeros.in(scratch), taps_,
-                         table.in(scratch));
-    kernels_->float_depthwise({table.in(scratch), pixels, taps_, outputs_, depthwise_.data<float>(),
-                               output.from(first, 0).floats()});
+                                const ProductOutput& output, PixelRange range) const {
+  for_each_pixel_block(pool, window, range, images, outputs_, [](int64_t) { return 0.0F; },
+      [&](int64_t, const TapRuns<float>& taps, int64_t row, int64_t) {
+    kernels_->float_depthwise({taps, depthwise_.data<float>(), output.from(row, 0).floats()});
   });
 }
 
 void Convolution::run_depthwise(ThreadPool& pool, const Window& window, const CodeImages& images,
-                                const ProductOutput& output) const {
-  const int64_t taps = round_up(taps_, 2);
-  for_each_pixel_block(pool, window, outputs_, [&](int64_t sample, int64_t first, int64_t pixels) {
-    const RowQuantization parameters = parameters_of(images, sample);
-    BlockLayout layout;
-    const auto table = layout.add<const uint8_t*>(pixels * taps);
-    const auto zeros = layout.add<uint8_t>(outputs_);
-    std::byte* scratch = thread_scratch(layout.bytes());
-    std::fill_n(zeros.in(scratch), outputs_, static_cast<uint8_t>(parameters.zero_point));
-    point_to_taps<uint8_t>(window, first, first + pixels, images.codes, outputs_, zeros.in(scratch),
-                           taps, table.in(scratch));
-    finish_depthwise({table.in(scratch),
-                      parameters,
-                      pixels,
-                      taps,
-                      outputs_,
-                      depthwise_.data<int16_t>(),
-                      depthwise_sums_.data(),
-                      {}},
-                     output.from(first, 0));
+                                const ProductOutput& output, PixelRange range) const {
+  for_each_pixel_block(pool, window, range, images.codes, outputs_,
+      [&](int64_t sample) { return static_cast<uint8_t>(parameters_of(images, sample).zero_point); },
+      [&](int64_t sample, const TapRuns<uint8_t>& taps, int64_t row, int64_t rows) {
+    finish_depthwise({taps, parameters_of(images, sample), depthwise_.data<int16_t>(),
+                      depthwise_bytes_.data<int8_t>(), depthwise_sums_.data(), {}}, rows, output.from(row, 0));
   });
 }
 
-void Convolution::finish_depthwise(CodeDepthwise job, const ProductOutput& output) const {
+void Convolution::finish_depthwise(CodeDepthwise job, int64_t rows, const ProductOutput& output) const {
   if (!output.is_wide()) {
     job.finish = output.for_kernel(scales_.data());
     kernels_->code_depthwise(job);
     return;
   }
-  std::vector<int32_t> sums(job.rows * outputs_);
+  std::vector<int32_t> sums(rows * outputs_);
   job.finish = ProductOutput(sums.data(), outputs_).for_kernel(nullptr);
   kernels_->code_depthwise(job);
   const std::vector<int64_t> wide(sums.begin(), sums.end());
-  for (int64_t row = 0; row < job.rows; ++row) {
+  for (int64_t row = 0; row < rows; ++row) {
     output.from(row, 0).finish_row(*kernels_, std::span(wide).subspan(row * outputs_, outputs_),
                                    job.parameters.scale, scales_.data());
   }

@@ -26,6 +26,12 @@ struct CodeImages {
   std::span<const RowQuantization> parameters;
 };
 
+// Output pixels, numbered through the whole batch.
+struct PixelRange {
+  int64_t first = 0;
+  int64_t count = INT64_MAX;
+};
+
 class Convolution {
  public:
   // `filters` is what filters_of gives, and nothing of it is kept. Here they are floats of any
@@ -41,11 +47,12 @@ class Convolution {
   const std::vector<float>& scales() const { return scales_; }
   int64_t largest_sum() const { return largest_sum_; }
 
-  // The caller has checked that the window and the channels suit the filters.
+  // The caller has checked that the window and the channels suit the filters. `output` starts at the
+  // first of the pixels.
   void run(ThreadPool& pool, const Window& window, const float* images,
-           const Epilogue& output) const;
+           const Epilogue& output, PixelRange pixels = {}) const;
   void run(ThreadPool& pool, const Window& window, const CodeImages& images,
-           const ProductOutput& output) const;
+const ProductOutput& output, PixelRange pixels = {}) const;
 
  private:
   int64_t depth() const { return taps_ * group_inputs_; }
@@ -58,10 +65,10 @@ class Convolution {
   void pack_float_depthwise(const Context& context, const PackedWeight& filters);
   void pack_code_depthwise(const Tensor& filters, const Quantization& quantization);
   void run_depthwise(ThreadPool& pool, const Window& window, const float* images,
-                     const ProductOutput& output) const;
+const ProductOutput& output, PixelRange pixels) const;
   void run_depthwise(ThreadPool& pool, const Window& window, const CodeImages& images,
-                     const ProductOutput& output) const;
-  void finish_depthwise(CodeDepthwise job, const ProductOutput& output) const;
+const ProductOutput& output, PixelRange pixels) const;
+  void finish_depthwise(CodeDepthwise job, int64_t rows, const ProductOutput& output) const;
 
   const Kernels* kernels_;
   int64_t outputs_;
@@ -71,6 +78,7 @@ class Convolution {
   // One for each group, unless the depthwise kernels serve.
   std::vector<PackedWeight> matrices_;
   Tensor depthwise_;
+  Tensor depthwise_bytes_;
   std::vector<int32_t> depthwise_sums_;
   std::vector<float> scales_;
   int64_t largest_sum_ = 0;

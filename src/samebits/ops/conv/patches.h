@@ -1,8 +1,11 @@
 // Gathers what a block of a convolution's output pixels reads: as rows of a matrix, or as pointers.
 #pragma once
+#include <algorithm>
 #include <cstddef>
-#include <span>
 
+#include "samebits/base/checked.h"
+#include "samebits/base/memory.h"
+#include "samebits/kernels/kernels.h"
 #include "samebits/ops/conv/window.h"
 
 namespace samebits {
@@ -22,23 +25,56 @@ inline constexpr int64_t kPatchSlack = 16;
 void gather_patches(const Window& window, int64_t begin, int64_t end, const PixelSource& source,
                     FunctionRef<int(int64_t)> padding_of, std::byte* rows, int64_t row_stride);
 
-// table[i * width + tap] points to that tap of output pixel begin + i, or else to `padding`, as do
-// the entries past the last tap.
+// Finds the taps of blocks of output pixels, in the calling thread's scratch.
 template <typename T>
-void point_to_taps(const Window& window, int64_t begin, int64_t end, const T* images,
-                   int64_t channels, const T* padding, int64_t width, const T** table) {
-  const int64_t taps = window.taps();
-  window.for_each_run(begin, end, [=](const WindowRun& run) {
-    for (int64_t tap = 0; tap < width; ++tap) {
-      const bool reads = tap < taps && run.taps[tap] >= 0;
-      const T* first = reads ? images + run.taps[tap] * channels : padding;
-      const int64_t step = reads ? run.step * channels : 0;
-      const T** entry = table + (run.first - begin) * width + tap;
-      for (int64_t i = 0, count = run.count; i < count; ++i) {
-        entry[i * width] = first + i * step;
+class TapFinder {
+ public:
+  TapFinder(const Window& window, const T* images, int64_t channels)
+      : window_(window), images_(images), taps_(window.taps()), channels_(channels) {
+    // A tap in the padding moves on like the others.
+    const WindowAxis& width = window.axes.back();
+    const int64_t longest = std::clamp<int64_t>(width.input, 1, checked_mul(kBlockRows, width.stride));
+    BlockLayout layout;
+    const auto table = layout.add<const T*>(kBlockRows * (taps_ + 1));
+    const auto padding = layout.add<T>(checked_mul(longest, channels));
+    std::byte* scratch = thread_scratch(layout.bytes());
+    table_ = table.in(scratch);
+    padding_ = padding.in(scratch);
+  }
+
+  // For at most kBlockRows pixels, whose padding holds `fill`. The result lasts until the next call.
+  TapRuns<T> find(int64_t first, int64_t pixels, T fill) {
+    int64_t count = 0;
+    window_.for_each_run(first, first + pixels, [&](const WindowRun& run) {
+      const T** taps = table_ + count * (taps_ + 1);
+      bool is_padded = false;
+      for (int64_t tap = 0; tap < taps_; ++tap) {
+        is_padded |= run.taps[tap] < 0;
+        taps[tap] = run.taps[tap] < 0 ? padding_ : images_ + run.taps[tap] * channels_;
       }
-    }
-  });
-}
+      taps[taps_] = taps[0];
+      runs_[count++] = {taps, run.count};
+      const int64_t needed = is_padded ? ((run.count - 1) * run.step + 1) * channels_ : 0;
+      filled_ = fill == fill_ ? filled_ : 0;
+      fill_ = fill;
+      if (needed > filled_) {
+        std::fill(padding_ + filled_, padding_ + needed, fill);
+        filled_ = needed;
+      }
+    });
+    return {runs_.data(), count, taps_, window_.axes.back().stride * channels_, channels_};
+  }
+
+ private:
+  const Window& window_;
+  const T* images_;
+  int64_t taps_;
+  int64_t channels_;
+  const T** table_;
+  T* padding_;
+  T fill_ = 0;
+  int64_t filled_ = 0;
+  std::array<TapRun<T>, kBlockRows> runs_;
+};
 
 }  // namespace samebits

@@ -1,6 +1,7 @@
 #include "samebits/ops/conv/window.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <vector>
 
 #include "samebits/base/checked.h"
@@ -63,28 +64,33 @@ void Window::for_each_run(int64_t begin, int64_t end,
   const auto& [depth, height, width] = axes;
   const auto [interior_begin, interior_end] = interior_of(width);
   thread_local std::vector<int64_t> storage;
-  storage.resize(taps());
+  const int64_t lines = depth.kernel * height.kernel;
+  storage.resize(taps() + lines);
   int64_t* const sources = storage.data();
+  int64_t* const in_lines = sources + taps();
   for (int64_t first = begin; first < end;) {
-    const int64_t line = first / width.output;
-    const int64_t x = first % width.output;
-    const int64_t plane = line / height.output;
-    int64_t* source = sources;
+    const auto [line, first_x] = std::div(first, width.output);
+    const auto [plane, y] = std::div(line, height.output);
+    const auto [sample, z] = std::div(plane, depth.output);
     for (int64_t i = 0; i < depth.kernel; ++i) {
-      const int64_t in_plane =
-          within(plane / depth.output, depth, source_of(depth, plane % depth.output, i));
+      const int64_t in_plane = within(sample, depth, source_of(depth, z, i));
       for (int64_t j = 0; j < height.kernel; ++j) {
-        const int64_t in_line =
-            within(in_plane, height, source_of(height, line % height.output, j));
-        for (int64_t k = 0; k < width.kernel; ++k) {
-          *source++ = within(in_line, width, source_of(width, x, k));
-        }
+        in_lines[i * height.kernel + j] = within(in_plane, height, source_of(height, y, j));
       }
     }
-    const int64_t count =
-        x >= interior_begin && x < interior_end ? std::min(interior_end - x, end - first) : 1;
-    visit({first, count, sources, width.stride});
-    first += count;
+    for (int64_t x = first_x; x < width.output && first < end;) {
+      for (int64_t k = 0; k < width.kernel; ++k) {
+        const int64_t source = source_of(width, x, k);
+        for (int64_t i = 0; i < lines; ++i) {
+          sources[i * width.kernel + k] = within(in_lines[i], width, source);
+        }
+      }
+      const int64_t count =
+          x >= interior_begin && x < interior_end ? std::min(interior_end - x, end - first) : 1;
+      visit({first, count, sources, width.stride});
+      first += count;
+      x += count;
+    }
   }
 }
 

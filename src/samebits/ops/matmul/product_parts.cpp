@@ -10,8 +10,8 @@ namespace samebits {
 
 namespace {
 
-// Threads get rows in multiples of this, which no backend has to pad.
-constexpr int64_t kRowUnit = 8;
+// No block is made smaller than this for the sake of more threads.
+constexpr int64_t kFewestRows = 8;
 constexpr int64_t kMinTaskProducts = int64_t{1} << 17;
 constexpr int64_t kBlocksThatBalance = 4;
 
@@ -32,19 +32,19 @@ void for_each_product_part(ThreadPool& pool, int64_t rows, int64_t depth, int64_
     return;
   }
   const int64_t threads = pool.threads();
-  const int64_t wanted_blocks =
-      std::max(ceil_div(rows, kBlockRows), std::min(threads / ceil_div(columns, kColumnUnit),
-                                                    rows * depth * columns / kMinTaskProducts));
-  const int64_t block_rows = round_up(ceil_div(rows, wanted_blocks), kRowUnit);
-  const int64_t blocks = ceil_div(rows, block_rows);
+  const int64_t blocks =
+      std::max(ceil_div(rows, kBlockRows), std::min({threads / ceil_div(columns, kColumnUnit),
+                                                    rows * depth * columns / kMinTaskProducts, ceil_div(rows, kFewestRows)}));
+  const int64_t block_rows = ceil_div(rows, blocks);
   const int64_t even =
       blocks >= kBlocksThatBalance * threads ? 1 : threads / std::gcd(blocks, threads);
   const int64_t worthwhile =
       std::min(block_rows * depth * columns / kMinTaskProducts, ceil_div(columns, kColumnUnit));
   const int64_t parts = std::clamp<int64_t>(worthwhile, 1, even);
   pool.run(blocks * parts, [&](int64_t task) {
-    const int64_t row = task / parts * block_rows;
-    body({row, std::min(block_rows, rows - row), task % parts, parts});
+    const int64_t block = task / parts;
+    const int64_t row = rows * block / blocks;
+    body({row, rows * (block + 1) / blocks - row, task % parts, parts});
   });
 }
 

@@ -295,6 +295,26 @@ inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const
   return add_products(sums, to_words(vld1q_u8(b)), {low.val[1], high.val[1]});
 }
 
+struct WordPairs {
+  I16 first;
+  I16 second;
+};
+
+inline WordPairs load_word_pairs(const int16_t* from) {
+  const int16x8x2_t low = vld2q_s16(from);
+  const int16x8x2_t high = vld2q_s16(from + kLanes);
+  return {{low.val[0], high.val[0]}, {low.val[1], high.val[1]}};
+}
+inline WordPairs load_word_pairs(const int8_t* from) {
+  const int8x16x2_t bytes = vld2q_s8(from);
+  const auto widened = [](int8x16_t x) { return I16{vmovl_s8(vget_low_s8(x)), vmovl_high_s8(x)}; };
+  return {widened(bytes.val[0]), widened(bytes.val[1])};
+}
+inline I32 add_word_products(I32 sums, const int16_t* pair, WordPairs columns) {
+  const auto repeated = [](int16_t word) { return I16{vdupq_n_s16(word), vdupq_n_s16(word)}; };
+  return add_products(add_products(sums, repeated(pair[0]), columns.first), repeated(pair[1]), columns.second);
+}
+
 // Through bytes, so that T may be any type of 32 bits.
 template <typename T>
 [[gnu::always_inline]] inline void transpose_4x4(const T* from, int64_t from_stride, T* to,

@@ -92,15 +92,34 @@ inline __m512i transpose_lanes(__m512i x) {
   return _mm512_permutexvar_epi32(order, x);
 }
 
-// Only for backends with bundles: max(x + zero_point, lowest) of a whole one, none of it over 255.
-inline void store_codes(uint8_t* to, const I32 (&x)[4], uint8_t zero_point, uint8_t lowest) {
+// The next three are only for backends with bundles. This gives the bytes max(x + zero_point,
+// lowest), none of them over 255. The bundle's lanes are in order after transpose_lanes.
+inline I32 narrow_bundle(const I32 (&x)[4], uint8_t zero_point, uint8_t lowest) {
   const auto words = [=](I32 first, I32 second) {
     return _mm512_adds_epi16(_mm512_packs_epi32(first.all, second.all),
                              _mm512_set1_epi16(zero_point));
   };
-  const __m512i bytes = _mm512_max_epu8(_mm512_packus_epi16(words(x[0], x[1]), words(x[2], x[3])),
-                                        _mm512_set1_epi8(static_cast<char>(lowest)));
-  _mm512_storeu_si512(to, transpose_lanes(bytes));
+  return {_mm512_max_epu8(_mm512_packus_epi16(words(x[0], x[1]), words(x[2], x[3])),
+                                        _mm512_set1_epi8(static_cast<char>(lowest)))};
+}
+// The same where x is simply clamped to a byte.
+inline I32 narrow_bundle(const I32 (&x)[4]) {
+  return {_mm512_packus_epi16(_mm512_packs_epi32(x[0].all, x[1].all), _mm512_packs_epi32(x[2].all, x[3].all))};
+}
+// Stores such bytes, `Vectors` vectors' to each of the first `Rows` rows.
+template <int Vectors = 4, int Rows = 4 / Vectors>
+void store_narrowed(uint8_t* to, I32 bytes, int64_t stride = 0) {
+  const __m512i ordered = transpose_lanes(bytes.all);
+  if constexpr (Vectors == 4) {
+    _mm512_storeu_si512(to, ordered);
+  } else {
+    alignas(64) uint8_t all[4 * kLanes];
+    _mm512_storeu_si512(all, ordered);
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < Rows; ++row) {
+      __builtin_memcpy(to + row * stride, all + row * Vectors * kLanes, size_t{Vectors} * kLanes);
+    }
+  }
 }
 
 inline F32 look_up(F32 table, I32 indices) {
@@ -182,26 +201,23 @@ inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
 }
 inline I32 narrow_sums(I32 sums) { return sums; }
 
+using WordPairs = I32;
+
+inline WordPairs load_word_pairs(const int16_t* from) { return {_mm512_loadu_si512(from)}; }
+inline WordPairs load_word_pairs(const int8_t* from) { return {_mm512_cvtepi8_epi16(load_256(from))}; }
+inline I32 add_word_products(I32 sums, const int16_t* pair, WordPairs columns) {
+  const I32 words = splat(load_32(pair));
+#if defined(__AVX512VNNI__) && !defined(__clang__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums.all) : "v"(words.all), "v"(columns.all));
+  return sums;
+#else
+  return {_mm512_dpwssd_epi32(sums.all, words.all, columns.all)};
+#endif
+}
+
 inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
   const I32 pairs = load(a) | shift_left<16>(load(b));
   return {_mm512_dpwssd_epi32(sums.all, pairs.all, _mm512_loadu_si512(weights))};
-}
-
-// The same for a bundle.
-inline void add_pair_products(I32 (&sums)[4], const uint8_t* a, const uint8_t* b,
-                              const int16_t* weights) {
-  const __m512i first = transpose_lanes(_mm512_loadu_si512(a));
-  const __m512i second = transpose_lanes(_mm512_loadu_si512(b));
-  const __m512i low = _mm512_unpacklo_epi8(first, second);
-  const __m512i high = _mm512_unpackhi_epi8(first, second);
-  const auto add = [&](int64_t part, __m512i pairs) {
-    sums[part].all =
-        _mm512_dpwssd_epi32(sums[part].all, pairs, _mm512_loadu_si512(weights + 2 * part * kLanes));
-  };
-  add(0, _mm512_unpacklo_epi8(low, splat(0).all));
-  add(1, _mm512_unpackhi_epi8(low, splat(0).all));
-  add(2, _mm512_unpacklo_epi8(high, splat(0).all));
-  add(3, _mm512_unpackhi_epi8(high, splat(0).all));
 }
 
 }  // namespace samebits::SAMEBITS_ISA

@@ -1,0 +1,143 @@
+// A classifier reads only the first token of its last layer. The steps that lead there then compute
+// only that token, back to the keys and values. Each treats tokens apart, so no byte changes.
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "samebits/nodes/linear.h"
+#include "samebits/passes/rules.h"
+
+namespace samebits {
+
+namespace {
+
+constexpr int kTokenAxis = 1;
+constexpr size_t kMaskSlot = 3;
+using Slots = std::vector<size_t>;
+
+class FirstTokens : GraphBuilder {
+ public:
+  using GraphBuilder::GraphBuilder;
+
+  void run() {
+    std::vector<int> whole_uses = graph_.count_uses();
+    std::vector<Slots> slots(graph_.nodes.size());
+    for (size_t index = slots.size(); index-- > 0;) {
+      const Node& node = graph_.nodes[index];
+      if (takes_first_token(node)) {
+        --whole_uses[node.input(0)];
+      } else if (node.outputs.size() == 1 && whole_uses[node.outputs[0]] == 0) {
+        slots[index] = token_slots(node);
+      }
+      for (const size_t slot : slots[index]) {
+        --whole_uses[node.input(slot)];
+      }
+    }
+    for (size_t index = 0; Node & node : std::exchange(graph_.nodes, {})) {
+      if (const Slots& own = slots[index++]; !own.empty()) {
+        shorten(std::move(node), own);
+        continue;
+      }
+      if (takes_first_token(node) && firsts_.contains(node.input(0))) {
+        node.inputs[0] = firsts_[node.input(0)];
+      }
+      graph_.nodes.push_back(std::move(node));
+    }
+  }
+
+ private:
+  const Dims& dims(ValueId value) const { return *graph_.values[value].shape; }
+
+  bool takes_first_token(const Node& node) const {
+    if (node.op != "Gather" || rank(node.input(0)) < 3) {
+      return false;
+    }
+    const Tensor& index = graph_.values[node.input(1)].constant;
+    return index && index.count() == 1 && index.integer_at(0) == 0 &&
+           normalize_axis(node.attributes.integer("axis", 0), rank(node.input(0))) == kTokenAxis;
+  }
+
+  // The inputs of which the output's first token needs only the first. None if it needs more.
+  Slots token_slots(const Node& node) const {
+    const ValueId output = node.outputs[0];
+    const auto has_no_rank = [&](ValueId x) { return x != kNoValue && rank(x) < 0; };
+    if (rank(output) < 3 || dims(output)[kTokenAxis] == 1 || node.inputs.empty() ||
+        std::ranges::any_of(node.inputs, has_no_rank)) {
+      return {};
+    }
+    const Operator& op = operator_of(node);
+    const Dim tokens = dims(output)[kTokenAxis];
+    const auto starts_alike = [&](ValueId x) {
+      return rank(x) >= 3 && slice(dims(x), 0, 2) == slice(dims(output), 0, 2);
+    };
+    if (node.op == "Reshape") {
+      const std::optional<Shape> rest = concrete(slice(dims(output), 2, rank(output)));
+      return rest && rest->count() > 0 && starts_alike(node.input(0)) ? Slots{0} : Slots();
+    }
+    if (node.op == "Attention") {
+      const Dim rows = mask_rows(node);
+      return starts_alike(node.input(0)) && (rows == 1 || rows == tokens) ? Slots{0} : Slots();
+    }
+    const bool is_by_row =
+        op.per_token == PerToken::kRotary || (op.is_elementwise && !op.is_random) ||
+        (op.per_token == PerToken::kLinear && !mixes_rows(node)) ||
+        (op.per_token == PerToken::kNorm &&
+         normalize_axis(node.attributes.integer("axis", -1), rank(output)) > kTokenAxis);
+    Slots found;
+    for (size_t slot = 0; is_by_row && slot < node.inputs.size(); ++slot) {
+      const ValueId x = node.inputs[slot];
+      if (x == kNoValue || (op.per_token == PerToken::kLinear && slot > 0 && rank(x) < 3 &&
+                            x != layers_of(node).front().residual)) {
+        continue;
+      }
+      const int axis = kTokenAxis - rank(output) + rank(x);
+      if (axis == kTokenAxis && dims(x)[axis] == tokens) {
+        found.push_back(slot);
+      } else if (op.per_token == PerToken::kLinear || (axis >= 0 && dims(x)[axis] != 1)) {
+        return {};
+      }
+    }
+    return found;
+  }
+
+  Dim mask_rows(const Node& attention) const {
+    const ValueId mask = attention.input(kMaskSlot);
+    return mask == kNoValue || rank(mask) < 2 ? Dim(1) : dims(mask)[rank(mask) - 2];
+  }
+
+  ValueId first_along(ValueId x, int64_t axis) {
+    return emit("Gather", {x, integers({0})}, {{"axis", axis}});
+  }
+
+  void shorten(Node node, const Slots& slots) {
+    const ValueId output = node.outputs[0];
+    set_node_name(node.name + "/first_token");
+    if (node.op == "Reshape") {
+      Ints shape{0, 0};
+      for (const Dim& size : slice(dims(output), 2, rank(output))) {
+        shape.push_back(size.value());
+      }
+      node.inputs[1] = integers(shape);
+      node.attributes.erase("allowzero");
+    } else if (node.op == "Attention" && mask_rows(node) != 1) {
+      ValueId& mask = node.inputs[kMaskSlot];
+      mask = first_along(mask, rank(mask) - 2);
+    }
+    for (const size_t slot : slots) {
+      ValueId& x = node.inputs[slot];
+      x = firsts_.contains(x) ? firsts_[x] : firsts_[x] = first_along(x, kTokenAxis);
+    }
+    firsts_[output] = emit(std::move(node), 1).front();
+  }
+
+  std::map<ValueId, ValueId> firsts_;
+};
+
+}  // namespace
+
+void compute_first_tokens(Graph& graph) {
+  FirstTokens(graph).run();
+  graph.remove_unused();
+}
+
+}  // namespace samebits

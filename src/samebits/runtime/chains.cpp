@@ -1,0 +1,183 @@
+#include "samebits/runtime/chains.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "samebits/base/checked.h"
+#include "samebits/base/memory.h"
+#include "samebits/nodes/convolution.h"
+#include "samebits/runtime/arena_layout.h"
+#include "samebits/runtime/plan.h"
+
+namespace samebits {
+
+namespace {
+
+// Each block reads all of a chain's weights, so they must stay in the last-level cache.
+constexpr int64_t kMostWeightBytes = int64_t{8} << 20;
+// Narrow rows make longer blocks, whose results take about this much of the second-level cache.
+constexpr int64_t kBlockBytes = int64_t{256} << 10;
+
+class ChainFinder {
+ public:
+  ChainFinder(const Graph& graph, const Plan& plan, std::span<const Shape> inputs)
+      : graph_(graph), steps_(plan.steps), shapes_(planned_shapes(graph, plan, inputs)),
+        last_uses_(find_last_uses(graph, plan)) {}
+
+  std::vector<Chain> find() {
+    std::vector<Chain> chains;
+    for (size_t first = 0; first < steps_.size(); ++first) {
+      if (Chain chain = grow(first); chain.places.size() > 1) {
+        first = chain.end - 1;
+        chains.push_back(std::move(chain));
+      }
+    }
+    return chains;
+  }
+
+ private:
+  const Node& node_at(size_t time) const { return graph_.nodes[steps_[time].node]; }
+
+  int64_t weight_bytes(const Node& node) const {
+    int64_t bytes = 0;
+    for (const ValueId input : node.inputs) {
+      if (input == kNoValue) {
+        continue;
+      }
+      const Value& value = graph_.values[input];
+      const bool is_filter = is_fused_convolution(node) && input == node.input(ConvolutionInput::kWeight);
+      bytes += value.weight ? value.weight->stored_bytes() : is_filter ? bytes_of(value.dtype, shapes_.at(input)) : 0;
+    }
+    return bytes;
+  }
+
+  // For each input, whether the step reads it by rows. Empty if the step cannot run on a block.
+  std::vector<bool> row_slots(const Node& node, const Rows& rows, bool is_first) const {
+    using Input = ConvolutionInput;
+    std::vector<bool> slots(node.inputs.size());
+    const auto has_rows = [&](ValueId x) { return x == kNoValue || rows.axes_of(x) > 0; };
+    if (is_fused_convolution(node)) {
+      const Shape& output = shapes_.at(node.outputs[0]);
+      const ValueId zero_point = node.input(Input::kZeroPoint);
+      slots[Input::kImages] = is_pointwise(node, shapes_.at(node.input(Input::kWeight))) &&
+                              (zero_point == kNoValue || shapes_.at(zero_point).count() == 1);
+      if (node.input(Input::kResidual) != kNoValue) {
+        slots[Input::kResidual] = true;
+      }
+      const bool fits = output.count(0, output.rank() - 1) == rows.count &&
+                        has_rows(node.input(Input::kResidual)) && (is_first || slots[Input::kImages]);
+      return fits ? slots : std::vector<bool>();
+    }
+    const std::vector<ValueId> inputs = rows.inputs_of(node);
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      slots[slot] = std::ranges::count(inputs, node.inputs[slot]) > 0;
+    }
+    return inputs.empty() || operator_of(node).is_random ? std::vector<bool>() : slots;
+  }
+
+  // Whether the step reads something of the chain, and all of that by rows.
+  bool follows(const Node& node, const std::vector<bool>& slots) const {
+    bool reads_chain = false;
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      if (owners_.contains(node.inputs[slot])) {
+        if (!slots[slot]) {
+          return false;
+        }
+        reads_chain = true;
+      }
+    }
+    return reads_chain;
+  }
+
+  Chain grow(size_t first) {
+    Chain chain{first, first};
+    const Step& head = steps_[first];
+    if (head.outputs.empty() || head.outputs[0].shape.rank() < 2 ||
+        (head.op->per_token != PerToken::kLinear && !head.op->is_fused_convolution)) {
+      return chain;
+    }
+    const Shape& shape = head.outputs[0].shape;
+    const Rows rows{shapes_, shape.count(0, shape.rank() - 1)};
+    owners_.clear();
+    for (int64_t weights = 0; rows.count > kFewestBlockRows && chain.end < steps_.size(); ++chain.end) {
+      const Step& step = steps_[chain.end];
+      const Node& node = node_at(chain.end);
+      const bool is_first = chain.end == first;
+      const std::vector<bool> slots = step.outputs.empty() ? std::vector<bool>() : row_slots(node, rows, is_first);
+      const int64_t own_weights = slots.empty() ? 0 : weight_bytes(node);
+      weights += own_weights;
+      if (slots.empty() || (!is_first && (!follows(node, slots) || (own_weights > 0 && weights > kMostWeightBytes)))) {
+        break;
+      }
+      for (const ValueId output : node.outputs) {
+        owners_[output] = step.op->is_view() ? owners_.at(node.inputs[0]) : output;
+      }
+      if (step.op->is_view()) {
+        continue;
+      }
+      std::vector<RowPlace>& places = chain.places.emplace_back();
+      for (size_t slot = 0; slot < slots.size(); ++slot) {
+        places.push_back({slots[slot] ? rows.axes_of(node.inputs[slot]) : 0});
+      }
+      for (const ValueId output : node.outputs) {
+        places.push_back({rows.axes_of(output)});
+      }
+    }
+    place_inner_values(chain, rows.count);
+    return chain;
+  }
+
+  void place_inner_values(Chain& chain, int64_t rows) const {
+    ArenaLayout memory;
+    std::map<ValueId, std::pair<int64_t, int64_t>> alive;  // each one's offset and size
+    int64_t written = 1;
+    auto places = chain.places.begin();
+    for (size_t time = chain.first; time < chain.end; ++time) {
+      if (steps_[time].op->is_view()) {
+        continue;
+      }
+      const Node& node = node_at(time);
+      for (const ValueId output : node.outputs) {
+        const int64_t bytes = bytes_of(graph_.values[output].dtype, shapes_.at(output)) / rows;
+        written += bytes;
+        if (last_uses_.at(output) < chain.end) {
+          alive[output] = {memory.take(bytes), bytes};
+        }
+      }
+      auto place = (places++)->begin();
+      for (const auto* values : {&node.inputs, &node.outputs}) {
+        for (const ValueId value : *values) {
+          if (owners_.contains(value) && alive.contains(owners_.at(value))) {
+            place->offset = alive[owners_.at(value)].first;
+          }
+          ++place;
+        }
+      }
+      std::erase_if(alive, [&](const auto& own) {
+        const bool is_dead = last_uses_.at(own.first) <= time;
+        if (is_dead) {
+          memory.give_back(own.second.first, own.second.second);
+        }
+        return is_dead;
+      });
+    }
+    chain.memory_for_row = memory.bytes();
+    chain.most_rows = std::max(kBlockBytes / written / kBlockRows, int64_t{1}) * kBlockRows;
+  }
+
+  const Graph& graph_;
+  const std::vector<Step>& steps_;
+  const std::unordered_map<ValueId, Shape> shapes_;
+  const std::unordered_map<ValueId, size_t> last_uses_;
+  // The values of the chain that is growing, each with the one whose bytes it has.
+  std::unordered_map<ValueId, ValueId> owners_;
+};
+
+}  // namespace
+
+std::vector<Chain> find_chains(const Graph& graph, const Plan& plan, std::span<const Shape> inputs) {
+  return ChainFinder(graph, plan, inputs).find();
+}
+
+}  // namespace samebits

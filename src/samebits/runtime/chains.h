@@ -1,0 +1,37 @@
+// Steps that keep rows apart go through all their work one block of rows at a time. What they pass
+// to each other then stays in one core's cache, and the threads wait for each other only once. The
+// bytes are those of running each step on all rows.
+#pragma once
+#include <optional>
+
+#include "samebits/runtime/rows.h"
+
+namespace samebits {
+
+struct Plan;
+
+// With fewer rows than this for each, threads do better to share out the columns of each step.
+inline constexpr int64_t kFewestBlockRows = 32;
+
+// How a step of a chain finds a block of one of its tensors.
+struct RowPlace {
+  // The leading axes that run over the rows. With 0, each block takes the whole tensor.
+  int axes = 0;
+  // If only the chain reads it: its offset in a thread's memory, for each row of a block.
+  std::optional<int64_t> offset = {};
+};
+
+// The first step is a product. It may be a convolution that reads any pixels of its input.
+struct Chain {
+  size_t first;
+  size_t end;
+  // For each step that is no view: the places of its inputs, and then of its outputs.
+  std::vector<std::vector<RowPlace>> places = {};
+  int64_t memory_for_row = 0;
+  int64_t most_rows = 0;  // in a block
+};
+
+// For a plan whose outputs have no places yet.
+std::vector<Chain> find_chains(const Graph& graph, const Plan& plan, std::span<const Shape> inputs);
+
+}  // namespace samebits
