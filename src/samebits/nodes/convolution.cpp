@@ -185,7 +185,7 @@ void run_fused(const Call& call) {
   const int first = images.rank() - 1 - layer.window_axes;
   const Window window = layer.settings.window(images.shape().count(0, first),
                                               images.shape().slice(first, images.rank() - 1));
-  const PixelRange pixels{call.first_row, call.output().count() / layer.convolution.outputs()};
+  const PixelRange pixels{call.first_row, call.output().count() / layer.convolution.outputs(), call.first_input_row};
   if (images.dtype() == DType::kFloat32) {
     layer.convolution.run(call.context.pool, window, images.data<float>(),
                           output_of(call, layer).floats(), pixels);
@@ -247,6 +247,12 @@ bool is_pointwise(const Node& convolution, const Shape& weight) {
   };
   return weight.rank() == 2 || (!is_transposed(convolution) && weight.count(2, weight.rank()) == 1 &&
                                 has_only("strides", 1) && has_only("pads", 0));
+}
+
+std::optional<Window> depthwise_window(const Node& convolution, const Shape& images, const Shape& weight) {
+  const bool fits = weight.rank() == 4 && !is_transposed(convolution) && weight[1] == 1 &&
+                    weight[0] == images.back() && weight[0] >= kPanelColumns && weight.count(2, 4) <= kBlockRows;
+  return fits ? std::optional(settings_of(convolution, weight).window(images[0], images.slice(1, 3))) : std::nullopt;
 }
 
 Shape channels_last_order(int rank) {

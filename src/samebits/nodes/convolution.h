@@ -9,6 +9,7 @@
 //   output_grid   the result is codes
 #pragma once
 #include "samebits/nodes/operator.h"
+#include "samebits/ops/conv/window.h"
 #include "samebits/ops/requantize.h"
 
 namespace samebits {
@@ -38,6 +39,9 @@ bool has_plain_float_result(const Node& convolution);
 
 // Whether each output pixel reads just the input pixel of the same number.
 bool is_pointwise(const Node& convolution, const Shape& weight);
+
+// Its window, if each channel has a filter of its own and the images have two axes.
+std::optional<Window> depthwise_window(const Node& convolution, const Shape& images, const Shape& weight);
 
 // The order of axes that moves the channels from second to last, and the one that moves them back.
 Shape channels_last_order(int rank);

@@ -65,6 +65,8 @@ struct Call {
   const std::vector<PagedSegment>* segments = nullptr;
   // While running a convolution: the output may hold only some of the pixels, from this one on.
   int64_t first_row = 0;
+  // And a depthwise one's images, though of the whole shape, may start with this pixel.
+  int64_t first_input_row = 0;
 };
 
 // What an operator makes of its constant inputs at load.

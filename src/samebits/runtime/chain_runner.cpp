@@ -45,8 +45,10 @@ void ChainRunner::begin(const Chain& chain) {
 void ChainRunner::run(size_t node, const Operator& op, const Call& call) {
   last_node_ = node;
   if (chain_ != nullptr && calls_.empty()) {
-    rows_ = call.output().shape().count(0, chain_->places.front()[call.inputs.size()].axes);
-    chain_ = rows_ >= kFewestBlockRows * call.context.pool.threads() ? chain_ : nullptr;
+    const std::optional<InnerWindow>& inner = chain_->inner;
+    units_ = inner ? inner->window.samples * inner->window.axes[1].output
+                   : call.output().shape().count(0, chain_->places.front()[call.inputs.size()].axes);
+    chain_ = units_ >= chain_->fewest_units * call.context.pool.threads() ? chain_ : nullptr;
   }
   if (chain_ == nullptr) {
     timed(seconds_ != nullptr ? &(*seconds_)[node] : nullptr, [&] { run_operator(op, call); });
@@ -67,14 +69,13 @@ void ChainRunner::run(size_t node, const Operator& op, const Call& call) {
 }
 
 void ChainRunner::run_chain(const Context& context) {
-  const int64_t blocks = round_up(ceil_div(rows_, chain_->most_rows), context.pool.threads());
+  const int64_t blocks = round_up(ceil_div(units_, chain_->most_units), context.pool.threads());
   const size_t steps = seconds_ != nullptr ? calls_.size() : 0;
   std::vector<double> seconds(blocks * steps);
   double whole = 0;
   timed(steps > 0 ? &whole : nullptr, [&] {
     context.pool.run(blocks, [&](int64_t block) {
-      const int64_t first = rows_ * block / blocks;
-      run_block(context, first, rows_ * (block + 1) / blocks - first,
+      run_block(context, units_ * block / blocks * chain_->unit_rows, units_ * (block + 1) / blocks * chain_->unit_rows,
                 std::span(seconds).subspan(block * steps, steps));
     });
   });
@@ -84,33 +85,39 @@ void ChainRunner::run_chain(const Context& context) {
   }
 }
 
-void ChainRunner::run_block(const Context& context, int64_t first, int64_t count,
-                            std::span<double> seconds) const {
+void ChainRunner::run_block(const Context& context, int64_t begin, int64_t end,
+                            std::span<double> seconds) {
   ThreadPool alone(1);
   const Context own_context{context.kernels, alone};
   thread_local Reentrant<BlockMemory> reused;
   auto& [inner_values, tensors, pointers] = reused.get();
-  std::byte* memory = inner_values.reserve(checked_mul(chain_->memory_for_row, std::min(rows_, chain_->most_rows)));
+  const std::optional<InnerWindow>& inner = chain_->inner;
+  const std::pair later(begin, end - begin);
+  const std::pair earlier = inner ? inner->window.input_lines(begin, end) : later;
+  const int64_t most_rows = std::max(earlier.second, later.second);
+  std::byte* memory = inner_values.reserve(checked_mul(chain_->memory_for_row, most_rows));
   for (size_t step = 0; step < calls_.size(); ++step) {
     const Deferred& call = calls_[step];
     const std::vector<RowPlace>& places = chain_->places[step];
+    const auto [first, count] = inner && step < inner->step ? earlier : later;
     tensors.resize(std::max(tensors.size(), places.size()));
     pointers.clear();
     for (size_t slot = 0; slot < places.size(); ++slot) {
       const auto& [axes, offset] = places[slot];
-      const Tensor& whole = tensors_[call.first_tensor + slot];
-      if (axes == 0) {
-        // No operator writes to its inputs.
-        pointers.push_back(const_cast<Tensor*>(&whole));
+      Tensor& whole = tensors_[call.first_tensor + slot];
+      const Shape& shape = whole.shape();
+      if (axes == 0 && !offset) {
+        pointers.push_back(&whole);
         continue;
       }
-      tensors[slot] = Tensor(whole.dtype(), with_rows(whole.shape(), axes, count),
-                             offset ? memory + *offset * count : whole.data() + whole.bytes() / rows_ * first);
+      tensors[slot] = Tensor(whole.dtype(), with_rows(shape, axes, count),
+                             offset ? memory + *offset * most_rows : whole.data() + shape.count(axes, shape.rank()) * size_of(whole.dtype()) * first);
       pointers.push_back(&tensors[slot]);
     }
     const size_t inputs = call.node->inputs.size();
     Call block{own_context, *call.node, {pointers.data(), inputs}, std::span(pointers).subspan(inputs), call.prepared};
     block.first_row = places.front().axes == 0 ? first : 0;
+    block.first_input_row = inner && step == inner->step ? earlier.first : 0;
     timed(seconds.empty() ? nullptr : &seconds[step], [&] { run_operator(*call.op, block); });
   }
 }

@@ -25,12 +25,12 @@ class ChainRunner {
   };
 
   void run_chain(const Context& context);
-  void run_block(const Context& context, int64_t first, int64_t count, std::span<double> seconds) const;
+  void run_block(const Context& context, int64_t begin, int64_t end, std::span<double> seconds);
 
   const Chain* chain_ = nullptr;
   std::vector<double>* seconds_ = nullptr;
   size_t last_node_ = SIZE_MAX;
-  int64_t rows_ = 0;
+  int64_t units_ = 0;
   std::vector<Deferred> calls_;
   std::vector<Tensor> tensors_;
 };

@@ -18,6 +18,10 @@ namespace {
 constexpr int64_t kMostWeightBytes = int64_t{8} << 20;
 // Narrow rows make longer blocks, whose results take about this much of the second-level cache.
 constexpr int64_t kBlockBytes = int64_t{256} << 10;
+// With fewer, a thread would read all the weights for too little work.
+constexpr int64_t kFewestBlockRows = 32;
+// A block has at least this many lines for each one that its neighbours make too.
+constexpr int64_t kLinesForRepeat = 4;
 
 class ChainFinder {
  public:
@@ -90,6 +94,21 @@ class ChainFinder {
     return reads_chain;
   }
 
+  // The step's window, if it is a depthwise convolution of a large tensor that only it reads, and
+  // that the convolution before it makes.
+  std::optional<Window> window_to_enclose(size_t time) const {
+    if (time >= steps_.size() || steps_[time].outputs.empty() || !is_fused_convolution(node_at(time)) ||
+        !is_fused_convolution(node_at(time - 1))) {
+      return std::nullopt;
+    }
+    const Node& node = node_at(time);
+    const ValueId x = node_at(time - 1).outputs[0];
+    const bool fits = node.input(ConvolutionInput::kImages) == x && std::ranges::count(node.inputs, x) == 1 &&
+                      last_uses_.at(x) == time && steps_[time].outputs[0].shape.count() > 0 &&
+                      bytes_of(graph_.values[x].dtype, shapes_.at(x)) > 2 * kBlockBytes;
+    return fits ? depthwise_window(node, shapes_.at(x), shapes_.at(node.input(ConvolutionInput::kWeight))) : std::nullopt;
+  }
+
   Chain grow(size_t first) {
     Chain chain{first, first};
     const Step& head = steps_[first];
@@ -97,18 +116,28 @@ class ChainFinder {
         (head.op->per_token != PerToken::kLinear && !head.op->is_fused_convolution)) {
       return chain;
     }
-    const Shape& shape = head.outputs[0].shape;
-    const Rows rows{shapes_, shape.count(0, shape.rank() - 1)};
+    const auto rows_of = [&](size_t time) {
+      const Shape& shape = steps_[time].outputs[0].shape;
+      return shape.count(0, shape.rank() - 1);
+    };
+    Rows rows{shapes_, rows_of(first)};
     owners_.clear();
     for (int64_t weights = 0; rows.count > kFewestBlockRows && chain.end < steps_.size(); ++chain.end) {
       const Step& step = steps_[chain.end];
       const Node& node = node_at(chain.end);
-      const bool is_first = chain.end == first;
-      const std::vector<bool> slots = step.outputs.empty() ? std::vector<bool>() : row_slots(node, rows, is_first);
+      const std::optional<Window> window = chain.end == first + 1 ? window_to_enclose(chain.end) : std::nullopt;
+      const bool starts_rows = chain.end == first || window;
+      const Rows own_rows{shapes_, window ? rows_of(chain.end) : rows.count};
+      const std::vector<bool> slots = step.outputs.empty() ? std::vector<bool>() : row_slots(node, own_rows, starts_rows);
       const int64_t own_weights = slots.empty() ? 0 : weight_bytes(node);
       weights += own_weights;
-      if (slots.empty() || (!is_first && (!follows(node, slots) || (own_weights > 0 && weights > kMostWeightBytes)))) {
+      if (slots.empty() || (!starts_rows && (!follows(node, slots) || window_to_enclose(chain.end + 1) ||
+                                             (own_weights > 0 && weights > kMostWeightBytes)))) {
         break;
+      }
+      rows.count = own_rows.count;
+      if (window && !slots[ConvolutionInput::kImages]) {
+        chain.inner = {chain.places.size(), *window};
       }
       for (const ValueId output : node.outputs) {
         owners_[output] = step.op->is_view() ? owners_.at(node.inputs[0]) : output;
@@ -124,11 +153,11 @@ class ChainFinder {
         places.push_back({rows.axes_of(output)});
       }
     }
-    place_inner_values(chain, rows.count);
+    place_inner_values(chain);
     return chain;
   }
 
-  void place_inner_values(Chain& chain, int64_t rows) const {
+  void place_inner_values(Chain& chain) const {
     ArenaLayout memory;
     std::map<ValueId, std::pair<int64_t, int64_t>> alive;  // each one's offset and size
     int64_t written = 1;
@@ -138,8 +167,9 @@ class ChainFinder {
         continue;
       }
       const Node& node = node_at(time);
-      for (const ValueId output : node.outputs) {
-        const int64_t bytes = bytes_of(graph_.values[output].dtype, shapes_.at(output)) / rows;
+      for (size_t slot = node.inputs.size(); const ValueId output : node.outputs) {
+        const Shape& shape = shapes_.at(output);
+        const int64_t bytes = bytes_of(graph_.values[output].dtype, shape.slice((*places)[slot++].axes, shape.rank()));
         written += bytes;
         if (last_uses_.at(output) < chain.end) {
           alive[output] = {memory.take(bytes), bytes};
@@ -163,7 +193,15 @@ class ChainFinder {
       });
     }
     chain.memory_for_row = memory.bytes();
-    chain.most_rows = std::max(kBlockBytes / written / kBlockRows, int64_t{1}) * kBlockRows;
+    chain.most_units = std::max(kBlockBytes / written / kBlockRows, int64_t{1}) * kBlockRows;
+    chain.fewest_units = kFewestBlockRows;
+    if (chain.inner) {
+      const WindowAxis& height = chain.inner->window.axes[1];
+      const int64_t repeated = std::max<int64_t>((height.kernel - 1) * height.dilation + 1 - height.stride, 0);
+      chain.unit_rows = chain.inner->window.axes[2].output;
+      chain.fewest_units = std::max<int64_t>(kLinesForRepeat * repeated / height.stride, 1);
+      chain.most_units = std::max(kBlockBytes / written / chain.unit_rows, 2 * chain.fewest_units);
+    }
   }
 
   const Graph& graph_;

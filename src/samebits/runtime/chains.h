@@ -4,14 +4,12 @@
 #pragma once
 #include <optional>
 
+#include "samebits/ops/conv/window.h"
 #include "samebits/runtime/rows.h"
 
 namespace samebits {
 
 struct Plan;
-
-// With fewer rows than this for each, threads do better to share out the columns of each step.
-inline constexpr int64_t kFewestBlockRows = 32;
 
 // How a step of a chain finds a block of one of its tensors.
 struct RowPlace {
@@ -21,14 +19,26 @@ struct RowPlace {
   std::optional<int64_t> offset = {};
 };
 
+// A depthwise convolution inside a chain. The steps before it make just the lines of pixels that a
+// block reads, so neighbouring blocks repeat a little work, and the widest tensor is never whole.
+struct InnerWindow {
+  size_t step;  // among Chain::places
+  Window window;
+};
+
 // The first step is a product. It may be a convolution that reads any pixels of its input.
 struct Chain {
   size_t first;
   size_t end;
   // For each step that is no view: the places of its inputs, and then of its outputs.
   std::vector<std::vector<RowPlace>> places = {};
+  std::optional<InnerWindow> inner = {};
   int64_t memory_for_row = 0;
-  int64_t most_rows = 0;  // in a block
+  // Blocks are made of units: of rows, or with an inner window, of its output's lines.
+  int64_t unit_rows = 1;
+  int64_t most_units = 0;
+  // With fewer than this for each, threads do better to share out each step.
+  int64_t fewest_units = 0;
 };
 
 // For a plan whose outputs have no places yet.

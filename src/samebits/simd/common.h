@@ -112,10 +112,11 @@ void unrolled(Body body) {
   }
 }
 
-// The height of the tile that starts with `rows` rows left. The last two share their rows, because
-// a tile of one or two waits for its weights.
+// The height of the tile that starts with `rows` rows left. The tiles share the rows evenly,
+// because a low one waits for its weights.
 inline int64_t tile_height(int64_t rows, int64_t most) {
-  return rows <= most ? rows : rows < most + most / 2 ? (rows + 1) / 2 : most;
+  const int64_t tiles = (rows + most - 1) / most;
+  return rows > (most - 1) * tiles ? most : (rows + tiles - 1) / tiles;
 }
 
 // Calls body(Count<n>) for a run-time n from 1 to Max, so that tile loops unroll into registers.

@@ -71,13 +71,12 @@ template <int Rows, int Panels, typename Ending>
 template <int Panels, typename Ending>
 void multiply_int8_panels(const PanelProduct& product, int64_t column, const Ending& ending) {
   const int8_t* weights = product.panels + column * product.quads * kQuad;
-  const bool is_last = column + kInt8TileWidth >= product.columns;
   const int64_t tiles = (product.rows + kInt8TileRows - 1) / kInt8TileRows;
   Int8Tile job{product.codes,
                product.code_stride,
                weights,
                product.quads,
-               is_last ? weights : weights + Panels * product.quads * kQuadBytes,
+               weights + Panels * product.quads * kQuadBytes,
                smaller(kQuadBytes, (Panels * kQuadBytes + tiles - 1) / tiles),
                0};
   while (job.row < product.rows) {

@@ -28,7 +28,7 @@ RowQuantization parameters_of(const CodeImages& images, int64_t sample) {
 }
 
 PixelRange within(const Window& window, PixelRange pixels) {
-  return {pixels.first, std::min(pixels.count, window.samples * window.output_pixels() - pixels.first)};
+  return {pixels.first, std::min(pixels.count, window.samples * window.output_pixels() - pixels.first), pixels.first_input};
 }
 
 // Calls body(sample, taps, its first pixel's place in the range, its pixels) for blocks that each
@@ -38,7 +38,7 @@ void for_each_pixel_block(ThreadPool& pool, const Window& window, PixelRange ran
                           int64_t channels, FillOf fill_of, Body body) {
   const int64_t area = window.output_pixels();
   pool.for_ranges(range.count, channels, [&](int64_t begin, int64_t end) {
-    TapFinder<T> finder(window, images, channels);
+    TapFinder<T> finder(window, images, range.first_input, channels);
     for (int64_t count = 0; begin < end; begin += count) {
       const auto [sample, pixel] = std::div(range.first + begin, area);
       count = std::min({kBlockRows, end - begin, area - pixel});
@@ -198,13 +198,13 @@ const int64_t first = pixels.first + part.row;
                 [&](int64_t sample) { return parameters_of(images, sample).zero_point; },
                 reinterpret_cast<std::byte*>(block.row(0)), block.stride());
           }
-          for (int64_t row = 0; row < part.rows;) {
+          for (int64_t row = 0; images.parameters.size() > 1 && row < part.rows;) {
             const int64_t sample = (first + row) / area;
             const int64_t end = std::min(part.rows, (sample + 1) * area - first);
             std::fill_n(&block.parameters(row), end - row, parameters_of(images, sample));
             row = end;
           }
-          block.seal();
+          images.parameters.size() > 1 ? block.seal() : block.seal(images.parameters[0]);
           matrices_[group].multiply(block, 0, column, columns,
                                     output.from(part.row, group * group_outputs() + column));
         }

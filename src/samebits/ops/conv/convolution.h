@@ -30,6 +30,8 @@ struct CodeImages {
 struct PixelRange {
   int64_t first = 0;
   int64_t count = INT64_MAX;
+  // For depthwise filters: the images start with this pixel, and end after the last that is read.
+  int64_t first_input = 0;
 };
 
 class Convolution {

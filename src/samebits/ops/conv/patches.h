@@ -29,8 +29,8 @@ void gather_patches(const Window& window, int64_t begin, int64_t end, const Pixe
 template <typename T>
 class TapFinder {
  public:
-  TapFinder(const Window& window, const T* images, int64_t channels)
-      : window_(window), images_(images), taps_(window.taps()), channels_(channels) {
+  TapFinder(const Window& window, const T* images, int64_t first_pixel, int64_t channels)
+      : window_(window), images_(images), first_pixel_(first_pixel), taps_(window.taps()), channels_(channels) {
     // A tap in the padding moves on like the others.
     const WindowAxis& width = window.axes.back();
     const int64_t longest = std::clamp<int64_t>(width.input, 1, checked_mul(kBlockRows, width.stride));
@@ -50,7 +50,7 @@ class TapFinder {
       bool is_padded = false;
       for (int64_t tap = 0; tap < taps_; ++tap) {
         is_padded |= run.taps[tap] < 0;
-        taps[tap] = run.taps[tap] < 0 ? padding_ : images_ + run.taps[tap] * channels_;
+        taps[tap] = run.taps[tap] < 0 ? padding_ : images_ + (run.taps[tap] - first_pixel_) * channels_;
       }
       taps[taps_] = taps[0];
       runs_[count++] = {taps, run.count};
@@ -68,6 +68,7 @@ class TapFinder {
  private:
   const Window& window_;
   const T* images_;
+  int64_t first_pixel_;
   int64_t taps_;
   int64_t channels_;
   const T** table_;

@@ -59,6 +59,18 @@ bool Window::is_pointwise() const {
   });
 }
 
+std::pair<int64_t, int64_t> Window::input_lines(int64_t begin, int64_t end) const {
+  const WindowAxis& height = axes[1];
+  const WindowAxis& width = axes[2];
+  const auto line_of = [&](int64_t pixel, int64_t tap) {
+    const auto [sample, y] = std::div(pixel / width.output, height.output);
+    const int64_t source = y * height.stride + tap * height.dilation - height.pad_before;
+    return sample * height.input + std::clamp<int64_t>(source, 0, height.input - 1);
+  };
+  const int64_t first = line_of(begin, 0);
+  return {first * width.input, (line_of(end - 1, height.kernel - 1) + 1 - first) * width.input};
+}
+
 void Window::for_each_run(int64_t begin, int64_t end,
                           FunctionRef<void(const WindowRun&)> visit) const {
   const auto& [depth, height, width] = axes;

@@ -3,6 +3,7 @@
 #pragma once
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "samebits/base/function_ref.h"
 
@@ -45,6 +46,9 @@ struct Window {
   int64_t output_pixels() const;
   // Whether each output pixel reads just the input pixel of the same number.
   bool is_pointwise() const;
+  // For an image of two axes: the whole lines of input pixels, as the first pixel and their number,
+  // that the output pixels [begin, end) read. There is at least one.
+  std::pair<int64_t, int64_t> input_lines(int64_t begin, int64_t end) const;
   // Visits the output pixels [begin, end) in order.
   void for_each_run(int64_t begin, int64_t end, FunctionRef<void(const WindowRun&)> visit) const;
 

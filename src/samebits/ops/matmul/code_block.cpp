@@ -34,16 +34,33 @@ void CodeBlock::take_rows(const uint8_t* codes, int64_t stride) {
     stride_ = stride;
     return;
   }
-  for (int64_t index = 0; index < rows_; ++index) {
+  // Whole steps need no call. They read into the next row, which the last does not have.
+  const int64_t by_steps = stride >= kInt8Step && depth_ < 4 * kInt8Step ? std::max<int64_t>(rows_ - 1, 0) : 0;
+  for (int64_t k = 0; k < depth_; k += kInt8Step) {
+    for (int64_t index = 0; index < by_steps; ++index) {
+      std::memcpy(row(index) + k, codes + index * stride + k, kInt8Step);
+    }
+  }
+  for (int64_t index = by_steps; index < rows_; ++index) {
     std::memcpy(row(index), codes + index * stride, depth_);
   }
 }
 
-void CodeBlock::seal() {
+void CodeBlock::pad_rows() {
   const int64_t padded_depth = round_up(depth_, kInt8Step);
   for (int64_t index = 0; padded_depth != depth_ && index < rows_; ++index) {
     std::memset(row(index) + depth_, parameters_[index].zero_point, kSlack);
   }
+}
+
+void CodeBlock::seal(RowQuantization shared) {
+  parameters_.fill(shared);
+  pad_rows();
+  one_zero_point_ = true;
+}
+
+void CodeBlock::seal() {
+  pad_rows();
   one_zero_point_ = std::all_of(
       parameters_.begin(), parameters_.begin() + rows_,
       [&](const RowQuantization& other) { return other.zero_point == parameters_[0].zero_point; });

@@ -26,6 +26,8 @@ class CodeBlock {
   // Fills every row from codes that stand `stride` apart; where it can, it reads them in place.
   void take_rows(const uint8_t* codes, int64_t stride);
   void seal();
+  // The same, and gives all rows these parameters.
+  void seal(RowQuantization shared);
 
   // The sum of a row's codes, each less the row's zero point.
   int64_t centred_sum(int64_t row) const;
@@ -37,6 +39,8 @@ class CodeBlock {
                 int64_t columns, const SumFinish& finish);
 
  private:
+  void pad_rows();
+
   int64_t rows_;
   int64_t depth_;
   int64_t stride_;
