@@ -38,11 +38,14 @@ samebits_add_isa(samebits src/samebits/kernels/backends/isa_portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   samebits_add_isa(samebits src/samebits/kernels/backends/isa_avx2.cpp -mavx2 -mfma -mf16c)
   samebits_add_isa(samebits src/samebits/kernels/backends/isa_avxvnni.cpp -mavx2 -mfma -mf16c -mavxvnni)
+  samebits_add_isa(samebits src/samebits/kernels/backends/isa_avx512.cpp
+                   -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   samebits_add_isa(samebits src/samebits/kernels/backends/isa_avx512vnni.cpp
                    -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
   samebits_add_isa(samebits src/samebits/kernels/backends/isa_neon.cpp)
   samebits_add_isa(samebits src/samebits/kernels/backends/isa_neondot.cpp -march=armv8.2-a+dotprod)
+  samebits_add_isa(samebits src/samebits/kernels/backends/isa_neoni8mm.cpp -march=armv8.2-a+i8mm)
 endif()
 
 if(SAMEBITS_TESTS OR NOT SKBUILD)

@@ -75,7 +75,7 @@ lint: build-tests .venv/test.stamp .venv/lint.stamp
 	@printf '%s\n' $(filter-out $(ARM_ONLY_FILES) examples/%,$(filter %.cpp,$(CPP_FILES))) \
 	    | xargs -n 1 -P "$$(nproc)" $(CLANG_TIDY) --quiet -p build/lint
 	$(CLANG_TIDY) --quiet $(ARM_ONLY_FILES) -- -std=c++20 -Isrc -Wall -Wextra \
-	    --target=aarch64-linux-gnu -march=armv8.2-a+dotprod
+	    --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+i8mm
 
 format: .venv/lint.stamp
 	scripts/need.sh clang-format
@@ -119,7 +119,7 @@ build/fuzz/corpus: | build-tests .venv/test.stamp
 	$(BIN)/pytest --basetemp build/fuzz/written $(addprefix tests/python/,io nodes passes)
 	$(BIN)/python tests/fuzz/seeds.py $@ build/fuzz/written
 
-# One cross build, run as a CPU without the dot product and as one with it.
+# One cross build, run as a CPU without the dot product, as one with i8mm, and as one in between.
 test-arm: export QEMU_LD_PREFIX = /usr/aarch64-linux-gnu
 test-arm: .venv/build.stamp
 	scripts/need.sh g++-aarch64-linux-gnu googletest qemu-user
@@ -127,7 +127,9 @@ test-arm: .venv/build.stamp
 	    -DSAMEBITS_GTEST_SOURCE=/usr/src/googletest
 	$(BIN)/cmake --build build/arm
 	$(BIN)/python scripts/check_layers.py build/arm
-	printf '%s\n' 'cortex-a53 "neon portable"' 'neoverse-n1 "neondot neon portable"' \
+	printf '%s\n' 'cortex-a53 "neon portable"' \
+	    'max,sve=off "neoni8mm neondot neon portable"' \
+	    'neoverse-n1 "neondot neon portable" Fingerprint.*' \
 	    | xargs -L 1 -P 2 scripts/test_on_cpu.sh build/arm aarch64
 
 # The ordinary build, run as a CPU with no AVX, and as CPUs that lack one thing that avx2 needs.

@@ -30,7 +30,7 @@ function(samebits_add_isa target source)
       list(APPEND options --param=max-inline-insns-single=300 --param=max-inline-insns-auto=100)
     endif()
   endif()
-  if(source MATCHES "vnni" AND CMAKE_CXX_FLAGS MATCHES "-fsanitize=.*undefined")
+  if(source MATCHES "vnni|avx512" AND CMAKE_CXX_FLAGS MATCHES "-fsanitize=.*undefined")
     # With UBSan their large tiles take minutes to compile. The other backends have the same loops.
     list(APPEND options -fno-sanitize=undefined)
   endif()

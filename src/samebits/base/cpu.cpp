@@ -86,11 +86,13 @@ bool cpu_has_avxvnni() {
   return cpu_has_avx2() && eax_of(0) >= 1 && (eax_of(1) & bit_AVXVNNI) != 0;
 }
 
-bool cpu_has_avx512vnni() {
+bool cpu_has_avx512() {
   return cpu_has_avx2() && __builtin_cpu_supports("avx512f") &&
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+         __builtin_cpu_supports("avx512vl");
 }
+
+bool cpu_has_avx512vnni() { return cpu_has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 
 std::string cpu_name() {
   constexpr unsigned kFirstBrandLeaf = 0x80000002;
@@ -110,18 +112,26 @@ std::string cpu_name() {
 
 #elif defined(__aarch64__)
 
-bool cpu_has_neondot() {
 #if defined(__APPLE__)
+namespace {
+
+bool has_feature(const char* name) {
   int present = 0;
   size_t size = sizeof(present);
-  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 &&
-         present != 0;
-#elif defined(__linux__)
-  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#else
-  return false;
-#endif
+  return sysctlbyname(name, &present, &size, nullptr, 0) == 0 && present != 0;
 }
+
+}  // namespace
+
+bool cpu_has_neondot() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+bool cpu_has_neoni8mm() { return has_feature("hw.optional.arm.FEAT_I8MM"); }
+#elif defined(__linux__)
+bool cpu_has_neondot() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+bool cpu_has_neoni8mm() { return (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0; }
+#else
+bool cpu_has_neondot() { return false; }
+bool cpu_has_neoni8mm() { return false; }
+#endif
 
 std::string cpu_name() { return "AArch64"; }
 

@@ -11,10 +11,12 @@ namespace samebits {
 // Each check also requires FMA, F16C, and an operating system that saves the vector registers.
 bool cpu_has_avx2();
 bool cpu_has_avxvnni();
+bool cpu_has_avx512();
 bool cpu_has_avx512vnni();
 #elif defined(__aarch64__)
 // NEON itself is part of every AArch64 platform's ABI.
 bool cpu_has_neondot();
+bool cpu_has_neoni8mm();
 #endif
 
 std::string cpu_name();

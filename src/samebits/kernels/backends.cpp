@@ -16,10 +16,16 @@ extern const Kernels kTable;
 namespace avxvnni {
 extern const Kernels kTable;
 }
+namespace avx512 {
+extern const Kernels kTable;
+}
 namespace avx512vnni {
 extern const Kernels kTable;
 }
 namespace neon {
+extern const Kernels kTable;
+}
+namespace neoni8mm {
 extern const Kernels kTable;
 }
 namespace neondot {
@@ -38,10 +44,16 @@ std::vector<const Kernels*> detect_backends() {
   if (cpu_has_avxvnni()) {
     found.push_back(&avxvnni::kTable);
   }
+  if (cpu_has_avx512()) {
+    found.push_back(&avx512::kTable);
+  }
   if (cpu_has_avx2()) {
     found.push_back(&avx2::kTable);
   }
 #elif defined(__aarch64__)
+  if (cpu_has_neoni8mm()) {
+    found.push_back(&neoni8mm::kTable);
+  }
   if (cpu_has_neondot()) {
     found.push_back(&neondot::kTable);
   }

@@ -26,9 +26,16 @@ RowParameters load_parameters(const uint8_t* row_end) {
 }
 
 // Inlined, or g++ takes it for a function without effect and drops the call.
+template <int64_t LeastBytes>
 [[gnu::always_inline]] inline void prefetch_row(const Bags& job, int64_t position) {
   const uint8_t* row = job.table + job.indices[position] * job.row_bytes;
-  for (int64_t at = 0; at < job.row_bytes; at += kCacheLine) {
+  constexpr int64_t kKnown = (LeastBytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+#pragma GCC unroll 4
+  for (int64_t at = 0; at < kKnown; at += kCacheLine) {
+    __builtin_prefetch(row + at);
+  }
+  // A row of a few bytes more than its codes seldom touches a further line.
+  for (int64_t at = kKnown; __builtin_expect(at < job.row_bytes - 8, 0); at += kCacheLine) {
     __builtin_prefetch(row + at);
   }
   __builtin_prefetch(row + job.row_bytes - 1);
@@ -50,7 +57,7 @@ template <int Bits, int Vectors, bool Weighted>
   for (int64_t position = job.offsets[bag], end = job.offsets[bag + 1]; position < end;
        ++position) {
     if (position < prefetch_end) {
-      prefetch_row(job, position + kRowsAhead);
+      prefetch_row<Vectors * kVectorBytes>(job, position + kRowsAhead);
     }
     const uint8_t* row = job.table + job.indices[position] * job.row_bytes;
     const uint8_t* codes = row + column / kLanes * kVectorBytes;

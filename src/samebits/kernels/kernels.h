@@ -222,7 +222,8 @@ struct Int8Product {
 struct GroupParameters {
   float scale;        // NaN if the group is not finite
   float negated_sum;  // of the group's codes
-  float negated_first_half = 0;
+  float negated_first_half;
+  int32_t negated_codes;  // negated_sum again
 };
 
 struct GroupProduct {

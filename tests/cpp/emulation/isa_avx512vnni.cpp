@@ -83,7 +83,7 @@ inline __m512i rounded_to_int(__m512 x) {
 #define _mm512_mask_loadu_ps masked_load
 // NOLINTEND(bugprone-reserved-identifier)
 
-#include "samebits/simd/x86/avx512.h"
+#include "samebits/simd/x86/avx512vnni_products.h"
 // The kernels come after the vector types that they are written on.
 #include "samebits/kernels/matmul/int8_product.h"
 #include "samebits/kernels/table.h"

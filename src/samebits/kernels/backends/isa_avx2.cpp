@@ -1,7 +1,7 @@
 #define SAMEBITS_ISA avx2
 #include "samebits/simd/x86/avx2_products.h"
 // The kernels come after the vector types that they are written on.
-#include "samebits/kernels/matmul/avx2_int8_product.h"
+#include "samebits/kernels/matmul/chain_int8_product.h"
 #include "samebits/kernels/table.h"
 
 namespace samebits::SAMEBITS_ISA {

@@ -1,7 +1,7 @@
 #define SAMEBITS_ISA avx512vnni
 #include <immintrin.h>
 // The vector types come after the intrinsics,
-#include "samebits/simd/x86/avx512.h"
+#include "samebits/simd/x86/avx512vnni_products.h"
 // and the kernels after the vector types.
 #include "samebits/kernels/matmul/int8_product.h"
 #include "samebits/kernels/table.h"

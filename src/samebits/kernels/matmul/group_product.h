@@ -21,25 +21,42 @@ inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
                                              GroupParameters* parameters) {
   constexpr float kHalfRange = UINT8_MAX / 2.0F;
   const F32 zero = splat(0.0F);
-  // Two loops, so that one group's divisions need not wait for another's codes.
-  for (int64_t group = 0; group < groups; ++group) {
-    const F32 first = load(input + group * kGroupDepth);
-    const F32 second = load(input + group * kGroupDepth + kLanes);
-    const float exact = reduce_max(max(abs(first), abs(second))) / kHalfRange;
-    const float poison = reduce_add(nan_unless_finite(first) + nan_unless_finite(second));
-    parameters[group].scale = (exact < kSmallestScale ? 1 : exact) + poison;
-  }
-  for (int64_t group = 0; group < groups; ++group) {
-    const F32 inverse = splat(1 / parameters[group].scale);
-    const auto convert = [&](int64_t at) {
-      return quantize_lanes(load(input + group * kGroupDepth + at), inverse, zero,
-                            splat(float{INT8_MIN}), splat(float{INT8_MAX}));
-    };
-    const I32 first = convert(0);
-    const I32 second = convert(kLanes);
-    store_bytes(reinterpret_cast<uint8_t*>(codes) + group * kGroupDepth, first, second, 0);
-    parameters[group].negated_sum = 0 - reduce_add(to_float(first + second));
-    parameters[group].negated_first_half = 0 - reduce_add(to_float(first));
+  // Groups go 16 at a time, and share their reductions and divisions.
+  for (int64_t done = 0; done < groups; done += kLanes) {
+    const int64_t count = smaller(kLanes, groups - done);
+    const auto half = [&](int64_t group, int64_t at) { return load(input + (done + smaller(group, count - 1)) * kGroupDepth + at); };
+    F32 sizes[kLanes];
+    F32 flaws[kLanes];
+    for (int64_t group = 0; group < kLanes; ++group) {
+      const F32 first = half(group, 0);
+      const F32 second = half(group, kLanes);
+      sizes[group] = max(abs(first), abs(second));
+      flaws[group] = fma(second, zero, nan_unless_finite(first));
+    }
+    const F32 exact = reduce_each(sizes, [](F32 a, F32 b) { return max(a, b); }) / splat(kHalfRange);
+    const F32 own_scales = select(exact < splat(kSmallestScale), splat(1.0F), exact) + add_each(flaws);
+    alignas(64) float scales[kLanes];
+    alignas(64) float inverses[kLanes];
+    store(scales, own_scales);
+    store(inverses, splat(1.0F) / own_scales);
+    F32 sums[kLanes];
+    F32 first_halves[kLanes];
+    for (int64_t group = 0; group < kLanes; ++group) {
+      const auto convert = [&](int64_t at) {
+        return quantize_lanes(half(group, at), splat(inverses[group]), zero, splat(float{INT8_MIN}), splat(float{INT8_MAX}));
+      };
+      const I32 first = convert(0);
+      const I32 second = convert(kLanes);
+      store_bytes(reinterpret_cast<uint8_t*>(codes) + (done + smaller(group, count - 1)) * kGroupDepth, first, second, 0);
+      sums[group] = to_float(first + second);
+      first_halves[group] = to_float(first);
+    }
+    alignas(64) float negated[2][kLanes];
+    store(negated[0], zero - add_each(sums));
+    store(negated[1], zero - add_each(first_halves));
+    for (int64_t group = 0; group < count; ++group) {
+      parameters[done + group] = {scales[group], negated[0][group], negated[1][group], static_cast<int32_t>(negated[0][group])};
+    }
   }
 }
 
@@ -47,6 +64,7 @@ inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
 // named here.
 enum class GroupSum : uint8_t {
   kCentred,       // zero points
+  kAroundEight,   // none: the codes have 4 bits, and their zero point is 8
   kWithMinimums,  // minimums
   kHalves,        // the scales of its second half; the codes have 6 bits, around their middle
 };
@@ -171,11 +189,16 @@ constexpr int quads_in_a_run(int bits) {
 
 template <int Rows, int Panels, int Run, GroupPart Part, typename Groups>
 void sum_group(const GroupTile& job, const Groups& source, int64_t group,
-               I32 (&totals)[Rows * Panels]) {
+               I32 (&totals)[Rows * Panels], bool is_around_eight = false) {
   constexpr bool kIsHalf = Part == GroupPart::kFirstHalf || Part == GroupPart::kSecondHalf;
   constexpr int kQuads = kIsHalf ? kGroupQuads / 2 : kGroupQuads;
   constexpr int kRun = Run < kQuads ? Run : kQuads;
   I32 runs[Rows * Panels];
+  // Taking the zero point off in integers spares the multipliers a step. Sums of 16 bits cannot
+  // start with it.
+  const auto offset = [&](int row) {
+    return splat(is_around_eight ? 8 * job.parameters[row * job.row_groups + group].negated_codes : 0);
+  };
   for_each_quad([&]<int Quad>(Count<Quad>) {
     if constexpr (!kIsHalf || (Quad < kQuads) == (Part == GroupPart::kFirstHalf)) {
       constexpr int kTurn = kIsHalf ? Quad % 4 : Quad % 4 * 2 + Quad / 4;
@@ -190,10 +213,11 @@ void sum_group(const GroupTile& job, const Groups& source, int64_t group,
       });
       unrolled<Rows * Panels>([&]<int I>(Count<I>) {
         const int8_t* codes = job.codes + (I / Panels * job.row_groups + group) * kGroupDepth;
-        runs[I] = add_narrow_products(kTurn % kRun == 0 ? splat(0) : runs[I], codes + Quad * kQuad,
+        runs[I] = add_narrow_products(kTurn % kRun != 0 ? runs[I] : kNarrowSumsAre16Bits ? splat(0) : offset(I / Panels), codes + Quad * kQuad,
                                       weights[I % Panels]);
         if constexpr (kTurn % kRun == kRun - 1) {
           totals[I] = kTurn < kRun ? narrow_sums(runs[I]) : totals[I] + narrow_sums(runs[I]);
+          totals[I] = kNarrowSumsAre16Bits && is_around_eight ? totals[I] + offset(I / Panels) : totals[I];
         }
       });
     }
@@ -240,10 +264,13 @@ void group_tile(const GroupTile job, const Groups& source) {
       unrolled<Rows * Panels>(
           [&]<int I>(Count<I>) { totals[I] = totals[I] + shift_left<4>(high[I]); });
     } else {
-      sum_group<Rows, Panels, Run, GroupPart::kAll>(job, source, group, totals);
+      sum_group<Rows, Panels, Run, GroupPart::kAll>(job, source, group, totals, Sum == GroupSum::kAroundEight);
     }
     accumulate([&](F32 sum, F32 total, const GroupParameters& row, int panel) {
       const F32 scales = source.scales(panel, group);
+      if constexpr (Sum == GroupSum::kAroundEight) {
+        return fma(total, splat(row.scale) * scales, sum);
+      }
       const F32 others = source.others(panel, group);
       return Sum == GroupSum::kWithMinimums
                  ? fma(fma(others, splat(0 - row.negated_sum), total * scales), splat(row.scale),
@@ -326,7 +353,9 @@ inline void plain_group_product(const GroupProduct& product) {
   // The commonest formats have loops of their own.
   if (weights.bits == 4 && weights.tile_size == kGroupDepth) {
     constexpr int kRowsInPlace = kHoldsSums ? 3 : 2;
-    return group_product_of<StoredGroups<4, true, false>, 4, kRowsInPlace>(product);
+    using Stored = StoredGroups<4, true, false>;
+    return weights.zero_points == nullptr ? group_product_of<Stored, 4, kRowsInPlace, GroupSum::kAroundEight>(product)
+                                          : group_product_of<Stored, 4, kRowsInPlace>(product);
   }
   if (weights.bits == 5 && weights.tile_size == kGroupDepth) {
     return group_product_of<StoredGroups<5, true, false>, 5, 1>(product);

@@ -6,6 +6,7 @@ namespace samebits::SAMEBITS_ISA {
 
 // For packing.h: this product reads the default panels as they are, and needs no scratch.
 inline constexpr uint8_t kStoredFlip = 0;
+inline constexpr int64_t kStoredDepth = kQuad;
 inline int64_t int8_notes_bytes(const PackedMatrix& /*matrix*/) { return 0; }
 inline void note_int8_panel(const PackedMatrix& /*matrix*/, int64_t /*panel*/) {}
 inline void finish_packing(const PackedMatrix& /*matrix*/) {}

@@ -1,5 +1,5 @@
 // Writes the layout of panels.h. A backend's int8 product comes before this header, and says what
-// else its kInt8 panels need: kStoredFlip, int8_notes_bytes, note_int8_panel, finish_packing and
+// else its kInt8 panels need: kStoredFlip, kStoredDepth, int8_notes_bytes, note_int8_panel, finish_packing and
 // int8_scratch_bytes.
 #pragma once
 #include <utility>
@@ -228,11 +228,11 @@ inline void pack(const PackedMatrix& matrix, int64_t column, WeightView<void> so
       output[k] = lanes[lane];
     });
   }
-  const uint8_t* codes = panel_of<uint8_t>(matrix, column / kLanes) + lane * kQuad;
+  const uint8_t* codes = panel_of<uint8_t>(matrix, column / kLanes) + lane * kStoredDepth;
   const int32_t zero = matrix.zero_points != nullptr ? matrix.zero_points[column] : kCodeOffset;
   const float scale = matrix.scales[column];
   for (int64_t k = 0; k < matrix.depth; ++k) {
-    const int32_t code = codes[k / kQuad * kQuadBytes + k % kQuad] ^ kStoredFlip ^ kCodeOffset;
+    const int32_t code = codes[k / kStoredDepth * kStoredDepth * kLanes + k % kStoredDepth] ^ kStoredFlip ^ kCodeOffset;
     output[k] = static_cast<float>(code - zero) * scale;
   }
 }

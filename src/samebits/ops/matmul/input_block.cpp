@@ -109,10 +109,11 @@ InputBlock::InputBlock(const PackedWeight& weight, const QuantizedRows& input,
       flip_signs(codes + row * depth, depth, reinterpret_cast<uint8_t*>(own));
       std::fill(own + depth, own + count * kGroupDepth, 0);
       for (int64_t group = 0; group < count; ++group, own += kGroupDepth) {
+        const int32_t negated = -std::accumulate(own, own + kGroupDepth, 0);
         groups_.parameters[row * count + group] = {
             input.parameters(part.row + row, group).scale,
-            static_cast<float>(-std::accumulate(own, own + kGroupDepth, 0)),
-            static_cast<float>(-std::accumulate(own, own + kGroupDepth / 2, 0))};
+            static_cast<float>(negated),
+            static_cast<float>(-std::accumulate(own, own + kGroupDepth / 2, 0)), negated};
       }
     }
     return;

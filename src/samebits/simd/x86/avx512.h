@@ -1,5 +1,6 @@
 // 16 lanes in one AVX-512 register. portable.h says what each function means. The includer
-// supplies the intrinsics: the compiler's, or the tests' emulation of them.
+// supplies the intrinsics: the compiler's, or the tests' emulation of them. The multiplying
+// instructions are in avx512_products.h or avx512vnni_products.h.
 #pragma once
 #include <cstdint>
 
@@ -10,7 +11,6 @@ namespace samebits::SAMEBITS_ISA {
 inline constexpr int kLanes = 16;
 inline constexpr int kFloatTileRows = 6;
 inline constexpr int kFloatTilePanels = 4;
-inline constexpr int kInt8TileRows = 6;
 inline constexpr int kInt8TilePanels = 4;
 inline constexpr bool kMultipliesSignedCodes = false;
 inline constexpr int kBagVectors = 8;
@@ -176,48 +176,20 @@ inline __m256 high_half(F32 x) {
 inline float reduce_add(F32 x) { return reduce_add_8(_mm256_add_ps(low_half(x), high_half(x))); }
 inline float reduce_max(F32 x) { return reduce_max_8(_mm256_max_ps(low_half(x), high_half(x))); }
 
-using WeightQuads = I32;
-using CodeQuad = I32;
-
-inline WeightQuads load_weight_quads(const int8_t* from) { return {_mm512_loadu_si512(from)}; }
-template <int64_t Quad>
-CodeQuad splat_code_quad(const uint8_t* step) {
-  return splat(load_32(step + 4 * Quad));
-}
-inline I32 add_quad_products(I32 sums, CodeQuad codes, WeightQuads weights) {
-#if defined(__AVX512VNNI__) && !defined(__clang__)
-  // With the intrinsic, g++ keeps each sum in two types, and spills half a tile in its loop.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums.all) : "v"(codes.all), "v"(weights.all));
-  return sums;
-#else
-  return {_mm512_dpbusd_epi32(sums.all, codes.all, weights.all)};
-#endif
-}
-
-inline constexpr bool kNarrowSumsAre16Bits = false;
-inline constexpr bool kNarrowWeightsHave8Bits = true;
-inline I32 add_narrow_products(I32 sums, const int8_t* codes, I32 weights) {
-  return add_quad_products(sums, weights, splat(load_32(codes)));
-}
-inline I32 narrow_sums(I32 sums) { return sums; }
+// Adds to a lane the products of its two int16 by int16.
+inline I32 add_word_products(I32 sums, I32 a, I32 b);
 
 using WordPairs = I32;
 
 inline WordPairs load_word_pairs(const int16_t* from) { return {_mm512_loadu_si512(from)}; }
 inline WordPairs load_word_pairs(const int8_t* from) { return {_mm512_cvtepi8_epi16(load_256(from))}; }
 inline I32 add_word_products(I32 sums, const int16_t* pair, WordPairs columns) {
-  const I32 words = splat(load_32(pair));
-#if defined(__AVX512VNNI__) && !defined(__clang__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums.all) : "v"(words.all), "v"(columns.all));
-  return sums;
-#else
-  return {_mm512_dpwssd_epi32(sums.all, words.all, columns.all)};
-#endif
+  return add_word_products(sums, splat(load_32(pair)), columns);
 }
 
 inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
   const I32 pairs = load(a) | shift_left<16>(load(b));
-  return {_mm512_dpwssd_epi32(sums.all, pairs.all, _mm512_loadu_si512(weights))};
+  return add_word_products(sums, pairs, load_word_pairs(weights));
 }
 
 }  // namespace samebits::SAMEBITS_ISA

@@ -1,11 +1,11 @@
-// Lays a block of codes out for AVX2's product, so that sums of 16 bits are exact.
+// Lays a block of codes out for the product without VNNI, so that sums of 16 bits are exact.
 //
 // vpmaddubsw gives the sum of two products in 16 bits, and widening that costs as much again. So
 // eight such sums are added first, which is safe where the codes' norm times the weights' norm fits
 // in int16. Real activations are mostly small and nearly always pass. The few codes that do not are
 // moved to a list of remainders, and a chunk that would need many is widened to 16 bits instead.
 #pragma once
-#include "samebits/kernels/matmul/panels.h"
+#include "samebits/kernels/matmul/int8_finish.h"
 
 namespace samebits::SAMEBITS_ISA {
 
@@ -277,7 +277,7 @@ class CodeLayout {
         const uint64_t at = __builtin_ctzll(found);
         *end++ = {load_32(reinterpret_cast<const int32_t*>(codes) + at),
                   static_cast<uint16_t>((first_quad + at / kGroupRows) * kQuad * kPanelColumns),
-                  static_cast<uint16_t>((first_row + at % kGroupRows) * kPanelColumns)};
+                  static_cast<uint16_t>((first_row + at % kGroupRows) * kInt8TileWidth)};
       }
     }
 

@@ -1,49 +1,35 @@
-// The int8 matrix product with AVX2 alone, on the codes that avx2_codes.h lays out. The weights are
-// the instruction's unsigned operand, so they are stored with kCodeOffset added.
+// The int8 matrix product on x86 without VNNI, on the codes that chain_codes.h lays out. The weights
+// are the instruction's unsigned operand, so they are stored with kCodeOffset added.
 #pragma once
-#include "samebits/kernels/matmul/avx2_codes.h"
+#include "samebits/kernels/matmul/chain_codes.h"
 #include "samebits/kernels/matmul/int8_finish.h"
 
 namespace samebits::SAMEBITS_ISA {
 
 // A tile's view of its group: slot s of its row r is at [s * kGroupRows + r].
-inline __m256i splat_slot(const int32_t* slots, int64_t slot, int row) {
-  return _mm256_set1_epi32(load_32(slots + slot * kGroupRows + row));
+inline I32 splat_slot(const int32_t* slots, int64_t slot, int row) {
+  return splat(load_32(slots + slot * kGroupRows + row));
 }
 
-// With the intrinsics, g++ regroups an unrolled loop's additions and copies every sum around.
-inline void add_words(__m256i& sums, __m256i x) {
-  asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(x));
-}
-inline void add_doubles(__m256i& sums, __m256i x) {
-  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(x));
-}
+inline I32 load_bytes(const int8_t* from) { return load(reinterpret_cast<const int32_t*>(from)); }
 
-inline void add_widened(int32_t* sums, __m256i words) {
-  store_256(sums, _mm256_add_epi32(widened_pair_sums(words), load_256(sums)));
-}
+inline void add_widened(int32_t* sums, I32 words) { store(sums, narrow_sums(words) + load(sums)); }
 
 template <int Rows, int64_t Chain, int Quads>
 void chain_tile(const int32_t* slots, const int8_t* weights, int32_t* sums) {
-  __m256i low[Rows];
-  __m256i high[Rows];
+  I32 chains[Rows];
   unrolled<Quads>([&]<int Quad>(Count<Quad>) {
-    const I32 columns = load_weight_quads(weights + (Chain * Quads + Quad) * kQuadBytes);
+    const I32 columns = load_bytes(weights + (Chain * Quads + Quad) * kQuadBytes);
     unrolled<Rows>([&]<int Row>(Count<Row>) {
-      const __m256i codes = splat_slot(slots, Chain * Quads + Quad, Row);
+      const I32 products = byte_pair_products(columns, splat_slot(slots, Chain * Quads + Quad, Row));
       if constexpr (Quad == 0) {
-        const __m256i start = splat_slot(slots, kChunkQuads + Chain, Row);
-        low[Row] = _mm256_maddubs_epi16(columns.low, codes);
-        high[Row] = _mm256_maddubs_epi16(columns.high, codes);
-        add_words(low[Row], start);
-        add_words(high[Row], start);
+        chains[Row] = products;
+        add_words(chains[Row], splat_slot(slots, kChunkQuads + Chain, Row));
       } else {
-        add_words(low[Row], _mm256_maddubs_epi16(columns.low, codes));
-        add_words(high[Row], _mm256_maddubs_epi16(columns.high, codes));
+        add_words(chains[Row], products);
       }
       if constexpr (Quad == Quads - 1) {
-        add_widened(sums + Row * kPanelColumns, low[Row]);
-        add_widened(sums + Row * kPanelColumns + kPanelColumns / 2, high[Row]);
+        add_widened(sums + Row * kInt8TileWidth, chains[Row]);
       }
     });
   });
@@ -53,27 +39,17 @@ void chain_tile(const int32_t* slots, const int8_t* weights, int32_t* sums) {
 
 template <int Rows>
 void word_tile(const int32_t* slots, const int8_t* weights, int64_t quads, int32_t* sums) {
-  __m256i low[Rows];
-  __m256i high[Rows];
-  unrolled<Rows>([&]<int Row>(Count<Row>) {
-    low[Row] = load_256(sums + Row * kPanelColumns);
-    high[Row] = load_256(sums + Row * kPanelColumns + kPanelColumns / 2);
-  });
+  I32 tile[Rows];
+  unrolled<Rows>([&]<int Row>(Count<Row>) { tile[Row] = load(sums + Row * kInt8TileWidth); });
   const auto add = [&](int64_t slot, I32 columns) {
-    unrolled<Rows>([&]<int Row>(Count<Row>) {
-      const __m256i codes = splat_slot(slots, slot, Row);
-      add_doubles(low[Row], _mm256_madd_epi16(columns.low, codes));
-      add_doubles(high[Row], _mm256_madd_epi16(columns.high, codes));
-    });
+    unrolled<Rows>([&]<int Row>(Count<Row>) { add_doubles(tile[Row], word_pair_products(columns, splat_slot(slots, slot, Row))); });
   };
   for (int64_t quad = 0; quad < quads; ++quad) {
-    const I32 bytes = load_weight_quads(weights + quad * kQuadBytes);
+    const I32 bytes = load_bytes(weights + quad * kQuadBytes);
     add(2 * quad, bytes & splat(0x00FF00FF));
-    add(2 * quad + 1, {_mm256_srli_epi16(bytes.low, 8), _mm256_srli_epi16(bytes.high, 8)});
+    add(2 * quad + 1, high_bytes(bytes));
   }
-  unrolled<Rows>([&]<int Row>(Count<Row>) {
-    store(sums + Row * kPanelColumns, I32{low[Row], high[Row]});
-  });
+  unrolled<Rows>([&]<int Row>(Count<Row>) { store(sums + Row * kInt8TileWidth, tile[Row]); });
 }
 
 // Calls body(Count<rows>, its slots, its sums) for each tile of one chunk. Returns the next chunk.
@@ -86,7 +62,7 @@ const int32_t* for_each_tile(const int32_t* slots, int64_t rows, int32_t* sums, 
     body(Count<kInt8TileRows>{}, slots, sums);
     slots += step;
     step = kGroupSize - step;
-    sums += kInt8TileRows * kPanelColumns;
+    sums += kInt8TileRows * kInt8TileWidth;
   }
   if (rows > 0) {
     with_count<kInt8TileRows - 1>(rows, [&](auto height) { body(height, slots, sums); });
@@ -95,20 +71,16 @@ const int32_t* for_each_tile(const int32_t* slots, int64_t rows, int32_t* sums, 
 }
 
 inline void add_remainder(const Remainder& remainder, const int8_t* weights, int32_t* sums) {
-  const __m256i codes = _mm256_set1_epi32(remainder.codes);
-  const I32 columns = load_weight_quads(weights + remainder.first_weight);
-  sums += remainder.first_sum;
-  add_widened(sums, _mm256_maddubs_epi16(columns.low, codes));
-  add_widened(sums + kPanelColumns / 2, _mm256_maddubs_epi16(columns.high, codes));
+  add_widened(sums + remainder.first_sum, byte_pair_products(load_bytes(weights + remainder.first_weight), splat(remainder.codes)));
 }
 
-// sums[rows][16] = the centred codes times one panel
+// One panel of sums[rows][kInt8TileWidth] = the centred codes times that panel
 [[gnu::noinline, gnu::flatten]] inline void multiply_panel(const CodeLayout& layout, int64_t rows,
                                                            const int8_t* panel, int64_t quads,
                                                            int32_t* sums) {
   constexpr int64_t kBytesAhead = 2048;
   for (int64_t row = 0; row < rows; ++row) {
-    store(sums + row * kPanelColumns, splat(layout.first_sums[row]));
+    store(sums + row * kInt8TileWidth, splat(layout.first_sums[row]));
   }
   const auto* slots = reinterpret_cast<const int32_t*>(layout.slots);
   const Remainder* remainder = layout.remainders;
@@ -166,12 +138,13 @@ inline void int8_product(const Int8Product& job) {
   const PanelProduct product(job);
   const CodeLayout layout(product, limits_of(product.weights));
 
-  alignas(64) int32_t sums[kBlockRows * kPanelColumns];
-  for (int64_t column = 0; column < product.columns; column += kPanelColumns) {
-    multiply_panel(layout, product.rows, product.panels + column * product.quads * kQuad,
-                   product.quads, sums);
-    for_each_bundle(column, smaller(column + kPanelColumns, product.columns),
-                    [&](auto at) { finish_int8(product, product.rows, sums, at, centre_of); });
+  alignas(64) int32_t sums[kBlockRows * kInt8TileWidth];
+  for (int64_t column = 0; column < product.columns; column += kInt8TileWidth) {
+    const int64_t end = smaller(column + kInt8TileWidth, product.columns);
+    for (int64_t own = column; own < end; own += kPanelColumns) {
+      multiply_panel(layout, product.rows, product.panels + own * product.quads * kQuad, product.quads, sums + own - column);
+    }
+    for_each_bundle(column, end, [&](auto at) { finish_int8(product, product.rows, sums + at.at - column, at, centre_of); });
   }
 }
 
@@ -181,7 +154,7 @@ inline int64_t int8_peak(int64_t rounds) {
   constexpr int64_t kDepth = 384;
   alignas(64) const uint8_t codes[kDepth] = {};
   alignas(64) const int8_t panel[kDepth * kPanelColumns] = {};
-  alignas(64) int32_t sums[kRows * kPanelColumns];
+  alignas(64) int32_t sums[kRows * kInt8TileWidth];
   constexpr int64_t kChunks = kDepth / kQuad / kChunkQuads;
   alignas(64) char scratch[layout_bytes(kChunks, kRows)];
   const RowQuantization parameters[kRows] = {};
@@ -205,6 +178,7 @@ inline int64_t int8_peak(int64_t rounds) {
 
 // The rest is for packing.h.
 inline constexpr uint8_t kStoredFlip = kCodeOffset;
+inline constexpr int64_t kStoredDepth = kQuad;
 
 inline int64_t int8_notes_bytes(const PackedMatrix& matrix) {
   return (1 + vectors_for(matrix.columns)) * chunks_of(matrix) * int64_t{sizeof(ChunkNorms)};
