@@ -106,6 +106,11 @@ void bind_machine(nb::module_& module) {
   module.def("exchange_own_threads", exchange_own_threads, nb::arg("threads").none());
   module.def("fingerprint",
              [](const std::string& backend) { return compute(arithmetic_fingerprint, backend); });
+  module.def("log_jobs", [](const nb::callable& work) {
+    JobLog log;
+    work();
+    return log.jobs;
+  });
   module.def("float_peak", float_peak);
   module.def("int8_peak", [](int64_t rounds) { return default_backend().int8_peak(rounds); });
 }

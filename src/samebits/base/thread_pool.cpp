@@ -29,6 +29,7 @@ constexpr int64_t kMaxTaskCost = int64_t{1} << 25;
 constexpr int64_t kTasksPerThread = 4;
 
 thread_local ThreadLender own_lender;
+thread_local JobLog* own_log = nullptr;
 
 void relax() {
 #if defined(__x86_64__)
@@ -52,6 +53,16 @@ bool spin_until(Condition condition) {
     std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);
   return false;
+}
+
+void run_logged(JobLog& log, int64_t count, FunctionRef<void(int64_t)> task) {
+  std::vector<double> seconds;
+  for (int64_t index = 0; index < count; ++index) {
+    const auto start = std::chrono::steady_clock::now();
+    task(index);
+    seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  log.jobs.push_back(std::move(seconds));
 }
 
 }  // namespace
@@ -211,6 +222,10 @@ BorrowingScope::BorrowingScope(const ThreadLender& lender)
 
 BorrowingScope::~BorrowingScope() { own_lender = former_; }
 
+JobLog::JobLog() : former_(std::exchange(own_log, this)) {}
+
+JobLog::~JobLog() { own_log = former_; }
+
 ThreadPool::ThreadPool(int64_t threads) : threads_(static_cast<int>(threads)) {
   if (threads < 1 || threads > kMaxThreads) {
     throw ValueError("threads is ", threads, "; it must be from 1 to ", kMaxThreads);
@@ -246,6 +261,11 @@ void ThreadPool::run(int64_t count, FunctionRef<void(int64_t)> task) {
   }
   std::exception_ptr failure;
   try {
+    if (own_log != nullptr) {
+      run_logged(*own_log, count, task);
+      busy_in_ = kIdle;
+      return;
+    }
     const bool borrows = own_lender.run != nullptr && own_lender.threads() == threads_;
     failure = borrows ? Crew(0).run(count, task, threads_) : crew().run(count, task);
   } catch (...) {

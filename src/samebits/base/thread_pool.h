@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "samebits/base/function_ref.h"
 
@@ -37,6 +38,22 @@ class BorrowingScope {
 
  private:
   ThreadLender former_;
+};
+
+// While it exists, its thread runs alone the jobs that it would share, and times their tasks. That
+// shows how a run would spread over cores that the machine does not have.
+class JobLog {
+ public:
+  JobLog();
+  ~JobLog();
+  JobLog(const JobLog&) = delete;
+  JobLog& operator=(const JobLog&) = delete;
+
+  // Each task's seconds, for each job. A job ends in a barrier.
+  std::vector<std::vector<double>> jobs;
+
+ private:
+  JobLog* former_;
 };
 
 class ThreadPool {

@@ -31,6 +31,7 @@ SAMEBITS_KERNEL(quantize_groups, void(const float* input, int64_t groups, int8_t
 
 SAMEBITS_KERNEL(float_depthwise, void(const FloatDepthwise& job))
 SAMEBITS_KERNEL(code_depthwise, void(const CodeDepthwise& job))
+SAMEBITS_KERNEL(winograd, void(const WinogradTiles& job))
 SAMEBITS_KERNEL(max_floats, void(const PoolWindow<float>& window))
 SAMEBITS_KERNEL(max_codes, void(const PoolWindow<uint8_t>& window))
 SAMEBITS_KERNEL(average_floats, void(const PoolWindow<float>& window, float divisor))

@@ -295,6 +295,35 @@ struct CodeDepthwise {
   SumFinish finish;
 };
 
+// A tile of Winograd's convolution has this many input pixels, and as many products.
+inline constexpr int64_t kWinogradPlaces = 16;
+// It finishes this many outputs at a time.
+inline constexpr int64_t kWinogradColumns = 64;
+
+// At most kBlockRows neighbouring output pixels, from the upper or lower halves of some tiles.
+struct WinogradLine {
+  int64_t first_tile;
+  int64_t side;  // 0 or 1
+  int64_t pixels;
+  SumFinish finish;
+};
+
+// The channels and the columns are whole panels.
+struct WinogradTiles {
+  TapRuns<uint8_t> input;  // a tile's pixels are its taps
+  int64_t rows;            // the tiles, rounded up to an even number
+  RowQuantization parameters;
+  const int16_t* weights;  // for each place, [panel][channels / 2][16][2]
+  int64_t place_stride;
+  const int32_t* weight_sums;
+  int64_t columns;
+  const WinogradLine* lines;
+  int64_t line_count;
+  // Working memory for each place, with a cache line after it.
+  int16_t* words;  // rows x channels
+  int32_t* sums;   // rows x kWinogradColumns
+};
+
 // One pixel of a pool: the input's pixels in its window, each of `channels` elements.
 template <typename T>
 struct PoolWindow {
@@ -502,6 +531,8 @@ using Kernel = Signature*;
 
 struct Kernels {
   const char* name;
+  // Whether the kernel `winograd` is faster than int8_product.
+  bool prefers_winograd;
 
 #define SAMEBITS_KERNEL(kernel, ...) Kernel<__VA_ARGS__> kernel;
 #include "samebits/kernels/kernel_list.h"

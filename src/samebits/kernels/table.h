@@ -20,12 +20,13 @@
 #include "samebits/kernels/rounding.h"
 #include "samebits/kernels/rows.h"
 #include "samebits/kernels/training.h"
+#include "samebits/kernels/winograd.h"
 
 namespace samebits::SAMEBITS_ISA {
 
 constexpr Kernels make_table(const char* name) {
   return {
-      name,
+      name, kNarrowSumsAre16Bits,
 #define SAMEBITS_KERNEL(kernel, ...) kernel,
 #include "samebits/kernels/kernel_list.h"
 #undef SAMEBITS_KERNEL

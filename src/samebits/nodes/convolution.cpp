@@ -20,6 +20,11 @@ bool is_transposed(const Node& node) {
 }
 int64_t groups_of(const Node& node) { return node.attributes.integer("group", 1); }
 
+bool has_only(const Node& node, const char* attribute, int64_t usual) {
+  const Ints* list = node.attributes.find_as<Ints>(attribute);
+  return list == nullptr || std::ranges::count(*list, usual) == std::ssize(*list);
+}
+
 WindowSettings settings_of(const Node& node, const Shape& weight) {
   return {node.attributes, weight.slice(2, weight.rank()), is_transposed(node)};
 }
@@ -124,10 +129,13 @@ Convolution pack_filters(const Call& call, const Tensor& weight, const QTensor* 
   if (filters.dtype() == DType::kFloat32) {
     return {call.context, filters, groups};
   }
-  return {call.context, filters,
-          filter_quantization(filters, call.input(Input::kWeightScale),
-                              call.input(Input::kWeightZeroPoint)),
-          groups, Images::kCodes};
+  const Quantization quantization = filter_quantization(filters, call.input(Input::kWeightScale), call.input(Input::kWeightZeroPoint));
+  Convolution convolution(call.context, filters, quantization, groups, Images::kCodes);
+  // Filters that come with each run would not repay their transform.
+  if (call.weights != nullptr && suits_winograd(call.context.kernels, call.node, weight.shape())) {
+    convolution.add_winograd(call.context, filters, quantization);
+  }
+  return convolution;
 }
 
 Prepared prepare_fused(const Call& call) {
@@ -241,12 +249,14 @@ bool has_plain_float_result(const Node& convolution) {
 }
 
 bool is_pointwise(const Node& convolution, const Shape& weight) {
-  const auto has_only = [&](const char* name, int64_t usual) {
-    const Ints* list = convolution.attributes.find_as<Ints>(name);
-    return list == nullptr || std::ranges::count(*list, usual) == std::ssize(*list);
-  };
   return weight.rank() == 2 || (!is_transposed(convolution) && weight.count(2, weight.rank()) == 1 &&
-                                has_only("strides", 1) && has_only("pads", 0));
+                                has_only(convolution, "strides", 1) && has_only(convolution, "pads", 0));
+}
+
+bool suits_winograd(const Kernels& kernels, const Node& convolution, const Shape& weight) {
+  return kernels.prefers_winograd && convolution.input(Input::kZeroPoint) != kNoValue && weight.rank() == 4 && weight[2] == 3 &&
+         weight[3] == 3 && groups_of(convolution) == 1 && !is_transposed(convolution) && has_only(convolution, "strides", 1) &&
+         has_only(convolution, "dilations", 1) && Winograd::takes_filters(weight[0], weight[1]);
 }
 
 std::optional<Window> depthwise_window(const Node& convolution, const Shape& images, const Shape& weight) {

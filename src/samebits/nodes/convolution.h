@@ -40,6 +40,9 @@ bool has_plain_float_result(const Node& convolution);
 // Whether each output pixel reads just the input pixel of the same number.
 bool is_pointwise(const Node& convolution, const Shape& weight);
 
+// Whether it is 3 x 3 on codes, and faster here by Winograd's method, which takes whole images.
+bool suits_winograd(const Kernels& kernels, const Node& convolution, const Shape& weight);
+
 // Its window, if each channel has a filter of its own and the images have two axes.
 std::optional<Window> depthwise_window(const Node& convolution, const Shape& images, const Shape& weight);
 

@@ -25,8 +25,8 @@ constexpr int64_t kLinesForRepeat = 4;
 
 class ChainFinder {
  public:
-  ChainFinder(const Graph& graph, const Plan& plan, std::span<const Shape> inputs)
-      : graph_(graph), steps_(plan.steps), shapes_(planned_shapes(graph, plan, inputs)),
+  ChainFinder(const Kernels& kernels, const Graph& graph, const Plan& plan, std::span<const Shape> inputs)
+      : kernels_(kernels), graph_(graph), steps_(plan.steps), shapes_(planned_shapes(graph, plan, inputs)),
         last_uses_(find_last_uses(graph, plan)) {}
 
   std::vector<Chain> find() {
@@ -70,7 +70,8 @@ class ChainFinder {
         slots[Input::kResidual] = true;
       }
       const bool fits = output.count(0, output.rank() - 1) == rows.count &&
-                        has_rows(node.input(Input::kResidual)) && (is_first || slots[Input::kImages]);
+                        has_rows(node.input(Input::kResidual)) && (is_first || slots[Input::kImages]) &&
+ !suits_winograd(kernels_, node, shapes_.at(node.input(Input::kWeight)));
       return fits ? slots : std::vector<bool>();
     }
     const std::vector<ValueId> inputs = rows.inputs_of(node);
@@ -204,6 +205,7 @@ class ChainFinder {
     }
   }
 
+  const Kernels& kernels_;
   const Graph& graph_;
   const std::vector<Step>& steps_;
   const std::unordered_map<ValueId, Shape> shapes_;
@@ -214,8 +216,8 @@ class ChainFinder {
 
 }  // namespace
 
-std::vector<Chain> find_chains(const Graph& graph, const Plan& plan, std::span<const Shape> inputs) {
-  return ChainFinder(graph, plan, inputs).find();
+std::vector<Chain> find_chains(const Kernels& kernels, const Graph& graph, const Plan& plan, std::span<const Shape> inputs) {
+  return ChainFinder(kernels, graph, plan, inputs).find();
 }
 
 }  // namespace samebits

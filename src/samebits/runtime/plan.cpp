@@ -29,7 +29,7 @@ class Planner {
     for (size_t index = 0; index < graph_.nodes.size(); ++index) {
       add_node(index);
     }
-    plan_.chains = find_chains(graph_, plan_, shapes);
+    plan_.chains = find_chains(context_.kernels, graph_, plan_, shapes);
     place_outputs();
     return std::move(plan_);
   }

@@ -6,7 +6,7 @@
 
 namespace samebits::SAMEBITS_ISA {
 
-// sums[rows][panels x 16] = words x a matrix of [pairs][columns][2], added to what they hold if it
+// sums[rows][panels x 16] = words x a matrix in pieces of [16 columns][2], added to what they hold if it
 // `continues`. An odd number of rows needs room for one more.
 struct WordProduct {
   const int16_t* words;
@@ -20,6 +20,7 @@ struct WordProduct {
   bool continues;
   // The first rows fetch what lies this many bytes after each part of the matrix.
   int64_t ahead;
+  int64_t panel_stride = 2 * kPanelColumns;
 };
 
 template <int Rows, int Panels, typename Code>
@@ -33,18 +34,20 @@ template <int Rows, int Panels, typename Code>
   const auto sums_at = [=](int i) { return sums + i / Panels * sums_stride + i % Panels * kPanelColumns; };
   I32 tile[Rows * Panels];
   unrolled<Rows * Panels>([&]<int I>(Count<I>) { tile[I] = splat(0); });
-  matrix += 2 * panel * kLanes;
+  const int64_t panel_stride = product.panel_stride;
+  const int64_t pair_stride = product.pair_stride;
+  matrix += panel * panel_stride;
   for (const int16_t* end = words + 2 * product.pairs; words < end; words += 2) {
     WordPairs columns[Panels];
     unrolled<Panels>([&]<int I>(Count<I>) {
-      const Code* own = matrix + 2 * kPanelColumns * I;
+      const Code* own = matrix + I * panel_stride;
       __builtin_prefetch(reinterpret_cast<const char*>(own) + ahead, 0, 2);
       columns[I] = load_word_pairs(own);
     });
     unrolled<Rows * Panels>([&]<int I>(Count<I>) {
       tile[I] = add_word_products(tile[I], words + I / Panels * stride, columns[I % Panels]);
     });
-    matrix += product.pair_stride;
+    matrix += pair_stride;
   }
   if (product.continues) {
     unrolled<Rows * Panels>([&]<int I>(Count<I>) { store(sums_at(I), load(sums_at(I)) + tile[I]); });

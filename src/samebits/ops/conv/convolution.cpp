@@ -183,6 +183,13 @@ void Convolution::run(ThreadPool& pool, const Window& window, const CodeImages& 
     return;
   }
   const int64_t area = window.output_pixels();
+  if (winograd_ && Winograd::takes_window(window) && pixels.count == window.samples * area && !output.is_wide()) {
+    for (int64_t sample = 0; sample < window.samples; ++sample) {
+      winograd_->run(pool, window, images.codes + sample * window.input_pixels() * inputs(), parameters_of(images, sample),
+                     scales_.data(), output.from(sample * area, 0));
+    }
+    return;
+  }
   for_each_product_part(
       pool, pixels.count, depth(), group_outputs(), [&](const ProductPart& part) {
         const auto [column, columns] = part.columns_of(group_outputs());

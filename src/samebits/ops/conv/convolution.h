@@ -4,7 +4,7 @@
 // float output is one chain of fused multiply-adds, over the taps in order and the channels within
 // each. Depthwise filters have a kernel of their own, with the same arithmetic.
 #pragma once
-#include "samebits/ops/conv/window.h"
+#include "samebits/ops/conv/winograd.h"
 #include "samebits/ops/matmul/packed_weight.h"
 
 namespace samebits {
@@ -44,6 +44,12 @@ class Convolution {
   Convolution(const Context& context, const Tensor& filters, const Quantization& quantization,
               int64_t groups, Images images);
 
+  // For Images::kCodes and the same arguments: whole images with a suitable window then take less
+  // time, if the backend prefers_winograd. Winograd::takes_filters() must hold.
+  void add_winograd(const Context& context, const Tensor& filters, const Quantization& quantization) {
+    winograd_.emplace(context, filters, quantization);
+  }
+
   int64_t outputs() const { return outputs_; }
   // These two are for Images::kCodes.
   const std::vector<float>& scales() const { return scales_; }
@@ -79,6 +85,7 @@ const ProductOutput& output, PixelRange pixels) const;
   int64_t groups_;
   // One for each group, unless the depthwise kernels serve.
   std::vector<PackedWeight> matrices_;
+  std::optional<Winograd> winograd_;
   Tensor depthwise_;
   Tensor depthwise_bytes_;
   std::vector<int32_t> depthwise_sums_;
