@@ -159,6 +159,12 @@ class ClassifierBench:
             rows.append(race_on(name, files, feeds, threads, rounds))
         return rows
 
+    def runs(self) -> Iterator[tuple[str, Path, dict[str, Array], None]]:
+        """Like EncoderBench.runs."""
+        for name in ("ResNet-50", "MobileNet v2"):
+            _, made, feeds = self._timed(name)
+            yield name, made["static"], feeds, None
+
     def against_float(self, rounds: int) -> list[dict[str, Any]]:
         rows = []
         for name in ("ResNet-50", "MobileNet v2"):

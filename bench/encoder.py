@@ -1,7 +1,7 @@
 """Text encoders in samebits and its peers: size, accuracy, speed and memory of the same files."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from samebits.models.resolve import open_model
 from timing import median
 
 MODELS = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "BERT-base": "dslim/bert-base-NER"}
+_RERANKER = {"reranker": "cross-encoder/ms-marco-MiniLM-L6-v2"}
 _SHAPES = {"MiniLM": [(1, 16), (1, 128), (8, 128)], "BERT-base": [(1, 128), (8, 128)]}
 _BATCH = 32
 # Speed is measured on every eleventh batch. Those are 39% padding, like the whole file.
@@ -40,17 +41,18 @@ class EncoderBench:
             name: Tokenizer.from_file(
                 str(open_model(peers.float_file(model)).folder / "tokenizer.json")
             )
-            for name, model in MODELS.items()
+            for name, model in (MODELS | _RERANKER).items()
         }
         for tokenizer in self.tokenizers.values():
             tokenizer.no_truncation()
             tokenizer.enable_padding()
 
     def _files(self, name: str) -> Files:
-        source, folder = peers.float_file(MODELS[name]), self.work / name
+        model = (MODELS | _RERANKER)[name]
+        source, folder = peers.float_file(model), self.work / name
         theirs = peers.quantize(source, folder, peers.TIMED_VARIANTS)
         if not (folder / "samebits").exists():
-            sb.quantize_model(MODELS[name], folder / "samebits")
+            sb.quantize_model(model, folder / "samebits")
         samples = (self._padded(name, [text]) for text in self.sentences[-_BATCH:])
         return Files(
             source,
@@ -67,12 +69,18 @@ class EncoderBench:
         ids = self.tokenizers[name].encode(" ".join(self.sentences[:400])).ids[: batch * tokens]
         return self._feeds(np.array(ids).reshape(batch, tokens), np.ones((batch, tokens), np.int64))
 
-    def _padded(self, name: str, texts: list[str]) -> dict[str, Array]:
+    def _padded(self, name: str, texts: Sequence[str | tuple[str, str]]) -> dict[str, Array]:
         encoded = self.tokenizers[name].encode_batch(texts)
         return self._feeds(
             np.array([item.ids for item in encoded]),
             np.array([item.attention_mask for item in encoded]),
-        )
+        ) | {"token_type_ids": np.array([item.type_ids for item in encoded])}
+
+    def _rerank(self, session: Any, pairs: list[tuple[str, str]]) -> Array:
+        order = np.argsort([len(first + second) for first, second in pairs], kind="stable")
+        groups = (order[start : start + _BATCH] for start in range(0, len(order), _BATCH))
+        feeds = (self._padded("reranker", [pairs[i] for i in group]) for group in groups)
+        return np.concatenate([session.run(None, own)[0].copy() for own in feeds])[np.argsort(order)]
 
     def _embed(self, session: Any, texts: list[str]) -> Array:
         order = np.argsort([len(text) for text in texts], kind="stable")
@@ -133,7 +141,25 @@ class EncoderBench:
             for name, shapes in _SHAPES.items()
             for batch, tokens in shapes
         ]
-        return rows + self._speed_on_sentences(threads, rounds)
+        return [*rows, *self._speed_on_sentences(threads, rounds), self._reranking(threads, rounds)]
+
+    def runs(self) -> Iterator[tuple[str, Path, dict[str, Array], int]]:
+        """Each timed run's name, file, inputs and tokens."""
+        for name, shapes in _SHAPES.items():
+            for batch, tokens in shapes[-2:]:
+                feeds = self._unpadded(name, batch, tokens)
+                yield f"{name} {batch}×{tokens}", self._files(name).ours, feeds, batch * tokens
+
+    def _reranking(self, threads: int, rounds: int) -> dict[str, Any]:
+        half = len(self.scores)
+        pairs = list(zip(self.sentences[:half], self.sentences[half:], strict=True))[::_BATCH_STEP]
+        files = self._files("reranker")
+        calls: dict[str, Callable[[], object]] = {
+            name: partial(self._rerank, session, pairs)
+            for name, session in int8_peers(files, threads).items()
+        }
+        calls["ours"] = partial(sb.Classifier(files.ours.parent, threads=threads).predict, pairs)
+        return race("a reranker, pairs to scores", calls, threads, rounds)[0]
 
     def _speed_on_sentences(self, threads: int, rounds: int) -> list[dict[str, Any]]:
         starts = range(0, len(self.sentences) - _BATCH, _BATCH * _BATCH_STEP)
@@ -168,9 +194,13 @@ class EncoderBench:
         files, inputs = self._files(name), self.work / "inputs.npz"
         np.savez(inputs, allow_pickle=False, **self._unpadded(name, *_SHAPES[name][-1]))
         models = [("samebits", files.ours), *(("ort", path) for path in files.onnx_runtime)]
-        runs = [[probe(engine, path, inputs) for engine, path in models] for _ in range(rounds)]
+
+        def probe_twice(engine: str, path: Path) -> dict[str, float]:
+            return probe(engine, path, inputs) | {"again_ms": probe(engine, path, inputs)["first_ms"]}
+
+        runs = [[probe_twice(engine, path) for engine, path in models] for _ in range(rounds)]
         row: dict[str, Any] = {"model": name}
-        for key in ("first_ms", "peak_mb"):
+        for key in ("first_ms", "again_ms", "peak_mb"):
             ours, *theirs = (
                 median([run[index][key] for run in runs]) for index in range(len(models))
             )

@@ -20,10 +20,10 @@ def _peak_mb() -> float:
 def run_model(engine: str, model: Path, inputs: Path) -> dict[str, float]:
     feeds = dict(np.load(inputs))
     if engine == "samebits":
-        import samebits
+        from samebits import Session
 
         before_mb, start = _peak_mb(), time.perf_counter()
-        session = samebits.Session(model, threads=1)
+        session = Session(model, threads=1)
     else:
         import onnxruntime
 

@@ -69,8 +69,41 @@ _TABLES: dict[str, tuple[str, Columns]] = {
             "model": text("model"),
             "load to first result, ms": text("first_ms", ".0f"),
             "share of ONNX Runtime's time": text("first_ms_share", ".0%"),
+            "at once again, ms": optional("again_ms", ".0f"),
+            "its share": optional("again_ms_share", ".0%"),
             "peak memory, MB": text("peak_mb", ".0f"),
             "share of ONNX Runtime's memory": text("peak_mb_share", ".0%"),
+        },
+    ),
+    "cores": (
+        "A prediction for 16 cores",
+        {
+            "work": text("work"),
+            "serial share": text("serial", ".1%"),
+            "barriers": text("barriers"),
+            "barriers for each token": optional("per_token", ".2f"),
+            "predicted speed-up over one core, at most": times("speedup"),
+        },
+    ),
+    "attention_losses": (
+        "SmolLM2-135M: KL divergence by the kind of attention",
+        {
+            "weights": text("weights"),
+            "tokens": text("tokens", ","),
+            "float32": text("float32", ".4f"),
+            "int16": lambda row: f"{row['int16']:.4f} ({row['int16'] / row['float32'] - 1:+.1%})",
+            "int16 with an int8 cache": lambda row: (
+                f"{row['int8']:.4f} ({row['int8'] / row['float32'] - 1:+.1%})"
+            ),
+        },
+    ),
+    "prefill": (
+        "SmolLM2-1.7B in int4: prompts",
+        {
+            "tokens": text("tokens", ","),
+            "threads": text("threads"),
+            "tokens/s": text("rate", ".0f"),
+            "speed-up over llama.cpp's Q4_0": ratio("vs_llama"),
         },
     ),
     "growth": (

@@ -10,11 +10,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import attention
 import chart
+import cores
 import data_folder
 import embedders
 import gguf_files
 import growth
+import older_cpu
 import products
 import report
 import tensors
@@ -31,6 +34,9 @@ _DATA_NEEDED = {
     "accuracy": [STSB],
     "speed": [STSB, IMAGES],
     "footprint": [STSB],
+    "cores": [STSB, IMAGES],
+    "attention_losses": [WIKITEXT],
+    "prefill": [WIKITEXT],
     "agreement": [IMAGES],
     "sentiment": [SST2],
     "convolutions": [IMAGES],
@@ -99,6 +105,16 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
     def of_serving(name: str) -> Callable[[], Rows]:
         return lambda: getattr(serving(), name)()
 
+    def on_many_cores() -> Rows:
+        rows = [
+            cores.predict(name, cores.running(path, feeds), tokens, rounds)
+            for bench in (encoder(), classifiers())
+            for name, path, feeds, tokens in bench.runs()
+        ]
+        for name in (attention.SMALL, attention.LARGE):
+            rows += cores.generating(name, attention.quantized(work, name), rounds)
+        return rows
+
     thread_counts = sorted({1, _core.num_threads()})
     return {
         "accuracy": lambda: encoder().accuracy(),
@@ -109,6 +125,9 @@ def sections(data: Path, work: Path, rounds: int) -> dict[str, Callable[[], Rows
             for row in bench.speed(n, rounds)
         ],
         "footprint": lambda: encoder().footprint(rounds),
+        "cores": on_many_cores,
+        "attention_losses": lambda: attention.losses(data, work),
+        "prefill": lambda: attention.speed(work, thread_counts, rounds),
         "growth": lambda: growth.measure(work, rounds),
         "agreement": lambda: classifiers().agreement(),
         "sentiment": lambda: classifiers().sentiment(),
@@ -163,7 +182,12 @@ def main() -> None:
         "--only", nargs="+", choices=names, default=names, help="these tables alone"
     )
     parser.add_argument("--work", type=Path, help="a folder that keeps quantized files for reuse")
+    parser.add_argument(
+        "--as-cpu", choices=older_cpu.BACKENDS, help="hides later instructions from every engine"
+    )
     arguments = parser.parse_args()
+    if arguments.as_cpu:
+        older_cpu.pretend(arguments.as_cpu)
     skipped = {
         name: absent
         for name in arguments.only
@@ -181,7 +205,7 @@ def main() -> None:
             result = report.describe_run() | {name: measures[name]()}
             print(report.render(result), flush=True)
             report.publish(result)
-            if name == "speed":
+            if name == "speed" and not arguments.as_cpu:
                 chart.draw(result, report.PAGE.with_name("speed.svg"))
             if name == "low_bits":
                 result["llama_losses"] = measures["llama_losses"]()

@@ -74,7 +74,9 @@ def run_at_limit(
     """at_limit for all the products in one run of a session. `times` must include PEAKS."""
     operations = {"int8": 0.0, "float32": 0.0}
     for node, (count, _) in zip(session._core.nodes(), session._core.work(feeds), strict=True):
-        operations["float32" if node[2] == "float32" else "int8"] += count / threads * (2 if node[2] == "int16" else 1)
+        # A product of words takes the place of two of bytes.
+        weight = 2 if node[2] == "int16" else 1
+        operations["float32" if node[2] == "float32" else "int8"] += weight * count / threads
     integers = at_limit(times["int8"], operations["int8"])
     floats = at_limit(times["float32"], operations["float32"], _core.float_peak)
     return [a + b for a, b in zip(integers, floats, strict=True)]

@@ -86,7 +86,7 @@ def _profile(session: Session, feeds: dict[str, Array], runs: int) -> list[dict[
     for (op, _, precision, fused, layers), (operations, moved), seconds in zip(
         session._core.nodes(), session._core.work(checked), medians, strict=True
     ):
-        rate = float_rate if precision == "float32" else integer_rate
+        rate = {"float32": float_rate, "int16": integer_rate / 2}.get(precision, integer_rate)
         at_limit = max(operations / rate, moved / byte_rate)
         totals[f"{operator_label(op, fused, layers)}, {precision}"] += (seconds, at_limit)
     return [

@@ -14,7 +14,7 @@ inline constexpr int kGroupTileRows = kHoldsSums ? kInt8TileRows / 2 : kInt8Tile
 inline constexpr int64_t kUnpackedGroups = 32 / kInt8TilePanels;
 inline constexpr int64_t kWordsAhead = 1024;
 inline constexpr int64_t kScalesAhead = 256;
-// What a wide tile fetches ahead would crowd the first-level cache, so it goes to the second.
+// What a backend with bundles fetches ahead goes to the second-level cache.
 inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
 
 [[gnu::flatten]] inline void quantize_groups(const float* input, int64_t groups, int8_t* codes,
@@ -77,6 +77,8 @@ struct GroupRange {
   int64_t first_panel;
   int64_t first_group;
   int64_t panels;
+  // Whether reading a weight fetches a later one.
+  bool fetches = true;
 };
 
 // Reads them as they are stored. Unless each group has a scale of its own, finding one takes a
@@ -90,7 +92,7 @@ struct StoredGroups : GroupRange {
   template <int Quad>
   I32 weights(int64_t panel, int64_t group) const {
     const auto* words = static_cast<const int32_t*>(matrix.data);
-    if constexpr (Quad < Bits) {
+    if (Quad < Bits && fetches) {
       const int64_t next = fetched(panel, group) * kGroupWords + int64_t{Quad} * kLanes;
       __builtin_prefetch(words + next + kWordsAhead, 0, kWordLocality);
     }
@@ -173,6 +175,8 @@ struct GroupTile {
   int64_t row_groups;
   int64_t groups;
   float* sums;  // [rows][kInt8TileWidth]
+  // A wide tile may fetch its share of the next panels, a line for each group.
+  const char* next_weights = nullptr;
 };
 
 // The part of a group that one pass multiplies by.
@@ -232,6 +236,9 @@ void group_tile(const GroupTile job, const Groups& source) {
   F32 held[Rows * Panels];
   unrolled<kHoldsSums ? Rows * Panels : 0>([&]<int I>(Count<I>) { held[I] = load(sums_at(I)); });
   for (int64_t group = 0; group < job.groups; ++group) {
+    if constexpr (Panels > 1) {
+      __builtin_prefetch(job.next_weights + group * kQuadBytes, 0, 2);
+    }
     I32 totals[Rows * Panels];
     // `step(sum so far, total, row's parameters, panel)` gives the new sum.
     const auto accumulate = [&](auto step) {
@@ -293,22 +300,40 @@ template <int Rows, int Run, GroupSum Sum, typename Stored>
 }
 
 template <int Rows, int Panels, int Run, GroupSum Sum>
-[[gnu::noinline, gnu::flatten]] void unpacked_tile(const GroupTile job,
-                                                   const UnpackedGroups& source) {
+[[gnu::noinline, gnu::flatten]] void unpacked_tile(const GroupProduct& product, int64_t start, int64_t groups, float* sums,
+                                                   const char* next_weights, const UnpackedGroups& source) {
+  const GroupTile job{product.codes + start * kGroupDepth, product.parameters + start, groups_of(product.weights), groups, sums, next_weights};
+  if constexpr (Panels > 1) {
+    // Rows lie too far apart for the hardware to foresee the next tile's.
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < Rows * kUnpackedGroups; i += 2) {
+      const int64_t next = (Rows + i / kUnpackedGroups) * job.row_groups + i % kUnpackedGroups;
+      __builtin_prefetch(job.codes + next * kGroupDepth);
+      if (i % 4 == 0) {
+        __builtin_prefetch(job.parameters + next);
+      }
+    }
+  }
   group_tile<Rows, Panels, Run, Sum>(job, source);
 }
 
+// Whether there are enough tiles to fetch the next panels. That spreads their arrival more evenly
+// than fetching them while these are unpacked.
+inline bool do_tiles_fetch(const GroupProduct& product) {
+  return kBundleVectors > 1 && product.rows >= int64_t{kGroupTileRows} * kInt8TilePanels * product.weights.bits;
+}
+
+// `range` has the groups that were unpacked.
 template <int Run, GroupSum Sum>
-void multiply_unpacked(const GroupProduct& product, int64_t first, int64_t groups, int64_t panels,
+void multiply_unpacked(const GroupProduct& product, const GroupRange& range, int64_t groups,
                        const UnpackedGroups& source, float* sums) {
-  const int64_t row_groups = groups_of(product.weights);
-  for (int64_t row = 0; row < product.rows; row += kGroupTileRows) {
-    const int64_t start = row * row_groups + first;
-    const GroupTile job{product.codes + start * kGroupDepth, product.parameters + start, row_groups,
-                        groups, sums + row * kInt8TileWidth};
-    with_count<kInt8TilePanels>(panels, [&](auto width) {
-      with_count<kGroupTileRows>(product.rows - row, [&](auto height) {
-        unpacked_tile<decltype(height)::value, decltype(width)::value, Run, Sum>(job, source);
+  const int64_t first_line = ((range.first_panel + range.panels) * range.groups + range.first_group * range.panels) * product.weights.bits;
+  const char* share = static_cast<const char*>(product.weights.data) + first_line * kQuadBytes;
+  for (int64_t row = 0, height = 0; row < product.rows; row += height, share += groups * kQuadBytes) {
+    height = tile_height(product.rows - row, kGroupTileRows);
+    with_count<kInt8TilePanels>(range.panels, [&]<int Panels>(Count<Panels>) {
+      with_count<kGroupTileRows>(height, [&]<int Rows>(Count<Rows>) {
+        unpacked_tile<Rows, Panels, Run, Sum>(product, row * range.groups + range.first_group, groups, sums + row * kInt8TileWidth, share, source);
       });
     });
   }
@@ -338,8 +363,9 @@ void group_product_of(const GroupProduct& product) {
     }
     for (int64_t first = 0; product.rows > RowsInPlace && first < all; first += kUnpackedGroups) {
       const int64_t groups = smaller(kUnpackedGroups, all - first);
-      unpack_groups(Stored({levels, product.weights, all, panel, first, panels}), groups, unpacked);
-      multiply_unpacked<kRun, Sum>(product, first, groups, panels, unpacked, sums);
+      const GroupRange range{levels, product.weights, all, panel, first, panels, !do_tiles_fetch(product)};
+      unpack_groups(Stored(range), groups, unpacked);
+      multiply_unpacked<kRun, Sum>(product, range, groups, unpacked, sums);
     }
     finish_floats(product.epilogue, product.rows, column, product.columns, sums);
   }
