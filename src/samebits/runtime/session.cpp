@@ -149,7 +149,9 @@ void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspa
   const Node& node = graph_.nodes[step.node];
   std::vector<Tensor>& values = workspace.values;
   if (step.op->is_view()) {
-    values[node.outputs[0]] = values[node.inputs[0]].reshaped(step.outputs[0].shape);
+    if (!workspace.placed || values[node.outputs[0]].data() != values[node.inputs[0]].data()) {
+      values[node.outputs[0]] = values[node.inputs[0]].reshaped(step.outputs[0].shape);
+    }
     return;
   }
   workspace.inputs.clear();
@@ -159,7 +161,9 @@ void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspa
   }
   for (size_t index = 0; index < node.outputs.size(); ++index) {
     const Placement& place = step.outputs[index];
-    values[node.outputs[index]] = Tensor(place.dtype, place.shape, arena + place.offset);
+    if (!workspace.placed) {
+      values[node.outputs[index]] = Tensor(place.dtype, place.shape, arena + place.offset);
+    }
     workspace.outputs.push_back(&values[node.outputs[index]]);
   }
   workspace.runner.run(step.node, *step.op, {context_, node, workspace.inputs, workspace.outputs,
@@ -225,16 +229,21 @@ std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, c
     workspace->values[graph_.inputs[index].value] =
         Tensor(inputs[index].dtype(), inputs[index].shape(), inputs[index].data());
   }
-  for (const auto& [id, tensor] : plan.known) {
-    workspace->values[id] = tensor;
-  }
   std::optional<PackedRun> packed;
   if (padding && padding->allows(wanted, options.skip_padding)) {
     packed.emplace(*padding, workspace->values);
   }
-  if (!packed || !packed->has_padding() || !run_steps(plan, *workspace, &*packed, options)) {
+  const bool has_padding = packed && packed->has_padding();
+  if (has_padding || workspace->placed != cached) {
+    workspace->placed.reset();
+    for (const auto& [id, tensor] : plan.known) {
+      workspace->values[id] = tensor;
+    }
+  }
+  if (!has_padding || !run_steps(plan, *workspace, &*packed, options)) {
     packed.reset();
     run_steps(plan, *workspace, nullptr, options);
+    workspace->placed = cached;
   }
   std::vector<Tensor> results;
   for (const ValueId output : wanted) {

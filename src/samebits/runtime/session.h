@@ -50,6 +50,8 @@ class Session {
     std::vector<const Tensor*> inputs;
     std::vector<Tensor*> outputs;
     ChainRunner runner;
+    // The plan whose steps' outputs `values` has in their places, if any.
+    std::shared_ptr<const void> placed;
   };
 
   struct CachedPlan {
