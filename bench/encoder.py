@@ -80,7 +80,9 @@ class EncoderBench:
         order = np.argsort([len(first + second) for first, second in pairs], kind="stable")
         groups = (order[start : start + _BATCH] for start in range(0, len(order), _BATCH))
         feeds = (self._padded("reranker", [pairs[i] for i in group]) for group in groups)
-        return np.concatenate([session.run(None, own)[0].copy() for own in feeds])[np.argsort(order)]
+        return np.concatenate([session.run(None, own)[0].copy() for own in feeds])[
+            np.argsort(order)
+        ]
 
     def _embed(self, session: Any, texts: list[str]) -> Array:
         order = np.argsort([len(text) for text in texts], kind="stable")
@@ -196,7 +198,9 @@ class EncoderBench:
         models = [("samebits", files.ours), *(("ort", path) for path in files.onnx_runtime)]
 
         def probe_twice(engine: str, path: Path) -> dict[str, float]:
-            return probe(engine, path, inputs) | {"again_ms": probe(engine, path, inputs)["first_ms"]}
+            return probe(engine, path, inputs) | {
+                "again_ms": probe(engine, path, inputs)["first_ms"]
+            }
 
         runs = [[probe_twice(engine, path) for engine, path in models] for _ in range(rounds)]
         row: dict[str, Any] = {"model": name}

@@ -14,5 +14,7 @@ def pretend(backend: str) -> None:
     library = _SOURCE.parent.parent / "build" / f"as-{backend}.so"
     if os.environ.get("LD_PRELOAD") != str(library):
         keeps = f"-DKEEPS_AVX512={int(backend == 'avx512')}"
-        subprocess.run(["gcc", "-O2", "-shared", "-fPIC", keeps, _SOURCE, "-o", library], check=True)
+        subprocess.run(
+            ["gcc", "-O2", "-shared", "-fPIC", keeps, _SOURCE, "-o", library], check=True
+        )
         os.execve(sys.executable, sys.orig_argv, os.environ | {"LD_PRELOAD": str(library)})

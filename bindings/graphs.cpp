@@ -64,7 +64,10 @@ bool keep_first_token(LoadedModel& model, const std::string& name) {
   if (port == graph.outputs.end() || builder.rank(port->value) != 3) {
     return false;
   }
-  graph.outputs = {{name, builder.emit("Gather", {port->value, builder.integers({0})}, {{"axis", int64_t{1}}}), {}}};
+  graph.outputs = {
+      {name,
+       builder.emit("Gather", {port->value, builder.integers({0})}, {{"axis", int64_t{1}}}),
+       {}}};
   return true;
 }
 

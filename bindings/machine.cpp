@@ -106,6 +106,8 @@ void bind_machine(nb::module_& module) {
   module.def("exchange_own_threads", exchange_own_threads, nb::arg("threads").none());
   module.def("fingerprint",
              [](const std::string& backend) { return compute(arithmetic_fingerprint, backend); });
+  module.def("later_fingerprint",
+             [](const std::string& backend) { return compute(later_fingerprint, backend); });
   module.def("log_jobs", [](const nb::callable& work) {
     JobLog log;
     work();

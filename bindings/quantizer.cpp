@@ -127,9 +127,12 @@ void bind_quantizer(nb::module_& module) {
   using namespace nb::literals;
   bind_quantizer_types(module);
   nb::class_<ModelQuantizer>(module, "ModelQuantizer")
-      .def("__init__", with_context([](const Context& context, ModelQuantizer* self,
-                                       LoadedModel& source, const std::string& name, bool has_integer_attention) {
-             new (self) ModelQuantizer(context, std::exchange(source, {}), name, has_integer_attention ? Attention::kInt16 : Attention::kFloat32);
+      .def("__init__",
+           with_context([](const Context& context, ModelQuantizer* self, LoadedModel& source,
+                           const std::string& name, bool has_integer_attention) {
+             new (self)
+                 ModelQuantizer(context, std::exchange(source, {}), name,
+                                has_integer_attention ? Attention::kInt16 : Attention::kFloat32);
            }))
       .def("layers", &ModelQuantizer::layers, nb::rv_policy::copy)
       .def("choose",

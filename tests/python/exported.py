@@ -78,9 +78,13 @@ def assert_fully_fused(session, layers, notes=()):
     counts = Counter(op for op, *_ in nodes)
     linears = Counter((*fused, count) for op, _, _, fused, count in nodes if op == "Linear")
     assert (counts["Attention"], counts["LayerNormalization"]) == (layers, 2 * layers + 1)
-    assert linears[*notes, "bias", 3] == linears[*notes, "bias", "Gelu", 1] == layers
+    precisions = {op: precision for op, _, precision, *_ in session._core.nodes()}
+    is_integer = any(node[0] == "Linear" and node[2] == "int8" for node in session._core.nodes())
+    assert precisions["Attention"] == ("int16" if is_integer else "float32")
+    gelu = "CoarseGelu" if is_integer else "Gelu"
+    assert linears[*notes, "bias", 3] == linears[*notes, "bias", gelu, 1] == layers
     assert linears[*notes, "bias", "residual", 1] == 2 * layers
-    assert not counts.keys() & {"MatMul", "Softmax", "Erf", "Gelu", "ReduceMean"}
+    assert not counts.keys() & {"MatMul", "Softmax", "Erf", "Gelu", "CoarseGelu", "ReduceMean"}
     # Patches and position biases are transposed once, before the layers.
     first = next(index for index, (op, *_) in enumerate(nodes) if op == "Attention")
     assert "Transpose" not in operators(session)[first:]

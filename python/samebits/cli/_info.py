@@ -26,5 +26,5 @@ def info(as_json: Json = False) -> None:
         for name, fingerprint in fingerprints.items():
             mark = "  (in use)" if name == backend else ""
             say(f"backend     {name:<11} fingerprint {fingerprint}{mark}")
-    if len(set(fingerprints.values())) > 1:
+    if len({(own, _core.later_fingerprint(name)) for name, own in fingerprints.items()}) > 1:
         raise Error("the backends' fingerprints differ, so this build does not give the same bits")

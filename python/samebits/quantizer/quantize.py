@@ -279,7 +279,9 @@ def quantize_model(
     check_value("seed", seed, seed >= 0, "0 or more")
     is_path = isinstance(rules, str | os.PathLike)
     listed = read_rules(as_path(rules, "rules")) if is_path else as_rules(rules)
-    options = _Options(weights, activations, tuple(listed), min_cosine, cures, bits, cache, attention)
+    options = _Options(
+        weights, activations, tuple(listed), min_cosine, cures, bits, cache, attention
+    )
     destination = Destination(as_path(output, "output"), to)
     options.check(destination.kind, data is not None)
     examine = as_flag(examine, "examine")

@@ -35,7 +35,12 @@ class Writer:
     """Writes the model to one path, as often as it is called with a rule for each layer."""
 
     def __init__(
-        self, path: Path, samples: Samples, cures: _core.Cures, target: Target | None = None, attention: str = "float32"
+        self,
+        path: Path,
+        samples: Samples,
+        cures: _core.Cures,
+        target: Target | None = None,
+        attention: str = "float32",
     ) -> None:
         """Without a `target`, the file is ONNX."""
         self._path, self._target = path, target

@@ -84,7 +84,9 @@ class Embedder(Reloading):
         self._prompts = Prompts(model)
         head = read_head(model, pooling)
         self._takes_first = head is not None and head.poolings == ["cls"] and head.includes_prompt
-        self._session = (_FirstTokenSession if self._takes_first else Session)(model, threads, backend=backend)
+        self._session = (_FirstTokenSession if self._takes_first else Session)(
+            model, threads, backend=backend
+        )
         length = as_optional_int(max_length, "max_length")
         self._encoder = TextEncoder(model, self._session.get_inputs(), length)
         outputs = [port.name for port in self._session.get_outputs()]

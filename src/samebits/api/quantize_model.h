@@ -17,10 +17,13 @@ struct QuantizeReport {
 // A Quantizer that reads and writes files. write() takes the place of quantize().
 class ModelQuantizer : public Quantizer {
  public:
-  ModelQuantizer(const Context& context, const std::filesystem::path& source, Attention attention = Attention::kFloat32)
+  ModelQuantizer(const Context& context, const std::filesystem::path& source,
+                 Attention attention = Attention::kFloat32)
       : ModelQuantizer(context, read_onnx(source), source.string(), attention) {}
-  ModelQuantizer(const Context& context, LoadedModel model, std::string_view name, Attention attention = Attention::kFloat32)
-      : Quantizer(context, std::move(model.graph), name, attention), input_bytes_(model.stored_bytes) {}
+  ModelQuantizer(const Context& context, LoadedModel model, std::string_view name,
+                 Attention attention = Attention::kFloat32)
+      : Quantizer(context, std::move(model.graph), name, attention),
+        input_bytes_(model.stored_bytes) {}
 
   using Quantizer::choose;
   // For anything that converts to a Rule, as release 0.1's LayerChoice does.

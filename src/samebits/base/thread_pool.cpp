@@ -60,7 +60,8 @@ void run_logged(JobLog& log, int64_t count, FunctionRef<void(int64_t)> task) {
   for (int64_t index = 0; index < count; ++index) {
     const auto start = std::chrono::steady_clock::now();
     task(index);
-    seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    seconds.push_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   log.jobs.push_back(std::move(seconds));
 }

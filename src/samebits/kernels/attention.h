@@ -153,7 +153,8 @@ inline void attend_tile(const AttentionHead& head, KeyRange packed, int64_t quer
   }
   const FloatPanels values{head.value_panels + skipped * kLanes, packed.count * kLanes,
                            vectors_for(head.value_size)};
-  multiply_panels({head.scores, scores_stride}, queries, keys.count, values, {head.context, context_stride});
+  multiply_panels({head.scores, scores_stride}, queries, keys.count, values,
+                  {head.context, context_stride});
   for (int64_t i = 0; i < queries; ++i) {
     float* context = head.context + i * context_stride;
     float* output = head.output + (query + i) * head.output_stride;

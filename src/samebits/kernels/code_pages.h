@@ -20,7 +20,9 @@ struct HeadGrid {
 template <typename HeadAt>
 F32 round_heads(HeadAt head_at, int64_t count, int64_t size, HeadGrid grid, int16_t* codes) {
   const auto heads_from = [&](int64_t first) { return on_parts(head_at, rows_from(first, count)); };
-  const auto read = [](const auto& heads, auto at) { return on_parts([=](const float* head) { return at.read(head); }, heads); };
+  const auto read = [](const auto& heads, auto at) {
+    return on_parts([=](const float* head) { return at.read(head); }, heads);
+  };
   F32 lanes[kLanes];
   for (int64_t i = 0; i < kLanes; i += kBundleVectors) {
     auto own = bundle_of([](auto) { return splat(0.0F); });
@@ -31,9 +33,10 @@ F32 round_heads(HeadAt head_at, int64_t count, int64_t size, HeadGrid grid, int1
     });
     unrolled<kBundleVectors>([&]<int Part>(Count<Part>) { lanes[i + Part] = own.parts[Part]; });
   }
-  const F32 sizes = grid.is_int8 ? reduce_each(lanes, [](F32 a, F32 b) { return maximum(a, b); }) +
-                                       splat(kSmallestHeadSize)
-                                 : sqrt(add_each(lanes) + splat(kSmallestHeadSize * kSmallestHeadSize));
+  const F32 sizes = grid.is_int8
+                        ? reduce_each(lanes, [](F32 a, F32 b) { return maximum(a, b); }) +
+                              splat(kSmallestHeadSize)
+                        : sqrt(add_each(lanes) + splat(kSmallestHeadSize * kSmallestHeadSize));
   alignas(64) float factors[kLanes];
   store(factors, splat(grid.top) / sizes);
   const int64_t width = vectors_for(size) * kLanes;
@@ -42,7 +45,9 @@ F32 round_heads(HeadAt head_at, int64_t count, int64_t size, HeadGrid grid, int1
     const auto heads = heads_from(i);
     const auto own = on_parts([&](int64_t row) { return splat(factors[row]); }, rows);
     for_each_vector_from(0, size, [&](auto at) {
-      for_parts([&](int64_t row, F32 x, F32 factor) { store_words(codes + row * width + at.at, x, factor); }, rows, read(heads, at), own);
+      for_parts([&](int64_t row, F32 x,
+                    F32 factor) { store_words(codes + row * width + at.at, x, factor); },
+                rows, read(heads, at), own);
     });
   }
   return sizes * splat(1 / grid.top) + nan_unless_finite(sizes);
@@ -92,7 +97,8 @@ inline void write_panel(const RoundedTokens rounded, uint8_t* key_block, uint8_t
   for (int64_t i = 0; i < rounded.count; i += kBlock) {
     for (int64_t pair = 0; pair < pairs; pair += kBlock) {
       transpose_8x8(reinterpret_cast<const WordPair*>(rounded.keys) + i * pairs + pair, pairs,
-                    codes_of<WordPair>(key_block) + pair * kPageTokens + rounded.token + i, kPageTokens);
+                    codes_of<WordPair>(key_block) + pair * kPageTokens + rounded.token + i,
+                    kPageTokens);
     }
   }
   const int64_t width = rounded.value_width;
@@ -124,20 +130,23 @@ inline void write_panel(const RoundedTokens rounded, uint8_t* key_block, uint8_t
     uint8_t* key_block = page + cache.keys_at;
     uint8_t* value_block = page + cache.values_at;
     const auto write_scales = [&](auto at) {
+      const auto present = [&](F32 x) {
+        return select(load(kLaneNumbers) < splat(static_cast<float>(count)), x, splat(0.0F));
+      };
       // A hidden token's weight must stay 0, so only its key may be NaN.
-      at.write(reinterpret_cast<float*>(key_block), key_scales + nan_unless_finite(value_scales));
-      at.write(reinterpret_cast<float*>(value_block), nan_to_zero(value_scales));
+      at.write(reinterpret_cast<float*>(key_block),
+               present(key_scales + nan_unless_finite(value_scales)));
+      at.write(reinterpret_cast<float*>(value_block), present(nan_to_zero(value_scales)));
     };
+    const bool starts_panel = token % kLanes == 0;
+    starts_panel ? write_scales(WholeVector{token}) : write_scales(PartVector{token, count});
     const RoundedTokens rounded{job.scratch, values, key_width, value_width, token, count};
     if (cache.is_int8) {
-      write_scales(PartVector{token, count});
       scatter_tokens<int8_t>(rounded, key_block, value_block);
-    } else if (token % kLanes != 0) {
-      write_scales(PartVector{token, count});
-      scatter_tokens<int16_t>(rounded, key_block, value_block);
-    } else {
-      write_scales(WholeVector{token});
+    } else if (starts_panel) {
       write_panel(rounded, key_block, value_block);
+    } else {
+      scatter_tokens<int16_t>(rounded, key_block, value_block);
     }
     done += count;
   }

@@ -42,7 +42,8 @@ void sum_taps(int64_t steps, Vector zero, Step step, Keep keep) {
         sum_taps<Rows>(
             input.taps, filled(at, splat(0.0F)),
             [&](const auto& sum, int64_t row, int64_t tap) {
-              return fma(at.read(pixels[tap] + (first + row) * input.step), at.read(weights + tap * input.channels), sum);
+              return fma(at.read(pixels[tap] + (first + row) * input.step),
+                         at.read(weights + tap * input.channels), sum);
             },
             [&](int64_t row, const auto& sum) { at.write(output + row * stride, sum); });
       });
@@ -62,17 +63,18 @@ void sum_taps(int64_t steps, Vector zero, Step step, Keep keep) {
     const int16_t* weights = job.weights + 2 * channel;
     int64_t rows = 0;
     for (const TapRun<uint8_t>* run = input.runs; run < input.runs + input.count; ++run) {
-      for_each_pixel_tile(run->pixels, [&, pixels = run->taps]<int Rows>(Count<Rows>, int64_t first) {
-        sum_taps<Rows>(
-            (input.taps + 1) / 2, splat(0),
-            [=](I32 sum, int64_t row, int64_t pair) {
-              const int64_t at = (first + row) * input.step + channel;
-              return add_pair_products(sum, pixels[2 * pair] + at, pixels[2 * pair + 1] + at,
-                                       weights + 2 * pair * input.channels);
-            },
-            [&](int64_t row, I32 sum) { store(sums + (rows + row) * kLanes, sum); });
-        rows += Rows;
-      });
+      for_each_pixel_tile(
+          run->pixels, [&, pixels = run->taps]<int Rows>(Count<Rows>, int64_t first) {
+            sum_taps<Rows>((input.taps + 1) / 2, splat(0),
+                           [=](I32 sum, int64_t row, int64_t pair) {
+                             const int64_t at = (first + row) * input.step + channel;
+                             return add_pair_products(sum, pixels[2 * pair] + at,
+                                                      pixels[2 * pair + 1] + at,
+                                                      weights + 2 * pair * input.channels);
+                           },
+                           [&](int64_t row, I32 sum) { store(sums + (rows + row) * kLanes, sum); });
+            rows += Rows;
+          });
     }
     finish_sums(
         job.finish, rows, WholeVector{channel},

@@ -59,7 +59,8 @@ void butterfly_rows(F32 (&rows)[Rows]) {
     F32 halfway[kFar][kNear];
     for (int64_t group = 0; group < kFar; ++group) {
       F32 rows[kNear];
-      unrolled<kNear>([&]<int I>(Count<I>) { rows[I] = at.read(input + (group * kNear + I) * width); });
+      unrolled<kNear>(
+          [&]<int I>(Count<I>) { rows[I] = at.read(input + (group * kNear + I) * width); });
       butterfly_rows(rows);
       unrolled<kNear>([&]<int I>(Count<I>) { halfway[group][I] = rows[I]; });
     }
@@ -67,7 +68,8 @@ void butterfly_rows(F32 (&rows)[Rows]) {
       F32 rows[kFar];
       unrolled<kFar>([&]<int I>(Count<I>) { rows[I] = halfway[I][row]; });
       butterfly_rows(rows);
-      unrolled<kFar>([&]<int I>(Count<I>) { at.write(output + (I * kNear + row) * width, rows[I]); });
+      unrolled<kFar>(
+          [&]<int I>(Count<I>) { at.write(output + (I * kNear + row) * width, rows[I]); });
     }
   };
   if (width < kLanes) {

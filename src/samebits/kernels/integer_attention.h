@@ -41,8 +41,10 @@ void multiply_by_keys(const IntegerHead& head, SeenKeys seen) {
   seen.for_each_page(cache, [&](uint8_t* page, uint8_t* next, int64_t key, int64_t count) {
     const int64_t token = key % kPageTokens;
     for (int64_t at = 0; at < count; at += kLanes) {
-      store(head.key_scales + key + at, load(reinterpret_cast<float*>(page + cache.keys_at) + token + at));
-      store(head.value_scales + key + at, load(reinterpret_cast<float*>(page + cache.values_at) + token + at));
+      store(head.key_scales + key + at,
+            load(reinterpret_cast<float*>(page + cache.keys_at) + token + at));
+      store(head.value_scales + key + at,
+            load(reinterpret_cast<float*>(page + cache.values_at) + token + at));
     }
     const uint8_t* then = next != nullptr ? next + cache.keys_at
                                           : cache.pages[seen.first / kPageTokens] + cache.values_at;
@@ -58,10 +60,10 @@ void multiply_by_values(const IntegerHead& head, SeenKeys seen) {
   const CodePages& cache = head.cache;
   const int64_t width = vectors_for(cache.value_size) * kLanes;
   seen.for_each_page(cache, [&](uint8_t* page, uint8_t* next, int64_t key, int64_t count) {
-    multiply_words({head.weights + key, head.stride, head.count, (count + 1) / 2, width / kLanes,
-                    2 * width, head.sums, width, key > seen.first,
-                    next != nullptr ? distance(page, next) : 0},
-                   codes_of<Code>(page + cache.values_at) + key % kPageTokens * width);
+    multiply_words(
+        {head.weights + key, head.stride, head.count, (count + 1) / 2, width / kLanes, 2 * width,
+         head.sums, width, key > seen.first, next != nullptr ? distance(page, next) : 0},
+        codes_of<Code>(page + cache.values_at) + key % kPageTokens * width);
   });
 }
 
@@ -70,26 +72,32 @@ void multiply_by_values(const IntegerHead& head, SeenKeys seen) {
 class QueryBundle {
  public:
   QueryBundle(const IntegerHead& head, SeenKeys seen, int64_t first)
-      : head_(head), seen_(seen), rows_(rows_from(first, head.count)),
+      : head_(head),
+        seen_(seen),
+        rows_(rows_from(first, head.count)),
         scores_(on_parts([&](int64_t row) { return head.scores + row * head.stride; }, rows_)) {}
 
   // Returns each lane's largest score.
   Bundle<F32> scale_scores(const float* query_scales) const {
     const bool is_capped = head_.inner_scale != 0;
-    const auto factors = splat_each(query_scales) * splat(is_capped ? head_.inner_scale : head_.scale);
+    const auto factors =
+        splat_each(query_scales) * splat(is_capped ? head_.inner_scale : head_.scale);
     int64_t plain_first = 0;
     int64_t plain_end = is_capped ? 0 : INT64_MAX;
-    for_parts([&](int64_t row) {
-      const IntegerQuery& query = head_.queries[row];
-      plain_first = larger(plain_first, query.visible.first);
-      plain_end = query.mask != nullptr ? 0 : smaller(plain_end, query.visible.end);
-    }, rows_);
+    for_parts(
+        [&](int64_t row) {
+          const IntegerQuery& query = head_.queries[row];
+          plain_first = larger(plain_first, query.visible.first);
+          plain_end = query.mask != nullptr ? 0 : smaller(plain_end, query.visible.end);
+        },
+        rows_);
     auto largest = bundle_of([](auto) { return splat(-kInfinity); });
     const float* key_scales = head_.key_scales;
     for (int64_t at = seen_.first; at < seen_.end; at += kLanes) {
       auto scores = to_float(read(at)) * load(key_scales + at) * factors;
       if (at < plain_first || at + kLanes > plain_end) {
-        scores = on_parts([&](int64_t row, F32 x) { return masked(head_.queries[row], at, x); }, rows_, scores);
+        scores = on_parts([&](int64_t row, F32 x) { return masked(head_.queries[row], at, x); },
+                          rows_, scores);
       }
       largest = max(scores, largest);
       write(at, scores);
@@ -119,14 +127,17 @@ class QueryBundle {
 
   void round_weights(const float* inverse_steps) const {
     const auto factors = splat_each(inverse_steps);
-    const auto codes = on_parts([&](int64_t row) { return head_.weights + row * head_.stride; }, rows_);
+    const auto codes =
+        on_parts([&](int64_t row) { return head_.weights + row * head_.stride; }, rows_);
     for (int64_t at = seen_.first; at < seen_.end; at += kLanes) {
-      for_parts([=](int16_t* to, I32 x, F32 factor) { store_words(to + at, from_bits(x), factor); }, codes, read(at), factors);
+      for_parts([=](int16_t* to, I32 x, F32 factor) { store_words(to + at, from_bits(x), factor); },
+                codes, read(at), factors);
     }
   }
 
   // A head's rows lie too far apart for the hardware to foresee. The next head's follow them.
-  [[gnu::always_inline]] void fetch(const float* IntegerQuery::*rows, int64_t first, int64_t end) const {
+  [[gnu::always_inline]] void fetch(const float* IntegerQuery::*rows, int64_t first,
+                                    int64_t end) const {
 #pragma GCC unroll 4
     for (const int64_t row : rows_.parts) {
       for (int64_t at = first; at < end; at += kLanes) {
@@ -202,7 +213,8 @@ inline void weigh_keys(const IntegerHead& head, SeenKeys seen, int64_t first, fl
   const F32 steps = max(reduce_each(peaks, larger_of) * splat(1.0F / INT16_MAX),
                         add_each(masses) * splat(1 / kWeightsSum));
   store(factors + first, splat(1.0F) / steps);
-  for_each_bundle_of_queries([&](const QueryBundle& queries, int64_t) { queries.round_weights(factors); });
+  for_each_bundle_of_queries(
+      [&](const QueryBundle& queries, int64_t) { queries.round_weights(factors); });
   const F32 scales = steps / add_each(totals);
   store(factors + first, head.nan_rows_are_zero ? nan_to_zero(scales) : scales);
 }

@@ -414,8 +414,8 @@ struct PagedHead {
 
 // One head's keys and values as int16 or int8, in a block each of every page. After its scales, a
 // block has a matrix of [pairs][columns][2]: for keys, the columns are the page's tokens, and for
-// values the pairs are. Sizes are padded to whole panels. Every value's scale is finite, also past
-// the last token.
+// values the pairs are. Sizes are padded to whole panels. Every value's scale is finite, up to the
+// end of the last token's panel.
 struct CodePages {
   uint8_t* const* pages;
   int64_t keys_at;  // in bytes from a page's start

@@ -40,7 +40,8 @@ struct Requantize {
   // the smallest integer, so it still ends as `lowest`.
   template <typename Floats, typename Multipliers>
   I32 narrowed(const Floats& sums, const Multipliers& multipliers) const {
-    return narrow_bundle(to_int(min(highest - zero_point, sums * multipliers)).parts, zero_code, lowest_code);
+    return narrow_bundle(to_int(min(highest - zero_point, sums * multipliers)).parts, zero_code,
+                         lowest_code);
   }
   template <typename Floats, typename Multipliers>
   void store_bundle(const Floats& sums, const Multipliers& multipliers, uint8_t* codes) const {

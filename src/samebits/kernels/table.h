@@ -26,7 +26,8 @@ namespace samebits::SAMEBITS_ISA {
 
 constexpr Kernels make_table(const char* name) {
   return {
-      name, kNarrowSumsAre16Bits,
+      name,
+      kNarrowSumsAre16Bits,
 #define SAMEBITS_KERNEL(kernel, ...) kernel,
 #include "samebits/kernels/kernel_list.h"
 #undef SAMEBITS_KERNEL

@@ -49,17 +49,24 @@ class DepthwiseFilters {
  public:
   DepthwiseFilters(const CodeDepthwise& job, int64_t channel) : taps_(job.input.taps) {
     const auto read = [&](int64_t tap) {
-      return tap < taps() ? load_channels<Pixels>(job.bytes + tap * job.input.channels + channel, 0) : splat(0).all;
+      return tap < taps() ? load_channels<Pixels>(job.bytes + tap * job.input.channels + channel, 0)
+                          : splat(0).all;
     };
-    for_each_quad([&](int64_t tap) { weights_[tap / 4] = interleave_bytes(read(tap), read(tap + 1), read(tap + 2), read(tap + 3)); });
+    for_each_quad([&](int64_t tap) {
+      weights_[tap / 4] = interleave_bytes(read(tap), read(tap + 1), read(tap + 2), read(tap + 3));
+    });
   }
 
   Bundle<I32> add(Bundle<I32> sums, const uint8_t* const* pixels, int64_t at, int64_t apart) const {
     // Any bytes will do for a tap that is not there.
-    const auto read = [&](int64_t tap) { return load_channels<Pixels>(pixels[smaller(tap, taps() - 1)] + at, apart); };
+    const auto read = [&](int64_t tap) {
+      return load_channels<Pixels>(pixels[smaller(tap, taps() - 1)] + at, apart);
+    };
     for_each_quad([&](int64_t tap) {
-      sums = on_parts([](I32 sum, I32 codes, I32 weights) { return add_quad_products(sum, codes, weights); }, sums,
-                      interleave_bytes(read(tap), read(tap + 1), read(tap + 2), read(tap + 3)), weights_[tap / 4]);
+      sums = on_parts(
+          [](I32 sum, I32 codes, I32 weights) { return add_quad_products(sum, codes, weights); },
+          sums, interleave_bytes(read(tap), read(tap + 1), read(tap + 2), read(tap + 3)),
+          weights_[tap / 4]);
     });
     return sums;
   }
@@ -82,11 +89,16 @@ class DepthwiseFilters {
 template <int Taps, int Pixels>
 [[gnu::noinline, gnu::flatten]] void depthwise_to_codes(const CodeDepthwise& job, int64_t channel) {
   const auto by_channel = [=](const auto* array) {
-    return bundle_of([=]<int Part>(Count<Part>) { return load(array + channel + Part % (4 / Pixels) * kLanes); });
+    return bundle_of([=]<int Part>(Count<Part>) {
+      return load(array + channel + Part % (4 / Pixels) * kLanes);
+    });
   };
   const DepthwiseFilters<Taps, Pixels> filters(job, channel);
-  const Bundle<I32> starts = transpose_blocks(by_channel(job.finish.code_bias) + splat(-job.parameters.zero_point) * by_channel(job.weight_sums));
-  const auto multipliers = on_parts(from_bits, transpose_blocks(on_parts(bits_of, by_channel(job.finish.multipliers))));
+  const Bundle<I32> starts =
+      transpose_blocks(by_channel(job.finish.code_bias) +
+                       splat(-job.parameters.zero_point) * by_channel(job.weight_sums));
+  const auto multipliers =
+      on_parts(from_bits, transpose_blocks(on_parts(bits_of, by_channel(job.finish.multipliers))));
   const Requantize requantize(job.finish.range);
   const TapRuns<uint8_t> input = job.input;
   const int64_t stride = job.finish.epilogue.output_stride;
@@ -97,7 +109,8 @@ template <int Taps, int Pixels>
     const int64_t pixels = run->pixels;
     for (int64_t pixel = 0; pixel < pixels; pixel += Pixels) {
       const int64_t next = pixel + 1 < pixels ? 1 : 0;
-      const auto sums = filters.add(starts, Taps > 0 ? own_taps : run->taps, pixel * input.step + channel, next * input.step);
+      const auto sums = filters.add(starts, Taps > 0 ? own_taps : run->taps,
+                                    pixel * input.step + channel, next * input.step);
       const __m512i codes = requantize.narrowed(to_float(sums), multipliers).all;
       if constexpr (Pixels == 1) {
         _mm512_storeu_si512(output + pixel * stride, codes);
@@ -110,7 +123,8 @@ template <int Taps, int Pixels>
   }
 }
 
-[[gnu::noinline, gnu::flatten]] inline void depthwise_to_any(const CodeDepthwise& job, int64_t channel) {
+[[gnu::noinline, gnu::flatten]] inline void depthwise_to_any(const CodeDepthwise& job,
+                                                             int64_t channel) {
   alignas(64) int32_t sums[kBlockRows * kBundleLanes];
   const DepthwiseFilters<0, 1> filters(job, channel);
   const TapRuns<uint8_t> input = job.input;
@@ -118,7 +132,9 @@ template <int Taps, int Pixels>
   int64_t rows = 0;
   for (const TapRun<uint8_t>* run = input.runs; run < input.runs + input.count; ++run) {
     for (int64_t pixel = 0; pixel < run->pixels; ++pixel, ++rows) {
-      WholeBundle{rows * kBundleLanes}.write(sums, transpose_blocks(filters.add(filled(at, splat(0)), run->taps, pixel * input.step + channel, 0)));
+      WholeBundle{rows * kBundleLanes}.write(
+          sums, transpose_blocks(
+                    filters.add(filled(at, splat(0)), run->taps, pixel * input.step + channel, 0)));
     }
   }
   finish_sums(

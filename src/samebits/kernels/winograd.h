@@ -26,8 +26,11 @@ inline void transform_tile(const uint8_t* const* pixels, int64_t offset, int64_t
       c = difference;
     };
     unrolled<4>([&]<int I>(Count<I>) { transform(x[I], x[I + 4], x[I + 8], x[I + 12]); });
-    unrolled<4>([&]<int I>(Count<I>) { transform(x[4 * I], x[4 * I + 1], x[4 * I + 2], x[4 * I + 3]); });
-    unrolled<kWinogradPlaces>([&]<int I>(Count<I>) { __builtin_memcpy(words + I * stride + channel, &x[I], sizeof(Words16)); });
+    unrolled<4>(
+        [&]<int I>(Count<I>) { transform(x[4 * I], x[4 * I + 1], x[4 * I + 2], x[4 * I + 3]); });
+    unrolled<kWinogradPlaces>([&]<int I>(Count<I>) {
+      __builtin_memcpy(words + I * stride + channel, &x[I], sizeof(Words16));
+    });
   }
 }
 
@@ -40,27 +43,35 @@ inline I32 combine_places(I32 a, I32 b, I32 c, int64_t side) {
 [[gnu::flatten]] inline void finish_line(const WinogradTiles& job, const WinogradLine& line,
                                          int64_t first, int64_t end, int64_t place_stride) {
   for_each_bundle(first, end, [&](auto at) {
-    const int32_t* sums = job.sums + 4 * line.side * place_stride + line.first_tile * kWinogradColumns + at.at - first;
+    const int32_t* sums = job.sums + 4 * line.side * place_stride +
+                          line.first_tile * kWinogradColumns + at.at - first;
     // The shift is logical, so the sums are moved up by 2^31 before it.
-    const auto offsets = splat(-job.parameters.zero_point) * at.read(job.weight_sums) + splat(INT32_MIN / 4);
+    const auto offsets =
+        splat(-job.parameters.zero_point) * at.read(job.weight_sums) + splat(INT32_MIN / 4);
     finish_sums(
         line.finish, line.pixels, at, offsets,
         [&](int64_t pixel) {
           const int64_t side = pixel % 2;
           const int32_t* own = sums + side * place_stride + pixel / 2 * kWinogradColumns;
-          const auto read = [&](int64_t place) { return whole(at).read(own + place * place_stride); };
+          const auto read = [&](int64_t place) {
+            return whole(at).read(own + place * place_stride);
+          };
           const auto row = [&](int64_t place) {
-            return on_parts([=](I32 a, I32 b, I32 c) { return combine_places(a, b, c, side); }, read(place), read(place + 1), read(place + 2));
+            return on_parts([=](I32 a, I32 b, I32 c) { return combine_places(a, b, c, side); },
+                            read(place), read(place + 1), read(place + 2));
           };
           return on_parts(
-              [&](I32 a, I32 b, I32 c) { return shift_right(combine_places(a, b, c, line.side) ^ splat(INT32_MIN), splat(2)); },
+              [&](I32 a, I32 b, I32 c) {
+                return shift_right(combine_places(a, b, c, line.side) ^ splat(INT32_MIN), splat(2));
+              },
               row(0), row(4), row(8));
         },
         [&](int64_t) { return job.parameters.scale; });
   });
 }
 
-[[gnu::flatten]] inline void transform_tiles(const TapRuns<uint8_t>& input, int16_t* words, int64_t stride) {
+[[gnu::flatten]] inline void transform_tiles(const TapRuns<uint8_t>& input, int16_t* words,
+                                             int64_t stride) {
   for (const TapRun<uint8_t>* run = input.runs; run < input.runs + input.count; ++run) {
     for (int64_t tile = 0; tile < run->pixels; ++tile, words += input.channels) {
       transform_tile(run->taps, tile * input.step, input.channels, words, stride);

@@ -166,7 +166,13 @@ void run_long_context(const Call& call) {
 
 CacheLayer cache_layer_of(const Node& paged_attention) {
   const Ints& fields = *paged_attention.attributes.find_as<Ints>("cache");
-  return {fields[0], fields[1], fields[2], fields[3] != 0, fields[4], fields[5], paged_attention.attributes.contains("code_bits")};
+  return {fields[0],
+          fields[1],
+          fields[2],
+          fields[3] != 0,
+          fields[4],
+          fields[5],
+          paged_attention.attributes.contains("code_bits")};
 }
 
 void set_cache_layer(Attributes& attributes, const CacheLayer& layer) {

@@ -161,8 +161,10 @@ void add_code_operators(OperatorTable& table) {
   // Replaces each code by its entry in the table that is the second input.
   table.add("Lookup", 2, 2, uint8_dtype, shape_of_first, run_lookup, {.fused = true});
   table.add("Requantize", 1, 1, uint8_dtype, shape_of_first, run_requantize, {.fused = true});
-  table.add("QuantizedAdd", 2, 2, uint8_dtype, broadcast_shapes, run_pairs, {.fused = true, .per_token = PerToken::kCodes});
-  table.add("QuantizedMul", 2, 2, uint8_dtype, broadcast_shapes, run_pairs, {.fused = true, .per_token = PerToken::kCodes});
+  table.add("QuantizedAdd", 2, 2, uint8_dtype, broadcast_shapes, run_pairs,
+            {.fused = true, .per_token = PerToken::kCodes});
+  table.add("QuantizedMul", 2, 2, uint8_dtype, broadcast_shapes, run_pairs,
+            {.fused = true, .per_token = PerToken::kCodes});
 }
 
 }  // namespace samebits

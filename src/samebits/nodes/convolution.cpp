@@ -129,7 +129,8 @@ Convolution pack_filters(const Call& call, const Tensor& weight, const QTensor* 
   if (filters.dtype() == DType::kFloat32) {
     return {call.context, filters, groups};
   }
-  const Quantization quantization = filter_quantization(filters, call.input(Input::kWeightScale), call.input(Input::kWeightZeroPoint));
+  const Quantization quantization = filter_quantization(filters, call.input(Input::kWeightScale),
+                                                        call.input(Input::kWeightZeroPoint));
   Convolution convolution(call.context, filters, quantization, groups, Images::kCodes);
   // Filters that come with each run would not repay their transform.
   if (call.weights != nullptr && suits_winograd(call.context.kernels, call.node, weight.shape())) {
@@ -193,7 +194,8 @@ void run_fused(const Call& call) {
   const int first = images.rank() - 1 - layer.window_axes;
   const Window window = layer.settings.window(images.shape().count(0, first),
                                               images.shape().slice(first, images.rank() - 1));
-  const PixelRange pixels{call.first_row, call.output().count() / layer.convolution.outputs(), call.first_input_row};
+  const PixelRange pixels{call.first_row, call.output().count() / layer.convolution.outputs(),
+                          call.first_input_row};
   if (images.dtype() == DType::kFloat32) {
     layer.convolution.run(call.context.pool, window, images.data<float>(),
                           output_of(call, layer).floats(), pixels);
@@ -209,7 +211,7 @@ void run_fused(const Call& call) {
         {scale ? scale.data<float>()[i % scale.count()] : 1, zero_point.data<uint8_t>()[i]});
   }
   layer.convolution.run(call.context.pool, window, {images.data<uint8_t>(), parameters},
-output_of(call, layer), pixels);
+                        output_of(call, layer), pixels);
 }
 
 // For weights that are known only at run time. It moves the channels and packs the filters in
@@ -249,20 +251,26 @@ bool has_plain_float_result(const Node& convolution) {
 }
 
 bool is_pointwise(const Node& convolution, const Shape& weight) {
-  return weight.rank() == 2 || (!is_transposed(convolution) && weight.count(2, weight.rank()) == 1 &&
-                                has_only(convolution, "strides", 1) && has_only(convolution, "pads", 0));
+  return weight.rank() == 2 ||
+         (!is_transposed(convolution) && weight.count(2, weight.rank()) == 1 &&
+          has_only(convolution, "strides", 1) && has_only(convolution, "pads", 0));
 }
 
 bool suits_winograd(const Kernels& kernels, const Node& convolution, const Shape& weight) {
-  return kernels.prefers_winograd && convolution.input(Input::kZeroPoint) != kNoValue && weight.rank() == 4 && weight[2] == 3 &&
-         weight[3] == 3 && groups_of(convolution) == 1 && !is_transposed(convolution) && has_only(convolution, "strides", 1) &&
+  return kernels.prefers_winograd && convolution.input(Input::kZeroPoint) != kNoValue &&
+         weight.rank() == 4 && weight[2] == 3 && weight[3] == 3 && groups_of(convolution) == 1 &&
+         !is_transposed(convolution) && has_only(convolution, "strides", 1) &&
          has_only(convolution, "dilations", 1) && Winograd::takes_filters(weight[0], weight[1]);
 }
 
-std::optional<Window> depthwise_window(const Node& convolution, const Shape& images, const Shape& weight) {
+std::optional<Window> depthwise_window(const Node& convolution, const Shape& images,
+                                       const Shape& weight) {
   const bool fits = weight.rank() == 4 && !is_transposed(convolution) && weight[1] == 1 &&
-                    weight[0] == images.back() && weight[0] >= kPanelColumns && weight.count(2, 4) <= kBlockRows;
-  return fits ? std::optional(settings_of(convolution, weight).window(images[0], images.slice(1, 3))) : std::nullopt;
+                    weight[0] == images.back() && weight[0] >= kPanelColumns &&
+                    weight.count(2, 4) <= kBlockRows;
+  return fits
+             ? std::optional(settings_of(convolution, weight).window(images[0], images.slice(1, 3)))
+             : std::nullopt;
 }
 
 Shape channels_last_order(int rank) {

@@ -44,7 +44,8 @@ bool is_pointwise(const Node& convolution, const Shape& weight);
 bool suits_winograd(const Kernels& kernels, const Node& convolution, const Shape& weight);
 
 // Its window, if each channel has a filter of its own and the images have two axes.
-std::optional<Window> depthwise_window(const Node& convolution, const Shape& images, const Shape& weight);
+std::optional<Window> depthwise_window(const Node& convolution, const Shape& images,
+                                       const Shape& weight);
 
 // The order of axes that moves the channels from second to last, and the one that moves them back.
 Shape channels_last_order(int rank);

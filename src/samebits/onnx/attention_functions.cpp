@@ -87,23 +87,27 @@ OperatorFunction attention_function(const char* name, bool is_capped, int64_t co
     function.defaults["nan_rows_are_zero"] = int64_t{0};
     round_operands(function, code_bits == 8);
   }
-  append(function, {
-      from_attribute("scale", "value_float"),
-      from_attribute("group", "value_int"),
-      constant("same", Tensor::of(Ints{0})),
-      {"Shape", {"query"}, {"tokens"}, {{"start", int64_t{1}}, {"end", int64_t{2}}}},
-      {"Shape", {"query"}, {"heads"}, {{"start", int64_t{2}}, {"end", int64_t{3}}}},
-      {"Div", {"heads", "group"}, {"groups"}},
-      {"Mul", {"tokens", "group"}, {"rows"}},
-      {"Concat", {"same", "groups", "rows", "same"}, {"by_group"}, first_axis},
-      {"Concat", {"same", "heads", "tokens", "same"}, {"by_head"}, first_axis},
-      {"Transpose", {is_integer ? "rounded_query" : "query"}, {"queries"}, swap},
-      {"Transpose", {is_integer ? "rounded_key" : "key"}, {"keys"}, {{"perm", Ints{0, 2, 3, 1}}}},
-      {"Transpose", {is_integer ? "value_codes" : "value"}, {"values"}, swap},
-      {"Reshape", {"queries", "by_group"}, {"grouped_queries"}},
-      {"MatMul", {"grouped_queries", "keys"}, {"grouped_products"}},
-      {"Reshape", {"grouped_products", "by_head"}, {"products"}},
-  });
+  append(function,
+         {
+             from_attribute("scale", "value_float"),
+             from_attribute("group", "value_int"),
+             constant("same", Tensor::of(Ints{0})),
+             {"Shape", {"query"}, {"tokens"}, {{"start", int64_t{1}}, {"end", int64_t{2}}}},
+             {"Shape", {"query"}, {"heads"}, {{"start", int64_t{2}}, {"end", int64_t{3}}}},
+             {"Div", {"heads", "group"}, {"groups"}},
+             {"Mul", {"tokens", "group"}, {"rows"}},
+             {"Concat", {"same", "groups", "rows", "same"}, {"by_group"}, first_axis},
+             {"Concat", {"same", "heads", "tokens", "same"}, {"by_head"}, first_axis},
+             {"Transpose", {is_integer ? "rounded_query" : "query"}, {"queries"}, swap},
+             {"Transpose",
+              {is_integer ? "rounded_key" : "key"},
+              {"keys"},
+              {{"perm", Ints{0, 2, 3, 1}}}},
+             {"Transpose", {is_integer ? "value_codes" : "value"}, {"values"}, swap},
+             {"Reshape", {"queries", "by_group"}, {"grouped_queries"}},
+             {"MatMul", {"grouped_queries", "keys"}, {"grouped_products"}},
+             {"Reshape", {"grouped_products", "by_head"}, {"products"}},
+         });
   if (is_capped) {
     row.attributes["is_capped"] = int64_t{1};
     function.defaults["inner_scale"] = 1.0F;
@@ -123,7 +127,9 @@ OperatorFunction attention_function(const char* name, bool is_capped, int64_t co
     round_weights(function);
   }
   append(function, {
-                       {"MatMul", {is_integer ? "rounded_weights" : "grouped_weights", "values"}, {"grouped_results"}},
+                       {"MatMul",
+                        {is_integer ? "rounded_weights" : "grouped_weights", "values"},
+                        {"grouped_results"}},
                        {"Reshape", {"grouped_results", "by_head"}, {"results"}},
                        {"Transpose", {"results"}, {"y"}, swap},
                    });

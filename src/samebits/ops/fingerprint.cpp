@@ -8,6 +8,7 @@
 #include "samebits/ops/cast.h"
 #include "samebits/ops/conv/convolution.h"
 #include "samebits/ops/conv/window_pools.h"
+#include "samebits/ops/hadamard.h"
 #include "samebits/ops/matmul/linear.h"
 #include "samebits/ops/pooling.h"
 #include "samebits/ops/quantize.h"
@@ -94,6 +95,20 @@ void add_windows(const Context& context, const Tensor& x, Digest& digest) {
   digest.add(codes);
 }
 
+void add_winograd(const Context& context, const Tensor& x, Digest& digest) {
+  constexpr int64_t kChannels = 32;
+  constexpr int64_t kSide = 9;
+  Window window;
+  window.axes[1] = window.axes[2] = {
+      .input = kSide, .output = kSide, .kernel = 3, .pad_before = 1, .pad_after = 1};
+  const Tensor filters(DType::kInt8, {kChannels, 9, kChannels}, x.data());
+  Tensor sums(DType::kInt32, {kSide, kSide, kChannels});
+  Winograd(context, filters, filter_quantization(filters, {}, {}))
+      .run(context.pool, window, x.data<uint8_t>(), {1, 101}, x.data<float>(),
+           {sums.data<int32_t>(), kChannels});
+  digest.add(sums);
+}
+
 void add_functions(const Context& context, const Tensor& x, Digest& digest) {
   Tensor y(DType::kFloat32, x.shape());
   for (const Unary function :
@@ -114,14 +129,14 @@ void add_functions(const Context& context, const Tensor& x, Digest& digest) {
   digest.add(normalize_rows(context, x));
 }
 
-void add_attention(const Context& context, Digest& digest) {
+void add_attention(const Context& context, int code_bits, Digest& digest) {
   const Shape shape{2, kRows, 3, 21};
   Tensor mask = Tensor::zeros(DType::kFloat32, {2, 1, 1, kRows});
   std::fill_n(mask.data<float>() + kRows - 9, 27, -10000.0F);
   Tensor output(DType::kFloat32, shape);
   attention(context,
             {seeded_uniform(shape, 4, 2), seeded_uniform(shape, 5, 2), seeded_uniform(shape, 6, 2),
-             mask, 0.3F, false},
+             mask, 0.3F, false, 1, 0, code_bits},
             output);
   digest.add(output);
 }
@@ -189,9 +204,24 @@ std::string arithmetic_fingerprint(const Context& context) {
   add_int4_products(context, x, digest);
   add_windows(context, x, digest);
   add_functions(context, x, digest);
-  add_attention(context, digest);
+  add_attention(context, 0, digest);
   add_tables(context, x, digest);
   add_training(context, x, digest);
+  return digest.hex();
+}
+
+std::string later_fingerprint(const Context& context) {
+  const StandardFloatMode mode;
+  const Tensor x = seeded_uniform({kRows, kDepth}, 1, 8);
+  Tensor y(DType::kFloat32, x.shape());
+  Digest digest;
+  context.kernels.unary(Unary::kCoarseGelu, x.data<float>(), x.count(), y.data<float>());
+  digest.add(y);
+  add_attention(context, 16, digest);
+  add_attention(context, 8, digest);
+  digest.add(rotated_inputs(context, Rotation::plain(3 * kHadamardOrder),
+                            seeded_uniform({kRows, 3 * kHadamardOrder}, 9, 8)));
+  add_winograd(context, x, digest);
   return digest.hex();
 }
 

@@ -26,5 +26,8 @@ Tensor seeded_uniform(const Shape& shape, uint64_t seed, float bound);
 
 // The digest of the kernels' outputs on fixed inputs.
 std::string arithmetic_fingerprint(const Context& context);
+// The same for the arithmetic that only newer files ask for. It is apart, so that the first stays
+// the one that users know.
+std::string later_fingerprint(const Context& context);
 
 }  // namespace samebits

@@ -131,9 +131,16 @@ RewriteRule share_heads() {
 
 namespace {
 
-// The functions count the heads by the query, which must therefore not broadcast.
-bool has_all_heads(Rewriter& graph, ValueId query, ValueId result, int axis) {
-  return graph.rank(query) == 4 && graph.rank(result) == 4 && (*graph[query].shape)[axis] == (*graph[result].shape)[axis];
+// The functions count heads and tokens by the query, which must therefore not broadcast. They are
+// axes 1 and 2 in either order.
+bool is_whole_query(Rewriter& graph, ValueId query, ValueId result, int head_axis) {
+  if (graph.rank(query) != 4 || graph.rank(result) != 4) {
+    return false;
+  }
+  const Dims& own = *graph[query].shape;
+  const Dims& wanted = *graph[result].shape;
+  const int token_axis = 3 - head_axis;
+  return own[head_axis] == wanted[head_axis] && (own[token_axis] != 1 || wanted[token_axis] == 1);
 }
 
 ValueId emit_in_integers(Rewriter& graph, Node attention) {
@@ -171,7 +178,7 @@ RewriteRule attention_rule(bool is_integer) {
     if (!graph.is_used_once(m["weights"])) {
       return miss("the attention weights are also used elsewhere");
     }
-    if (is_integer && !has_all_heads(graph, product.input(0), m.value(), 1)) {
+    if (is_integer && !is_whole_query(graph, product.input(0), m.value(), 1)) {
       return kNoValue;
     }
     graph.set_node_name(m.node("softmax").name);
@@ -180,9 +187,14 @@ RewriteRule attention_rule(bool is_integer) {
     const ValueId key = graph.emit("Transpose", {unscaled(graph, product.input(1), scores->scale)},
                                    {{"perm", Ints{0, 3, 1, 2}}});
     const ValueId value = swap_tokens_and_heads(graph, m["values"]);
-    const Node fused{"Attention", "", {query, key, value, emit_mask(graph, scores->masks)}, {},
+    const Node fused{
+        "Attention",
+        "",
+        {query, key, value, emit_mask(graph, scores->masks)},
+        {},
         {{"scale", scores->scale}, {"nan_rows_are_zero", int64_t{m["weights"] != m["softmax"]}}}};
-    return swap_tokens_and_heads(graph, is_integer ? emit_in_integers(graph, fused) : graph.emit(fused, 1).front());
+    return swap_tokens_and_heads(
+        graph, is_integer ? emit_in_integers(graph, fused) : graph.emit(fused, 1).front());
   });
 }
 
@@ -193,8 +205,10 @@ RewriteRule fuse_integer_attention() { return attention_rule(true); }
 
 RewriteRule round_attention() {
   return op("Attention", {"query"}).rewrite([](Rewriter& graph, Match& m) {
-    return m.root().attributes.contains("code_bits") || !has_all_heads(graph, m["query"], m.value(), 2)
-               ? kNoValue : emit_in_integers(graph, m.root());
+    return m.root().attributes.contains("code_bits") ||
+                   !is_whole_query(graph, m["query"], m.value(), 2)
+               ? kNoValue
+               : emit_in_integers(graph, m.root());
   });
 }
 

@@ -56,9 +56,9 @@ RewriteRule attend_to_pages(PagedGraph& paged, const Windows& windows) {
     Attributes attributes = m.root().attributes;
     const int64_t code_bits = attributes.integer("code_bits", 0);
     const bool rounds_tiles = code_bits == 0 && key != kNoValue && value != kNoValue;
-    const CacheLayer layer{keys[1].value(),   keys[3].value(),
-                           values[3].value(), rounds_tiles || code_bits == 8,
-                           paged.page_bytes,  windows.at(m["mask"]), code_bits != 0};
+    const CacheLayer layer{
+        keys[1].value(),  keys[3].value(),       values[3].value(), rounds_tiles || code_bits == 8,
+        paged.page_bytes, windows.at(m["mask"]), code_bits != 0};
     attributes["group"] = heads.value() / layer.heads;
     set_cache_layer(attributes, layer);
     paged.page_bytes = checked_add(paged.page_bytes, layer.bytes());

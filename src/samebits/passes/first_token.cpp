@@ -26,7 +26,7 @@ class FirstTokens : GraphBuilder {
       const Node& node = graph_.nodes[index];
       if (takes_first_token(node)) {
         --whole_uses[node.input(0)];
-      } else if (node.outputs.size() == 1 && whole_uses[node.outputs[0]] == 0) {
+      } else if (std::ranges::all_of(node.outputs, [&](ValueId y) { return whole_uses[y] == 0; })) {
         slots[index] = token_slots(node);
       }
       for (const size_t slot : slots[index]) {
@@ -63,6 +63,14 @@ class FirstTokens : GraphBuilder {
     const auto has_no_rank = [&](ValueId x) { return x != kNoValue && rank(x) < 0; };
     if (rank(output) < 3 || dims(output)[kTokenAxis] == 1 || node.inputs.empty() ||
         std::ranges::any_of(node.inputs, has_no_rank)) {
+      return {};
+    }
+    if (node.op == "Split") {
+      return normalize_axis(node.attributes.integer("axis", 0), rank(output)) > kTokenAxis
+                 ? Slots{0}
+                 : Slots();
+    }
+    if (node.outputs.size() > 1) {
       return {};
     }
     const Operator& op = operator_of(node);
@@ -110,11 +118,11 @@ class FirstTokens : GraphBuilder {
   }
 
   void shorten(Node node, const Slots& slots) {
-    const ValueId output = node.outputs[0];
+    const std::vector<ValueId> outputs = node.outputs;
     set_node_name(node.name + "/first_token");
     if (node.op == "Reshape") {
       Ints shape{0, 0};
-      for (const Dim& size : slice(dims(output), 2, rank(output))) {
+      for (const Dim& size : slice(dims(outputs[0]), 2, rank(outputs[0]))) {
         shape.push_back(size.value());
       }
       node.inputs[1] = integers(shape);
@@ -127,7 +135,9 @@ class FirstTokens : GraphBuilder {
       ValueId& x = node.inputs[slot];
       x = firsts_.contains(x) ? firsts_[x] : firsts_[x] = first_along(x, kTokenAxis);
     }
-    firsts_[output] = emit(std::move(node), 1).front();
+    for (size_t index = 0; const ValueId first : emit(std::move(node), outputs.size())) {
+      firsts_[outputs[index++]] = first;
+    }
   }
 
   std::map<ValueId, ValueId> firsts_;

@@ -22,7 +22,8 @@ bool is_quantized(const Graph& graph) {
 
 }  // namespace
 
-Quantizer::Quantizer(const Context& context, Graph graph, std::string_view name, Attention attention)
+Quantizer::Quantizer(const Context& context, Graph graph, std::string_view name,
+                     Attention attention)
     : floats_(std::move(graph)) {
   const StandardFloatMode mode;
   for_each_graph(floats_, [&](const Graph& own, size_t) {

@@ -22,7 +22,8 @@ class Quantizer {
  public:
   // Throws ModelError, which calls the model `name`, if it is quantized already or has nothing to
   // quantize.
-  Quantizer(const Context& context, Graph graph, std::string_view name, Attention attention = Attention::kFloat32);
+  Quantizer(const Context& context, Graph graph, std::string_view name,
+            Attention attention = Attention::kFloat32);
 
   const std::vector<Layer>& layers() const { return layers_; }
   int64_t weight_count() const { return count_weights(layers_); }

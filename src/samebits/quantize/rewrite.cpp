@@ -66,7 +66,8 @@ class LayerReplacer : GraphBuilder {
   void coarsen_gelus() {
     std::vector<int> other_uses = graph_.count_uses();
     for (const auto& [index, job] : jobs_) {
-      const bool rounds = job->layer.op == "linear" && job->rule.act_format != nullptr && !job->rule.act_static_scale;
+      const bool rounds = job->layer.op == "linear" && job->rule.act_format != nullptr &&
+                          !job->rule.act_static_scale;
       other_uses[graph_.nodes[index].input(0)] -= rounds ? 1 : 0;
     }
     for (Node& node : graph_.nodes) {

@@ -46,8 +46,9 @@ void ChainRunner::run(size_t node, const Operator& op, const Call& call) {
   last_node_ = node;
   if (chain_ != nullptr && calls_.empty()) {
     const std::optional<InnerWindow>& inner = chain_->inner;
-    units_ = inner ? inner->window.samples * inner->window.axes[1].output
-                   : call.output().shape().count(0, chain_->places.front()[call.inputs.size()].axes);
+    units_ = inner
+                 ? inner->window.samples * inner->window.axes[1].output
+                 : call.output().shape().count(0, chain_->places.front()[call.inputs.size()].axes);
     chain_ = units_ >= chain_->fewest_units * call.context.pool.threads() ? chain_ : nullptr;
   }
   if (chain_ == nullptr) {
@@ -75,7 +76,8 @@ void ChainRunner::run_chain(const Context& context) {
   double whole = 0;
   timed(steps > 0 ? &whole : nullptr, [&] {
     context.pool.run(blocks, [&](int64_t block) {
-      run_block(context, units_ * block / blocks * chain_->unit_rows, units_ * (block + 1) / blocks * chain_->unit_rows,
+      run_block(context, units_ * block / blocks * chain_->unit_rows,
+                units_ * (block + 1) / blocks * chain_->unit_rows,
                 std::span(seconds).subspan(block * steps, steps));
     });
   });
@@ -110,12 +112,18 @@ void ChainRunner::run_block(const Context& context, int64_t begin, int64_t end,
         pointers.push_back(&whole);
         continue;
       }
-      tensors[slot] = Tensor(whole.dtype(), with_rows(shape, axes, count),
-                             offset ? memory + *offset * most_rows : whole.data() + shape.count(axes, shape.rank()) * size_of(whole.dtype()) * first);
+      tensors[slot] = Tensor(
+          whole.dtype(), with_rows(shape, axes, count),
+          offset ? memory + *offset * most_rows
+                 : whole.data() + shape.count(axes, shape.rank()) * size_of(whole.dtype()) * first);
       pointers.push_back(&tensors[slot]);
     }
     const size_t inputs = call.node->inputs.size();
-    Call block{own_context, *call.node, {pointers.data(), inputs}, std::span(pointers).subspan(inputs), call.prepared};
+    Call block{own_context,
+               *call.node,
+               {pointers.data(), inputs},
+               std::span(pointers).subspan(inputs),
+               call.prepared};
     block.first_row = places.front().axes == 0 ? first : 0;
     block.first_input_row = inner && step == inner->step ? earlier.first : 0;
     timed(seconds.empty() ? nullptr : &seconds[step], [&] { run_operator(*call.op, block); });

@@ -25,8 +25,12 @@ constexpr int64_t kLinesForRepeat = 4;
 
 class ChainFinder {
  public:
-  ChainFinder(const Kernels& kernels, const Graph& graph, const Plan& plan, std::span<const Shape> inputs)
-      : kernels_(kernels), graph_(graph), steps_(plan.steps), shapes_(planned_shapes(graph, plan, inputs)),
+  ChainFinder(const Kernels& kernels, const Graph& graph, const Plan& plan,
+              std::span<const Shape> inputs)
+      : kernels_(kernels),
+        graph_(graph),
+        steps_(plan.steps),
+        shapes_(planned_shapes(graph, plan, inputs)),
         last_uses_(find_last_uses(graph, plan)) {}
 
   std::vector<Chain> find() {
@@ -50,8 +54,11 @@ class ChainFinder {
         continue;
       }
       const Value& value = graph_.values[input];
-      const bool is_filter = is_fused_convolution(node) && input == node.input(ConvolutionInput::kWeight);
-      bytes += value.weight ? value.weight->stored_bytes() : is_filter ? bytes_of(value.dtype, shapes_.at(input)) : 0;
+      const bool is_filter =
+          is_fused_convolution(node) && input == node.input(ConvolutionInput::kWeight);
+      bytes += value.weight ? value.weight->stored_bytes()
+               : is_filter  ? bytes_of(value.dtype, shapes_.at(input))
+                            : 0;
     }
     return bytes;
   }
@@ -70,8 +77,9 @@ class ChainFinder {
         slots[Input::kResidual] = true;
       }
       const bool fits = output.count(0, output.rank() - 1) == rows.count &&
-                        has_rows(node.input(Input::kResidual)) && (is_first || slots[Input::kImages]) &&
- !suits_winograd(kernels_, node, shapes_.at(node.input(Input::kWeight)));
+                        has_rows(node.input(Input::kResidual)) &&
+                        (is_first || slots[Input::kImages]) &&
+                        !suits_winograd(kernels_, node, shapes_.at(node.input(Input::kWeight)));
       return fits ? slots : std::vector<bool>();
     }
     const std::vector<ValueId> inputs = rows.inputs_of(node);
@@ -98,16 +106,19 @@ class ChainFinder {
   // The step's window, if it is a depthwise convolution of a large tensor that only it reads, and
   // that the convolution before it makes.
   std::optional<Window> window_to_enclose(size_t time) const {
-    if (time >= steps_.size() || steps_[time].outputs.empty() || !is_fused_convolution(node_at(time)) ||
-        !is_fused_convolution(node_at(time - 1))) {
+    if (time >= steps_.size() || steps_[time].outputs.empty() ||
+        !is_fused_convolution(node_at(time)) || !is_fused_convolution(node_at(time - 1))) {
       return std::nullopt;
     }
     const Node& node = node_at(time);
     const ValueId x = node_at(time - 1).outputs[0];
-    const bool fits = node.input(ConvolutionInput::kImages) == x && std::ranges::count(node.inputs, x) == 1 &&
-                      last_uses_.at(x) == time && steps_[time].outputs[0].shape.count() > 0 &&
+    const bool fits = node.input(ConvolutionInput::kImages) == x &&
+                      std::ranges::count(node.inputs, x) == 1 && last_uses_.at(x) == time &&
+                      steps_[time].outputs[0].shape.count() > 0 &&
                       bytes_of(graph_.values[x].dtype, shapes_.at(x)) > 2 * kBlockBytes;
-    return fits ? depthwise_window(node, shapes_.at(x), shapes_.at(node.input(ConvolutionInput::kWeight))) : std::nullopt;
+    return fits ? depthwise_window(node, shapes_.at(x),
+                                   shapes_.at(node.input(ConvolutionInput::kWeight)))
+                : std::nullopt;
   }
 
   Chain grow(size_t first) {
@@ -123,17 +134,21 @@ class ChainFinder {
     };
     Rows rows{shapes_, rows_of(first)};
     owners_.clear();
-    for (int64_t weights = 0; rows.count > kFewestBlockRows && chain.end < steps_.size(); ++chain.end) {
+    for (int64_t weights = 0; rows.count > kFewestBlockRows && chain.end < steps_.size();
+         ++chain.end) {
       const Step& step = steps_[chain.end];
       const Node& node = node_at(chain.end);
-      const std::optional<Window> window = chain.end == first + 1 ? window_to_enclose(chain.end) : std::nullopt;
+      const std::optional<Window> window =
+          chain.end == first + 1 ? window_to_enclose(chain.end) : std::nullopt;
       const bool starts_rows = chain.end == first || window;
       const Rows own_rows{shapes_, window ? rows_of(chain.end) : rows.count};
-      const std::vector<bool> slots = step.outputs.empty() ? std::vector<bool>() : row_slots(node, own_rows, starts_rows);
+      const std::vector<bool> slots =
+          step.outputs.empty() ? std::vector<bool>() : row_slots(node, own_rows, starts_rows);
       const int64_t own_weights = slots.empty() ? 0 : weight_bytes(node);
       weights += own_weights;
-      if (slots.empty() || (!starts_rows && (!follows(node, slots) || window_to_enclose(chain.end + 1) ||
-                                             (own_weights > 0 && weights > kMostWeightBytes)))) {
+      if (slots.empty() ||
+          (!starts_rows && (!follows(node, slots) || window_to_enclose(chain.end + 1) ||
+                            (own_weights > 0 && weights > kMostWeightBytes)))) {
         break;
       }
       rows.count = own_rows.count;
@@ -170,7 +185,8 @@ class ChainFinder {
       const Node& node = node_at(time);
       for (size_t slot = node.inputs.size(); const ValueId output : node.outputs) {
         const Shape& shape = shapes_.at(output);
-        const int64_t bytes = bytes_of(graph_.values[output].dtype, shape.slice((*places)[slot++].axes, shape.rank()));
+        const int64_t bytes = bytes_of(graph_.values[output].dtype,
+                                       shape.slice((*places)[slot++].axes, shape.rank()));
         written += bytes;
         if (last_uses_.at(output) < chain.end) {
           alive[output] = {memory.take(bytes), bytes};
@@ -198,7 +214,8 @@ class ChainFinder {
     chain.fewest_units = kFewestBlockRows;
     if (chain.inner) {
       const WindowAxis& height = chain.inner->window.axes[1];
-      const int64_t repeated = std::max<int64_t>((height.kernel - 1) * height.dilation + 1 - height.stride, 0);
+      const int64_t repeated =
+          std::max<int64_t>((height.kernel - 1) * height.dilation + 1 - height.stride, 0);
       chain.unit_rows = chain.inner->window.axes[2].output;
       chain.fewest_units = std::max<int64_t>(kLinesForRepeat * repeated / height.stride, 1);
       chain.most_units = std::max(kBlockBytes / written / chain.unit_rows, 2 * chain.fewest_units);
@@ -216,7 +233,8 @@ class ChainFinder {
 
 }  // namespace
 
-std::vector<Chain> find_chains(const Kernels& kernels, const Graph& graph, const Plan& plan, std::span<const Shape> inputs) {
+std::vector<Chain> find_chains(const Kernels& kernels, const Graph& graph, const Plan& plan,
+                               std::span<const Shape> inputs) {
   return ChainFinder(kernels, graph, plan, inputs).find();
 }
 

@@ -42,6 +42,7 @@ struct Chain {
 };
 
 // For a plan whose outputs have no places yet.
-std::vector<Chain> find_chains(const Kernels& kernels, const Graph& graph, const Plan& plan, std::span<const Shape> inputs);
+std::vector<Chain> find_chains(const Kernels& kernels, const Graph& graph, const Plan& plan,
+                               std::span<const Shape> inputs);
 
 }  // namespace samebits

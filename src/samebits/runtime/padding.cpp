@@ -76,7 +76,8 @@ bool PaddingPlan::is_packed(ValueId value) const {
 
 bool PaddingPlan::is_by_position(ValueId value) const {
   const Shape& shape = shapes_.at(value);
-  return tokens().axes_of(value) == 0 && shape.rank() == 4 && shape.slice(0, 3) == Shape{1, batch_[1], 1};
+  return tokens().axes_of(value) == 0 && shape.rank() == 4 &&
+         shape.slice(0, 3) == Shape{1, batch_[1], 1};
 }
 
 std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
@@ -89,7 +90,8 @@ std::vector<ValueId> PaddingPlan::token_inputs(const Node& node) const {
   const auto fits = [&](ValueId value) {
     return is_of_batch(value) || (kind == PerToken::kRotary && is_by_position(value));
   };
-  return std::ranges::all_of(inputs, fits) && is_of_batch(node.outputs[0]) ? inputs : std::vector<ValueId>();
+  return std::ranges::all_of(inputs, fits) && is_of_batch(node.outputs[0]) ? inputs
+                                                                           : std::vector<ValueId>();
 }
 
 bool PaddingPlan::keeps_whole(const Plan& plan, const Chain& chain) const {
@@ -195,7 +197,8 @@ PackedRun::PackedRun(const PaddingPlan& plan, std::vector<Tensor>& values)
 }
 
 Shape PackedRun::packed_shape(ValueId value) const {
-  return with_rows(plan_.shapes_.at(value), plan_.is_by_position(value) ? 2 : plan_.tokens().axes_of(value), tokens_);
+  return with_rows(plan_.shapes_.at(value),
+                   plan_.is_by_position(value) ? 2 : plan_.tokens().axes_of(value), tokens_);
 }
 
 const Tensor& PackedRun::packed(ValueId value) {

@@ -42,7 +42,9 @@ int Rows::axes_of(ValueId value) const {
 
 std::vector<ValueId> Rows::inputs_of(const Node& node) const {
   const int axes = node.inputs.empty() || node.input(0) == kNoValue ? 0 : axes_of(node.input(0));
-  const auto rank_of = [&](ValueId value) { return value == kNoValue ? 0 : shapes.at(value).rank(); };
+  const auto rank_of = [&](ValueId value) {
+    return value == kNoValue ? 0 : shapes.at(value).rank();
+  };
   const int within_row = rank_of(node.input(0)) - axes;
   const Operator& op = operator_of(node);
   std::vector<ValueId> found;
@@ -67,7 +69,8 @@ std::vector<ValueId> Rows::inputs_of(const Node& node) const {
     found = elementwise_inputs(*this, node);
   }
   const auto has_rows = [&](ValueId value) { return axes_of(value) > 0; };
-  const bool fits = std::ranges::all_of(found, has_rows) && std::ranges::all_of(node.outputs, has_rows);
+  const bool fits =
+      std::ranges::all_of(found, has_rows) && std::ranges::all_of(node.outputs, has_rows);
   return fits ? found : std::vector<ValueId>();
 }
 

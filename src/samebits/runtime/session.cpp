@@ -166,8 +166,9 @@ void Session::run_planned(const Step& step, std::byte* arena, Workspace& workspa
     }
     workspace.outputs.push_back(&values[node.outputs[index]]);
   }
-  workspace.runner.run(step.node, *step.op, {context_, node, workspace.inputs, workspace.outputs,
-                          prepared_[step.node].get(), nullptr, options.seed, options.segments});
+  workspace.runner.run(step.node, *step.op,
+                       {context_, node, workspace.inputs, workspace.outputs,
+                        prepared_[step.node].get(), nullptr, options.seed, options.segments});
 }
 
 bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packed,
@@ -192,8 +193,9 @@ bool Session::run_steps(const Plan& plan, Workspace& workspace, PackedRun* packe
     const Node& node = graph_.nodes[step.node];
     const void* prepared = prepared_[step.node].get();
     const Clock::time_point start = node_seconds != nullptr ? Clock::now() : Clock::time_point();
-    const Outcome outcome = packed != nullptr ? packed->run(context_, index, step, prepared, arena, workspace.runner)
-                                              : Outcome::kRunAsUsual;
+    const Outcome outcome =
+        packed != nullptr ? packed->run(context_, index, step, prepared, arena, workspace.runner)
+                          : Outcome::kRunAsUsual;
     if (outcome == Outcome::kPaddingIsVisible) {
       return false;
     }

@@ -28,7 +28,8 @@ void keep_order(Sums& /*sums*/) {}
 // +0 where x is finite, else NaN: a sum of these tells whether a whole array was finite.
 inline F32 nan_unless_finite(F32 x) { return x - x; }  // NOLINT(misc-redundant-expression)
 
-inline constexpr float kLaneNumbers[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+inline constexpr float kLaneNumbers[kLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                               8, 9, 10, 11, 12, 13, 14, 15};
 
 // Lane i gets what the halving tree makes of rows[i], for a few instructions a row. The rows are
 // overwritten.

@@ -137,7 +137,8 @@ template <typename Floats>
 Floats coarse_gelu(Floats x) {
   constexpr float kTailEnds = 6;
   constexpr float kTailRoot[] = {-0.00534950383F, -0.0405627862F, 0.0866508558F, 0.916211903F};
-  const Floats negative = on_parts([](F32 y) { return from_bits(bits_of(y) | splat(INT32_MIN)); }, x);
+  const Floats negative =
+      on_parts([](F32 y) { return from_bits(bits_of(y) | splat(INT32_MIN)); }, x);
   const Floats t = max(negative, splat(-kTailEnds));
   Floats tail = polynomial(t, kTailRoot);
   tail = tail * tail;

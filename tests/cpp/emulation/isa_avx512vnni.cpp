@@ -43,6 +43,10 @@ inline __m512 masked_load(__m512 fill, uint16_t mask, const float* from) {
   return simde_mm512_dpbusd_epi32(sums, codes, weights);
 }
 
+[[gnu::noinline]] inline __m512i word_products(__m512i sums, __m512i a, __m512i b) {
+  return simde_mm512_add_epi32(sums, simde_mm512_madd_epi16(a, b));
+}
+
 inline __m512 widened_halves(__m256i x) {
   const __m256 converted[2] = {_mm256_cvtph_ps(_mm256_castsi256_si128(x)),
                                _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1))};
@@ -70,6 +74,8 @@ inline __m512i rounded_to_int(__m512 x) {
 #undef _mm512_mask_loadu_ps
 #undef _mm512_dpbusd_epi32
 #define _mm512_dpbusd_epi32 byte_products
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32 word_products
 #undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps widened_halves
 #define _mm512_cvtepi8_epi32 convert_lanes<__m512i, int32_t, int8_t>
@@ -83,6 +89,8 @@ inline __m512i rounded_to_int(__m512 x) {
 #define _mm512_mask_loadu_ps masked_load
 // NOLINTEND(bugprone-reserved-identifier)
 
+// With SIMDe's long functions inlined into every unrolled loop, this would compile for ten minutes.
+#define flatten nothrow
 #include "samebits/simd/x86/avx512vnni_products.h"
 // The kernels come after the vector types that they are written on.
 #include "samebits/kernels/matmul/int8_product.h"

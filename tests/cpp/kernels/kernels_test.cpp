@@ -9,6 +9,7 @@
 
 #include "samebits/base/checked.h"
 #include "samebits/base/mix.h"
+#include "samebits/ops/attention/integer_attention.h"
 #include "samebits/ops/matmul/linear.h"
 #include "support.h"
 
@@ -108,9 +109,9 @@ std::vector<SumFinish> finishes_of(Trial& t) {
 }
 
 template <typename T>
-const T* const* pixels_of(Trial& t, int64_t count) {
-  const T** pixels = t.scratch<const T*>(count);
-  for (int64_t i = 0; i < count; ++i) {
+PoolWindow<T> window_of(Trial& t) {
+  const T** pixels = t.scratch<const T*>(t.rows);
+  for (int64_t i = 0; i < t.rows; ++i) {
     if constexpr (std::is_same_v<T, float>) {
       pixels[i] = t.floats(std::max(t.size, kPanelColumns));
     } else {
@@ -118,12 +119,7 @@ const T* const* pixels_of(Trial& t, int64_t count) {
     }
     pixels[i] += std::max(t.size, kPanelColumns) - t.size;
   }
-  return pixels;
-}
-
-template <typename T>
-PoolWindow<T> window_of(Trial& t) {
-  return {pixels_of<T>(t, t.rows), t.rows, t.size, t.output<T>(t.size)};
+  return {pixels, t.rows, t.size, t.output<T>(t.size)};
 }
 
 // Random weights of t.depth x t.size, in either orientation, with parameters for each tile.
@@ -369,24 +365,81 @@ CHECK_KERNEL(quantize_groups) {
                   t.output<GroupParameters>(t.size));
 }
 
+// The t.rows pixels in two runs.
+template <typename T>
+TapRuns<T> runs_of(Trial& t, int64_t taps, int64_t channels) {
+  const int64_t step = channels * (1 + t.size % 2);
+  auto* runs = t.scratch<TapRun<T>>(2);
+  int64_t count = 0;
+  for (const int64_t pixels : {t.rows - t.rows / 3, t.rows / 3}) {
+    const T** pointers = t.scratch<const T*>(taps + 1);
+    for (int64_t tap = 0; pixels > 0 && tap <= taps; ++tap) {
+      if constexpr (std::is_same_v<T, float>) {
+        pointers[tap] = t.floats((pixels - 1) * step + channels);
+      } else {
+        pointers[tap] = t.integers((pixels - 1) * step + channels);
+      }
+    }
+    runs[count] = {pointers, pixels};
+    count += pixels > 0 ? 1 : 0;
+  }
+  return {runs, count, taps, step, channels};
+}
+
 CHECK_KERNEL(float_depthwise) {
-  float_depthwise(
-      {pixels_of<float>(t, t.rows * 3), t.rows, 3, t.size, t.floats(3 * t.size), epilogue_of(t)});
+  float_depthwise({runs_of<float>(t, 3, t.size), t.floats(3 * t.size), epilogue_of(t)});
 }
 
 CHECK_KERNEL(code_depthwise) {
-  for (const SumFinish& finish : finishes_of(t)) {
-    if (t.size >= kPanelColumns) {
-      code_depthwise({pixels_of<uint8_t>(t, t.rows * 4),
+  if (t.size < kPanelColumns) {
+    return t.keep(0);
+  }
+  for (const int64_t taps : {4, 9, 14}) {
+    const int8_t* bytes = t.integers<int8_t>(taps * t.size, INT8_MIN, INT8_MAX);
+    auto* words = t.scratch<int16_t>(round_up(taps, 2) * t.size);
+    for (int64_t i = 0; i < taps * t.size; ++i) {
+      const auto [tap, channel] = std::div(i, t.size);
+      words[(tap / 2 * t.size + channel) * 2 + tap % 2] = int16_t{bytes[i]};
+    }
+    for (const SumFinish& finish : finishes_of(t)) {
+      code_depthwise({runs_of<uint8_t>(t, taps, t.size),
                       {0.5F, 7},
-                      t.rows,
-                      4,
-                      t.size,
-                      t.integers<int16_t>(4 * t.size, -255, 255),
+                      words,
+                      bytes,
                       t.integers<int32_t>(t.size),
                       finish});
     }
   }
+  code_depthwise({runs_of<uint8_t>(t, 4, t.size),
+                  {0.5F, 7},
+                  t.integers<int16_t>(4 * t.size, -255, 255),
+                  nullptr,
+                  t.integers<int32_t>(t.size),
+                  finishes_of(t).front()});
+}
+
+CHECK_KERNEL(winograd) {
+  const int64_t channels = kPanelColumns * (1 + t.size % 2);
+  const int64_t columns = round_up(t.size, kPanelColumns);
+  const int64_t rows = round_up(t.rows, 2);
+  std::array<WinogradLine, 2> lines{};
+  for (const int64_t side : {0, 1}) {
+    const int64_t pixels = 2 * t.rows - side;
+    lines[side] = {0, side, pixels, {}};
+    lines[side].finish.epilogue.output_stride = columns;
+    lines[side].finish.sums = t.output<int32_t>(pixels * columns);
+  }
+  winograd({runs_of<uint8_t>(t, kWinogradPlaces, channels),
+            rows,
+            {0.5F, 7},
+            t.integers<int16_t>(kWinogradPlaces * channels * columns, -2295, 2295),
+            channels * columns,
+            t.integers<int32_t>(columns),
+            columns,
+            lines.data(),
+            2,
+            t.scratch<int16_t>(kWinogradPlaces * (rows * channels + 2 * kPanelColumns)),
+            t.scratch<int32_t>(kWinogradPlaces * (rows * kWinogradColumns + kPanelColumns))});
 }
 
 CHECK_KERNEL(max_floats) { max_floats(window_of<float>(t)); }
@@ -409,7 +462,7 @@ CHECK_KERNEL(attention) {
   const int64_t queries = 2 * t.rows;
   const int64_t keys = t.size;
   const int64_t size = t.depth;
-  const VisibleKeys visible{keys / 5, keys, -1e4F};
+  const VisibleKeys visible{keys / 5, keys, -1e4F, false};
   attention({{t.floats(queries * size), size},
              {t.floats(keys * size), size},
              {t.floats(keys * size), size},
@@ -462,6 +515,54 @@ CHECK_KERNEL(paged_attention) {
                      stride,
                      t.scratch<float>(queries * padded),
                      t.scratch<float>(kPageTokens * padded)});
+  }
+}
+
+// Three pages with 2 x t.size tokens, which arrive in two pieces.
+CodePages code_pages(decltype(Kernels::write_pages) write_pages, Trial& t, bool is_int8) {
+  const int64_t block = code_block_bytes(t.depth, is_int8);
+  auto** pages = t.scratch<uint8_t*>(3);
+  std::generate_n(pages, 3, [&] { return t.output<uint8_t>(2 * block); });
+  const CodePages cache{pages, 0, block, is_int8, t.depth, t.depth};
+  for (const int64_t first : {int64_t{0}, t.size}) {
+    write_pages({cache,
+                 {t.floats(t.size * t.depth), t.depth},
+                 {t.floats(t.size * t.depth), t.depth},
+                 first,
+                 t.size,
+                 t.scratch<int16_t>(2 * kPanelColumns * round_up(t.depth, kPanelColumns))});
+  }
+  return cache;
+}
+
+CHECK_KERNEL(write_pages) {
+  code_pages(write_pages, t, false);
+  code_pages(write_pages, t, true);
+}
+
+CHECK_KERNEL(integer_attention) {
+  const int64_t count = 1 + t.size % kIntegerQueries;
+  const int64_t keys = 2 * t.size;
+  const int64_t rows = round_up(count, 2);
+  const int64_t stride = round_up(keys, kPanelColumns);
+  const int64_t padded = round_up(t.depth, kPanelColumns);
+  for (const bool is_int8 : {false, true}) {
+    std::vector<IntegerQuery> queries;
+    for (int64_t i = 0; i < count; ++i) {
+      const float* query = t.floats(t.depth);
+      const int64_t end = std::max<int64_t>(keys - i % 3, keys / 5 + 1);
+      queries.push_back({query,
+                         i % 8 == 7 ? t.floats(end) : nullptr,
+                         {keys / 5, end, -6, false},
+                         t.output(t.depth),
+                         query,
+                         query});
+    }
+    integer_attention({code_pages(t.kernels.write_pages, t, is_int8), queries.data(), count, 0.02F,
+                       t.size % 4 == 0 ? 0.1F : 0, false, stride, t.scratch<int16_t>(rows * padded),
+                       t.scratch<float>(stride), t.scratch<float>(stride),
+                       t.scratch<int32_t>(rows * stride), t.scratch<int16_t>(rows * stride),
+                       t.scratch<int32_t>(rows * padded)});
   }
 }
 

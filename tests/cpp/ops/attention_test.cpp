@@ -14,20 +14,31 @@ constexpr int64_t kSize = 19;
 constexpr int64_t kToken = kHeads * kSize;
 constexpr float kScale = 0.25F;
 
-// Queries, keys and values are all x.
-Tensor attend(const Context& context, const Tensor& x, const Tensor& mask,
-              bool nan_rows_are_zero = false) {
-  Tensor output(DType::kFloat32, x.shape());
-  attention(context, {x, x, x, mask, kScale, nan_rows_are_zero}, output);
-  return output;
-}
+// The parameter is the bits of the codes, or 0 for floats.
+class AttentionOf : public testing::TestWithParam<int> {
+ protected:
+  // Queries, keys and values are all x.
+  static Tensor attend(const Context& context, const Tensor& x, const Tensor& mask,
+                       bool nan_rows_are_zero = false) {
+    Tensor output(DType::kFloat32, x.shape());
+    attention(context, {x, x, x, mask, kScale, nan_rows_are_zero, 1, 0, GetParam()}, output);
+    return output;
+  }
+
+  // For values of at most `size`: half the step of a value, and a little for the weights.
+  static double tolerance(double size) {
+    return size * (GetParam() == 0 ? 1e-6 : GetParam() == 16 ? 7e-4 : 5e-3);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Bits, AttentionOf, testing::Values(0, 16, 8));
 
 Tensor tokens_of(const Tensor& x, int64_t first, int64_t count) {
   return Tensor::copy_of(DType::kFloat32, {1, count, kHeads, kSize},
                          x.data<float>() + first * kToken);
 }
 
-TEST(Attention, MatchesFloat64) {
+TEST_P(AttentionOf, MatchesFloat64) {
   constexpr int64_t kTokens = 101;
   const Tensor x = seeded_uniform({1, kTokens, kHeads, kSize}, 1, 1);
   const Tensor mask = seeded_uniform({kHeads, kTokens, kTokens}, 2, 3);
@@ -56,12 +67,12 @@ TEST(Attention, MatchesFloat64) {
   on_every_backend([&](const Context& context) {
     const Tensor y = attend(context, x, mask);
     for (int64_t i = 0; i < y.count(); ++i) {
-      ASSERT_NEAR(y.data<float>()[i], expected[i], 1e-6);
+      ASSERT_NEAR(y.data<float>()[i], expected[i], tolerance(1));
     }
   });
 }
 
-TEST(Attention, IgnoresPaddingOnEitherSideEvenIfItIsNaN) {
+TEST_P(AttentionOf, IgnoresPaddingOnEitherSideEvenIfItIsNaN) {
   constexpr int64_t kTokens = 37;
   const Tensor x = seeded_uniform({1, kTokens, kHeads, kSize}, 1, 2);
   on_every_backend([&](const Context& context) {
@@ -79,7 +90,7 @@ TEST(Attention, IgnoresPaddingOnEitherSideEvenIfItIsNaN) {
   });
 }
 
-TEST(Attention, UnderACausalMaskATokenSeesNothingOfLaterOnes) {
+TEST_P(AttentionOf, UnderACausalMaskATokenSeesNothingOfLaterOnes) {
   constexpr int64_t kTokens = 70;
   constexpr int64_t kPrefix = 29;
   const auto causal = [](int64_t tokens) {
@@ -97,13 +108,42 @@ TEST(Attention, UnderACausalMaskATokenSeesNothingOfLaterOnes) {
   });
 }
 
-TEST(Attention, AFullyMaskedRowGivesWhatTheGraphsArithmeticGives) {
+TEST_P(AttentionOf, AFullyMaskedRowGivesWhatTheGraphsArithmeticGives) {
   const Tensor x = seeded_uniform({1, 2, kHeads, kSize}, 1, 2);
   on_every_backend([&](const Context& context) {
     const float mean = (x.data<float>()[0] + x.data<float>()[kToken]) / 2;
-    EXPECT_EQ(*attend(context, x, Tensor::of(-FLT_MAX)).data<float>(), mean);
+    EXPECT_NEAR(*attend(context, x, Tensor::of(-FLT_MAX)).data<float>(), mean,
+                GetParam() == 0 ? 0 : tolerance(2));
     EXPECT_TRUE(std::isnan(*attend(context, x, Tensor::of(-INFINITY)).data<float>()));
     EXPECT_EQ(*attend(context, x, Tensor::of(-INFINITY), true).data<float>(), 0);
+  });
+}
+
+// Equal values of one channel, under equal weights, make the largest sums that there can be.
+TEST_P(AttentionOf, ManyKeysOverflowNoSum) {
+  ThreadPool pool(1);
+  for (const int64_t keys : {1, 16, 17, 1000, 100'000}) {
+    Tensor x = Tensor::zeros(DType::kFloat32, {1, keys, 1, 2});
+    for (int64_t key = 0; key < keys; ++key) {
+      x.data<float>()[2 * key] = -3;
+    }
+    const Tensor query(DType::kFloat32, {1, 1, 1, 2}, x.data());
+    Tensor y(DType::kFloat32, query.shape());
+    attention({default_backend(), pool}, {query, x, x, {}, kScale, false, 1, 0, GetParam()}, y);
+    // Equal weights all round the same way, each by at most half a step.
+    EXPECT_NEAR(*y.data<float>(), -3, 3 * (1e-4 + 0.5 * static_cast<double>(keys) / kWeightsSum))
+        << keys;
+  }
+}
+
+TEST_P(AttentionOf, HeadsOfZerosKeepTheirShareAndAnInfiniteValueShows) {
+  Tensor x = Tensor::zeros(DType::kFloat32, {1, 2, kHeads, kSize});
+  x.data<float>()[kToken] = 4;
+  x.data<float>()[kToken + kSize] = INFINITY;
+  on_every_backend([&](const Context& context) {
+    const Tensor y = attend(context, x, {});
+    EXPECT_NEAR(*y.data<float>(), 2, tolerance(4));
+    EXPECT_TRUE(std::isnan(y.data<float>()[kSize]));
   });
 }
 

@@ -15,6 +15,11 @@ TEST(Fingerprint, IsTheCommittedOneOnEveryBackend) {
       [](const Context& context) { EXPECT_EQ(arithmetic_fingerprint(context), kFingerprint); });
 }
 
+TEST(Fingerprint, IsTheCommittedOneForLaterArithmeticToo) {
+  on_every_backend(
+      [](const Context& context) { EXPECT_EQ(later_fingerprint(context), "ba4839134aa61590"); });
+}
+
 TEST(Fingerprint, IgnoresAndRestoresTheHostsRoundingMode) {
   std::fesetround(FE_UPWARD);
   on_every_backend(

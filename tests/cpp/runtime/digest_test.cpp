@@ -203,6 +203,20 @@ TEST(Digest, OfWhatStoredDecodersOfOtherFamiliesSampleIsTheCommittedOne) {
   });
 }
 
+// Between them and the encoder below, they have each function of attention in integers.
+TEST(Digest, OfWhatStoredDecodersWithIntegerAttentionSampleIsTheCommittedOne) {
+  on_every_backend([&](const Context& context) {
+    EXPECT_EQ(digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-integer-int8-v1.onnx"),
+              "35d6d1260db04917");
+    EXPECT_EQ(
+        digest_of_sampled_logits(context, SAMEBITS_TEST_DATA "/decoder-integer-capped-v1.onnx"),
+        "649d462708fcfc0b");
+    EXPECT_EQ(digest_of_sampled_logits(context,
+                                       SAMEBITS_TEST_DATA "/decoder-integer-capped-int8-v1.onnx"),
+              "81ec324d56545fab");
+  });
+}
+
 TEST(Digest, OfNoiseAndOfItsSpectraIsTheCommittedOne) {
   Graph graph;
   GraphBuilder builder(graph);
@@ -238,6 +252,8 @@ TEST(Digest, OfAStoredEncodersOutputsIsTheCommittedOne) {
   on_every_backend([&](const Context& context) {
     EXPECT_EQ(digest_of_outputs(context, SAMEBITS_TEST_DATA "/encoder-int8-v1.onnx", feeds),
               "f822e73d46dcc867");
+    EXPECT_EQ(digest_of_outputs(context, SAMEBITS_TEST_DATA "/encoder-integer-v1.onnx", feeds),
+              "0a81e322d276fa69");
   });
 }
 
@@ -249,9 +265,9 @@ TEST(Digest, OfAQuantizedTextModelAndOfItsOutputsIsTheCommittedOne) {
   const Feeds feeds{{"ids", token_ids()}};
   on_every_backend([&](const Context& context) {
     EXPECT_EQ(quantize_model(context, source, quantized).cures.size(), 3U);
-    EXPECT_EQ(digest_of_file(quantized), "4e5cfacfecd0cab2");
+    EXPECT_EQ(digest_of_file(quantized), "575c539763ba6899");
     EXPECT_EQ(digest_of_outputs(context, source, feeds), "7550f23441b0157b");
-    EXPECT_EQ(digest_of_outputs(context, quantized, feeds), "bcd68f367932d9bf");
+    EXPECT_EQ(digest_of_outputs(context, quantized, feeds), "327dc3f76b3f50df");
   });
 }
 

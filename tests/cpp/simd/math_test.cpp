@@ -56,6 +56,21 @@ TEST(Math, ExpIsWithinItsBoundAndZeroBelowMinus87) {
   EXPECT_LE(worst_error(Unary::kExp, [](double x) { return x < -87 ? 0 : std::exp(x); }), 1.5);
 }
 
+TEST(Math, CoarseGeluIsWithinItsBound) {
+  const Tensor exact = apply(default_backend(), Unary::kGelu, samples());
+  const Tensor y = apply(default_backend(), Unary::kCoarseGelu, samples());
+  for (const Kernels* kernels : usable_backends()) {
+    EXPECT_TRUE(apply(*kernels, Unary::kCoarseGelu, samples()).same_bytes(y)) << kernels->name;
+    EXPECT_TRUE(
+        std::isnan(*apply(*kernels, Unary::kCoarseGelu, Tensor::of(std::nanf(""))).data<float>()));
+  }
+  for (int64_t i = 0; i < y.count(); ++i) {
+    if (y.data<float>()[i] != exact.data<float>()[i]) {
+      ASSERT_NEAR(y.data<float>()[i], exact.data<float>()[i], 1.7e-4) << samples().data<float>()[i];
+    }
+  }
+}
+
 TEST(Math, ErfIsWithinItsBound) {
   EXPECT_LE(worst_error(Unary::kErf, [](double x) { return std::erf(x); }), 1.5);
 }

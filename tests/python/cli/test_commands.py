@@ -50,7 +50,7 @@ def test_run_writes_the_sessions_outputs(tmp_path, minilm_int8):
 def test_inspect_bench_and_info_describe_the_model_and_the_machine(minilm_int8):
     inspected = result_of("inspect", minilm_int8)
     assert (inspected["operators"]["Attention"], inspected["not_fused"]) == (6, [])
-    assert "Linear + smoothing + bias + Gelu" in samebits("inspect", minilm_int8).stdout
+    assert "Linear + smoothing + bias + CoarseGelu" in samebits("inspect", minilm_int8).stdout
     assert result_of("bench", minilm_int8, "--tokens", 8, "--seconds", 0)["inputs"][
         "input_ids"
     ] == [1, 8]

@@ -122,7 +122,7 @@ def test_it_gives_the_bytes_and_the_layers_names_of_the_export_that_a_release_us
     for ours, theirs in zip(built.run(None, feeds), old.run(None, feeds), strict=True):
         assert_same_bytes(real_part(ours, feeds), real_part(theirs, feeds))
     names = [
-        {layer.name for layer in sb._core.ModelQuantizer(open_model(x).graph(), "").layers()}
+        {layer.name for layer in sb._core.ModelQuantizer(open_model(x).graph(), "", True).layers()}
         for x in (tmp_path, exported)
     ]
     assert names[0] == names[1]

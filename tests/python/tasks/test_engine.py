@@ -336,20 +336,25 @@ def test_the_models_sampling_is_transformers_and_only_on_request(models, tmp_pat
 
 
 def test_an_int8_cache_is_in_the_file_and_other_runtimes_run_it(models, tmp_path):
-    folder, ids = models[0] / "int8 cache", np.arange(200)[None]
+    folder, ids = tmp_path / "rounded", np.arange(200)[None]
+    sb.quantize_model(models[0] / "float", folder, cures="none", cache="int8", attention="float32")
     session, generator = sb.Session(folder), sb.Generator(folder)
     feeds = {"input_ids": ids, "attention_mask": 0 * ids + 1, "position_ids": ids}
     past = (port.name for port in session.get_inputs() if port.name.startswith("past"))
     feeds |= dict.fromkeys(past, np.zeros((1, 2, 0, 24), np.float32))
     logits, keys, *_ = session.run(None, feeds)
     assert_same_bytes(decoders.logits(folder, ids[0].tolist()), logits[0])
-    sb.quantize_model(models[0] / "float", tmp_path, cures="none")
-    exact = sb.Session(tmp_path).run(None, feeds)[1]
+    sb.quantize_model(models[0] / "float", tmp_path / "plain", cures="none")
+    exact = sb.Session(tmp_path / "plain").run(None, feeds)[1]
     scales = np.abs(exact).max(-1, keepdims=True) / np.float32(127.5)
     assert_same_bytes(keys, (np.rint(exact * (1 / scales)).clip(-128, 127) + 0) * scales)
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
     assert cosine(peer_run(folder / "model.onnx", feeds)[0][0], logits[0]).mean() > 0.999
-    assert generator._core.page_bytes < 0.3 * sb.Generator(models[0] / "float")._core.page_bytes
+    whole = sb.Generator(models[0] / "float")._core.page_bytes
+    assert generator._core.page_bytes < 0.3 * whole
+    # In integers, a head of 24 is padded to 32.
+    assert sb.Generator(models[0] / "int8 cache")._core.page_bytes < 0.33 * whole
+    assert sb.Generator(tmp_path / "plain")._core.page_bytes < 0.62 * whole
 
 
 def test_bad_options_are_named(models, minilm, tmp_path):

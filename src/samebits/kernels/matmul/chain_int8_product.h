@@ -1,5 +1,5 @@
-// The int8 matrix product on x86 without VNNI, on the codes that chain_codes.h lays out. The weights
-// are the instruction's unsigned operand, so they are stored with kCodeOffset added.
+// The int8 matrix product on x86 without VNNI, on the codes that chain_codes.h lays out. The
+// weights are the instruction's unsigned operand, so they are stored with kCodeOffset added.
 #pragma once
 #include "samebits/kernels/matmul/chain_codes.h"
 #include "samebits/kernels/matmul/int8_finish.h"
@@ -21,7 +21,8 @@ void chain_tile(const int32_t* slots, const int8_t* weights, int32_t* sums) {
   unrolled<Quads>([&]<int Quad>(Count<Quad>) {
     const I32 columns = load_bytes(weights + (Chain * Quads + Quad) * kQuadBytes);
     unrolled<Rows>([&]<int Row>(Count<Row>) {
-      const I32 products = byte_pair_products(columns, splat_slot(slots, Chain * Quads + Quad, Row));
+      const I32 products =
+          byte_pair_products(columns, splat_slot(slots, Chain * Quads + Quad, Row));
       if constexpr (Quad == 0) {
         chains[Row] = products;
         add_words(chains[Row], splat_slot(slots, kChunkQuads + Chain, Row));
@@ -42,7 +43,9 @@ void word_tile(const int32_t* slots, const int8_t* weights, int64_t quads, int32
   I32 tile[Rows];
   unrolled<Rows>([&]<int Row>(Count<Row>) { tile[Row] = load(sums + Row * kInt8TileWidth); });
   const auto add = [&](int64_t slot, I32 columns) {
-    unrolled<Rows>([&]<int Row>(Count<Row>) { add_doubles(tile[Row], word_pair_products(columns, splat_slot(slots, slot, Row))); });
+    unrolled<Rows>([&]<int Row>(Count<Row>) {
+      add_doubles(tile[Row], word_pair_products(columns, splat_slot(slots, slot, Row)));
+    });
   };
   for (int64_t quad = 0; quad < quads; ++quad) {
     const I32 bytes = load_bytes(weights + quad * kQuadBytes);
@@ -71,7 +74,9 @@ const int32_t* for_each_tile(const int32_t* slots, int64_t rows, int32_t* sums, 
 }
 
 inline void add_remainder(const Remainder& remainder, const int8_t* weights, int32_t* sums) {
-  add_widened(sums + remainder.first_sum, byte_pair_products(load_bytes(weights + remainder.first_weight), splat(remainder.codes)));
+  add_widened(
+      sums + remainder.first_sum,
+      byte_pair_products(load_bytes(weights + remainder.first_weight), splat(remainder.codes)));
 }
 
 // One panel of sums[rows][kInt8TileWidth] = the centred codes times that panel
@@ -142,9 +147,12 @@ inline void int8_product(const Int8Product& job) {
   for (int64_t column = 0; column < product.columns; column += kInt8TileWidth) {
     const int64_t end = smaller(column + kInt8TileWidth, product.columns);
     for (int64_t own = column; own < end; own += kPanelColumns) {
-      multiply_panel(layout, product.rows, product.panels + own * product.quads * kQuad, product.quads, sums + own - column);
+      multiply_panel(layout, product.rows, product.panels + own * product.quads * kQuad,
+                     product.quads, sums + own - column);
     }
-    for_each_bundle(column, end, [&](auto at) { finish_int8(product, product.rows, sums + at.at - column, at, centre_of); });
+    for_each_bundle(column, end, [&](auto at) {
+      finish_int8(product, product.rows, sums + at.at - column, at, centre_of);
+    });
   }
 }
 

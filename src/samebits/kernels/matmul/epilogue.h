@@ -136,9 +136,12 @@ template <typename Position, typename Integers, typename SumOf, typename ScaleOf
 }
 
 // The same for whole rows of sums that stand in the output.
-[[gnu::noinline]] inline void finish_in_place(const Epilogue& epilogue, int64_t rows, int64_t columns) {
+[[gnu::noinline]] inline void finish_in_place(const Epilogue& epilogue, int64_t rows,
+                                              int64_t columns) {
   for_each_bundle(0, columns, [&](auto at) {
-    finish_rows(epilogue, rows, at, [&](int64_t row) { return at.read(epilogue.output + row * epilogue.output_stride); });
+    finish_rows(epilogue, rows, at, [&](int64_t row) {
+      return at.read(epilogue.output + row * epilogue.output_stride);
+    });
   });
 }
 

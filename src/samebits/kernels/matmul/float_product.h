@@ -38,9 +38,12 @@ struct FloatTiles {
 };
 
 template <int Rows, int Panels, typename Element>
-[[gnu::noinline, gnu::flatten]] void float_tile(const FloatTiles<Element>& job, int64_t row, int64_t panel, const float* fetched) {
+[[gnu::noinline, gnu::flatten]] void float_tile(const FloatTiles<Element>& job, int64_t row,
+                                                int64_t panel, const float* fetched) {
   const int64_t corner = row * job.sums.stride + panel * kLanes;
-  const auto place = [stride = job.sums.stride](int i) { return i / Panels * stride + i % Panels * kPanelColumns; };
+  const auto place = [stride = job.sums.stride](int i) {
+    return i / Panels * stride + i % Panels * kPanelColumns;
+  };
   const float* residual = job.sums.residual != nullptr ? job.sums.residual + corner : nullptr;
   if (residual != nullptr) {
 #pragma GCC unroll 32
@@ -56,13 +59,16 @@ template <int Rows, int Panels, typename Element>
   const Element* panels = job.panels.data + panel * panel_stride;
   const auto add = [&](int64_t k) {
     F32 weights[Panels];
-    unrolled<Panels>([&]<int I>(Count<I>) { weights[I] = load_weights(panels + I * panel_stride + k * kLanes); });
+    unrolled<Panels>([&]<int I>(Count<I>) {
+      weights[I] = load_weights(panels + I * panel_stride + k * kLanes);
+    });
     unrolled<Rows * Panels>([&]<int I>(Count<I>) {
       tile[I] = fma(splat(input[I / Panels * input_stride + k]), weights[I % Panels], tile[I]);
     });
   };
   int64_t k = 0;
-  for (const int64_t depth = job.depth, step = job.fetch_step; k + 2 <= depth; k += 2, fetched += step) {
+  for (const int64_t depth = job.depth, step = job.fetch_step; k + 2 <= depth;
+       k += 2, fetched += step) {
     __builtin_prefetch(fetched, 0, 2);
     add(k);
     add(k + 1);
@@ -80,22 +86,28 @@ template <int Rows, int Panels, typename Element>
   const F32 high = splat(job.sums.bounds.high);
   unrolled<Rows * Panels>([&]<int I>(Count<I>) {
     const F32 y = tile[I] + load(bias + I % Panels * kPanelColumns);
-    store(sums + place(I), min(high, max(low, residual != nullptr ? y + load(residual + place(I)) : y)));
+    store(sums + place(I),
+          min(high, max(low, residual != nullptr ? y + load(residual + place(I)) : y)));
   });
 }
 
 // sums[rows][panels.count x 16] = input x panels. Meanwhile it fetches the memory at `next`, or
 // else the panels that follow.
-[[gnu::flatten]] inline void multiply_panels(StridedRows input, int64_t rows, int64_t depth, FloatPanels panels,
-                            const FloatSums& sums, const float* next = nullptr) {
-  const int64_t step = smaller(kLanes, int64_t{2} * kLanes * kFloatTilePanels * kFloatTileRows / rows);
+[[gnu::flatten]] inline void multiply_panels(StridedRows input, int64_t rows, int64_t depth,
+                                             FloatPanels panels, const FloatSums& sums,
+                                             const float* next = nullptr) {
+  const int64_t step =
+      smaller(kLanes, int64_t{2} * kLanes * kFloatTilePanels * kFloatTileRows / rows);
   const FloatTiles<float> job{input, depth, panels, step, sums};
   for (int64_t panel = 0; panel < panels.count; panel += kFloatTilePanels) {
-    const float* fetched = next != nullptr ? next : panels.data + (panel + kFloatTilePanels) * panels.stride;
+    const float* fetched =
+        next != nullptr ? next : panels.data + (panel + kFloatTilePanels) * panels.stride;
     for (int64_t row = 0, height = 0; row < rows; row += height, fetched += step * (depth / 2)) {
       height = tile_height(rows - row, kFloatTileRows);
       with_count<kFloatTilePanels>(panels.count - panel, [&]<int Panels>(Count<Panels>) {
-        with_count<kFloatTileRows>(height, [&]<int Rows>(Count<Rows>) { float_tile<Rows, Panels>(job, row, panel, fetched); });
+        with_count<kFloatTileRows>(height, [&]<int Rows>(Count<Rows>) {
+          float_tile<Rows, Panels>(job, row, panel, fetched);
+        });
       });
     }
   }
@@ -105,11 +117,15 @@ template <int Rows, int Panels, typename Element>
 template <typename Element>
 void multiply_halves(const FloatProduct& product, int64_t panel, float* sums) {
   const PackedMatrix& weights = product.weights;
-  const FloatTiles<Element> job{product.input, weights.depth,
-                                {panel_of<Element>(weights, panel), weights.depth * kLanes, kFloatTilePanels},
-                                kLanes, {sums, kBundleLanes}};
+  const FloatTiles<Element> job{
+      product.input,
+      weights.depth,
+      {panel_of<Element>(weights, panel), weights.depth * kLanes, kFloatTilePanels},
+      kLanes,
+      {sums, kBundleLanes}};
   with_count<kFloatTileRows>(product.rows, [&]<int Rows>(Count<Rows>) {
-    float_tile<Rows, kFloatTilePanels>(job, 0, 0, panel_of<float>(weights, panel + kFloatTilePanels));
+    float_tile<Rows, kFloatTilePanels>(job, 0, 0,
+                                       panel_of<float>(weights, panel + kFloatTilePanels));
   });
 }
 
@@ -147,7 +163,8 @@ inline void multiply_strip(const FloatProduct& product, int64_t panel, int64_t c
     for (int64_t i = 0; i < count; ++i) {
       widen_panel(weights, panel + i, wide + i * stride);
     }
-    multiply_panels(product.input, product.rows, weights.depth, {wide, stride, count}, {sums, kBundleLanes}, panel_of<float>(weights, panel + count));
+    multiply_panels(product.input, product.rows, weights.depth, {wide, stride, count},
+                    {sums, kBundleLanes}, panel_of<float>(weights, panel + count));
   }
 }
 
@@ -156,11 +173,15 @@ inline void float_product(const FloatProduct& product) {
   alignas(64) float sums[kBlockRows * kBundleLanes];
   const Epilogue& epilogue = product.epilogue;
   int64_t column = 0;
-  if (product.weights.kind == WeightKind::kFloat32 && epilogue.bias != nullptr && epilogue.activation == Unary::kIdentity) {
-    column = product.columns % kLanes == 0 ? product.columns : product.columns / kBundleLanes * kBundleLanes;
+  if (product.weights.kind == WeightKind::kFloat32 && epilogue.bias != nullptr &&
+      epilogue.activation == Unary::kIdentity) {
+    column = product.columns % kLanes == 0 ? product.columns
+                                           : product.columns / kBundleLanes * kBundleLanes;
     multiply_panels(product.input, product.rows, product.weights.depth,
-                    {panel_of<float>(product.weights, product.column / kLanes), product.weights.depth * kLanes, column / kLanes},
-                    {epilogue.output, epilogue.output_stride, epilogue.bias, epilogue.residual, epilogue.bounds});
+                    {panel_of<float>(product.weights, product.column / kLanes),
+                     product.weights.depth * kLanes, column / kLanes},
+                    {epilogue.output, epilogue.output_stride, epilogue.bias, epilogue.residual,
+                     epilogue.bounds});
   }
   for (; column < product.columns; column += kBundleLanes) {
     multiply_strip(product, (product.column + column) / kLanes,

@@ -24,7 +24,9 @@ inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
   // Groups go 16 at a time, and share their reductions and divisions.
   for (int64_t done = 0; done < groups; done += kLanes) {
     const int64_t count = smaller(kLanes, groups - done);
-    const auto half = [&](int64_t group, int64_t at) { return load(input + (done + smaller(group, count - 1)) * kGroupDepth + at); };
+    const auto half = [&](int64_t group, int64_t at) {
+      return load(input + (done + smaller(group, count - 1)) * kGroupDepth + at);
+    };
     F32 sizes[kLanes];
     F32 flaws[kLanes];
     for (int64_t group = 0; group < kLanes; ++group) {
@@ -33,8 +35,10 @@ inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
       sizes[group] = max(abs(first), abs(second));
       flaws[group] = fma(second, zero, nan_unless_finite(first));
     }
-    const F32 exact = reduce_each(sizes, [](F32 a, F32 b) { return max(a, b); }) / splat(kHalfRange);
-    const F32 own_scales = select(exact < splat(kSmallestScale), splat(1.0F), exact) + add_each(flaws);
+    const F32 exact =
+        reduce_each(sizes, [](F32 a, F32 b) { return max(a, b); }) / splat(kHalfRange);
+    const F32 own_scales =
+        select(exact < splat(kSmallestScale), splat(1.0F), exact) + add_each(flaws);
     alignas(64) float scales[kLanes];
     alignas(64) float inverses[kLanes];
     store(scales, own_scales);
@@ -43,11 +47,14 @@ inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
     F32 first_halves[kLanes];
     for (int64_t group = 0; group < kLanes; ++group) {
       const auto convert = [&](int64_t at) {
-        return quantize_lanes(half(group, at), splat(inverses[group]), zero, splat(float{INT8_MIN}), splat(float{INT8_MAX}));
+        return quantize_lanes(half(group, at), splat(inverses[group]), zero, splat(float{INT8_MIN}),
+                              splat(float{INT8_MAX}));
       };
       const I32 first = convert(0);
       const I32 second = convert(kLanes);
-      store_bytes(reinterpret_cast<uint8_t*>(codes) + (done + smaller(group, count - 1)) * kGroupDepth, first, second, 0);
+      store_bytes(
+          reinterpret_cast<uint8_t*>(codes) + (done + smaller(group, count - 1)) * kGroupDepth,
+          first, second, 0);
       sums[group] = to_float(first + second);
       first_halves[group] = to_float(first);
     }
@@ -55,7 +62,8 @@ inline constexpr int kWordLocality = kBundleVectors > 1 ? 2 : 3;
     store(negated[0], zero - add_each(sums));
     store(negated[1], zero - add_each(first_halves));
     for (int64_t group = 0; group < count; ++group) {
-      parameters[done + group] = {scales[group], negated[0][group], negated[1][group], static_cast<int32_t>(negated[0][group])};
+      parameters[done + group] = {scales[group], negated[0][group], negated[1][group],
+                                  static_cast<int32_t>(negated[0][group])};
     }
   }
 }
@@ -201,7 +209,8 @@ void sum_group(const GroupTile& job, const Groups& source, int64_t group,
   // Taking the zero point off in integers spares the multipliers a step. Sums of 16 bits cannot
   // start with it.
   const auto offset = [&](int row) {
-    return splat(is_around_eight ? 8 * job.parameters[row * job.row_groups + group].negated_codes : 0);
+    return splat(is_around_eight ? 8 * job.parameters[row * job.row_groups + group].negated_codes
+                                 : 0);
   };
   for_each_quad([&]<int Quad>(Count<Quad>) {
     if constexpr (!kIsHalf || (Quad < kQuads) == (Part == GroupPart::kFirstHalf)) {
@@ -217,11 +226,14 @@ void sum_group(const GroupTile& job, const Groups& source, int64_t group,
       });
       unrolled<Rows * Panels>([&]<int I>(Count<I>) {
         const int8_t* codes = job.codes + (I / Panels * job.row_groups + group) * kGroupDepth;
-        runs[I] = add_narrow_products(kTurn % kRun != 0 ? runs[I] : kNarrowSumsAre16Bits ? splat(0) : offset(I / Panels), codes + Quad * kQuad,
-                                      weights[I % Panels]);
+        runs[I] = add_narrow_products(kTurn % kRun != 0      ? runs[I]
+                                      : kNarrowSumsAre16Bits ? splat(0)
+                                                             : offset(I / Panels),
+                                      codes + Quad * kQuad, weights[I % Panels]);
         if constexpr (kTurn % kRun == kRun - 1) {
           totals[I] = kTurn < kRun ? narrow_sums(runs[I]) : totals[I] + narrow_sums(runs[I]);
-          totals[I] = kNarrowSumsAre16Bits && is_around_eight ? totals[I] + offset(I / Panels) : totals[I];
+          totals[I] =
+              kNarrowSumsAre16Bits && is_around_eight ? totals[I] + offset(I / Panels) : totals[I];
         }
       });
     }
@@ -271,7 +283,8 @@ void group_tile(const GroupTile job, const Groups& source) {
       unrolled<Rows * Panels>(
           [&]<int I>(Count<I>) { totals[I] = totals[I] + shift_left<4>(high[I]); });
     } else {
-      sum_group<Rows, Panels, Run, GroupPart::kAll>(job, source, group, totals, Sum == GroupSum::kAroundEight);
+      sum_group<Rows, Panels, Run, GroupPart::kAll>(job, source, group, totals,
+                                                    Sum == GroupSum::kAroundEight);
     }
     accumulate([&](F32 sum, F32 total, const GroupParameters& row, int panel) {
       const F32 scales = source.scales(panel, group);
@@ -300,9 +313,16 @@ template <int Rows, int Run, GroupSum Sum, typename Stored>
 }
 
 template <int Rows, int Panels, int Run, GroupSum Sum>
-[[gnu::noinline, gnu::flatten]] void unpacked_tile(const GroupProduct& product, int64_t start, int64_t groups, float* sums,
-                                                   const char* next_weights, const UnpackedGroups& source) {
-  const GroupTile job{product.codes + start * kGroupDepth, product.parameters + start, groups_of(product.weights), groups, sums, next_weights};
+[[gnu::noinline, gnu::flatten]] void unpacked_tile(const GroupProduct& product, int64_t start,
+                                                   int64_t groups, float* sums,
+                                                   const char* next_weights,
+                                                   const UnpackedGroups& source) {
+  const GroupTile job{product.codes + start * kGroupDepth,
+                      product.parameters + start,
+                      groups_of(product.weights),
+                      groups,
+                      sums,
+                      next_weights};
   if constexpr (Panels > 1) {
     // Rows lie too far apart for the hardware to foresee the next tile's.
 #pragma GCC unroll 16
@@ -320,20 +340,25 @@ template <int Rows, int Panels, int Run, GroupSum Sum>
 // Whether there are enough tiles to fetch the next panels. That spreads their arrival more evenly
 // than fetching them while these are unpacked.
 inline bool do_tiles_fetch(const GroupProduct& product) {
-  return kBundleVectors > 1 && product.rows >= int64_t{kGroupTileRows} * kInt8TilePanels * product.weights.bits;
+  return kBundleVectors > 1 &&
+         product.rows >= int64_t{kGroupTileRows} * kInt8TilePanels * product.weights.bits;
 }
 
 // `range` has the groups that were unpacked.
 template <int Run, GroupSum Sum>
 void multiply_unpacked(const GroupProduct& product, const GroupRange& range, int64_t groups,
                        const UnpackedGroups& source, float* sums) {
-  const int64_t first_line = ((range.first_panel + range.panels) * range.groups + range.first_group * range.panels) * product.weights.bits;
+  const int64_t first_line =
+      ((range.first_panel + range.panels) * range.groups + range.first_group * range.panels) *
+      product.weights.bits;
   const char* share = static_cast<const char*>(product.weights.data) + first_line * kQuadBytes;
-  for (int64_t row = 0, height = 0; row < product.rows; row += height, share += groups * kQuadBytes) {
+  for (int64_t row = 0, height = 0; row < product.rows;
+       row += height, share += groups * kQuadBytes) {
     height = tile_height(product.rows - row, kGroupTileRows);
     with_count<kInt8TilePanels>(range.panels, [&]<int Panels>(Count<Panels>) {
       with_count<kGroupTileRows>(height, [&]<int Rows>(Count<Rows>) {
-        unpacked_tile<Rows, Panels, Run, Sum>(product, row * range.groups + range.first_group, groups, sums + row * kInt8TileWidth, share, source);
+        unpacked_tile<Rows, Panels, Run, Sum>(product, row * range.groups + range.first_group,
+                                              groups, sums + row * kInt8TileWidth, share, source);
       });
     });
   }
@@ -363,7 +388,8 @@ void group_product_of(const GroupProduct& product) {
     }
     for (int64_t first = 0; product.rows > RowsInPlace && first < all; first += kUnpackedGroups) {
       const int64_t groups = smaller(kUnpackedGroups, all - first);
-      const GroupRange range{levels, product.weights, all, panel, first, panels, !do_tiles_fetch(product)};
+      const GroupRange range{levels, product.weights,         all, panel, first,
+                             panels, !do_tiles_fetch(product)};
       unpack_groups(Stored(range), groups, unpacked);
       multiply_unpacked<kRun, Sum>(product, range, groups, unpacked, sums);
     }
@@ -380,8 +406,9 @@ inline void plain_group_product(const GroupProduct& product) {
   if (weights.bits == 4 && weights.tile_size == kGroupDepth) {
     constexpr int kRowsInPlace = kHoldsSums ? 3 : 2;
     using Stored = StoredGroups<4, true, false>;
-    return weights.zero_points == nullptr ? group_product_of<Stored, 4, kRowsInPlace, GroupSum::kAroundEight>(product)
-                                          : group_product_of<Stored, 4, kRowsInPlace>(product);
+    return weights.zero_points == nullptr
+               ? group_product_of<Stored, 4, kRowsInPlace, GroupSum::kAroundEight>(product)
+               : group_product_of<Stored, 4, kRowsInPlace>(product);
   }
   if (weights.bits == 5 && weights.tile_size == kGroupDepth) {
     return group_product_of<StoredGroups<5, true, false>, 5, 1>(product);

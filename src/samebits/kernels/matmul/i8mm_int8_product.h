@@ -1,5 +1,6 @@
-// The int8 matrix product by Arm's usmmla, which multiplies eight codes of two rows by eight weights
-// of two columns. A panel therefore holds eight weights of each column side by side, not four.
+// The int8 matrix product by Arm's usmmla, which multiplies eight codes of two rows by eight
+// weights of two columns. A panel therefore holds eight weights of each column side by side, not
+// four.
 #pragma once
 #include "samebits/kernels/matmul/int8_finish.h"
 
@@ -43,14 +44,17 @@ template <int Pairs>
     uint8x16_t pairs[Pairs];
     unrolled<Pairs>([&]<int I>(Count<I>) {
       const uint8_t* first = codes + stride * 2 * I;
-      pairs[I] = vcombine_u8(vld1_u8(first), vld1_u8(I + 1 < Pairs ? first + stride : codes + last));
+      pairs[I] =
+          vcombine_u8(vld1_u8(first), vld1_u8(I + 1 < Pairs ? first + stride : codes + last));
     });
     unrolled<kColumnPairs>([&]<int Column>(Count<Column>) {
       const int8x16_t weights = vld1q_s8(panel);
       panel += sizeof(weights);
       unrolled<Pairs>([&]<int I>(Count<I>) {
         // With the intrinsic, g++ 12 copies sums from register to register inside the loop.
-        asm("usmmla %0.4s, %1.16b, %2.16b" : "+w"(tile[I * kColumnPairs + Column]) : "w"(pairs[I]), "w"(weights));
+        asm("usmmla %0.4s, %1.16b, %2.16b"
+            : "+w"(tile[I * kColumnPairs + Column])
+            : "w"(pairs[I]), "w"(weights));
       });
     });
   }

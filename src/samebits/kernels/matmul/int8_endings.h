@@ -15,7 +15,8 @@ struct KeptSums {
   void finish(int64_t row, const I32 (&tile)[Rows][Panels]) const {
     int32_t* const first = sums + row * kInt8TileWidth;
     unrolled<Rows * Panels>([&]<int I>(Count<I>) {
-      store(first + I / Panels * kInt8TileWidth + I % Panels * kPanelColumns, tile[I / Panels][I % Panels]);
+      store(first + I / Panels * kInt8TileWidth + I % Panels * kPanelColumns,
+            tile[I / Panels][I % Panels]);
     });
   }
 
@@ -58,15 +59,18 @@ struct CodeEnding {
         requantize(product.finish.range),
         codes(product.finish.codes + column),
         stride(product.finish.epilogue.output_stride),
-        only_saturates(product.finish.range.zero_point == 0 && product.finish.range.lowest == 0 &&
-                       product.finish.range.highest == UINT8_MAX &&
-                       reduce_max(fold_parts(abs(multipliers), [](F32 a, F32 b) { return max(a, b); })) < 1) {
-    fetch_parameters(column, product.finish.code_bias, product.column_sums, product.finish.multipliers);
+        only_saturates(
+            product.finish.range.zero_point == 0 && product.finish.range.lowest == 0 &&
+            product.finish.range.highest == UINT8_MAX &&
+            reduce_max(fold_parts(abs(multipliers), [](F32 a, F32 b) { return max(a, b); })) < 1) {
+    fetch_parameters(column, product.finish.code_bias, product.column_sums,
+                     product.finish.multipliers);
   }
 
   template <typename T>
   static auto repeated(const T* array) {
-    return bundle_of([=]<int Part>(Count<Part>) { return load(array + Part % Panels * kPanelColumns); });
+    return bundle_of(
+        [=]<int Part>(Count<Part>) { return load(array + Part % Panels * kPanelColumns); });
   }
 
   I32 start(int64_t /*row*/, int64_t panel) const { return starts.parts[panel]; }
@@ -81,7 +85,9 @@ struct CodeEnding {
       });
     };
     if (only_saturates) {
-      write([own = multipliers](const auto& sums) { return narrow_bundle(to_int(sums * own).parts); });
+      write([own = multipliers](const auto& sums) {
+        return narrow_bundle(to_int(sums * own).parts);
+      });
     } else {
       write([&](const auto& sums) { return requantize.narrowed(sums, multipliers); });
     }
@@ -104,18 +110,19 @@ struct FloatEnding {
     return product.finish.codes == nullptr && product.finish.sums == nullptr &&
            epilogue.earlier_tiles == nullptr &&
            (epilogue.activation == Unary::kIdentity || epilogue.activation == Unary::kRelu ||
- epilogue.activation == Unary::kCoarseGelu);
+            epilogue.activation == Unary::kCoarseGelu);
   }
   FloatEnding(const PanelProduct& product, int64_t column)
       : at{column},
- negated_sums(splat(-1) * at.read(product.column_sums)),
+        negated_sums(splat(-1) * at.read(product.column_sums)),
         scales(at.read(product.finish.scales)),
         bias(read_or(at, product.finish.epilogue.bias, -0.0F)),
         writer(product.finish.epilogue, product.rows),
         rows(product.row_parameters),
         activation(product.finish.epilogue.activation) {
     const float* own_bias = product.finish.epilogue.bias;
-    fetch_parameters(column, product.column_sums, product.finish.scales, own_bias != nullptr ? own_bias : product.finish.scales);
+    fetch_parameters(column, product.column_sums, product.finish.scales,
+                     own_bias != nullptr ? own_bias : product.finish.scales);
   }
 
   I32 start(int64_t row, int64_t panel) const {
@@ -126,7 +133,10 @@ struct FloatEnding {
     unrolled<Rows>([&]<int Row>(Count<Row>) {
       const int64_t row = first + Row;
       const auto y = to_float(bundle_from<Row>(tile)) * (splat(rows[row].scale) * scales) + bias;
-      writer.write(row, at, activation == Unary::kIdentity ? y : activation == Unary::kRelu ? relu(y) : coarse_gelu(y));
+      writer.write(row, at,
+                   activation == Unary::kIdentity ? y
+                   : activation == Unary::kRelu   ? relu(y)
+                                                  : coarse_gelu(y));
     });
   }
 

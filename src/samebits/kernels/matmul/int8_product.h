@@ -82,7 +82,8 @@ void multiply_int8_panels(const PanelProduct& product, int64_t column, const End
                0};
   while (job.row < product.rows) {
     const int64_t rows = tile_height(product.rows - job.row, kInt8TileRows);
-    with_count<kInt8TileRows>(rows, [&]<int Rows>(Count<Rows>) { int8_tile<Rows, Panels>(job, ending); });
+    with_count<kInt8TileRows>(rows,
+                              [&]<int Rows>(Count<Rows>) { int8_tile<Rows, Panels>(job, ending); });
     job.row += rows;
     job.codes += rows * job.code_stride;
     job.prefetch += job.prefetch_step * job.quads;

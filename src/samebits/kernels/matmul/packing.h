@@ -1,6 +1,6 @@
 // Writes the layout of panels.h. A backend's int8 product comes before this header, and says what
-// else its kInt8 panels need: kStoredFlip, kStoredDepth, int8_notes_bytes, note_int8_panel, finish_packing and
-// int8_scratch_bytes.
+// else its kInt8 panels need: kStoredFlip, kStoredDepth, int8_notes_bytes, note_int8_panel,
+// finish_packing and int8_scratch_bytes.
 #pragma once
 #include <utility>
 
@@ -232,7 +232,8 @@ inline void pack(const PackedMatrix& matrix, int64_t column, WeightView<void> so
   const int32_t zero = matrix.zero_points != nullptr ? matrix.zero_points[column] : kCodeOffset;
   const float scale = matrix.scales[column];
   for (int64_t k = 0; k < matrix.depth; ++k) {
-    const int32_t code = codes[k / kStoredDepth * kStoredDepth * kLanes + k % kStoredDepth] ^ kStoredFlip ^ kCodeOffset;
+    const int32_t code = codes[k / kStoredDepth * kStoredDepth * kLanes + k % kStoredDepth] ^
+                         kStoredFlip ^ kCodeOffset;
     output[k] = static_cast<float>(code - zero) * scale;
   }
 }

@@ -6,8 +6,8 @@
 
 namespace samebits::SAMEBITS_ISA {
 
-// sums[rows][panels x 16] = words x a matrix in pieces of [16 columns][2], added to what they hold if it
-// `continues`. An odd number of rows needs room for one more.
+// sums[rows][panels x 16] = words x a matrix in pieces of [16 columns][2], added to what they hold
+// if it `continues`. An odd number of rows needs room for one more.
 struct WordProduct {
   const int16_t* words;
   int64_t words_stride;
@@ -25,13 +25,15 @@ struct WordProduct {
 
 template <int Rows, int Panels, typename Code>
 [[gnu::noinline, gnu::flatten]] void word_pair_tile(const WordProduct& product, const Code* matrix,
-                                               int64_t row, int64_t panel) {
+                                                    int64_t row, int64_t panel) {
   const int64_t stride = product.words_stride;
   const int64_t sums_stride = product.sums_stride;
   const int64_t ahead = row == 0 ? product.ahead : 0;
   const int16_t* words = product.words + row * stride;
   int32_t* const sums = product.sums + row * sums_stride + panel * kLanes;
-  const auto sums_at = [=](int i) { return sums + i / Panels * sums_stride + i % Panels * kPanelColumns; };
+  const auto sums_at = [=](int i) {
+    return sums + i / Panels * sums_stride + i % Panels * kPanelColumns;
+  };
   I32 tile[Rows * Panels];
   unrolled<Rows * Panels>([&]<int I>(Count<I>) { tile[I] = splat(0); });
   const int64_t panel_stride = product.panel_stride;
@@ -50,7 +52,8 @@ template <int Rows, int Panels, typename Code>
     matrix += pair_stride;
   }
   if (product.continues) {
-    unrolled<Rows * Panels>([&]<int I>(Count<I>) { store(sums_at(I), load(sums_at(I)) + tile[I]); });
+    unrolled<Rows * Panels>(
+        [&]<int I>(Count<I>) { store(sums_at(I), load(sums_at(I)) + tile[I]); });
   } else {
     unrolled<Rows * Panels>([&]<int I>(Count<I>) { store(sums_at(I), tile[I]); });
   }

@@ -30,7 +30,8 @@ VisibleKeys find_visible_keys(const float* mask, int64_t keys) {
   while (mask[visible.end - 1] < visible.hidden_below) {
     --visible.end;
   }
-  visible.adds_nothing = std::all_of(mask + visible.first, mask + visible.end, [](float x) { return x == 0; });
+  visible.adds_nothing =
+      std::all_of(mask + visible.first, mask + visible.end, [](float x) { return x == 0; });
   return visible;
 }
 
@@ -198,8 +199,9 @@ bool packed_attention(const Context& context, const AttentionInputs& inputs,
 bool hides_padding(const Context& context, const Tensor& mask, int64_t heads,
                    std::span<const TokenSpan> spans, int64_t padded_length) {
   const Mask rows(context, mask, padded_length);
-  return std::ranges::all_of(
-      spans, [&](const TokenSpan& span) { return rows.stays_within(&span - spans.data(), heads, span); });
+  return std::ranges::all_of(spans, [&](const TokenSpan& span) {
+    return rows.stays_within(&span - spans.data(), heads, span);
+  });
 }
 
 void attention(const Context& context, const AttentionInputs& inputs, Tensor& output) {

@@ -1,4 +1,5 @@
-// Scaled dot-product attention in float32 or integers, reading its operands where the projections left them.
+// Scaled dot-product attention in float32 or integers, reading its operands where the projections
+// left them.
 #pragma once
 #include "samebits/base/memory.h"
 #include "samebits/ops/context.h"

@@ -16,8 +16,9 @@ int64_t code_block_bytes(int64_t size, bool is_int8) {
 void write_code_pages(const Kernels& kernels, const CodePages& cache, StridedRows key,
                       StridedRows value, int64_t first, int64_t count) {
   BlockLayout layout;
-  const auto codes = layout.add<int16_t>(
-      kPanelColumns * (round_up(cache.key_size, kPanelColumns) + round_up(cache.value_size, kPanelColumns)));
+  const auto codes =
+      layout.add<int16_t>(kPanelColumns * (round_up(cache.key_size, kPanelColumns) +
+                                           round_up(cache.value_size, kPanelColumns)));
   kernels.write_pages({cache, key, value, first, count, codes.in(thread_scratch(layout.bytes()))});
 }
 
@@ -61,33 +62,34 @@ void attend_in_integers(const Kernels& kernels, const AttentionInputs& inputs,
   thread_local ReusedBuffer buffer;
   thread_local std::vector<uint8_t*> pages;
   pages.resize(ceil_div(keys, kPageTokens));
-  auto* page = reinterpret_cast<uint8_t*>(buffer.reserve(checked_mul(std::ssize(pages), page_bytes)));
+  auto* page =
+      reinterpret_cast<uint8_t*>(buffer.reserve(checked_mul(std::ssize(pages), page_bytes)));
   for (uint8_t*& own : pages) {
     own = page;
     page += page_bytes;
-    // Only int8 leaves the scales of a last panel's absent tokens as it finds them.
-    std::fill_n(own + key_bytes, is_int8 ? kPageScaleBytes : 0, 0);
   }
   const CodePages cache{pages.data(), 0, key_bytes, is_int8, head.key_size, head.value_size};
   const auto from_first = [&](StridedRows all) {
     return StridedRows{all.data + (first - head.first_key) * all.stride, all.stride};
   };
   write_code_pages(kernels, cache, from_first(head.key), from_first(head.value), 0, keys);
-  attend_to_codes(kernels, inputs, cache, head.queries, [&](int64_t row, std::span<IntegerQuery> queries) {
-    for (IntegerQuery& query : queries) {
-      const VisibleKeys& visible = rows[row * step];
-      const int64_t key = first - head.first_key + std::min(row, keys - 1);
-      query.query = head.query.data + row * head.query.stride;
-      query.mask = visible.adds_nothing ? nullptr : head.mask.data + row * head.mask.stride + first;
-      query.visible.first = visible.first - first;
-      query.visible.end = visible.end - first;
-      query.visible.hidden_below = visible.hidden_below;
-      query.output = head.output + row * head.output_stride;
-      query.next_key = head.key.data + key * head.key.stride + head.key_size;
-      query.next_value = head.value.data + key * head.value.stride + head.value_size;
-      ++row;
-    }
-  });
+  attend_to_codes(
+      kernels, inputs, cache, head.queries, [&](int64_t row, std::span<IntegerQuery> queries) {
+        for (IntegerQuery& query : queries) {
+          const VisibleKeys& visible = rows[row * step];
+          const int64_t key = first - head.first_key + std::min(row, keys - 1);
+          query.query = head.query.data + row * head.query.stride;
+          query.mask =
+              visible.adds_nothing ? nullptr : head.mask.data + row * head.mask.stride + first;
+          query.visible.first = visible.first - first;
+          query.visible.end = visible.end - first;
+          query.visible.hidden_below = visible.hidden_below;
+          query.output = head.output + row * head.output_stride;
+          query.next_key = head.key.data + key * head.key.stride + head.key_size;
+          query.next_value = head.value.data + key * head.value.stride + head.value_size;
+          ++row;
+        }
+      });
 }
 
 }  // namespace samebits

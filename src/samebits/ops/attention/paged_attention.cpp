@@ -16,7 +16,7 @@ int64_t block_bytes(const CacheLayer& layer, int64_t size) {
     return code_block_bytes(size, layer.is_int8);
   }
   return layer.is_int8 ? checked_add(kPageScaleBytes, checked_mul(kPageTokens, size))
-                 : checked_mul(kPageScaleBytes, size);
+                       : checked_mul(kPageScaleBytes, size);
 }
 
 // Some queries of a segment that share a head of the cache. Query q is head q % group of the
@@ -31,13 +31,20 @@ struct QueryRun {
 
 CodePages code_pages_of(const CacheLayer& layer, const QueryRun& run) {
   const int64_t keys_at = layer.offset + run.head * layer.head_bytes();
-  return {run.segment->pages.data(), keys_at, keys_at + layer.key_bytes(), layer.is_int8, layer.key_size, layer.value_size};
+  return {run.segment->pages.data(),
+          keys_at,
+          keys_at + layer.key_bytes(),
+          layer.is_int8,
+          layer.key_size,
+          layer.value_size};
 }
 
 // A query's row in the operands, and how many tokens there are up to its own.
-std::pair<int64_t, int64_t> place_of(const AttentionInputs& inputs, const CacheLayer& layer, const QueryRun& run, int64_t index) {
+std::pair<int64_t, int64_t> place_of(const AttentionInputs& inputs, const CacheLayer& layer,
+                                     const QueryRun& run, int64_t index) {
   const auto [token, sibling] = std::div(run.first + index, inputs.group);
-  return {((run.first_token + token) * layer.heads + run.head) * inputs.group + sibling, run.segment->past + token + 1};
+  return {((run.first_token + token) * layer.heads + run.head) * inputs.group + sibling,
+          run.segment->past + token + 1};
 }
 
 // Writes one head of one token to a block, in which its elements lie `step` apart from `at` on.
@@ -62,9 +69,11 @@ void write_head(const Kernels& kernels, const AttentionInputs& inputs, const Cac
   if (layer.is_integer) {
     const auto rows_of = [&](const Tensor& x) {
       const int64_t size = x.shape().back();
-      return StridedRows{x.data<float>() + (run.first_token * layer.heads + run.head) * size, layer.heads * size};
+      return StridedRows{x.data<float>() + (run.first_token * layer.heads + run.head) * size,
+                         layer.heads * size};
     };
-    write_code_pages(kernels, code_pages_of(layer, run), rows_of(inputs.key), rows_of(inputs.value), run.segment->past, run.segment->count);
+    write_code_pages(kernels, code_pages_of(layer, run), rows_of(inputs.key), rows_of(inputs.value),
+                     run.segment->past, run.segment->count);
     return;
   }
   const int64_t padded = round_up(layer.value_size, kPanelColumns);
@@ -84,14 +93,19 @@ void write_head(const Kernels& kernels, const AttentionInputs& inputs, const Cac
 void attend_to_head(const Kernels& kernels, const AttentionInputs& inputs, const CacheLayer& layer,
                     const QueryRun& run, Tensor& output) {
   if (layer.is_integer) {
-    attend_to_codes(kernels, inputs, code_pages_of(layer, run), run.count, [&](int64_t index, std::span<IntegerQuery> queries) {
-      for (IntegerQuery& query : queries) {
-        const auto [row, tokens] = place_of(inputs, layer, run, index++);
-        const float* own = inputs.query.data<float>() + row * layer.key_size;
-        query = {own, nullptr, {std::max<int64_t>(tokens - layer.window, 0), tokens, 0, true},
-                 output.data<float>() + row * layer.value_size, own, own};
-      }
-    });
+    attend_to_codes(kernels, inputs, code_pages_of(layer, run), run.count,
+                    [&](int64_t index, std::span<IntegerQuery> queries) {
+                      for (IntegerQuery& query : queries) {
+                        const auto [row, tokens] = place_of(inputs, layer, run, index++);
+                        const float* own = inputs.query.data<float>() + row * layer.key_size;
+                        query = {own,
+                                 nullptr,
+                                 {std::max<int64_t>(tokens - layer.window, 0), tokens, 0, true},
+                                 output.data<float>() + row * layer.value_size,
+                                 own,
+                                 own};
+                      }
+                    });
     return;
   }
   const int64_t keys = run.segment->past + (run.first + run.count - 1) / inputs.group + 1;
@@ -161,8 +175,7 @@ void paged_attention(const Context& context, const AttentionInputs& inputs, cons
     const int64_t queries = segment.count * inputs.group;
     for (int64_t head = 0; head < layer.heads; ++head) {
       for (int64_t first = 0; first < queries; first += most) {
-        runs.push_back(
-            {&segment, first_token, head, first, std::min(most, queries - first)});
+        runs.push_back({&segment, first_token, head, first, std::min(most, queries - first)});
       }
       if (!is_whole(runs.back())) {
         written_first.push_back(runs.back());

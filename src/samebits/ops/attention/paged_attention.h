@@ -6,7 +6,8 @@
 
 namespace samebits {
 
-// One layer's part of every page: for each head, the two blocks that PagedHead describes, or CodePages.
+// One layer's part of every page: for each head, the two blocks that PagedHead describes, or
+// CodePages.
 struct CacheLayer {
   int64_t key_bytes() const;
   int64_t head_bytes() const;

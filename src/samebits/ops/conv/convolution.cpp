@@ -28,7 +28,9 @@ RowQuantization parameters_of(const CodeImages& images, int64_t sample) {
 }
 
 PixelRange within(const Window& window, PixelRange pixels) {
-  return {pixels.first, std::min(pixels.count, window.samples * window.output_pixels() - pixels.first), pixels.first_input};
+  return {pixels.first,
+          std::min(pixels.count, window.samples * window.output_pixels() - pixels.first),
+          pixels.first_input};
 }
 
 // Calls body(sample, taps, its first pixel's place in the range, its pixels) for blocks that each
@@ -152,7 +154,7 @@ void Convolution::run(ThreadPool& pool, const Window& window, const float* image
   }
   for_each_product_part(pool, pixels.count, depth(), group_outputs(), [&](const ProductPart& part) {
     const auto [column, columns] = part.columns_of(group_outputs());
-const int64_t first = pixels.first + part.row;
+    const int64_t first = pixels.first + part.row;
     for (int64_t group = 0; group < groups_; ++group) {
       StridedRows rows{};
       if (window.is_pointwise()) {
@@ -183,60 +185,70 @@ void Convolution::run(ThreadPool& pool, const Window& window, const CodeImages& 
     return;
   }
   const int64_t area = window.output_pixels();
-  if (winograd_ && Winograd::takes_window(window) && pixels.count == window.samples * area && !output.is_wide()) {
+  if (winograd_ && Winograd::takes_window(window) && pixels.count == window.samples * area &&
+      !output.is_wide()) {
     for (int64_t sample = 0; sample < window.samples; ++sample) {
-      winograd_->run(pool, window, images.codes + sample * window.input_pixels() * inputs(), parameters_of(images, sample),
-                     scales_.data(), output.from(sample * area, 0));
+      winograd_->run(pool, window, images.codes + sample * window.input_pixels() * inputs(),
+                     parameters_of(images, sample), scales_.data(), output.from(sample * area, 0));
     }
     return;
   }
-  for_each_product_part(
-      pool, pixels.count, depth(), group_outputs(), [&](const ProductPart& part) {
-        const auto [column, columns] = part.columns_of(group_outputs());
-const int64_t first = pixels.first + part.row;
-        for (int64_t group = 0; group < groups_; ++group) {
-          CodeBlock block(part.rows, depth());
-          if (window.is_pointwise()) {
-            block.take_rows(images.codes + first * inputs() + group * group_inputs_, inputs());
-          } else {
-            gather_patches(
-                window, first, first + part.rows,
-                channels_of(images.codes, window, inputs(), group * group_inputs_, group_inputs_),
-                [&](int64_t sample) { return parameters_of(images, sample).zero_point; },
-                reinterpret_cast<std::byte*>(block.row(0)), block.stride());
-          }
-          for (int64_t row = 0; images.parameters.size() > 1 && row < part.rows;) {
-            const int64_t sample = (first + row) / area;
-            const int64_t end = std::min(part.rows, (sample + 1) * area - first);
-            std::fill_n(&block.parameters(row), end - row, parameters_of(images, sample));
-            row = end;
-          }
-          images.parameters.size() > 1 ? block.seal() : block.seal(images.parameters[0]);
-          matrices_[group].multiply(block, 0, column, columns,
-                                    output.from(part.row, group * group_outputs() + column));
-        }
-      });
+  for_each_product_part(pool, pixels.count, depth(), group_outputs(), [&](const ProductPart& part) {
+    const auto [column, columns] = part.columns_of(group_outputs());
+    const int64_t first = pixels.first + part.row;
+    for (int64_t group = 0; group < groups_; ++group) {
+      CodeBlock block(part.rows, depth());
+      if (window.is_pointwise()) {
+        block.take_rows(images.codes + first * inputs() + group * group_inputs_, inputs());
+      } else {
+        gather_patches(
+            window, first, first + part.rows,
+            channels_of(images.codes, window, inputs(), group * group_inputs_, group_inputs_),
+            [&](int64_t sample) { return parameters_of(images, sample).zero_point; },
+            reinterpret_cast<std::byte*>(block.row(0)), block.stride());
+      }
+      for (int64_t row = 0; images.parameters.size() > 1 && row < part.rows;) {
+        const int64_t sample = (first + row) / area;
+        const int64_t end = std::min(part.rows, (sample + 1) * area - first);
+        std::fill_n(&block.parameters(row), end - row, parameters_of(images, sample));
+        row = end;
+      }
+      images.parameters.size() > 1 ? block.seal() : block.seal(images.parameters[0]);
+      matrices_[group].multiply(block, 0, column, columns,
+                                output.from(part.row, group * group_outputs() + column));
+    }
+  });
 }
 
 void Convolution::run_depthwise(ThreadPool& pool, const Window& window, const float* images,
                                 const ProductOutput& output, PixelRange range) const {
-  for_each_pixel_block(pool, window, range, images, outputs_, [](int64_t) { return 0.0F; },
+  for_each_pixel_block(
+      pool, window, range, images, outputs_, [](int64_t) { return 0.0F; },
       [&](int64_t, const TapRuns<float>& taps, int64_t row, int64_t) {
-    kernels_->float_depthwise({taps, depthwise_.data<float>(), output.from(row, 0).floats()});
-  });
+        kernels_->float_depthwise({taps, depthwise_.data<float>(), output.from(row, 0).floats()});
+      });
 }
 
 void Convolution::run_depthwise(ThreadPool& pool, const Window& window, const CodeImages& images,
                                 const ProductOutput& output, PixelRange range) const {
-  for_each_pixel_block(pool, window, range, images.codes, outputs_,
-      [&](int64_t sample) { return static_cast<uint8_t>(parameters_of(images, sample).zero_point); },
+  for_each_pixel_block(
+      pool, window, range, images.codes, outputs_,
+      [&](int64_t sample) {
+        return static_cast<uint8_t>(parameters_of(images, sample).zero_point);
+      },
       [&](int64_t sample, const TapRuns<uint8_t>& taps, int64_t row, int64_t rows) {
-    finish_depthwise({taps, parameters_of(images, sample), depthwise_.data<int16_t>(),
-                      depthwise_bytes_.data<int8_t>(), depthwise_sums_.data(), {}}, rows, output.from(row, 0));
-  });
+        finish_depthwise({taps,
+                          parameters_of(images, sample),
+                          depthwise_.data<int16_t>(),
+                          depthwise_bytes_.data<int8_t>(),
+                          depthwise_sums_.data(),
+                          {}},
+                         rows, output.from(row, 0));
+      });
 }
 
-void Convolution::finish_depthwise(CodeDepthwise job, int64_t rows, const ProductOutput& output) const {
+void Convolution::finish_depthwise(CodeDepthwise job, int64_t rows,
+                                   const ProductOutput& output) const {
   if (!output.is_wide()) {
     job.finish = output.for_kernel(scales_.data());
     kernels_->code_depthwise(job);

@@ -46,7 +46,8 @@ class Convolution {
 
   // For Images::kCodes and the same arguments: whole images with a suitable window then take less
   // time, if the backend prefers_winograd. Winograd::takes_filters() must hold.
-  void add_winograd(const Context& context, const Tensor& filters, const Quantization& quantization) {
+  void add_winograd(const Context& context, const Tensor& filters,
+                    const Quantization& quantization) {
     winograd_.emplace(context, filters, quantization);
   }
 
@@ -55,12 +56,12 @@ class Convolution {
   const std::vector<float>& scales() const { return scales_; }
   int64_t largest_sum() const { return largest_sum_; }
 
-  // The caller has checked that the window and the channels suit the filters. `output` starts at the
-  // first of the pixels.
-  void run(ThreadPool& pool, const Window& window, const float* images,
-           const Epilogue& output, PixelRange pixels = {}) const;
+  // The caller has checked that the window and the channels suit the filters. `output` starts at
+  // the first of the pixels.
+  void run(ThreadPool& pool, const Window& window, const float* images, const Epilogue& output,
+           PixelRange pixels = {}) const;
   void run(ThreadPool& pool, const Window& window, const CodeImages& images,
-const ProductOutput& output, PixelRange pixels = {}) const;
+           const ProductOutput& output, PixelRange pixels = {}) const;
 
  private:
   int64_t depth() const { return taps_ * group_inputs_; }
@@ -73,9 +74,9 @@ const ProductOutput& output, PixelRange pixels = {}) const;
   void pack_float_depthwise(const Context& context, const PackedWeight& filters);
   void pack_code_depthwise(const Tensor& filters, const Quantization& quantization);
   void run_depthwise(ThreadPool& pool, const Window& window, const float* images,
-const ProductOutput& output, PixelRange pixels) const;
+                     const ProductOutput& output, PixelRange pixels) const;
   void run_depthwise(ThreadPool& pool, const Window& window, const CodeImages& images,
-const ProductOutput& output, PixelRange pixels) const;
+                     const ProductOutput& output, PixelRange pixels) const;
   void finish_depthwise(CodeDepthwise job, int64_t rows, const ProductOutput& output) const;
 
   const Kernels* kernels_;

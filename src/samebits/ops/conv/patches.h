@@ -30,10 +30,15 @@ template <typename T>
 class TapFinder {
  public:
   TapFinder(const Window& window, const T* images, int64_t first_pixel, int64_t channels)
-      : window_(window), images_(images), first_pixel_(first_pixel), taps_(window.taps()), channels_(channels) {
+      : window_(window),
+        images_(images),
+        first_pixel_(first_pixel),
+        taps_(window.taps()),
+        channels_(channels) {
     // A tap in the padding moves on like the others.
     const WindowAxis& width = window.axes.back();
-    const int64_t longest = std::clamp<int64_t>(width.input, 1, checked_mul(kBlockRows, width.stride));
+    const int64_t longest =
+        std::clamp<int64_t>(width.input, 1, checked_mul(kBlockRows, width.stride));
     BlockLayout layout;
     const auto table = layout.add<const T*>(kBlockRows * (taps_ + 1));
     const auto padding = layout.add<T>(checked_mul(longest, channels));
@@ -42,7 +47,8 @@ class TapFinder {
     padding_ = padding.in(scratch);
   }
 
-  // For at most kBlockRows pixels, whose padding holds `fill`. The result lasts until the next call.
+  // For at most kBlockRows pixels, whose padding holds `fill`. The result lasts until the next
+  // call.
   TapRuns<T> find(int64_t first, int64_t pixels, T fill) {
     int64_t count = 0;
     window_.for_each_run(first, first + pixels, [&](const WindowRun& run) {
@@ -50,7 +56,8 @@ class TapFinder {
       bool is_padded = false;
       for (int64_t tap = 0; tap < taps_; ++tap) {
         is_padded |= run.taps[tap] < 0;
-        taps[tap] = run.taps[tap] < 0 ? padding_ : images_ + (run.taps[tap] - first_pixel_) * channels_;
+        taps[tap] =
+            run.taps[tap] < 0 ? padding_ : images_ + (run.taps[tap] - first_pixel_) * channels_;
       }
       taps[taps_] = taps[0];
       runs_[count++] = {taps, run.count};

@@ -1,5 +1,5 @@
-// 3 x 3 convolutions on codes with 2.25 times fewer multiplications, but of 16 bits. That wins where
-// exact products of bytes are no faster than those of words. The bytes do not change.
+// 3 x 3 convolutions on codes with 2.25 times fewer multiplications, but of 16 bits. That wins
+// where exact products of bytes are no faster than those of words. The bytes do not change.
 #pragma once
 #include "samebits/formats/qtensor.h"
 #include "samebits/ops/conv/window.h"

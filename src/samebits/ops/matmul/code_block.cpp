@@ -35,7 +35,8 @@ void CodeBlock::take_rows(const uint8_t* codes, int64_t stride) {
     return;
   }
   // Whole steps need no call. They read into the next row, which the last does not have.
-  const int64_t by_steps = stride >= kInt8Step && depth_ < 4 * kInt8Step ? std::max<int64_t>(rows_ - 1, 0) : 0;
+  const int64_t by_steps =
+      stride >= kInt8Step && depth_ < 4 * kInt8Step ? std::max<int64_t>(rows_ - 1, 0) : 0;
   for (int64_t k = 0; k < depth_; k += kInt8Step) {
     for (int64_t index = 0; index < by_steps; ++index) {
       std::memcpy(row(index) + k, codes + index * stride + k, kInt8Step);

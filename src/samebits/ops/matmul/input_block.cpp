@@ -111,8 +111,7 @@ InputBlock::InputBlock(const PackedWeight& weight, const QuantizedRows& input,
       for (int64_t group = 0; group < count; ++group, own += kGroupDepth) {
         const int32_t negated = -std::accumulate(own, own + kGroupDepth, 0);
         groups_.parameters[row * count + group] = {
-            input.parameters(part.row + row, group).scale,
-            static_cast<float>(negated),
+            input.parameters(part.row + row, group).scale, static_cast<float>(negated),
             static_cast<float>(-std::accumulate(own, own + kGroupDepth / 2, 0)), negated};
       }
     }

@@ -33,8 +33,9 @@ void for_each_product_part(ThreadPool& pool, int64_t rows, int64_t depth, int64_
   }
   const int64_t threads = pool.threads();
   const int64_t blocks =
-      std::max(ceil_div(rows, kBlockRows), std::min({threads / ceil_div(columns, kColumnUnit),
-                                                    rows * depth * columns / kMinTaskProducts, ceil_div(rows, kFewestRows)}));
+      std::max(ceil_div(rows, kBlockRows),
+               std::min({threads / ceil_div(columns, kColumnUnit),
+                         rows * depth * columns / kMinTaskProducts, ceil_div(rows, kFewestRows)}));
   const int64_t block_rows = ceil_div(rows, blocks);
   const int64_t even =
       blocks >= kBlocksThatBalance * threads ? 1 : threads / std::gcd(blocks, threads);

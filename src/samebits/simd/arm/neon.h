@@ -312,7 +312,8 @@ inline WordPairs load_word_pairs(const int8_t* from) {
 }
 inline I32 add_word_products(I32 sums, const int16_t* pair, WordPairs columns) {
   const auto repeated = [](int16_t word) { return I16{vdupq_n_s16(word), vdupq_n_s16(word)}; };
-  return add_products(add_products(sums, repeated(pair[0]), columns.first), repeated(pair[1]), columns.second);
+  return add_products(add_products(sums, repeated(pair[0]), columns.first), repeated(pair[1]),
+                      columns.second);
 }
 
 // Through bytes, so that T may be any type of 32 bits.

@@ -229,13 +229,16 @@ inline __m256i add_word_products(__m256i sums, __m256i codes, __m256i weights);
 
 using WordPairs = I32;
 
-inline WordPairs load_word_pairs(const int16_t* from) { return {load_256(from), load_256(from + kLanes)}; }
+inline WordPairs load_word_pairs(const int16_t* from) {
+  return {load_256(from), load_256(from + kLanes)};
+}
 inline WordPairs load_word_pairs(const int8_t* from) {
   return {_mm256_cvtepi8_epi16(load_128(from)), _mm256_cvtepi8_epi16(load_128(from + kLanes))};
 }
 inline I32 add_word_products(I32 sums, const int16_t* pair, WordPairs columns) {
   const __m256i words = _mm256_set1_epi32(load_32(pair));
-  return {add_word_products(sums.low, words, columns.low), add_word_products(sums.high, words, columns.high)};
+  return {add_word_products(sums.low, words, columns.low),
+          add_word_products(sums.high, words, columns.high)};
 }
 
 inline I32 add_pair_products(I32 sums, const uint8_t* a, const uint8_t* b, const int16_t* weights) {

@@ -8,10 +8,15 @@ inline constexpr int kInt8TileRows = 4;
 
 // The sums of two neighbouring products, in 16 bits that saturate and in 32 bits.
 inline I32 byte_pair_products(I32 bytes, I32 signed_bytes) {
-  return {_mm256_maddubs_epi16(bytes.low, signed_bytes.low), _mm256_maddubs_epi16(bytes.high, signed_bytes.high)};
+  return {_mm256_maddubs_epi16(bytes.low, signed_bytes.low),
+          _mm256_maddubs_epi16(bytes.high, signed_bytes.high)};
 }
-inline I32 word_pair_products(I32 a, I32 b) { return {_mm256_madd_epi16(a.low, b.low), _mm256_madd_epi16(a.high, b.high)}; }
-inline I32 high_bytes(I32 words) { return {_mm256_srli_epi16(words.low, 8), _mm256_srli_epi16(words.high, 8)}; }
+inline I32 word_pair_products(I32 a, I32 b) {
+  return {_mm256_madd_epi16(a.low, b.low), _mm256_madd_epi16(a.high, b.high)};
+}
+inline I32 high_bytes(I32 words) {
+  return {_mm256_srli_epi16(words.low, 8), _mm256_srli_epi16(words.high, 8)};
+}
 
 // With the intrinsics, g++ regroups an unrolled loop's additions and copies every sum around.
 inline void add_words(I32& sums, I32 x) {

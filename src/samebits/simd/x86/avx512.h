@@ -100,11 +100,12 @@ inline I32 narrow_bundle(const I32 (&x)[4], uint8_t zero_point, uint8_t lowest) 
                              _mm512_set1_epi16(zero_point));
   };
   return {_mm512_max_epu8(_mm512_packus_epi16(words(x[0], x[1]), words(x[2], x[3])),
-                                        _mm512_set1_epi8(static_cast<char>(lowest)))};
+                          _mm512_set1_epi8(static_cast<char>(lowest)))};
 }
 // The same where x is simply clamped to a byte.
 inline I32 narrow_bundle(const I32 (&x)[4]) {
-  return {_mm512_packus_epi16(_mm512_packs_epi32(x[0].all, x[1].all), _mm512_packs_epi32(x[2].all, x[3].all))};
+  return {_mm512_packus_epi16(_mm512_packs_epi32(x[0].all, x[1].all),
+                              _mm512_packs_epi32(x[2].all, x[3].all))};
 }
 // Stores such bytes, `Vectors` vectors' to each of the first `Rows` rows.
 template <int Vectors = 4, int Rows = 4 / Vectors>
@@ -182,7 +183,9 @@ inline I32 add_word_products(I32 sums, I32 a, I32 b);
 using WordPairs = I32;
 
 inline WordPairs load_word_pairs(const int16_t* from) { return {_mm512_loadu_si512(from)}; }
-inline WordPairs load_word_pairs(const int8_t* from) { return {_mm512_cvtepi8_epi16(load_256(from))}; }
+inline WordPairs load_word_pairs(const int8_t* from) {
+  return {_mm512_cvtepi8_epi16(load_256(from))};
+}
 inline I32 add_word_products(I32 sums, const int16_t* pair, WordPairs columns) {
   return add_word_products(sums, splat(load_32(pair)), columns);
 }

@@ -6,12 +6,18 @@ namespace samebits::SAMEBITS_ISA {
 
 inline constexpr int kInt8TileRows = 4;
 
-inline I32 byte_pair_products(I32 bytes, I32 signed_bytes) { return {_mm512_maddubs_epi16(bytes.all, signed_bytes.all)}; }
+inline I32 byte_pair_products(I32 bytes, I32 signed_bytes) {
+  return {_mm512_maddubs_epi16(bytes.all, signed_bytes.all)};
+}
 inline I32 word_pair_products(I32 a, I32 b) { return {_mm512_madd_epi16(a.all, b.all)}; }
 inline I32 high_bytes(I32 words) { return {_mm512_srli_epi16(words.all, 8)}; }
 
-inline void add_words(I32& sums, I32 x) { asm volatile("vpaddw %1, %0, %0" : "+v"(sums.all) : "v"(x.all)); }
-inline void add_doubles(I32& sums, I32 x) { asm volatile("vpaddd %1, %0, %0" : "+v"(sums.all) : "v"(x.all)); }
+inline void add_words(I32& sums, I32 x) {
+  asm volatile("vpaddw %1, %0, %0" : "+v"(sums.all) : "v"(x.all));
+}
+inline void add_doubles(I32& sums, I32 x) {
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sums.all) : "v"(x.all));
+}
 
 inline constexpr bool kNarrowSumsAre16Bits = true;
 inline constexpr bool kNarrowWeightsHave8Bits = false;
