@@ -5,6 +5,7 @@
 
 #include "samebits/base/half.h"
 #include "samebits/base/memory.h"
+#include "samebits/base/slabs.h"
 #include "samebits/nodes/operator.h"
 #include "samebits/nodes/weights.h"
 #include "samebits/ops/strided.h"
@@ -101,7 +102,12 @@ Prepared prepare_embedding(const Call& call) {
   const auto own = [](const Tensor& part) { return part ? part.clone() : part; };
   const Quantization quantization = Quantization::as_stored(
       table.format(), table.grouping(), own(table.scale()), own(table.zero_point()));
-  return {std::make_shared<Table>(QTensor(quantization, own(table.storage()))), {0}};
+  const Tensor& stored = table.storage();
+  const std::shared_ptr<std::byte> rows = allocate_weights(stored.bytes());
+  std::copy_n(stored.data(), stored.bytes(), rows.get());
+  return {std::make_shared<Table>(
+              QTensor(quantization, Tensor(stored.dtype(), stored.shape(), rows.get(), rows))),
+          {0}};
 }
 
 void read_table_row(const Kernels& kernels, const QTensor& table, int64_t row, float* to) {

@@ -7,7 +7,6 @@
 #include "samebits/base/float_mode.h"
 #include "samebits/base/fork.h"
 #include "samebits/base/interrupt.h"
-#include "samebits/base/slabs.h"
 #include "samebits/files/file.h"
 #include "samebits/nodes/weights.h"
 #include "samebits/passes/passes.h"
@@ -48,7 +47,7 @@ Session::Session(Graph graph, const Context& context)
 }
 
 void Session::prepare_weights() {
-  const SlabScope slabs;
+  const SlabScope slabs(&small_pages_);
   WeightCache weights(context_, graph_);
   std::vector<int> uses = graph_.count_uses();
   // A lookup comes last, since it reads its table in a product's layout if the two are tied.
@@ -255,6 +254,7 @@ std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, c
       padding->zero_padding(output, workspace->values, results.back());
     }
   }
+  small_pages_.promote_next();
   const std::lock_guard lock(fork_safe_mutex());
   idle_workspaces_.push_back(std::move(workspace));
   return results;

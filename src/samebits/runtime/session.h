@@ -7,6 +7,7 @@
 #include <list>
 
 #include "samebits/base/memory.h"
+#include "samebits/base/slabs.h"
 #include "samebits/passes/rewriter.h"
 #include "samebits/runtime/feeds.h"
 #include "samebits/runtime/padding.h"
@@ -75,6 +76,7 @@ class Session {
   Graph graph_;
   std::vector<NearMiss> near_misses_;
   std::vector<std::shared_ptr<const void>> prepared_;
+  SmallPages small_pages_;
 
   // Both under fork_safe_mutex().
   std::list<std::shared_ptr<const CachedPlan>> plans_;  // most recently used first

@@ -53,6 +53,22 @@ TEST(Slabs, KeepBlocksOfAnySizeWholeAfterTheScope) {
   }
 }
 
+TEST(Slabs, KeepTheirBytesWhileTheyMoveToHugePagesOrAreFreedFirst) {
+  constexpr int64_t kBytes = (int64_t{5} << 20) + 1;
+  SmallPages small_pages;
+  std::shared_ptr<std::byte> block;
+  {
+    const SlabScope scope(&small_pages);
+    allocate_weights(int64_t{33} << 20);
+    block = allocate_weights(kBytes);
+  }
+  std::fill_n(block.get(), kBytes, std::byte{7});
+  for (int run = 0; run < 30; ++run) {
+    small_pages.promote_next();
+  }
+  EXPECT_EQ(std::count(block.get(), block.get() + kBytes, std::byte{7}), kBytes);
+}
+
 void take_all_memory(MemoryCharge& charge) {
   for (int64_t bytes = memory_limit(); bytes > 0;) {
     try {
