@@ -177,7 +177,7 @@ class ThreadPool::Crew {
         }
       }
     }
-    if (done > 0 && (unfinished_ -= done) == 0) {
+    if (done > 0 && unfinished_.fetch_sub(done) == done) {
       done_bell_.ring();
     }
   }

@@ -69,7 +69,7 @@ void butterfly_rows(F32 (&rows)[Rows]) {
       unrolled<kFar>([&]<int I>(Count<I>) { rows[I] = halfway[I][row]; });
       butterfly_rows(rows);
       unrolled<kFar>(
-          [&]<int I>(Count<I>) { at.write(output + (I * kNear + row) * width, rows[I]); });
+          [&]<int I>(Count<I>) { at.write(output + (int64_t{I} * kNear + row) * width, rows[I]); });
     }
   };
   if (width < kLanes) {

@@ -26,8 +26,10 @@ inline void transform_tile(const uint8_t* const* pixels, int64_t offset, int64_t
       c = difference;
     };
     unrolled<4>([&]<int I>(Count<I>) { transform(x[I], x[I + 4], x[I + 8], x[I + 12]); });
-    unrolled<4>(
-        [&]<int I>(Count<I>) { transform(x[4 * I], x[4 * I + 1], x[4 * I + 2], x[4 * I + 3]); });
+    unrolled<4>([&]<int I>(Count<I>) {
+      Words16* row = x + int64_t{4} * I;
+      transform(row[0], row[1], row[2], row[3]);
+    });
     unrolled<kWinogradPlaces>([&]<int I>(Count<I>) {
       __builtin_memcpy(words + I * stride + channel, &x[I], sizeof(Words16));
     });

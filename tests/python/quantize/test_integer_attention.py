@@ -1,4 +1,4 @@
-"""New files attend in integers and take the coarse GELU, with the same bytes however tokens come."""
+"""New files attend in integers and take the coarse GELU, in the same bytes however tokens come."""
 
 import numpy as np
 import onnx

@@ -18,17 +18,26 @@ inline void note_int8_panel(const PackedMatrix& matrix, int64_t panel) {
   for (int64_t left = quads_of(matrix); left > 0; left -= 2) {
     const I32 first = load(quads);
     const I32 second = load(quads + kLanes);
-    vst2q_s32(quads, {{first.q0, second.q0}});
-    vst2q_s32(quads + 8, {{first.q1, second.q1}});
-    vst2q_s32(quads + 16, {{first.q2, second.q2}});
-    vst2q_s32(quads + 24, {{first.q3, second.q3}});
-    quads += 2 * kPanelColumns;
+    const auto write = [&](int32x4_t a, int32x4_t b) {
+      const int32x4x2_t both{{a, b}};
+      vst2q_s32(quads, both);
+      quads += 2 * kQuad;
+    };
+    write(first.q0, second.q0);
+    write(first.q1, second.q1);
+    write(first.q2, second.q2);
+    write(first.q3, second.q3);
   }
 }
 
 // Three pairs of rows fill 24 of the 32 registers.
 inline constexpr int kRowPairs = 3;
 inline constexpr int kColumnPairs = kLanes / 2;
+
+// Written out like neondot's instruction, so that the sums stay in their registers.
+inline void add_matrix_product(int32x4_t& sums, uint8x16_t codes, int8x16_t weights) {
+  asm("usmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(weights));
+}
 
 // sums[2 x Pairs][16] = codes x panel. If `rows` is odd, the last stands in for the one after it.
 template <int Pairs>
@@ -51,10 +60,7 @@ template <int Pairs>
       const int8x16_t weights = vld1q_s8(panel);
       panel += sizeof(weights);
       unrolled<Pairs>([&]<int I>(Count<I>) {
-        // With the intrinsic, g++ 12 copies sums from register to register inside the loop.
-        asm("usmmla %0.4s, %1.16b, %2.16b"
-            : "+w"(tile[I * kColumnPairs + Column])
-            : "w"(pairs[I]), "w"(weights));
+        add_matrix_product(tile[I * kColumnPairs + Column], pairs[I], weights);
       });
     });
   }

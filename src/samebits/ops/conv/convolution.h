@@ -74,9 +74,9 @@ class Convolution {
   void pack_float_depthwise(const Context& context, const PackedWeight& filters);
   void pack_code_depthwise(const Tensor& filters, const Quantization& quantization);
   void run_depthwise(ThreadPool& pool, const Window& window, const float* images,
-                     const ProductOutput& output, PixelRange pixels) const;
+                     const ProductOutput& output, PixelRange range) const;
   void run_depthwise(ThreadPool& pool, const Window& window, const CodeImages& images,
-                     const ProductOutput& output, PixelRange pixels) const;
+                     const ProductOutput& output, PixelRange range) const;
   void finish_depthwise(CodeDepthwise job, int64_t rows, const ProductOutput& output) const;
 
   const Kernels* kernels_;
