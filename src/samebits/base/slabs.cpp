@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kHugePageBytes = int64_t{2} << 20;
 constexpr int64_t kSlabBytes = int64_t{32} << 20;
 constexpr int64_t kSmallestInSlab = int64_t{32} << 10;
-// Small pages cost more for each byte, and a large model would take long to leave them.
+// Small pages cost more for each byte, and leaving them holds up a run.
 constexpr int64_t kMostInSmallPages = int64_t{256} << 20;
 // Linux's MADV_POPULATE_WRITE and MADV_COLLAPSE, which older headers lack and older kernels refuse.
 constexpr int kPopulate = 23;
@@ -99,13 +99,13 @@ class Slab {
 
 SmallPages::SmallPages() : generation_(fork_generation()) {}
 
-void SmallPages::promote_next() {
-  if (next_ >= pages_.size() || generation_ != fork_generation()) {
+void SmallPages::note_use() {
+  if (uses_ > 1 || uses_++ != 1 || generation_ != fork_generation()) {
     return;
   }
-  if (const size_t index = next_++; index < pages_.size()) {
-    if (const std::shared_ptr<Slab> kept = pages_[index].first.lock()) {
-      advise_linux(pages_[index].second, kHugePageBytes, kCollapse);
+  for (const auto& [slab, page] : pages_) {
+    if (const std::shared_ptr<Slab> kept = slab.lock()) {
+      advise_linux(page, kHugePageBytes, kCollapse);
     }
   }
 }

@@ -11,13 +11,14 @@ namespace samebits {
 
 class Slab;
 
-// Slabs that start in small pages, and move to huge ones while they are in use. A virtual machine's
-// host may take free huge pages back, and a model that starts in them then loads five times slower.
+// Slabs that start in small pages, and move to huge ones if they are used again. A virtual
+// machine's host may take free huge pages back, and a model that starts in them then loads five
+// times slower.
 class SmallPages {
  public:
   SmallPages();
-  // Moves one more huge page's worth, if any is left. Threads may call it at once.
-  void promote_next();
+  // Call it before each use. The second call moves the slabs. Threads may call it at once.
+  void note_use();
 
  private:
   friend class SlabScope;
@@ -27,7 +28,7 @@ class SmallPages {
   const int generation_;
   int64_t bytes_ = 0;
   std::vector<std::pair<std::weak_ptr<Slab>, std::byte*>> pages_;
-  std::atomic<size_t> next_ = 0;
+  std::atomic<int> uses_ = 0;
 };
 
 // While a SlabScope exists, allocate_weights() on its thread cuts blocks from shared slabs. A slab

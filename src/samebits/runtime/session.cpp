@@ -225,6 +225,7 @@ std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, c
   const std::shared_ptr<const CachedPlan> cached = plan_for(inputs);
   const auto& [shapes, plan, padding] = *cached;
 
+  small_pages_.note_use();
   std::unique_ptr<Workspace> workspace = take_workspace();
   for (size_t index = 0; index < inputs.size(); ++index) {
     workspace->values[graph_.inputs[index].value] =
@@ -254,7 +255,6 @@ std::vector<Tensor> Session::run(const std::vector<std::string>& output_names, c
       padding->zero_padding(output, workspace->values, results.back());
     }
   }
-  small_pages_.promote_next();
   const std::lock_guard lock(fork_safe_mutex());
   idle_workspaces_.push_back(std::move(workspace));
   return results;

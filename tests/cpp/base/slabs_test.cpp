@@ -63,8 +63,8 @@ TEST(Slabs, KeepTheirBytesWhileTheyMoveToHugePagesOrAreFreedFirst) {
     block = allocate_weights(kBytes);
   }
   std::fill_n(block.get(), kBytes, std::byte{7});
-  for (int run = 0; run < 30; ++run) {
-    small_pages.promote_next();
+  for (int run = 0; run < 3; ++run) {
+    small_pages.note_use();
   }
   EXPECT_EQ(std::count(block.get(), block.get() + kBytes, std::byte{7}), kBytes);
 }
