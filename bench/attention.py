@@ -44,12 +44,11 @@ def quantized(work: Path, name: str, weights: str = "int4", kind: str = "int16")
 
 def _feed(generator: sb.Generator, ids: list[int], judged: int) -> Array:
     """The logits of the last tokens."""
-    state = _core.DecoderState()
-    pieces = [
-        generator._core.feed(state, ids[start : start + _PIECE], wanted)
-        for start in range(0, len(ids), _PIECE)
-        for wanted in [int(np.clip(start + _PIECE + judged - len(ids), 0, _PIECE))]
-    ]
+    state, pieces = _core.DecoderState(), []
+    for start in range(0, len(ids), _PIECE):
+        piece = ids[start : start + _PIECE]
+        later = len(ids) - start - len(piece)
+        pieces.append(generator._core.feed(state, piece, min(max(judged - later, 0), len(piece))))
     return np.concatenate(pieces)
 
 
@@ -81,7 +80,8 @@ def prefill(work: Path, tokens: int, threads: int, rounds: int) -> Row:
         llama_tools.write_gguf(open_model(_source(LARGE)).path, theirs, "Q4_0")
     generator = sb.Generator(quantized(work, LARGE), threads=threads)
     ids = list(range(100, 100 + tokens))
-    _feed(generator, ids[:16], 1)
+    for _ in range(2):  # the second run moves weights to huge pages
+        _feed(generator, ids[:16], 1)
     times: Times = {}
     # A long prompt takes minutes.
     for _ in range(rounds if tokens == _PIECE else 1 + rounds // 4):
