@@ -73,7 +73,7 @@ def export(model, feeds, path, dynamo, opset, axes="shared"):
     return path
 
 
-def assert_fully_fused(session, layers, notes=()):
+def assert_fully_fused(session, layers, notes=(), reads_first_token=False):
     nodes = session._core.nodes()
     counts = Counter(op for op, *_ in nodes)
     linears = Counter((*fused, count) for op, _, _, fused, count in nodes if op == "Linear")
@@ -82,7 +82,10 @@ def assert_fully_fused(session, layers, notes=()):
     is_integer = any(node[0] == "Linear" and node[2] == "int8" for node in session._core.nodes())
     assert precisions["Attention"] == ("int16" if is_integer else "float32")
     gelu = "CoarseGelu" if is_integer else "Gelu"
-    assert linears[*notes, "bias", 3] == linears[*notes, "bias", gelu, 1] == layers
+    # Where only the first token is read, the last layer's query is a product of its own.
+    assert linears[*notes, "bias", 2] == int(reads_first_token)
+    assert linears[*notes, "bias", 3] == layers - reads_first_token
+    assert linears[*notes, "bias", gelu, 1] == layers
     assert linears[*notes, "bias", "residual", 1] == 2 * layers
     assert not counts.keys() & {"MatMul", "Softmax", "Erf", "Gelu", "CoarseGelu", "ReduceMean"}
     # Patches and position biases are transposed once, before the layers.

@@ -70,7 +70,10 @@ def test_encoders_fuse_fully_in_float_and_in_int8(tmp_path, family, attention, d
     model = random_model(family, attention)
     source = export(model, feeds_for(model, [7, 4]), tmp_path / "float.onnx", dynamo, opset, axes)
     feeds = feeds_for(model, [7, 3] if axes == "fixed" else [21, 5, 13], seed=1)
-    session = check_float_and_int8(source, feeds, lambda each: assert_fully_fused(each, LAYERS))
+    pools = family == "cross-encoder"
+    session = check_float_and_int8(
+        source, feeds, lambda each: assert_fully_fused(each, LAYERS, reads_first_token=pools)
+    )
     if axes != "fixed":
         alone = session.run(None, {name: array[1:2, :5] for name, array in feeds.items()})[0][0]
         assert_same_bytes(alone, session.run(None, feeds)[0][1, : len(alone)])
