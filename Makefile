@@ -15,7 +15,7 @@ CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DSAMEBITS_TESTS=ON \
 WITH_CLANG := -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_C_COMPILER=clang
 # From version 22 on it skips the system's headers, which took most of its time.
 CLANG_TIDY ?= clang-tidy-22
-CPP_FILES = $(shell find src include bindings c examples tests/c tests/cpp tests/fuzz \
+CPP_FILES = $(shell find src include bindings bench c examples tests/c tests/cpp tests/fuzz \
     -name '*.h' -o -name '*.cpp' -o -name '*.c')
 ARM_ONLY_FILES = $(wildcard src/samebits/kernels/backends/isa_neon*.cpp)
 export PATH := $(CURDIR)/$(BIN):$(PATH)

@@ -18,7 +18,9 @@ static const unsigned kLaterInEbx = 1U << 21;
 static const unsigned kLaterInEcx = 1U << 1 | 1U << 6 | 1U << 8 | 1U << 11 | 1U << 12 | 1U << 14;
 static const unsigned kLaterInEdx = 1U << 8 | 0xFU << 22;
 
-static long allow_cpuid(int is_allowed) { return syscall(SYS_arch_prctl, ARCH_SET_CPUID, is_allowed); }
+static long allow_cpuid(int is_allowed) {
+  return syscall(SYS_arch_prctl, ARCH_SET_CPUID, is_allowed);
+}
 
 static void answer(int number, siginfo_t* info, void* context) {
   greg_t* registers = ((ucontext_t*)context)->uc_mcontext.gregs;
