@@ -100,7 +100,11 @@ class Slab {
 SmallPages::SmallPages() : generation_(fork_generation()) {}
 
 void SmallPages::note_use() {
-  if (uses_ > 1 || uses_++ != 1 || generation_ != fork_generation()) {
+  if (uses_ > 1) {
+    return;  // so that the count never wraps
+  }
+  const int earlier_uses = uses_++;
+  if (earlier_uses != 1 || generation_ != fork_generation()) {
     return;
   }
   for (const auto& [slab, page] : pages_) {
