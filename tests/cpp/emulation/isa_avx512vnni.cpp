@@ -95,10 +95,10 @@ inline __m512i rounded_to_int(__m512 x) {
 // The kernels come after the vector types that they are written on.
 #include "samebits/kernels/matmul/int8_product.h"
 #include "samebits/kernels/table.h"
-#include "samebits/kernels/vnni_depthwise.h"
+#include "samebits/kernels/wide_depthwise.h"
 
 namespace samebits::SAMEBITS_ISA {
 
-extern constinit const Kernels kTable = with_vnni_depthwise(make_table("avx512vnni-emulated"));
+extern constinit const Kernels kTable = with_wide_depthwise(make_table("avx512vnni-emulated"));
 
 }  // namespace samebits::SAMEBITS_ISA

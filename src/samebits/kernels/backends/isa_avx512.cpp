@@ -5,9 +5,10 @@
 // and the kernels after the vector types.
 #include "samebits/kernels/matmul/chain_int8_product.h"
 #include "samebits/kernels/table.h"
+#include "samebits/kernels/wide_depthwise.h"
 
 namespace samebits::SAMEBITS_ISA {
 
-extern constinit const Kernels kTable = make_table("avx512");
+extern constinit const Kernels kTable = with_wide_depthwise(make_table("avx512"));
 
 }  // namespace samebits::SAMEBITS_ISA

@@ -5,10 +5,10 @@
 // and the kernels after the vector types.
 #include "samebits/kernels/matmul/int8_product.h"
 #include "samebits/kernels/table.h"
-#include "samebits/kernels/vnni_depthwise.h"
+#include "samebits/kernels/wide_depthwise.h"
 
 namespace samebits::SAMEBITS_ISA {
 
-extern constinit const Kernels kTable = with_vnni_depthwise(make_table("avx512vnni"));
+extern constinit const Kernels kTable = with_wide_depthwise(make_table("avx512vnni"));
 
 }  // namespace samebits::SAMEBITS_ISA

@@ -52,11 +52,13 @@ constexpr int64_t layout_bytes(int64_t chunks, int64_t rows) {
   return chunks * padded_rows * kWordSlots * kQuad + remainders * int64_t{sizeof(Remainder)};
 }
 
-// What a chunk costs for each row, and what a remainder costs, in vector instructions on Zen 3.
+// What a chunk's row and a remainder cost for each panel, in vector instructions on Zen 3.
 inline constexpr int64_t kOneChainCost = 51;
 inline constexpr int64_t kTwoChainsCost = 58;
 inline constexpr int64_t kWordsCost = 92;
 inline constexpr int64_t kRemainderCost = 20;
+// Finding a remainder, which is done once for all panels.
+inline constexpr int64_t kTakingCost = 200;
 
 // Codes are taken relative to this. At 0, a code could exceed int8 by more than int8 holds.
 inline int32_t centre_of(int32_t zero_point) {
@@ -92,6 +94,7 @@ class CodeLayout {
       : product_(product),
         limits_(limits),
         quads_(quads_of(product.weights)),
+        remainder_cost_(kRemainderCost + kTakingCost / larger(vectors_for(product.columns), 1)),
         groups_((product.rows + kGroupRows - 1) / kGroupRows) {
     const int64_t count = chunks_of(product.weights);
     slots = static_cast<__m256i*>(product.scratch);
@@ -165,12 +168,12 @@ class CodeLayout {
                                                       exceeds(group.norms[1], limits.steps[1])));
     }
     const int64_t rows = product_.rows;
-    const int64_t one = kOneChainCost * rows + kRemainderCost * sum_of_words(over_one);
-    const int64_t two = kTwoChainsCost * rows + kRemainderCost * sum_of_words(over_two);
+    const int64_t one = kOneChainCost * rows + remainder_cost_ * sum_of_words(over_one);
+    const int64_t two = kTwoChainsCost * rows + remainder_cost_ * sum_of_words(over_two);
     const bool has_two_steps = (chunk + 1) * kChunkQuads <= quads_;
     const ChunkForm form =
         has_two_steps && one <= two ? ChunkForm::kOneChain : ChunkForm::kTwoChains;
-    if (smaller(one, two) + kRemainderCost * sum_of_words(misfits) < kWordsCost * rows &&
+    if (smaller(one, two) + remainder_cost_ * sum_of_words(misfits) < kWordsCost * rows &&
         write_chains(chunk, form, to)) {
       return form;
     }
@@ -377,6 +380,7 @@ class CodeLayout {
   const Int8Product& product_;
   const ChainLimits* limits_;
   int64_t quads_;
+  int64_t remainder_cost_;
   int64_t groups_;
   Group group_[kBlockRows / kGroupRows];
 };

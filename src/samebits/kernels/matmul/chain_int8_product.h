@@ -15,44 +15,64 @@ inline I32 load_bytes(const int8_t* from) { return load(reinterpret_cast<const i
 
 inline void add_widened(int32_t* sums, I32 words) { store(sums, narrow_sums(words) + load(sums)); }
 
-template <int Rows, int64_t Chain, int Quads>
-void chain_tile(const int32_t* slots, const int8_t* weights, int32_t* sums) {
-  I32 chains[Rows];
+// One chunk of some neighbouring panels.
+template <int Panels>
+struct ChunkWeights {
+  I32 quad(int64_t panel, int64_t byte) const { return load_bytes(first + panel * stride + byte); }
+
+  const int8_t* first;
+  int64_t stride;
+};
+
+// Vector i of a tile's sums.
+template <int Panels>
+int32_t* sums_of_tile(int32_t* sums, int i) {
+  return sums + i / Panels * kInt8TileWidth + i % Panels * kPanelColumns;
+}
+
+template <int Rows, int64_t Chain, int Quads, int Panels>
+void chain_tile(const int32_t* slots, ChunkWeights<Panels> weights, int32_t* sums) {
+  I32 chains[Rows * Panels];
   unrolled<Quads>([&]<int Quad>(Count<Quad>) {
-    const I32 columns = load_bytes(weights + (Chain * Quads + Quad) * kQuadBytes);
-    unrolled<Rows>([&]<int Row>(Count<Row>) {
-      const I32 products =
-          byte_pair_products(columns, splat_slot(slots, Chain * Quads + Quad, Row));
+    I32 columns[Panels];
+    unrolled<Panels>([&]<int Panel>(Count<Panel>) {
+      columns[Panel] = weights.quad(Panel, (Chain * Quads + Quad) * kQuadBytes);
+    });
+    unrolled<Rows * Panels>([&]<int I>(Count<I>) {
+      const I32 products = byte_pair_products(columns[I % Panels],
+                                              splat_slot(slots, Chain * Quads + Quad, I / Panels));
       if constexpr (Quad == 0) {
-        chains[Row] = products;
-        add_words(chains[Row], splat_slot(slots, kChunkQuads + Chain, Row));
+        chains[I] = products;
+        add_words(chains[I], splat_slot(slots, kChunkQuads + Chain, I / Panels));
       } else {
-        add_words(chains[Row], products);
-      }
-      if constexpr (Quad == Quads - 1) {
-        add_widened(sums + Row * kInt8TileWidth, chains[Row]);
+        add_words(chains[I], products);
       }
     });
   });
+  unrolled<Rows * Panels>(
+      [&]<int I>(Count<I>) { add_widened(sums_of_tile<Panels>(sums, I), chains[I]); });
   // Or g++ would carry sums and weights over to the next tile, and run out of registers.
   asm volatile("" : : : "memory");
 }
 
-template <int Rows>
-void word_tile(const int32_t* slots, const int8_t* weights, int64_t quads, int32_t* sums) {
-  I32 tile[Rows];
-  unrolled<Rows>([&]<int Row>(Count<Row>) { tile[Row] = load(sums + Row * kInt8TileWidth); });
-  const auto add = [&](int64_t slot, I32 columns) {
-    unrolled<Rows>([&]<int Row>(Count<Row>) {
-      add_doubles(tile[Row], word_pair_products(columns, splat_slot(slots, slot, Row)));
-    });
-  };
+template <int Rows, int Panels>
+void word_tile(const int32_t* slots, ChunkWeights<Panels> weights, int64_t quads, int32_t* sums) {
+  I32 tile[Rows * Panels];
+  unrolled<Rows * Panels>([&]<int I>(Count<I>) { tile[I] = load(sums_of_tile<Panels>(sums, I)); });
   for (int64_t quad = 0; quad < quads; ++quad) {
-    const I32 bytes = load_bytes(weights + quad * kQuadBytes);
-    add(2 * quad, bytes & splat(0x00FF00FF));
-    add(2 * quad + 1, high_bytes(bytes));
+    unrolled<2>([&]<int IsOdd>(Count<IsOdd>) {
+      I32 columns[Panels];
+      unrolled<Panels>([&]<int Panel>(Count<Panel>) {
+        const I32 bytes = weights.quad(Panel, quad * kQuadBytes);
+        columns[Panel] = IsOdd != 0 ? high_bytes(bytes) : bytes & splat(0x00FF00FF);
+      });
+      unrolled<Rows * Panels>([&]<int I>(Count<I>) {
+        add_doubles(tile[I], word_pair_products(columns[I % Panels],
+                                                splat_slot(slots, 2 * quad + IsOdd, I / Panels)));
+      });
+    });
   }
-  unrolled<Rows>([&]<int Row>(Count<Row>) { store(sums + Row * kInt8TileWidth, tile[Row]); });
+  unrolled<Rows * Panels>([&]<int I>(Count<I>) { store(sums_of_tile<Panels>(sums, I), tile[I]); });
 }
 
 // Calls body(Count<rows>, its slots, its sums) for each tile of one chunk. Returns the next chunk.
@@ -73,33 +93,45 @@ const int32_t* for_each_tile(const int32_t* slots, int64_t rows, int32_t* sums, 
   return next;
 }
 
-inline void add_remainder(const Remainder& remainder, const int8_t* weights, int32_t* sums) {
-  add_widened(
-      sums + remainder.first_sum,
-      byte_pair_products(load_bytes(weights + remainder.first_weight), splat(remainder.codes)));
+template <int Panels>
+void add_remainders(const Remainder* remainder, const Remainder* end, ChunkWeights<Panels> weights,
+                    int32_t* sums) {
+  for (; remainder < end; ++remainder) {
+    const auto [codes, first_weight, first_sum] = *remainder;
+    const ChunkWeights<Panels> own{weights.first + first_weight, weights.stride};
+    unrolled<Panels>([&, to = sums + first_sum, quad = splat(codes)]<int Panel>(Count<Panel>) {
+      add_widened(to + Panel * kPanelColumns, byte_pair_products(own.quad(Panel, 0), quad));
+    });
+  }
 }
 
-// One panel of sums[rows][kInt8TileWidth] = the centred codes times that panel
-[[gnu::noinline, gnu::flatten]] inline void multiply_panel(const CodeLayout& layout, int64_t rows,
-                                                           const int8_t* panel, int64_t quads,
-                                                           int32_t* sums) {
-  constexpr int64_t kBytesAhead = 2048;
+// sums[rows][kInt8TileWidth] = the centred codes times some neighbouring panels
+template <int Panels>
+[[gnu::noinline, gnu::flatten]] void multiply_panels(const CodeLayout& layout, int64_t rows,
+                                                     const int8_t* panels, int64_t quads,
+                                                     int32_t* sums) {
+  const int64_t stride = quads * kQuadBytes;
+  // One panel is a single stream. Several fetch the next ones, to the second-level cache.
+  const int64_t ahead = Panels == 1 ? 2048 : Panels * stride;
   for (int64_t row = 0; row < rows; ++row) {
-    store(sums + row * kInt8TileWidth, splat(layout.first_sums[row]));
+    unrolled<Panels>([&, first = splat(layout.first_sums[row])]<int Panel>(Count<Panel>) {
+      store(sums + row * kInt8TileWidth + Panel * kPanelColumns, first);
+    });
   }
   const auto* slots = reinterpret_cast<const int32_t*>(layout.slots);
   const Remainder* remainder = layout.remainders;
   for (int64_t quad = 0; quad < quads; quad += kChunkQuads) {
-    const int8_t* weights = panel + quad * kQuadBytes;
+    const ChunkWeights<Panels> weights{panels + quad * kQuadBytes, stride};
     const int64_t present = smaller(kChunkQuads, quads - quad);
-#pragma GCC unroll 8
-    for (int line = 0; line < kChunkQuads; ++line) {
-      __builtin_prefetch(weights + kBytesAhead + line * kQuadBytes);
+#pragma GCC unroll 32
+    for (int64_t i = 0; i < int64_t{Panels} * kChunkQuads; ++i) {
+      __builtin_prefetch(
+          weights.first + ahead + i / kChunkQuads * stride + i % kChunkQuads * kQuadBytes, 0,
+          Panels == 1 ? 3 : 2);
     }
     const Chunk chunk = layout.chunks[quad / kChunkQuads];
-    for (const Remainder* end = remainder + chunk.remainders; remainder < end; ++remainder) {
-      add_remainder(*remainder, weights, sums);
-    }
+    add_remainders(remainder, remainder + chunk.remainders, weights, sums);
+    remainder += chunk.remainders;
     switch (chunk.form) {
       case ChunkForm::kOneChain:
         slots = for_each_tile<kChainSlots>(
@@ -146,10 +178,10 @@ inline void int8_product(const Int8Product& job) {
   alignas(64) int32_t sums[kBlockRows * kInt8TileWidth];
   for (int64_t column = 0; column < product.columns; column += kInt8TileWidth) {
     const int64_t end = smaller(column + kInt8TileWidth, product.columns);
-    for (int64_t own = column; own < end; own += kPanelColumns) {
-      multiply_panel(layout, product.rows, product.panels + own * product.quads * kQuad,
-                     product.quads, sums + own - column);
-    }
+    with_count<kInt8TilePanels>(vectors_for(end - column), [&]<int Panels>(Count<Panels>) {
+      multiply_panels<Panels>(layout, product.rows, product.panels + column * product.quads * kQuad,
+                              product.quads, sums);
+    });
     for_each_bundle(column, end, [&](auto at) {
       finish_int8(product, product.rows, sums + at.at - column, at, centre_of);
     });
@@ -159,9 +191,9 @@ inline void int8_product(const Int8Product& job) {
 // The fastest form, on zeros that stay in the first-level cache.
 inline int64_t int8_peak(int64_t rounds) {
   constexpr int64_t kRows = 32;
-  constexpr int64_t kDepth = 384;
+  constexpr int64_t kDepth = 384 / kInt8TilePanels;
   alignas(64) const uint8_t codes[kDepth] = {};
-  alignas(64) const int8_t panel[kDepth * kPanelColumns] = {};
+  alignas(64) const int8_t panels[kDepth * kInt8TileWidth] = {};
   alignas(64) int32_t sums[kRows * kInt8TileWidth];
   constexpr int64_t kChunks = kDepth / kQuad / kChunkQuads;
   alignas(64) char scratch[layout_bytes(kChunks, kRows)];
@@ -178,10 +210,10 @@ inline int64_t int8_peak(int64_t rounds) {
   product.scratch = scratch;
   const CodeLayout layout(product, limits);
   for (int64_t round = 0; round < rounds; ++round) {
-    multiply_panel(layout, kRows, panel, kDepth / kQuad, sums);
-    asm volatile("" : : "r"(sums), "r"(panel) : "memory");
+    multiply_panels<kInt8TilePanels>(layout, kRows, panels, kDepth / kQuad, sums);
+    asm volatile("" : : "r"(sums), "r"(panels) : "memory");
   }
-  return rounds * 2 * kRows * kPanelColumns * kDepth;
+  return rounds * 2 * kRows * kInt8TileWidth * kDepth;
 }
 
 // The rest is for packing.h.

@@ -1,13 +1,15 @@
-// A depthwise convolution by AVX-512's dot products of bytes, which take four taps at a time.
+// A depthwise convolution on 64 channels at a time, for AVX-512. A lane multiplies four taps as
+// bytes with VNNI, and two as words without it.
 //
-// Interleaving four taps leaves the channels in another order: each 128-bit block of sum p has
+// Interleaving the taps leaves the channels in another order: each 128-bit block of sum p has
 // channels 4p to 4p + 3 of that block's 16. Narrowing to codes happens to undo that.
 #pragma once
 #include "samebits/kernels/depthwise.h"
 
 namespace samebits::SAMEBITS_ISA {
 
-inline constexpr int64_t kMostDepthwiseQuads = 16;
+inline constexpr int64_t kMostWideTaps = 64;
+inline constexpr int kLaneTaps = kNarrowWeightsHave8Bits ? 4 : 2;
 
 inline Bundle<I32> interleave_bytes(__m512i a, __m512i b, __m512i c, __m512i d) {
   const __m512i low_ab = _mm512_unpacklo_epi8(a, b);
@@ -18,6 +20,39 @@ inline Bundle<I32> interleave_bytes(__m512i a, __m512i b, __m512i c, __m512i d) 
            {_mm512_unpackhi_epi16(low_ab, low_cd)},
            {_mm512_unpacklo_epi16(high_ab, high_cd)},
            {_mm512_unpackhi_epi16(high_ab, high_cd)}}};
+}
+
+// The same for two taps, which become words. `Signed` says how.
+template <bool Signed>
+Bundle<I32> interleave_words(__m512i a, __m512i b) {
+  const __m512i low = _mm512_unpacklo_epi8(a, b);
+  const __m512i high = _mm512_unpackhi_epi8(a, b);
+  const auto tops = [](__m512i x) {
+    return (Signed ? select_bytes({x}, splat(-1), splat(0)) : splat(0)).all;
+  };
+  return {{{_mm512_unpacklo_epi8(low, tops(low))},
+           {_mm512_unpackhi_epi8(low, tops(low))},
+           {_mm512_unpacklo_epi8(high, tops(high))},
+           {_mm512_unpackhi_epi8(high, tops(high))}}};
+}
+
+// A lane's taps, from `tap` on.
+template <bool Signed, typename Read>
+Bundle<I32> interleave_taps(int64_t tap, Read read) {
+  if constexpr (kLaneTaps == 4) {
+    return interleave_bytes(read(tap), read(tap + 1), read(tap + 2), read(tap + 3));
+  } else {
+    return interleave_words<Signed>(read(tap), read(tap + 1));
+  }
+}
+
+template <typename Vector>
+Vector add_tap_products(Vector sums, Vector codes, Vector weights) {
+  if constexpr (kLaneTaps == 4) {
+    return add_quad_products(sums, codes, weights);
+  } else {
+    return add_word_products(sums, codes, weights);
+  }
 }
 
 // Between that order and the channels' own, either way.
@@ -52,9 +87,8 @@ class DepthwiseFilters {
       return tap < taps() ? load_channels<Pixels>(job.bytes + tap * job.input.channels + channel, 0)
                           : splat(0).all;
     };
-    for_each_quad([&](int64_t tap) {
-      weights_[tap / 4] = interleave_bytes(read(tap), read(tap + 1), read(tap + 2), read(tap + 3));
-    });
+    for_each_step(
+        [&](int64_t tap) { weights_[tap / kLaneTaps] = interleave_taps<true>(tap, read); });
   }
 
   Bundle<I32> add(Bundle<I32> sums, const uint8_t* const* pixels, int64_t at, int64_t apart) const {
@@ -62,28 +96,28 @@ class DepthwiseFilters {
     const auto read = [&](int64_t tap) {
       return load_channels<Pixels>(pixels[smaller(tap, taps() - 1)] + at, apart);
     };
-    for_each_quad([&](int64_t tap) {
-      sums = on_parts(
-          [](I32 sum, I32 codes, I32 weights) { return add_quad_products(sum, codes, weights); },
-          sums, interleave_bytes(read(tap), read(tap + 1), read(tap + 2), read(tap + 3)),
-          weights_[tap / 4]);
+    for_each_step([&](int64_t tap) {
+      sums = on_parts([](auto... operands) { return add_tap_products(operands...); }, sums,
+                      interleave_taps<false>(tap, read), weights_[tap / kLaneTaps]);
     });
     return sums;
   }
 
  private:
+  static constexpr int kSteps = (Taps + kLaneTaps - 1) / kLaneTaps;
+
   int64_t taps() const { return Taps > 0 ? Taps : taps_; }
 
   template <typename Body>
-  void for_each_quad(Body body) const {
-    unrolled<(Taps + 3) / 4>([&]<int Quad>(Count<Quad>) { body(4 * Quad); });
-    for (int64_t tap = 0; Taps == 0 && tap < taps_; tap += 4) {
+  void for_each_step(Body body) const {
+    unrolled<kSteps>([&]<int Step>(Count<Step>) { body(kLaneTaps * Step); });
+    for (int64_t tap = 0; Taps == 0 && tap < taps_; tap += kLaneTaps) {
       body(tap);
     }
   }
 
   int64_t taps_;
-  Bundle<I32> weights_[Taps > 0 ? (Taps + 3) / 4 : kMostDepthwiseQuads];
+  Bundle<I32> weights_[Taps > 0 ? kSteps : kMostWideTaps / kLaneTaps];
 };
 
 template <int Taps, int Pixels>
@@ -145,7 +179,7 @@ template <int Taps, int Pixels>
 
 // The last channels overlap those before them, so that no load passes a pixel's end.
 template <int Taps>
-void depthwise_by_quads(const CodeDepthwise& job) {
+void depthwise_by_bundles(const CodeDepthwise& job) {
   constexpr int64_t kHalf = kBundleLanes / 2;
   const int64_t channels = job.input.channels;
   for (int64_t done = 0; done < channels; done += kBundleLanes) {
@@ -161,17 +195,18 @@ void depthwise_by_quads(const CodeDepthwise& job) {
   }
 }
 
-inline void vnni_depthwise(const CodeDepthwise& job) {
+inline void wide_depthwise(const CodeDepthwise& job) {
   constexpr int kUsualTaps = 9;
-  if (job.bytes == nullptr || job.input.taps > 4 * kMostDepthwiseQuads ||
+  if (job.bytes == nullptr || job.input.taps > kMostWideTaps ||
       job.input.channels < (job.finish.codes != nullptr ? kBundleLanes / 2 : kBundleLanes)) {
     return code_depthwise(job);
   }
-  job.input.taps == kUsualTaps ? depthwise_by_quads<kUsualTaps>(job) : depthwise_by_quads<0>(job);
+  job.input.taps == kUsualTaps ? depthwise_by_bundles<kUsualTaps>(job)
+                               : depthwise_by_bundles<0>(job);
 }
 
-constexpr Kernels with_vnni_depthwise(Kernels table) {
-  table.code_depthwise = vnni_depthwise;
+constexpr Kernels with_wide_depthwise(Kernels table) {
+  table.code_depthwise = wide_depthwise;
   return table;
 }
 
