@@ -85,8 +85,10 @@ void run_paged_attention(const Call& call) {
   if (call.segments == nullptr) {  // a plan computes ahead what follows from shapes alone
     throw ValueError("its queries, keys and values do not depend on the tokens");
   }
-  paged_attention(call.context, inputs_of(call), cache_layer_of(call.node), *call.segments,
-                  call.output());
+  CacheLayer layer = cache_layer_of(call.node);
+  layer.heads = call.input(1).shape()[2];
+  layer.offset += call.slices.start(layer.heads) * layer.head_bytes();
+  paged_attention(call.context, inputs_of(call), layer, *call.segments, call.output());
 }
 
 // Each key has one product with the query, and one with the values.
@@ -190,7 +192,7 @@ void add_attention_operators(OperatorTable& table) {
       "Attention", 3, 4, attention_dtype, attention_shapes, run_attention,
       {.fused = true, .per_token = PerToken::kAttention, .multiply_adds = attention_multiply_adds});
   table.add("PagedAttention", 3, 3, attention_dtype, paged_attention_shapes, run_paged_attention,
-            {.fused = true});
+            {.fused = true, .keeps_heads_apart = true});
   table.add("Rotary", 3, 3, float32_only, rotary_shapes, run_rotary,
             {.fused = true, .per_token = PerToken::kRotary});
   table.add("IsLongContext", 2, 2, long_context_dtype, long_context_shapes, run_long_context,

@@ -82,9 +82,12 @@ void run_linear(const Call& call) {
   std::vector<LinearTarget>& targets = reused.get();
   targets.clear();
   for (size_t layer = 0; layer < layers.size(); ++layer) {
-    targets.push_back({&layers[layer], activation_of(call.node, layer),
+    const int64_t columns = call.outputs[layer]->shape().back();
+    targets.push_back({&layers[layer],
+                       activation_of(call.node, layer),
                        call.input(slot_of(layer, kResidual)).data<float>(),
-                       call.outputs[layer]->data<float>()});
+                       call.outputs[layer]->data<float>(),
+                       {{call.slices.start(columns), columns}}});
   }
   const Tensor& input = call.input(0);
   if (input_rule) {
@@ -146,6 +149,8 @@ LinearInput input_of(const Node& linear) {
   }
   return input;
 }
+
+size_t residual_slot(size_t layer) { return slot_of(layer, kResidual); }
 
 bool mixes_rows(const Node& linear) {
   const std::optional<OperandRule> rule = input_rule_of(linear);

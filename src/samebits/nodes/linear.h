@@ -30,6 +30,8 @@ Node make_linear_node(std::string name, const LinearInput& input,
                       const std::vector<LinearLayer>& layers);
 LinearInput input_of(const Node& linear);
 std::vector<LinearLayer> layers_of(const Node& linear);
+// Where among the node's inputs a layer has its residual.
+size_t residual_slot(size_t layer);
 // Whether a range of the input spans all its rows, so that padding rows cannot be left out.
 bool mixes_rows(const Node& linear);
 // Of any node that quantizes its input dynamically.

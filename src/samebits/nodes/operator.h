@@ -45,6 +45,15 @@ class Inference {
   std::span<const ValueInfo* const> inputs_;
 };
 
+// Some neighbours among the equal slices of a single token's columns or heads.
+struct Slices {
+  // The first column or head, for a tensor that holds `held` of them.
+  int64_t start(int64_t held) const { return held / count * first; }
+
+  int64_t first = 0;
+  int64_t count = 1;
+};
+
 // A node as `run` and `prepare` see it.
 struct Call {
   // An empty Tensor if the input is left out.
@@ -67,6 +76,8 @@ struct Call {
   int64_t first_row = 0;
   // And a depthwise one's images, though of the whole shape, may start with this pixel.
   int64_t first_input_row = 0;
+  // While running a linear layer or PagedAttention: what the outputs hold of their token.
+  Slices slices = {};
 };
 
 // What an operator makes of its constant inputs at load.
@@ -107,6 +118,8 @@ struct OperatorProperties {
   // It picks from its inputs, and so reads no more bytes of one than it writes.
   bool selects = false;
   PerToken per_token = PerToken::kNo;
+  // Its operands are [1, tokens, heads, size], and it can run on Call::slices of the heads.
+  bool keeps_heads_apart = false;
   // For a product: how many multiply-adds make one element of the output.
   double (*multiply_adds)(std::span<const Shape> inputs, const Shape& output) = nullptr;
 

@@ -46,10 +46,11 @@ void ChainRunner::run(size_t node, const Operator& op, const Call& call) {
   last_node_ = node;
   if (chain_ != nullptr && calls_.empty()) {
     const std::optional<InnerWindow>& inner = chain_->inner;
-    units_ = inner
+    units_ = chain_->slices > 0 ? chain_->slices
+             : inner
                  ? inner->window.samples * inner->window.axes[1].output
                  : call.output().shape().count(0, chain_->places.front()[call.inputs.size()].axes);
-    chain_ = units_ >= chain_->fewest_units * call.context.pool.threads() ? chain_ : nullptr;
+    chain_ = chain_->suits(units_, call.context.pool.threads()) ? chain_ : nullptr;
   }
   if (chain_ == nullptr) {
     timed(seconds_ != nullptr ? &(*seconds_)[node] : nullptr, [&] { run_operator(op, call); });
@@ -63,6 +64,7 @@ void ChainRunner::run(size_t node, const Operator& op, const Call& call) {
     tensors_.push_back(*output);
   }
   if (calls_.size() == chain_->places.size()) {
+    segments_ = call.segments;
     run_chain(call.context);
     chain_ = nullptr;
     tensors_.clear();
@@ -105,17 +107,18 @@ void ChainRunner::run_block(const Context& context, int64_t begin, int64_t end,
     tensors.resize(std::max(tensors.size(), places.size()));
     pointers.clear();
     for (size_t slot = 0; slot < places.size(); ++slot) {
-      const auto& [axes, offset] = places[slot];
+      const auto& [axes, offset, rows_in_slice] = places[slot];
       Tensor& whole = tensors_[call.first_tensor + slot];
       const Shape& shape = whole.shape();
       if (axes == 0 && !offset) {
         pointers.push_back(&whole);
         continue;
       }
-      tensors[slot] = Tensor(
-          whole.dtype(), with_rows(shape, axes, count),
-          offset ? memory + *offset * most_rows
-                 : whole.data() + shape.count(axes, shape.rank()) * size_of(whole.dtype()) * first);
+      tensors[slot] =
+          Tensor(whole.dtype(), with_rows(shape, axes, count * rows_in_slice),
+                 offset ? memory + *offset * most_rows
+                        : whole.data() + shape.count(axes, shape.rank()) * size_of(whole.dtype()) *
+                                             first * rows_in_slice);
       pointers.push_back(&tensors[slot]);
     }
     const size_t inputs = call.node->inputs.size();
@@ -124,6 +127,8 @@ void ChainRunner::run_block(const Context& context, int64_t begin, int64_t end,
                {pointers.data(), inputs},
                std::span(pointers).subspan(inputs),
                call.prepared};
+    block.segments = segments_;
+    block.slices = chain_->slices > 0 ? Slices{first, count} : Slices();
     block.first_row = places.front().axes == 0 ? first : 0;
     block.first_input_row = inner && step == inner->step ? earlier.first : 0;
     timed(seconds.empty() ? nullptr : &seconds[step], [&] { run_operator(*call.op, block); });

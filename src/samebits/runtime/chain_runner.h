@@ -29,6 +29,7 @@ class ChainRunner {
 
   const Chain* chain_ = nullptr;
   std::vector<double>* seconds_ = nullptr;
+  const std::vector<PagedSegment>* segments_ = nullptr;
   size_t last_node_ = SIZE_MAX;
   int64_t units_ = 0;
   std::vector<Deferred> calls_;

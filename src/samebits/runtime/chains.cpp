@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <ranges>
 
 #include "samebits/base/checked.h"
 #include "samebits/base/memory.h"
 #include "samebits/nodes/convolution.h"
+#include "samebits/nodes/linear.h"
+#include "samebits/ops/matmul/product_parts.h"
 #include "samebits/runtime/arena_layout.h"
 #include "samebits/runtime/plan.h"
 
@@ -18,8 +21,10 @@ namespace {
 constexpr int64_t kMostWeightBytes = int64_t{8} << 20;
 // Narrow rows make longer blocks, whose results take about this much of the second-level cache.
 constexpr int64_t kBlockBytes = int64_t{256} << 10;
-// With fewer, a thread would read all the weights for too little work.
+// With fewer, a thread would read all the weights for too little work. Few weights stay nearer.
 constexpr int64_t kFewestBlockRows = 32;
+constexpr int64_t kFewestRowsForFewWeights = 8;
+constexpr int64_t kFewWeightBytes = int64_t{2} << 20;
 // A block has at least this many lines for each one that its neighbours make too.
 constexpr int64_t kLinesForRepeat = 4;
 
@@ -36,7 +41,9 @@ class ChainFinder {
   std::vector<Chain> find() {
     std::vector<Chain> chains;
     for (size_t first = 0; first < steps_.size(); ++first) {
-      if (Chain chain = grow(first); chain.places.size() > 1) {
+      Chain chain = takes_one_token(first) ? grow_by_slices(first) : grow_by_rows(first);
+      if (chain.places.size() > 1) {
+        place_inner_values(chain);
         first = chain.end - 1;
         chains.push_back(std::move(chain));
       }
@@ -121,7 +128,7 @@ class ChainFinder {
                 : std::nullopt;
   }
 
-  Chain grow(size_t first) {
+  Chain grow_by_rows(size_t first) {
     Chain chain{first, first};
     const Step& head = steps_[first];
     if (head.outputs.empty() || head.outputs[0].shape.rank() < 2 ||
@@ -134,7 +141,7 @@ class ChainFinder {
     };
     Rows rows{shapes_, rows_of(first)};
     owners_.clear();
-    for (int64_t weights = 0; rows.count > kFewestBlockRows && chain.end < steps_.size();
+    for (int64_t weights = 0; rows.count > kFewestRowsForFewWeights && chain.end < steps_.size();
          ++chain.end) {
       const Step& step = steps_[chain.end];
       const Node& node = node_at(chain.end);
@@ -152,25 +159,102 @@ class ChainFinder {
         break;
       }
       rows.count = own_rows.count;
+      chain.fewest_units = weights <= kFewWeightBytes ? kFewestRowsForFewWeights : kFewestBlockRows;
       if (window && !slots[ConvolutionInput::kImages]) {
         chain.inner = {chain.places.size(), *window};
       }
-      for (const ValueId output : node.outputs) {
-        owners_[output] = step.op->is_view() ? owners_.at(node.inputs[0]) : output;
-      }
-      if (step.op->is_view()) {
-        continue;
-      }
-      std::vector<RowPlace>& places = chain.places.emplace_back();
-      for (size_t slot = 0; slot < slots.size(); ++slot) {
-        places.push_back({slots[slot] ? rows.axes_of(node.inputs[slot]) : 0});
-      }
-      for (const ValueId output : node.outputs) {
-        places.push_back({rows.axes_of(output)});
-      }
+      add_step(chain, slots, [&](ValueId value) { return RowPlace{rows.axes_of(value)}; });
     }
-    place_inner_values(chain);
     return chain;
+  }
+
+  bool takes_one_token(size_t time) const {
+    const Step& step = steps_[time];
+    return step.op->per_token == PerToken::kLinear && !step.outputs.empty() &&
+           std::ranges::all_of(step.outputs, [](const Placement& output) {
+             const int64_t columns = output.shape.back();
+             return output.shape.count() == columns && columns > 0 && columns % kColumnUnit == 0;
+           });
+  }
+
+  // A token's tensor is cut along its first axis that is not 1, so a slice's bytes lie together.
+  RowPlace place_of_slices(ValueId value) const {
+    const Shape& shape = shapes_.at(value);
+    int axes = std::min(shape.rank(), 1);
+    while (axes < shape.rank() && shape[axes - 1] == 1) {
+      ++axes;
+    }
+    return {axes, {}, shape.count(0, axes)};
+  }
+
+  // For each input, whether the step reads it by slices. Empty if it mixes them.
+  std::vector<bool> slice_slots(const Node& node, bool is_first) const {
+    const Operator& op = operator_of(node);
+    if (op.keeps_heads_apart) {
+      const bool has_heads = std::ranges::all_of(node.inputs, [&](ValueId x) {
+        return place_of_slices(x).axes == 3 && shapes_.at(x)[2] > 1;
+      });
+      return std::vector<bool>(has_heads ? node.inputs.size() : 0, true);
+    }
+    if (is_first) {
+      std::vector<bool> slots(node.inputs.size());
+      for (size_t layer = 0; layer < node.outputs.size(); ++layer) {
+        slots[residual_slot(layer)] = node.inputs[residual_slot(layer)] != kNoValue;
+      }
+      return slots;
+    }
+    if (op.is_layer || op.is_fused_convolution) {
+      return {};
+    }
+    // A view only has to keep the bytes in order, as it does for a single row.
+    return row_slots(
+        node, {shapes_, op.is_view() ? 1 : place_of_slices(node.outputs[0]).rows_in_slice}, false);
+  }
+
+  Chain grow_by_slices(size_t first) {
+    Chain chain{first, first};
+    owners_.clear();
+    int64_t products = 0;
+    for (const Placement& output : steps_[first].outputs) {
+      chain.slices = std::gcd(chain.slices, output.shape.back() / kColumnUnit);
+      products += output.shape.back() * shapes_.at(node_at(first).inputs[0]).back();
+    }
+    for (; chain.end < steps_.size() && !steps_[chain.end].outputs.empty(); ++chain.end) {
+      const Node& node = node_at(chain.end);
+      const std::vector<bool> slots = slice_slots(node, chain.end == first);
+      if (slots.empty() || (chain.end > first && !follows(node, slots))) {
+        break;
+      }
+      add_step(chain, slots, [&](ValueId value) { return place_of_slices(value); });
+    }
+    for (const RowPlace& place : chain.places | std::views::join) {
+      chain.slices = place.axes > 0 ? std::gcd(chain.slices, place.rows_in_slice) : chain.slices;
+    }
+    for (RowPlace& place : chain.places | std::views::join) {
+      place.rows_in_slice /= place.axes > 0 ? chain.slices : 1;
+    }
+    chain.fewest_units = ceil_div(kMinTaskProducts * chain.slices, std::max<int64_t>(products, 1));
+    return chain;
+  }
+
+  // Adds the step at the chain's end.
+  void add_step(Chain& chain, const std::vector<bool>& slots,
+                FunctionRef<RowPlace(ValueId)> place_of) {
+    const Node& node = node_at(chain.end);
+    const bool is_view = steps_[chain.end].op->is_view();
+    for (const ValueId output : node.outputs) {
+      owners_[output] = is_view ? owners_.at(node.inputs[0]) : output;
+    }
+    if (is_view) {
+      return;
+    }
+    std::vector<RowPlace>& places = chain.places.emplace_back();
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      places.push_back(slots[slot] ? place_of(node.inputs[slot]) : RowPlace());
+    }
+    for (const ValueId output : node.outputs) {
+      places.push_back(place_of(output));
+    }
   }
 
   void place_inner_values(Chain& chain) const {
@@ -185,8 +269,9 @@ class ChainFinder {
       const Node& node = node_at(time);
       for (size_t slot = node.inputs.size(); const ValueId output : node.outputs) {
         const Shape& shape = shapes_.at(output);
-        const int64_t bytes = bytes_of(graph_.values[output].dtype,
-                                       shape.slice((*places)[slot++].axes, shape.rank()));
+        const RowPlace& place = (*places)[slot++];
+        const int64_t bytes = place.rows_in_slice * bytes_of(graph_.values[output].dtype,
+                                                             shape.slice(place.axes, shape.rank()));
         written += bytes;
         if (last_uses_.at(output) < chain.end) {
           alive[output] = {memory.take(bytes), bytes};
@@ -210,8 +295,11 @@ class ChainFinder {
       });
     }
     chain.memory_for_row = memory.bytes();
+    if (chain.slices > 0) {
+      chain.most_units = chain.slices;
+      return;
+    }
     chain.most_units = std::max(kBlockBytes / written / kBlockRows, int64_t{1}) * kBlockRows;
-    chain.fewest_units = kFewestBlockRows;
     if (chain.inner) {
       const WindowAxis& height = chain.inner->window.axes[1];
       const int64_t repeated =
@@ -232,6 +320,14 @@ class ChainFinder {
 };
 
 }  // namespace
+
+bool Chain::suits(int64_t units, int64_t threads) const {
+  // Slices are few, and a thread with one more than the others would hold them all up.
+  constexpr int64_t kUnitsForEachIdle = 8;
+  const bool is_even = (round_up(units, threads) - units) * kUnitsForEachIdle <= units;
+  const bool has_blocks = threads > 1 || units > most_units;
+  return has_blocks && units >= fewest_units * threads && (slices == 0 || is_even);
+}
 
 std::vector<Chain> find_chains(const Kernels& kernels, const Graph& graph, const Plan& plan,
                                std::span<const Shape> inputs) {

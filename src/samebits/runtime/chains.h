@@ -1,6 +1,9 @@
 // Steps that keep rows apart go through all their work one block of rows at a time. What they pass
 // to each other then stays in one core's cache, and the threads wait for each other only once. The
 // bytes are those of running each step on all rows.
+//
+// A single token is cut into slices instead, which then count as rows: a slice is some columns of a
+// layer's outputs, or the heads that are made of them.
 #pragma once
 #include <optional>
 
@@ -17,6 +20,8 @@ struct RowPlace {
   int axes = 0;
   // If only the chain reads it: its offset in a thread's memory, for each row of a block.
   std::optional<int64_t> offset = {};
+  // How many of the tensor's rows one of the chain's is. Only a slice has several.
+  int64_t rows_in_slice = 1;
 };
 
 // A depthwise convolution inside a chain. The steps before it make just the lines of pixels that a
@@ -33,12 +38,16 @@ struct Chain {
   // For each step that is no view: the places of its inputs, and then of its outputs.
   std::vector<std::vector<RowPlace>> places = {};
   std::optional<InnerWindow> inner = {};
+  // How many slices a single token has; 0 if the chain goes by rows.
+  int64_t slices = 0;
   int64_t memory_for_row = 0;
   // Blocks are made of units: of rows, or with an inner window, of its output's lines.
   int64_t unit_rows = 1;
   int64_t most_units = 0;
   // With fewer than this for each, threads do better to share out each step.
   int64_t fewest_units = 0;
+
+  bool suits(int64_t units, int64_t threads) const;
 };
 
 // For a plan whose outputs have no places yet.

@@ -100,7 +100,7 @@ bool PaddingPlan::keeps_whole(const Plan& plan, const Chain& chain) const {
     return is_packed(output) ? State::kPacked : states_[output];
   };
   const State kind = kind_of(plan.steps[chain.first]);
-  return kind != State::kSeesPadding &&
+  return kind != State::kSeesPadding && chain.slices == 0 &&
          std::all_of(&plan.steps[chain.first], &plan.steps[chain.end - 1] + 1,
                      [&](const Step& step) { return kind_of(step) == kind; });
 }

@@ -1,5 +1,7 @@
 """Steps that run a block of rows at a time, or for the first token alone, change no byte."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -71,6 +73,39 @@ def test_an_encoders_steps_wait_twice_a_layer(family, tmp_path):
                 assert_same_bytes(session.run(None, feeds)[0], expected)
     per_layer = 2 if family == "bert" else 4  # the other turns its queries and keys apart
     assert barriers(sb.Session(path, 2), feeds) <= per_layer * layers + 10
+
+
+WIDE = {
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "initializer_range": 0.05,
+    "sliding_window": 64,
+}
+WIDE |= {"num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("granite-biased", None),
+        ("gemma2", {"weights": "int8", "attention": "float32"}),
+        ("gemma3", {"weights": "int4"}),
+        ("smollm3", {"weights": "int4", "cache": "int8"}),
+    ],
+)
+def test_a_decoded_token_waits_four_times_a_layer(family, options, tmp_path):
+    families.save(family, path := tmp_path / "float", changes=WIDE)
+    if options:
+        sb.quantize_model(path, path := tmp_path / "small", cures="none", **options)
+    prompt, tokens = families.IDS[0, :62].tolist(), families.IDS[0, 62:67].tolist()
+    expected = sb.Generator(path, threads=1)._core.feed(_core.DecoderState(), prompt + tokens, 5)
+    waits = {}
+    for threads in (2, 3, 4):  # three cannot share four heads evenly
+        decoder, state = sb.Generator(path, threads=threads)._core, _core.DecoderState()
+        decoder.feed(state, prompt, 1)
+        assert_same_bytes(np.concatenate([decoder.feed(state, [t], 1) for t in tokens]), expected)
+        waits[threads] = len(_core.log_jobs(partial(decoder.feed, state, [5], 1)))
+    assert waits == {2: 4 * 2, 3: 5 * 2, 4: 4 * 2}
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "mpnet", "modernbert-biased"])

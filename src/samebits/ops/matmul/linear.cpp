@@ -23,6 +23,10 @@ Tensor checked_bias(const Context& context, const Tensor& bias, int64_t columns)
 
 }  // namespace
 
+std::pair<int64_t, int64_t> LinearTarget::columns() const {
+  return some_columns.value_or(std::pair(int64_t{0}, layer->columns()));
+}
+
 Linear::Linear(std::shared_ptr<const PackedWeight> weight, const float* bias)
     : weight_(std::move(weight)), bias_(bias, bias != nullptr ? bias + columns() : bias) {}
 
@@ -110,9 +114,10 @@ void Linear::run_part(const Rows& input, std::span<const LinearTarget> targets,
                       const ProductPart& part) {
   std::optional<InputBlock> block;
   const PackedWeight* previous = nullptr;
-  for (const auto& [layer, activation, residual, output] : targets) {
-    const PackedWeight& weight = layer->weight();
-    const auto [column, columns] = part.columns_of(weight.columns());
+  for (const LinearTarget& target : targets) {
+    const PackedWeight& weight = target.layer->weight();
+    const auto [first, wanted] = target.columns();
+    const auto [column, columns] = part.columns_of(wanted);
     if (columns == 0) {
       continue;
     }
@@ -120,8 +125,10 @@ void Linear::run_part(const Rows& input, std::span<const LinearTarget> targets,
       block.emplace(weight, input, part);
     }
     previous = &weight;
-    const ProductOutput whole({layer->bias(), residual, activation, output, weight.columns()});
-    block->multiply(weight, column, columns, whole.from(part.row, column));
+    const float* bias = target.layer->bias();
+    const ProductOutput whole({bias != nullptr ? bias + first : bias, target.residual,
+                               target.activation, target.output, wanted});
+    block->multiply(weight, first + column, columns, whole.from(part.row, column));
   }
 }
 
@@ -129,7 +136,7 @@ template <typename Rows>
 void Linear::run_rows(ThreadPool& pool, const Rows& input, std::span<const LinearTarget> targets) {
   int64_t all_columns = 0;
   for (const LinearTarget& target : targets) {
-    all_columns += target.layer->columns();
+    all_columns += target.columns().second;
   }
   const int64_t depth = targets.front().layer->depth();
   for_each_product_part(pool, input.rows, depth, all_columns,

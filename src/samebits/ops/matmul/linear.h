@@ -11,12 +11,17 @@ namespace samebits {
 
 class Linear;
 
-// One layer's part in a run. The residual and the output are [rows][layer->columns()].
+// One layer's part in a run. The residual and the output are [rows][its columns].
 struct LinearTarget {
+  std::pair<int64_t, int64_t> columns() const;
+
   const Linear* layer;
   Unary activation;
   const float* residual;
   float* output;
+  // The first column and their number, if not all are wanted. The first is a multiple of
+  // kColumnUnit.
+  std::optional<std::pair<int64_t, int64_t>> some_columns = {};
 };
 
 // Layers that read the same rows.

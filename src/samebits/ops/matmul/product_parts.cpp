@@ -12,7 +12,6 @@ namespace {
 
 // No block is made smaller than this for the sake of more threads.
 constexpr int64_t kFewestRows = 8;
-constexpr int64_t kMinTaskProducts = int64_t{1} << 17;
 constexpr int64_t kBlocksThatBalance = 4;
 
 }  // namespace

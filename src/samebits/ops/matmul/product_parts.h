@@ -8,6 +8,8 @@ namespace samebits {
 
 // Threads get columns in multiples of this, which is whole tiles of the widest backend.
 inline constexpr int64_t kColumnUnit = 64;
+// Fewer multiplications do not repay a task.
+inline constexpr int64_t kMinTaskProducts = int64_t{1} << 17;
 
 // A task's share of a product: a block of rows, and one of `parts` shares of the columns.
 struct ProductPart {
