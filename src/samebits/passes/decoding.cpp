@@ -97,11 +97,13 @@ void select_logits(Graph& graph) {
   if (head == graph.nodes.end() || head->op != "Linear" ||
       layers_of(*head).front().residual != kNoValue) {
     logits = selected(logits);
-    return;
+  } else {
+    Node shortened = *head;
+    shortened.inputs[0] = selected(shortened.inputs[0]);
+    logits = builder.emit(shortened, 1).front();
   }
-  Node shortened = *head;
-  shortened.inputs[0] = selected(shortened.inputs[0]);
-  logits = builder.emit(shortened, 1).front();
+  graph.remove_unused();
+  compute_wanted_tokens(graph, rows);
 }
 
 }  // namespace samebits

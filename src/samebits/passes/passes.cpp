@@ -92,7 +92,7 @@ std::vector<NearMiss> optimize(const Context& context, Graph& graph) {
   }
   widen_unpacked_weights(context, graph);
   fuse_experts(graph, near_misses);
-  compute_first_tokens(graph);
+  compute_wanted_tokens(graph, kNoValue);
   merge_sibling_linears(graph);
   return near_misses;
 }

@@ -14,10 +14,13 @@ inline ValueId swap_tokens_and_heads(Rewriter& graph, ValueId x) {
   return graph.emit("Transpose", {x}, {{"perm", tokens_and_heads_swapped()}});
 }
 
+// Where only some tokens are gathered, the steps before compute only those: the ones that the value
+// `rows` lists, or with kNoValue the first.
+void compute_wanted_tokens(Graph& graph, ValueId rows);
+
 // Joins the Linear nodes that read the same input. It is no rule, because it looks forwards.
 void merge_sibling_linears(Graph& graph);
-// These two must come before that.
-void compute_first_tokens(Graph& graph);
+// This must come before that.
 void fuse_experts(Graph& graph, std::vector<NearMiss>& near_misses);
 
 }  // namespace samebits

@@ -126,6 +126,21 @@ def test_a_classifier_computes_one_row_of_its_last_layer(family, save, tmp_path)
     assert work[0] < 0.85 * work[1]
 
 
+@pytest.mark.parametrize("family", ["granite-biased", "gemma2"])
+def test_a_prompts_last_layer_computes_only_the_tokens_whose_logits_are_wanted(family, tmp_path):
+    model = families.save(family, tmp_path, changes=WIDE)
+    decoder, prompt = sb.Generator(tmp_path, threads=UNCHAINED)._core, families.IDS[0].tolist()
+
+    def feed(wanted):
+        return decoder.feed(_core.DecoderState(), prompt, wanted)
+
+    families.assert_close(every := feed(len(prompt)), families.peer_logits(model))
+    assert_same_bytes(feed(3), every[-3:])
+    # The head is left out, and so are three products of the layer.
+    none, whole = (len(_core.log_jobs(partial(feed, wanted))) for wanted in (0, len(prompt)))
+    assert none <= whole - 4
+
+
 def test_first_token_pooling_computes_one_row_of_its_last_layer(tmp_path):
     families.save("bert", tmp_path, "")
     texts = ["a heron waited at the pond", "ok", "the ferry"]

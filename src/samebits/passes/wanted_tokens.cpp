@@ -1,5 +1,6 @@
-// A classifier reads only the first token of its last layer. The steps that lead there then compute
-// only that token, back to the keys and values. Each treats tokens apart, so no byte changes.
+// A classifier reads only the first token of its last layer, and a prompt needs only the logits of
+// its last. The steps that lead there then compute only those tokens, back to the keys and values.
+// Each treats tokens apart, so no byte changes.
 #include <algorithm>
 #include <map>
 #include <utility>
@@ -15,16 +16,17 @@ constexpr int kTokenAxis = 1;
 constexpr size_t kMaskSlot = 3;
 using Slots = std::vector<size_t>;
 
-class FirstTokens : GraphBuilder {
+class WantedTokens : GraphBuilder {
  public:
-  using GraphBuilder::GraphBuilder;
+  // `rows` lists the wanted tokens. kNoValue stands for the first.
+  WantedTokens(Graph& graph, ValueId rows) : GraphBuilder(graph), rows_(rows) {}
 
   void run() {
     std::vector<int> whole_uses = graph_.count_uses();
     std::vector<Slots> slots(graph_.nodes.size());
     for (size_t index = slots.size(); index-- > 0;) {
       const Node& node = graph_.nodes[index];
-      if (takes_first_token(node)) {
+      if (takes_wanted_tokens(node)) {
         --whole_uses[node.input(0)];
       } else if (std::ranges::all_of(node.outputs, [&](ValueId y) { return whole_uses[y] == 0; })) {
         slots[index] = token_slots(node);
@@ -33,31 +35,41 @@ class FirstTokens : GraphBuilder {
         --whole_uses[node.input(slot)];
       }
     }
+    // Taking the first token again does no harm, but taking the listed ones again would.
+    std::map<ValueId, ValueId> gathered;
+    const auto skip_gather = [&](ValueId& x) { x = gathered.contains(x) ? gathered[x] : x; };
     for (size_t index = 0; Node & node : std::exchange(graph_.nodes, {})) {
+      std::ranges::for_each(node.inputs, skip_gather);
       if (const Slots& own = slots[index++]; !own.empty()) {
         shorten(std::move(node), own);
         continue;
       }
-      if (takes_first_token(node) && firsts_.contains(node.input(0))) {
-        node.inputs[0] = firsts_[node.input(0)];
+      if (takes_wanted_tokens(node) && shortened_.contains(node.input(0))) {
+        node.inputs[0] = shortened_[node.input(0)];
+        if (rows_ != kNoValue) {
+          gathered[node.outputs[0]] = node.inputs[0];
+          continue;
+        }
       }
       graph_.nodes.push_back(std::move(node));
     }
+    std::ranges::for_each(graph_.outputs, skip_gather, &Port::value);
   }
 
  private:
   const Dims& dims(ValueId value) const { return *graph_.values[value].shape; }
 
-  bool takes_first_token(const Node& node) const {
+  bool takes_wanted_tokens(const Node& node) const {
     if (node.op != "Gather" || rank(node.input(0)) < 3) {
       return false;
     }
     const Tensor& index = graph_.values[node.input(1)].constant;
-    return index && index.count() == 1 && index.integer_at(0) == 0 &&
+    const bool is_first = index && index.count() == 1 && index.integer_at(0) == 0;
+    return (rows_ != kNoValue ? node.input(1) == rows_ : is_first) &&
            normalize_axis(node.attributes.integer("axis", 0), rank(node.input(0))) == kTokenAxis;
   }
 
-  // The inputs of which the output's first token needs only the first. None if it needs more.
+  // The inputs of which a token of the outputs needs only its own. None if it needs more.
   Slots token_slots(const Node& node) const {
     const ValueId output = node.outputs[0];
     const auto has_no_rank = [&](ValueId x) { return x != kNoValue && rank(x) < 0; };
@@ -70,10 +82,10 @@ class FirstTokens : GraphBuilder {
                  ? Slots{0}
                  : Slots();
     }
-    if (node.outputs.size() > 1) {
+    const Operator& op = operator_of(node);
+    if (node.outputs.size() > 1 && op.per_token != PerToken::kLinear) {
       return {};
     }
-    const Operator& op = operator_of(node);
     const Dim tokens = dims(output)[kTokenAxis];
     const auto starts_alike = [&](ValueId x) {
       return rank(x) >= 3 && slice(dims(x), 0, 2) == slice(dims(output), 0, 2);
@@ -95,7 +107,7 @@ class FirstTokens : GraphBuilder {
     for (size_t slot = 0; is_by_row && slot < node.inputs.size(); ++slot) {
       const ValueId x = node.inputs[slot];
       if (x == kNoValue || (op.per_token == PerToken::kLinear && slot > 0 && rank(x) < 3 &&
-                            x != layers_of(node).front().residual)) {
+                            std::ranges::count(layers_of(node), x, &LinearLayer::residual) == 0)) {
         continue;
       }
       const int axis = kTokenAxis - rank(output) + rank(x);
@@ -113,13 +125,13 @@ class FirstTokens : GraphBuilder {
     return mask == kNoValue || rank(mask) < 2 ? Dim(1) : dims(mask)[rank(mask) - 2];
   }
 
-  ValueId first_along(ValueId x, int64_t axis) {
-    return emit("Gather", {x, integers({0})}, {{"axis", axis}});
+  ValueId wanted_along(ValueId x, int64_t axis) {
+    return emit("Gather", {x, rows_ != kNoValue ? rows_ : integers({0})}, {{"axis", axis}});
   }
 
   void shorten(Node node, const Slots& slots) {
     const std::vector<ValueId> outputs = node.outputs;
-    set_node_name(node.name + "/first_token");
+    set_node_name(node.name + (rows_ != kNoValue ? "" : "/first_token"));
     if (node.op == "Reshape") {
       Ints shape{0, 0};
       for (const Dim& size : slice(dims(outputs[0]), 2, rank(outputs[0]))) {
@@ -129,24 +141,25 @@ class FirstTokens : GraphBuilder {
       node.attributes.erase("allowzero");
     } else if (node.op == "Attention" && mask_rows(node) != 1) {
       ValueId& mask = node.inputs[kMaskSlot];
-      mask = first_along(mask, rank(mask) - 2);
+      mask = wanted_along(mask, rank(mask) - 2);
     }
     for (const size_t slot : slots) {
       ValueId& x = node.inputs[slot];
-      x = firsts_.contains(x) ? firsts_[x] : firsts_[x] = first_along(x, kTokenAxis);
+      x = shortened_.contains(x) ? shortened_[x] : shortened_[x] = wanted_along(x, kTokenAxis);
     }
-    for (size_t index = 0; const ValueId first : emit(std::move(node), outputs.size())) {
-      firsts_[outputs[index++]] = first;
+    for (size_t index = 0; const ValueId fewer : emit(std::move(node), outputs.size())) {
+      shortened_[outputs[index++]] = fewer;
     }
   }
 
-  std::map<ValueId, ValueId> firsts_;
+  const ValueId rows_;
+  std::map<ValueId, ValueId> shortened_;
 };
 
 }  // namespace
 
-void compute_first_tokens(Graph& graph) {
-  FirstTokens(graph).run();
+void compute_wanted_tokens(Graph& graph, ValueId rows) {
+  WantedTokens(graph, rows).run();
   graph.remove_unused();
 }
 
