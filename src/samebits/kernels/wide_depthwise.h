@@ -9,6 +9,7 @@
 namespace samebits::SAMEBITS_ISA {
 
 inline constexpr int64_t kMostWideTaps = 64;
+// Only VNNI multiplies whole bytes without saturating.
 inline constexpr int kLaneTaps = kNarrowWeightsHave8Bits ? 4 : 2;
 
 inline Bundle<I32> interleave_bytes(__m512i a, __m512i b, __m512i c, __m512i d) {

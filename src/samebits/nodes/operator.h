@@ -45,9 +45,10 @@ class Inference {
   std::span<const ValueInfo* const> inputs_;
 };
 
-// Some neighbours among the equal slices of a single token's columns or heads.
+// `count` of the equal slices of a single token's columns or heads, from slice `first` on. By
+// default there is one slice, the whole.
 struct Slices {
-  // The first column or head, for a tensor that holds `held` of them.
+  // The number of their first column or head, if they have `held` columns or heads.
   int64_t start(int64_t held) const { return held / count * first; }
 
   int64_t first = 0;

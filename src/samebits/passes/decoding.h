@@ -20,8 +20,8 @@ using Windows = std::map<ValueId, int64_t>;
 // the logits are kept, and the inputs that they still need.
 PagedGraph page_caches(const Context& context, const Graph& graph, const Windows& windows);
 
-// Makes the model compute logits only for the tokens that the input kLogitRows lists, and what
-// follows the last layer's attention too.
+// Makes the model compute all that follows its last attention only for the tokens that the input
+// kLogitRows lists.
 void select_logits(Graph& graph);
 
 }  // namespace samebits

@@ -15,12 +15,12 @@ inline ValueId swap_tokens_and_heads(Rewriter& graph, ValueId x) {
 }
 
 // Where only some tokens are gathered, the steps before compute only those: the ones that the value
-// `rows` lists, or with kNoValue the first.
+// `rows` lists, or with kNoValue the first. A query that is merged with its key stays whole.
 void compute_wanted_tokens(Graph& graph, ValueId rows);
 
 // Joins the Linear nodes that read the same input. It is no rule, because it looks forwards.
 void merge_sibling_linears(Graph& graph);
-// This must come before that.
+// This must come before merge_sibling_linears.
 void fuse_experts(Graph& graph, std::vector<NearMiss>& near_misses);
 
 }  // namespace samebits

@@ -131,7 +131,7 @@ class WantedTokens : GraphBuilder {
 
   void shorten(Node node, const Slots& slots) {
     const std::vector<ValueId> outputs = node.outputs;
-    set_node_name(node.name + (rows_ != kNoValue ? "" : "/first_token"));
+    set_node_name(node.name + (rows_ != kNoValue ? "/wanted_tokens" : "/first_token"));
     if (node.op == "Reshape") {
       Ints shape{0, 0};
       for (const Dim& size : slice(dims(outputs[0]), 2, rank(outputs[0]))) {

@@ -21,10 +21,11 @@ namespace {
 constexpr int64_t kMostWeightBytes = int64_t{8} << 20;
 // Narrow rows make longer blocks, whose results take about this much of the second-level cache.
 constexpr int64_t kBlockBytes = int64_t{256} << 10;
-// With fewer, a thread would read all the weights for too little work. Few weights stay nearer.
+// With fewer, a thread would read all the weights for too little work.
 constexpr int64_t kFewestBlockRows = 32;
-constexpr int64_t kFewestRowsForFewWeights = 8;
+// A model whose chains have this little stays in the caches, so smaller blocks repay the reading.
 constexpr int64_t kFewWeightBytes = int64_t{2} << 20;
+constexpr int64_t kFewestRowsForFewWeights = 8;
 // A block has at least this many lines for each one that its neighbours make too.
 constexpr int64_t kLinesForRepeat = 4;
 
@@ -233,6 +234,7 @@ class ChainFinder {
     for (RowPlace& place : chain.places | std::views::join) {
       place.rows_in_slice /= place.axes > 0 ? chain.slices : 1;
     }
+    // As many slices as make a task that is worth a thread.
     chain.fewest_units = ceil_div(kMinTaskProducts * chain.slices, std::max<int64_t>(products, 1));
     return chain;
   }
@@ -325,6 +327,7 @@ bool Chain::suits(int64_t units, int64_t threads) const {
   // Slices are few, and a thread with one more than the others would hold them all up.
   constexpr int64_t kUnitsForEachIdle = 8;
   const bool is_even = (round_up(units, threads) - units) * kUnitsForEachIdle <= units;
+  // A chain of one block would gain nothing.
   const bool has_blocks = threads > 1 || units > most_units;
   return has_blocks && units >= fewest_units * threads && (slices == 0 || is_even);
 }

@@ -75,11 +75,40 @@ def test_an_encoders_steps_wait_twice_a_layer(family, tmp_path):
     assert barriers(sb.Session(path, 2), feeds) <= per_layer * layers + 10
 
 
+SLICED = """
+(float[1, 1, 512] x, float[1024] skip) => (float[1, 1, 1024] sum, float[1, 1, 8, 64] y) {
+    product = MatMul(x, weight)
+    biased = Add(product, bias)
+    sum = Add(biased, skip)
+    squared = Mul(sum, sum)
+    heads = Reshape(squared, shape)
+    normed = LayerNormalization(heads, gain)
+    left, right = Split<axis = 3, num_outputs = 2>(normed)
+    y = Sub(left, right)
+}
+"""
+
+
+@pytest.mark.parametrize("weights", [None, "int8", "int5", "nf4"])
+def test_a_single_rows_steps_run_in_slices(weights, save, tmp_path):
+    constants = {"weight": normal(512, 1024), "bias": normal(1024), "gain": normal(128)}
+    path = source = save(build(SLICED, shape=np.array([1, 1, 8, 128]), **constants))
+    if weights:
+        sb.quantize_model(source, path := tmp_path / "small.onnx", weights, cures="none")
+    feeds = {"x": normal(1, 1, 512), "skip": normal(1024)}
+    expected = sb.Session(path, 1).run(None, feeds)
+    for backend, threads in zip(sb.backends(), [2, 3, 4] * 3, strict=False):
+        outputs = sb.Session(path, threads, backend=backend).run(None, feeds)
+        for ours, theirs in zip(outputs, expected, strict=True):
+            assert_same_bytes(ours, theirs)
+    assert cosine(expected[1].ravel(), peer_run(path, feeds)[1].ravel()) > 0.9999
+
+
 WIDE = {
     "hidden_size": 512,
     "intermediate_size": 1024,
     "initializer_range": 0.05,
-    "sliding_window": 64,
+    "sliding_window": 128,
 }
 WIDE |= {"num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
 
@@ -90,6 +119,7 @@ WIDE |= {"num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads"
         ("granite-biased", None),
         ("gemma2", {"weights": "int8", "attention": "float32"}),
         ("gemma3", {"weights": "int4"}),
+        ("granite", {"weights": "trellis3"}),
         ("smollm3", {"weights": "int4", "cache": "int8"}),
     ],
 )
