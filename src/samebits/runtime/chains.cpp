@@ -56,17 +56,19 @@ class ChainFinder {
   const Node& node_at(size_t time) const { return graph_.nodes[steps_[time].node]; }
 
   int64_t weight_bytes(const Node& node) const {
+    const auto bytes_of_weight = [&](ValueId weight) {
+      const Value& value = graph_.values[weight];
+      return value.weight ? value.weight->stored_bytes()
+                          : bytes_of(value.dtype, shapes_.at(weight));
+    };
+    if (is_fused_convolution(node)) {
+      return bytes_of_weight(node.input(ConvolutionInput::kWeight));
+    }
     int64_t bytes = 0;
-    for (const ValueId input : node.inputs) {
-      if (input == kNoValue) {
-        continue;
+    if (operator_of(node).per_token == PerToken::kLinear) {
+      for (const LinearLayer& layer : layers_of(node)) {
+        bytes += bytes_of_weight(layer.weight);
       }
-      const Value& value = graph_.values[input];
-      const bool is_filter =
-          is_fused_convolution(node) && input == node.input(ConvolutionInput::kWeight);
-      bytes += value.weight ? value.weight->stored_bytes()
-               : is_filter  ? bytes_of(value.dtype, shapes_.at(input))
-                            : 0;
     }
     return bytes;
   }

@@ -75,6 +75,18 @@ def test_an_encoders_steps_wait_twice_a_layer(family, tmp_path):
     assert barriers(sb.Session(path, 2), feeds) <= per_layer * layers + 10
 
 
+@pytest.mark.parametrize(("width", "waits"), [(256, 1), (768, 2)])
+def test_few_rows_are_chained_only_through_few_weights(width, waits, save):
+    text = f"""(float[16, {width}] x) => (float[16, {width}] y) {{
+        inner = MatMul(x, first)
+        y = MatMul(inner, second)
+    }}"""
+    path = save(build(text, first=normal(width, width), second=normal(width, width)))
+    session, feeds = sb.Session(path, 2), {"x": normal(16, width)}
+    assert barriers(session, feeds) == waits
+    assert_same_bytes(session.run(None, feeds)[0], sb.Session(path, 1).run(None, feeds)[0])
+
+
 SLICED = """
 (float[1, 1, 512] x, float[1024] skip) => (float[1, 1, 1024] sum, float[1, 1, 8, 64] y) {
     product = MatMul(x, weight)
