@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <ranges>
 
 #include "samebits/base/checked.h"
 #include "samebits/base/memory.h"
@@ -228,13 +227,16 @@ class ChainFinder {
       if (slots.empty() || (chain.end > first && !follows(node, slots))) {
         break;
       }
-      add_step(chain, slots, [&](ValueId value) { return place_of_slices(value); });
+      add_step(chain, slots, [&](ValueId value) {
+        const RowPlace place = place_of_slices(value);
+        chain.slices = std::gcd(chain.slices, place.rows_in_slice);
+        return place;
+      });
     }
-    for (const RowPlace& place : chain.places | std::views::join) {
-      chain.slices = place.axes > 0 ? std::gcd(chain.slices, place.rows_in_slice) : chain.slices;
-    }
-    for (RowPlace& place : chain.places | std::views::join) {
-      place.rows_in_slice /= place.axes > 0 ? chain.slices : 1;
+    for (std::vector<RowPlace>& places : chain.places) {
+      for (RowPlace& place : places) {
+        place.rows_in_slice /= place.axes > 0 ? chain.slices : 1;
+      }
     }
     // As many slices as make a task that is worth a thread.
     chain.fewest_units = ceil_div(kMinTaskProducts * chain.slices, std::max<int64_t>(products, 1));
